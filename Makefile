@@ -1,0 +1,27 @@
+PYTHON ?= python3
+UV := uv==0.13.15
+BIN := $(CURDIR)/.venv/bin
+# DVC starts each stage with the first `python` on the PATH.
+export PATH := $(BIN):$(PATH)
+
+.PHONY: run test venv
+
+run: venv
+	"$(BIN)/dvc" repro
+	@cat metrics/eval.json
+
+test: venv
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/pytest"
+
+venv: .venv/installed
+
+# Bytecode is compiled now, or every stage would take twice as long to import its libraries.
+.venv/installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Quantmill needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet $(UV)
+	.venv/bin/uv pip install --python .venv/bin/python --compile-bytecode --no-deps -r requirements.txt -e .
+	touch $@

@@ -1,0 +1,447 @@
+# Each stage lists exactly the code, artifacts and parameters that it uses; a test holds it to that.
+stages:
+  resolve:
+    desc: Check every parameter, and pin the models and data
+    cmd: python -m stages.resolve
+    always_changed: true
+    deps:
+      - stages/resolve.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/errors.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pinning.py
+      - stages/core/pins.py
+      - stages/core/readers.py
+      - stages/core/schema.py
+      - stages/core/wwb_package.py
+    params:
+      - data.prompts
+      - data.source
+      - finetune.select_by
+      - model
+      - selection.prompts
+      - selection.samples
+      - selection.similarity_model
+      - wwb.engine
+      - wwb.prompts
+      - wwb.samples
+      - wwb.similarity_model
+    outs:
+      - out/pins/data.json
+      - out/pins/model.json
+      - out/pins/selection_encoder.json
+      - out/pins/selection_prompts.json
+      - out/pins/wwb_encoder.json
+      - out/pins/wwb_prompts.json
+
+  preflight:
+    desc: Download the model, and refuse one that cannot be exported
+    cmd: python -m stages.preflight
+    deps:
+      - out/pins/model.json
+      - stages/preflight.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/ir.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/schema.py
+    params:
+      - data.seqlen
+    outs:
+      - out/preflight
+
+  corpus:
+    desc: Deal text into train, validation and test rows, or have the model write them
+    cmd: python -m stages.corpus
+    deps:
+      - out/pins/data.json
+      - out/pins/model.json
+      - out/preflight
+      - stages/corpus.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/generation.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/readers.py
+      - stages/core/rows.py
+      - stages/core/schema.py
+      - stages/core/splitting.py
+    params:
+      - data
+      - runtime
+      - seed
+    outs:
+      - out/corpus
+
+  tokenize:
+    desc: Turn the rows into token sequences
+    cmd: python -m stages.tokenize
+    deps:
+      - out/corpus
+      - out/pins/model.json
+      - stages/tokenize.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/rows.py
+      - stages/core/schema.py
+    params:
+      - data.seqlen
+    outs:
+      - out/tokens
+
+  references:
+    desc: Record the float model's answers to the evaluation prompts
+    cmd: python -m stages.references
+    deps:
+      - out/pins/model.json
+      - out/pins/wwb_prompts.json
+      - out/preflight
+      - stages/references.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/answers.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/generation.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/readers.py
+      - stages/core/schema.py
+      - stages/core/wwb_package.py
+    params:
+      - runtime
+      - wwb.batch_size
+      - wwb.engine
+      - wwb.max_new_tokens
+      - wwb.samples
+    outs:
+      - out/references
+
+  selection:
+    desc: Record its answers to the selection prompts, if they are needed
+    cmd: python -m stages.selection
+    deps:
+      - out/pins/model.json
+      - out/pins/selection_encoder.json
+      - out/pins/selection_prompts.json
+      - out/preflight
+      - stages/selection.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/answers.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/generation.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/readers.py
+      - stages/core/schema.py
+    params:
+      - runtime
+      - selection.batch_size
+      - selection.max_new_tokens
+      - selection.samples
+    outs:
+      - out/selection
+
+  teacher:
+    desc: Cache the float model's last hidden states and its head
+    cmd: python -m stages.teacher
+    deps:
+      - out/pins/model.json
+      - out/tokens
+      - stages/teacher.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/heads.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/schema.py
+      - stages/core/targets.py
+    params:
+      - runtime
+      - teacher.batch_size
+    outs:
+      - out/teacher:
+          push: false  # large, and cheaper to recompute than to move
+
+  rotate:
+    desc: Record the rotation that precedes quantization
+    cmd: python -m stages.rotate
+    deps:
+      - stages/rotate.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/errors.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/schema.py
+    params:
+      - rotate.method
+    outs:
+      - out/rotation
+
+  compress:
+    desc: Fit the fake quantizers
+    cmd: python -m stages.compress
+    deps:
+      - out/pins/model.json
+      - out/rotation
+      - out/tokens
+      - stages/compress.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/compressed.py
+      - stages/core/compression.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/layouts.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/quantizers.py
+      - stages/core/schema.py
+    params:
+      - compress
+      - runtime
+      - seed
+    outs:
+      - out/compressed
+
+  export_initial:
+    desc: Export the untuned model
+    cmd: python -m stages.export_initial
+    deps:
+      - out/compressed
+      - out/pins/model.json
+      - out/tokens
+      - stages/export_initial.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/compressed.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/exporting.py
+      - stages/core/ir.py
+      - stages/core/layouts.py
+      - stages/core/models.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/quantizers.py
+      - stages/core/schema.py
+      - stages/core/student.py
+    outs:
+      - out/initial_model
+
+  evaluate_initial:
+    desc: Score the untuned export
+    cmd: python -m stages.evaluate_initial
+    deps:
+      - out/initial_model
+      - out/pins/model.json
+      - out/pins/wwb_encoder.json
+      - out/references
+      - out/tokens
+      - stages/evaluate_initial.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/answers.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/evaluation.py
+      - stages/core/examples.py
+      - stages/core/fidelity.py
+      - stages/core/generation.py
+      - stages/core/ir.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/readers.py
+      - stages/core/schema.py
+      - stages/core/wwb.py
+      - stages/core/wwb_package.py
+    params:
+      - evaluate
+      - runtime
+      - wwb
+    outs:
+      - out/initial_evaluation
+
+  finetune:
+    desc: Distil into the adapters and ranges, and keep the best state
+    cmd: python -m stages.finetune
+    deps:
+      - out/compressed
+      - out/pins/model.json
+      - out/selection
+      - out/teacher
+      - out/tokens
+      - stages/finetune.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/answers.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/compressed.py
+      - stages/core/distillation.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/generation.py
+      - stages/core/heads.py
+      - stages/core/history.py
+      - stages/core/layouts.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/quantizers.py
+      - stages/core/readers.py
+      - stages/core/schema.py
+      - stages/core/selecting.py
+      - stages/core/student.py
+      - stages/core/targets.py
+      - stages/core/trainer.py
+      - stages/core/wwb.py
+    params:
+      - finetune
+      - lr
+      - runtime
+      - seed
+    outs:
+      - out/tuned
+    plots:
+      - metrics/loss.csv:
+          cache: false
+          x: step
+          y: loss
+          title: Training loss
+          y_label: KL divergence per token
+      - metrics/validation.csv:
+          cache: false
+          x: step
+          y: loss
+          title: Validation loss
+          y_label: KL divergence per token
+
+  export:
+    desc: Export the tuned model
+    cmd: python -m stages.export
+    deps:
+      - out/compressed
+      - out/pins/model.json
+      - out/tokens
+      - out/tuned
+      - stages/export.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/compressed.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/exporting.py
+      - stages/core/ir.py
+      - stages/core/layouts.py
+      - stages/core/models.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/quantizers.py
+      - stages/core/schema.py
+      - stages/core/student.py
+    outs:
+      - out/model
+
+  evaluate:
+    desc: Score the tuned export, and write the metrics
+    cmd: python -m stages.evaluate
+    deps:
+      - out/initial_evaluation
+      - out/model
+      - out/pins/model.json
+      - out/pins/wwb_encoder.json
+      - out/references
+      - out/tokens
+      - stages/evaluate.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/answers.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/evaluation.py
+      - stages/core/examples.py
+      - stages/core/fidelity.py
+      - stages/core/generation.py
+      - stages/core/ir.py
+      - stages/core/models.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/readers.py
+      - stages/core/schema.py
+      - stages/core/wwb.py
+      - stages/core/wwb_package.py
+    params:
+      - evaluate
+      - runtime
+      - wwb
+    outs:
+      - out/evaluation
+    metrics:
+      - metrics/eval.json:
+          cache: false

@@ -1,0 +1,70 @@
+model: HuggingFaceTB/SmolLM2-135M-Instruct  # hub id or folder of a float causal language model
+lr: 1.0e-3  # peak learning rate of the adapters
+seed: 0  # for the training data, the adapters' start and the order of batches
+
+runtime:
+  device: auto  # auto | cpu | cuda; auto takes a GPU if there is one
+  dtype: auto  # auto | bf16 | fp32; auto is bf16 on a GPU that has it, else fp32
+
+data:
+  source: self  # self (the model answers data.prompts) | text file | hub data set id
+  samples: 192  # training sequences
+  seqlen: 128  # tokens in a sequence, at most
+  validation_samples: 16  # held-out sequences that choose the best epoch
+  test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1
+  split_seed: 0  # chooses the held-out sequences; keep it fixed to compare runs
+  config: null  # hub data set: its configuration, if it has several
+  split: train  # hub data set: the split that all three parts come from
+  column: text  # hub data set: the column that holds the text
+  prompts: data/train_prompts.txt  # self: the prompts, one on each line
+  temperature: 0.8  # self: sampling temperature
+  batch_size: 64  # self: prompts answered at once
+
+teacher:
+  model: null  # empty: the float `model` teaches itself
+  batch_size: 8  # sequences in one forward pass
+
+rotate:
+  method: none  # none: the weights are quantized unrotated
+
+compress:
+  mode: int4_asym  # int4_asym | int4_sym
+  group_size: 64  # weights that share a scale; -1 for a whole row
+  init: awq  # rtn (plain rounding) | awq (NNCF's AWQ with scale estimation)
+  lora_rank: 64  # rank of the adapters; narrower layers get their own width
+  calibration_samples: 64  # awq: training sequences to calibrate on, at most
+
+finetune:
+  objective: distill  # distill: KL divergence from the teacher
+  trainable: adapters  # adapters: LoRA adapters and quantization ranges
+  epochs: 1  # passes over the training data; 0 for compression alone
+  batch_size: 8  # sequences per optimizer step
+  microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
+  scale_lr: 1.0e-3  # peak learning rate of the ranges, as a share of their mean in each layer
+  warmup: 0.1  # share of the steps over which the rates rise
+  schedule: linear  # linear | cosine | constant: how the rates fall afterwards
+  weight_decay: 0.0  # AdamW's decay, on the adapters only
+  max_grad_norm: 1.0  # gradients are clipped to this norm; 0 for no clipping
+  gradient_checkpointing: false  # recompute activations, to save memory
+  select_by: loss  # loss | similarity: what makes a validated state the best
+  processes: auto  # auto | 1: training runs in one process
+  sharding: ddp  # ddp: the process holds the whole model
+
+selection:  # used only with finetune.select_by: similarity
+  prompts: data/selection_prompts.txt  # must share no prompt with wwb.prompts
+  samples: 64  # how many of them, from the top
+  max_new_tokens: 64  # length of an answer, at most
+  batch_size: 32  # prompts answered at once
+  similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
+
+wwb:
+  prompts: data/eval_prompts.txt  # one prompt on each line, or a WhoWhatBench CSV file
+  samples: 100  # how many of them, from the top
+  max_new_tokens: 64  # length of an answer, at most
+  batch_size: 50  # prompts answered at once
+  similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
+  engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
+
+evaluate:
+  kv_cache_precision: f16  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring
+  dynamic_quantization_group_size: 0  # OpenVINO's 8-bit activations, such as 32; 0 for off

@@ -1,0 +1,9 @@
+"""The pipeline's stages. DVC runs each as `python -m stages.NAME`."""
+
+import os
+
+# These libraries read their switches when imported, so this has to run before any stage does.
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -1,0 +1,49 @@
+"""Examples as padded tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.core.examples import Examples
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Padding is on the right, where causal attention never looks, so it needs no mask."""
+
+    indices: Sequence[int]  # of the examples
+    tokens: Tensor  # [examples, longest]
+    scored: Tensor  # [positions], indices into the flattened tokens
+
+
+def collate(examples: Examples, indices: Sequence[int], device: torch.device) -> Batch:
+    chosen = [examples[index] for index in indices]
+    shape = len(chosen), max(len(example.tokens) for example in chosen)
+    tokens, scored = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    for row, example in enumerate(chosen):
+        tokens[row, : len(example.tokens)] = example.tokens
+        scored[row, : len(example.tokens)] = example.scored
+    return Batch(
+        indices,
+        torch.from_numpy(tokens).to(device),
+        torch.from_numpy(np.flatnonzero(scored)).to(device),
+    )
+
+
+def in_order(
+    examples: Examples, indices: Sequence[int], size: int, device: torch.device
+) -> Iterator[Batch]:
+    """Batches of `size`, then one of the remainder."""
+    for start in range(0, len(indices), size):
+        yield collate(examples, indices[start : start + size], device)
+
+
+def by_length(
+    examples: Examples, indices: Sequence[int], size: int, device: torch.device
+) -> Iterator[Batch]:
+    """The same examples with the least padding."""
+    ordered = sorted(indices, key=lambda index: -len(examples[index].tokens))
+    return in_order(examples, ordered, size, device)

@@ -1,0 +1,82 @@
+"""The compressed artifact: what turns the float checkpoint into the fake-quantized student."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from stages.core import artifacts, quantizers
+from stages.core.errors import UserError
+from stages.core.layouts import Layout
+from stages.core.quantizers import Quantizer
+
+_QUANTIZERS = "quantizers.safetensors"
+_WEIGHTS = "weights.safetensors"
+_INPUT_SCALES = "input_scales.safetensors"
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """Each dictionary is keyed by the weight's name in the model."""
+
+    layouts: dict[str, Layout]
+    quantizers: dict[str, Quantizer]
+    weights: dict[str, Tensor]  # those that differ from the checkpoint's
+    input_scales: dict[str, Tensor]  # factors on a layer's input, shaped to broadcast on its weight
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        return {
+            f"{name}.{key}": tensor
+            for name, quantizer in self.quantizers.items()
+            for key, tensor in quantizers.tensors(quantizer).items()
+        }
+
+    def state(self) -> dict[str, Tensor]:
+        """A copy of the adapters and ranges, in host memory."""
+        return {key: tensor.detach().to("cpu", copy=True) for key, tensor in self.tensors().items()}
+
+
+def write(folder: Path, compressed: Compressed, **notes: Any) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, tensors in [(_WEIGHTS, compressed.weights), (_INPUT_SCALES, compressed.input_scales)]:
+        save_file({key: value.contiguous().cpu() for key, value in tensors.items()}, folder / file)
+    layouts = {name: asdict(layout) for name, layout in compressed.layouts.items()}
+    write_state(folder, compressed.state(), **notes, layouts=layouts)
+
+
+def write_state(folder: Path, state: dict[str, Tensor], **notes: Any) -> None:
+    """Adapters and ranges alone, which is all that a tuned artifact holds."""
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(state, folder / _QUANTIZERS)
+    artifacts.write_manifest(folder, **notes)
+
+
+@torch.no_grad()
+def read(folder: Path, tuned: Path | None = None) -> Compressed:
+    """With `tuned`, the adapters and ranges come from that artifact."""
+    described = artifacts.read_manifest(folder)["layouts"]
+    layouts = {name: Layout(**fields) for name, fields in described.items()}
+    compressed = Compressed(
+        layouts,
+        {name: quantizers.build(layout) for name, layout in layouts.items()},
+        load_file(folder / _WEIGHTS),
+        load_file(folder / _INPUT_SCALES),
+    )
+    artifacts.read_manifest(tuned or folder)
+    state = load_file((tuned or folder) / _QUANTIZERS)
+    for key, tensor in compressed.tensors().items():
+        if key not in state or state[key].shape != tensor.shape:
+            raise UserError(f"{tuned or folder} does not fit {key}. Run `dvc repro` to remake it.")
+        tensor.copy_(state[key])
+    return compressed
+
+
+def scale_inputs(model: nn.Module, input_scales: dict[str, Tensor]) -> None:
+    """Make each named weight's layer multiply its input first."""
+    for name, scale in input_scales.items():
+        layer = model.get_submodule(name.rpartition(".")[0])
+        factors = scale.flatten()
+        layer.register_forward_pre_hook(lambda _, inputs, factors=factors: inputs[0] * factors)

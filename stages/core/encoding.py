@@ -1,0 +1,63 @@
+"""From text to tokens."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from stages.core.errors import UserError, first_line
+from stages.core.examples import Example
+
+
+def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    advice = "Save it beside the model with `tokenizer.save_pretrained`."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"no tokenizer in {folder} ({first_line(error)}). {advice}") from error
+    # Given no files, Transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"no tokenizer in {folder}. {advice}")
+    return tokenizer
+
+
+def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    """What the model sees before it answers: a user's turn, if it has a chat template."""
+    if not tokenizer.chat_template:
+        return _opening(tokenizer) + encode_text(tokenizer, prompt)
+    chat = [{"role": "user", "content": prompt}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return encode_text(tokenizer, text)
+
+
+def encode_rows(
+    tokenizer: PreTrainedTokenizerBase, rows: Iterable[dict[str, str]], seqlen: int
+) -> Iterator[Example]:
+    """Text is packed into full sequences. A prompt and its completion are one sequence."""
+    opening = _opening(tokenizer)
+    room = seqlen - len(opening)
+    waiting: list[int] = []
+    for row in rows:
+        if "text" in row:
+            waiting += encode_text(tokenizer, row["text"])
+            while len(waiting) >= room:
+                yield Example(np.array(opening + waiting[:room], np.int32), np.ones(seqlen, bool))
+                del waiting[:room]
+        else:
+            prompt = encode_prompt(tokenizer, row["prompt"])
+            tokens = (prompt + encode_text(tokenizer, row["completion"]))[:seqlen]
+            # The last position of the prompt predicts the first token of the completion.
+            scored = np.zeros(len(tokens), bool)
+            scored[len(prompt) - 1 : max(len(prompt), len(tokens) - 1)] = True
+            yield Example(np.array(tokens, np.int32), scored)
+
+
+def _opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The BOS token, for the models that expect one before plain text."""
+    first = tokenizer.encode("a")[0]
+    return [first] if first == tokenizer.bos_token_id else []

@@ -1,0 +1,110 @@
+"""Scores one export against the float model."""
+
+import csv
+import statistics
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from scipy import stats
+from torch import Tensor
+
+from stages.core import (
+    answers,
+    artifacts,
+    encoding,
+    fidelity,
+    generation,
+    ir,
+    models,
+    wwb,
+    wwb_package,
+)
+from stages.core.examples import Examples
+from stages.core.schema import Evaluate, Wwb
+
+
+def evaluate(
+    folder: Path,
+    export: Path,
+    checkpoint: Path,
+    test: Examples,
+    references_folder: Path,
+    encoder: Path,
+    judging: Wwb,
+    settings: Evaluate,
+    where: models.Placement,
+) -> dict[str, Any]:
+    """Writes the answers and their scores to `folder`. Returns its manifest."""
+    artifacts.read_manifest(export)
+    artifacts.read_manifest(references_folder)
+    model = ir.load(export, settings)
+    found = _compare_logits(model, checkpoint, test, where)
+
+    tokenizer = encoding.load_tokenizer(checkpoint)
+    references_file = references_folder / answers.FILE
+    references = answers.read(references_file)
+    prompts, length = references.prompts, judging.max_new_tokens
+    if judging.engine == "whowhatbench":
+        given, scores = wwb_package.score(
+            model, tokenizer, prompts, length, references_file, encoder
+        )
+    else:
+        given = generation.answer(model, tokenizer, prompts, length, judging.batch_size)
+        scores = wwb.score(encoder, tokenizer, references.answers, given)
+    answers.write(folder / answers.FILE, answers.Answers(prompts, given))
+    _write_scores(folder / "scores.csv", references, given, scores)
+
+    means = {key.lower().replace(" ", "_"): statistics.fmean(row) for key, row in scores.items()}
+    metrics = {
+        "similarity": means.pop("similarity"),
+        "similarity_ci95": half_interval(scores["similarity"]),
+        "kl": found.kl,
+        "perplexity": found.perplexity,
+        "top1": found.top1,
+        "size_mb": ir.size_bytes(export) / 1e6,
+        **means,
+    }
+    original = {"perplexity": found.original_perplexity, "size_mb": _size_bytes(checkpoint) / 1e6}
+    manifest = {"metrics": _rounded(metrics), "original": _rounded(original)}
+    artifacts.write_manifest(folder, **manifest)
+    print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
+    return manifest
+
+
+def half_interval(cosines: list[float]) -> float:
+    """Half the width of the mean's 95% confidence interval, by Student's t."""
+    if len(cosines) < 2:
+        return 2.0  # One prompt says nothing: the mean could be anywhere from -1 to 1.
+    return float(stats.t.ppf(0.975, len(cosines) - 1) * stats.sem(cosines))
+
+
+def _compare_logits(
+    model: Any, checkpoint: Path, test: Examples, where: models.Placement
+) -> fidelity.Fidelity:
+    original = models.load(checkpoint, where)
+
+    def original_logits(tokens: Tensor) -> Tensor:
+        logits: Tensor = original(input_ids=tokens.to(where.device), use_cache=False).logits
+        return logits[0].cpu()
+
+    return fidelity.compare(partial(ir.logits, model), original_logits, test)
+
+
+def _write_scores(
+    path: Path, references: answers.Answers, given: list[str], scores: wwb.Scores
+) -> None:
+    columns = [[round(value, 6) for value in column] for column in scores.values()]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["prompt", "reference", "answer", *scores])
+        writer.writerows(zip(references.prompts, references.answers, given, *columns, strict=True))
+
+
+def _size_bytes(checkpoint: Path) -> int:
+    files = list(checkpoint.glob("model*.safetensors")) or checkpoint.glob("pytorch_model*.bin")
+    return sum(file.stat().st_size for file in files)
+
+
+def _rounded(values: dict[str, float]) -> dict[str, float]:
+    return {key: round(value, 6) for key, value in values.items()}

@@ -1,0 +1,44 @@
+"""Exports a student, and proves that the export is that student."""
+
+import gc
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stages.core import artifacts, batches, encoding, ir, models, student
+from stages.core.compressed import Compressed
+from stages.core.errors import UserError
+from stages.core.examples import Examples
+
+# The IR's scales are fp16, which alone gives about a tenth of this.
+_TOLERANCE = 0.01
+_CHECKED_TOKENS = 256
+
+
+def export(folder: Path, checkpoint: Path, compressed: Compressed, examples: Examples) -> None:
+    tokens = batches.collate(examples, [0], models.CPU.device).tokens[:, :_CHECKED_TOKENS]
+    expected = _student_logits(checkpoint, compressed, tokens)
+    tokenizer = encoding.load_tokenizer(checkpoint)
+    ir.write(folder, student.packed(models.load(checkpoint), compressed), tokenizer)
+    gc.collect()  # NNCF's hooks hold the torch model in a cycle.
+
+    advice = "Run `make venv` to restore the pinned packages, or choose another architecture."
+    weights = sum(math.prod(one.shape) for one in compressed.layouts.values() if one.bits == 4)
+    if (stored := ir.four_bit_elements(folder)) < weights:
+        raise UserError(f"the export has only {stored:,} of {weights:,} weights in 4 bits. {advice}")
+    error = models.relative_error(ir.logits(ir.load(folder, ir.EXACT), tokens), expected)
+    if not error <= _TOLERANCE:
+        raise UserError(
+            f"the export's logits disagree with the torch student's: the relative error is "
+            f"{error:.3g}, and {_TOLERANCE} is allowed. {advice}"
+        )
+    artifacts.write_manifest(folder, four_bit_weights=weights)
+    print(f"{folder}: {ir.size_bytes(folder) / 1e6:.1f} MB; logits match torch within {error:.1e}")
+
+
+@torch.no_grad()
+def _student_logits(checkpoint: Path, compressed: Compressed, tokens: Tensor) -> Tensor:
+    model = student.Student(models.load(checkpoint), compressed).model
+    return torch.as_tensor(model(input_ids=tokens, use_cache=False).logits[0])

@@ -1,0 +1,85 @@
+"""A model's output head, apart from the model: last hidden states in, fp32 logits out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stages.core import models
+from stages.core.batches import Batch
+from stages.core.errors import UserError
+
+_CHECKED_POSITIONS = 64
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # [vocabulary, width], fp32
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float = 0.0  # 0: none
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = torch.nn.functional.linear(hidden.float(), self.weight, self.bias)
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits
+
+
+def of_model(model: PreTrainedModel, batch: Batch) -> Head:
+    """The model's head, once it is seen to reproduce the model's own logits on `batch`."""
+    layer, config = model.get_output_embeddings(), model.config
+    multiplier = getattr(config, "logit_scale", None) or 1.0
+    divisor = getattr(config, "logits_scaling", None) or 1.0
+    head = Head(
+        layer.weight.detach().float(),
+        None if layer.bias is None else layer.bias.detach().float(),
+        multiplier / divisor,
+        getattr(config, "final_logit_softcapping", None) or 0.0,
+    )
+    _check(head, model, batch)
+    return head
+
+
+@torch.no_grad()
+def _check(head: Head, model: PreTrainedModel, batch: Batch) -> None:
+    tokens = batch.tokens[:, :_CHECKED_POSITIONS]
+    expected = model(input_ids=tokens, use_cache=False).logits
+    if not expected.isfinite().all():
+        raise UserError("the model's logits are not finite. Check its weights for NaN or infinity.")
+    hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+    same_width = hidden.shape[-1] == head.weight.shape[1]
+    error = models.relative_error(head(hidden), expected) if same_width else float("inf")
+    if not error <= (1e-4 if model.dtype == torch.float32 else 5e-2):
+        raise UserError(
+            f"the last hidden states and the head of this {model.config.model_type} model do not "
+            f"reproduce its logits (relative error {error:.2g}), so distillation would learn the "
+            "wrong target. Add its transform of the logits to stages/core/heads.py, "
+            "or choose another model."
+        )
+
+
+def save(head: Head, path: Path) -> None:
+    tensors = {"weight": models.narrowest(head.weight).cpu()}
+    if head.bias is not None:
+        tensors["bias"] = head.bias.cpu()
+    tensors["scale"] = torch.tensor(head.scale, dtype=torch.float64)
+    tensors["softcap"] = torch.tensor(head.softcap, dtype=torch.float64)
+    save_file(tensors, path)
+
+
+def load(path: Path, device: torch.device) -> Head:
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return Head(
+            file.get_tensor("weight").to(device, torch.float32),
+            file.get_tensor("bias").to(device) if "bias" in names else None,
+            file.get_tensor("scale").item(),
+            file.get_tensor("softcap").item(),
+        )

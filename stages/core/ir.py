@@ -1,0 +1,91 @@
+"""Everything that is asked of OpenVINO: writing a model as IR, and running it."""
+
+import logging
+import math
+import warnings
+from pathlib import Path
+
+import openvino
+import torch
+import transformers
+from optimum.exporters.openvino import export_from_model
+from optimum.exporters.openvino.convert import export_tokenizer
+from optimum.exporters.tasks import TasksManager
+from optimum.intel import OVModelForCausalLM
+from optimum.intel.utils.import_utils import is_transformers_version
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from stages.core.errors import UserError
+from stages.core.schema import Evaluate
+
+_TASK = "text-generation-with-past"
+EXACT = Evaluate(kv_cache_precision="f32", dynamic_quantization_group_size=0)
+
+
+def require_exportable(model_type: str) -> None:
+    try:
+        constructor = TasksManager.get_exporter_config_constructor(
+            "openvino", task=_TASK, model_type=model_type, library_name="transformers"
+        )
+    except (KeyError, ValueError) as error:
+        raise UserError(
+            f"the installed optimum-intel cannot export {model_type} models for text generation. "
+            "Choose an architecture that it supports, such as Llama, Qwen or Mistral, "
+            "or pin a newer optimum-intel in requirements.txt and run `make venv`."
+        ) from error
+    for attribute, outside, bound in [("MIN", "<", "at least"), ("MAX", ">", "at most")]:
+        limit = getattr(constructor.func, f"{attribute}_TRANSFORMERS_VERSION", None)
+        if limit is not None and is_transformers_version(outside, str(limit)):
+            raise UserError(
+                f"optimum-intel exports {model_type} models only with Transformers {bound} "
+                f"{limit}, and {transformers.__version__} is installed. Pin such a version in "
+                "requirements.txt and run `make venv`, or choose another model."
+            )
+
+
+def write(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    model.config.use_cache = model.generation_config.use_cache = True
+    logging.getLogger("optimum").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # The tracer warns of every branch on a shape.
+        export_from_model(model, folder, task=_TASK)
+    tokenizer.save_pretrained(folder)
+    export_tokenizer(tokenizer, folder, task=_TASK)
+    # The exporter passes over a tokenizer that it cannot convert.
+    if not all((folder / f"openvino_{part}.xml").exists() for part in ("tokenizer", "detokenizer")):
+        raise UserError(
+            f"openvino-tokenizers cannot convert this {type(tokenizer).__name__}, so OpenVINO "
+            "GenAI could not open the model. Give the model a tokenizer.json, or choose another."
+        )
+
+
+def load(folder: Path, settings: Evaluate) -> OVModelForCausalLM:
+    """On the CPU and in fp32, so that scores do not depend on the processor's bf16 support."""
+    config = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": settings.kv_cache_precision,
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(settings.dynamic_quantization_group_size),
+        "CACHE_DIR": "",
+    }
+    return OVModelForCausalLM.from_pretrained(folder, ov_config=config, load_in_8bit=False)
+
+
+def logits(model: OVModelForCausalLM, tokens: Tensor) -> Tensor:
+    """[length, vocabulary] for one sequence, [1, length]."""
+    output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens))
+    return torch.as_tensor(output.logits[0]).float()
+
+
+def four_bit_elements(folder: Path) -> int:
+    """How many numbers the IR stores in 4 bits."""
+    graph = openvino.Core().read_model(folder / "openvino_model.xml")
+    return sum(
+        math.prod(node.get_output_shape(0))
+        for node in graph.get_ops()
+        if node.get_type_name() == "Constant"
+        and node.get_element_type() in (openvino.Type.u4, openvino.Type.i4)
+    )
+
+
+def size_bytes(folder: Path) -> int:
+    return (folder / "openvino_model.bin").stat().st_size

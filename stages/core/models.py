@@ -1,0 +1,93 @@
+"""Loads Hugging Face language models, and places them on a device."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from stages.core.batches import Batch
+from stages.core.errors import UserError, first_line
+from stages.core.schema import Runtime
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+
+CPU = Placement(torch.device("cpu"), torch.float32)
+
+
+def placement(runtime: Runtime) -> Placement:
+    """`auto` is CUDA with bf16 where the machine has them, else the CPU with fp32."""
+    cuda = runtime.device != "cpu" and torch.cuda.is_available()
+    if runtime.device == "cuda" and not cuda:
+        raise UserError(
+            "runtime.device is cuda, but torch sees no GPU. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or set runtime.device to auto."
+        )
+    fast_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    bf16 = runtime.dtype == "bf16" or (runtime.dtype == "auto" and fast_bf16)
+    return Placement(
+        torch.device("cuda" if cuda else "cpu"), torch.bfloat16 if bf16 else torch.float32
+    )
+
+
+def load_config(folder: Path) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Transformers {transformers.__version__} cannot read the model in {folder} "
+            f"({first_line(error)}). Choose an architecture that is built into it."
+        ) from error
+
+
+def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
+    """The float model, frozen and with dropout off."""
+    transformers.utils.logging.disable_progress_bar()
+    config = load_config(folder)
+    # SDPA silently leaves out the soft cap on attention scores.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    advice = "Copy or download the model again."
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=where.dtype, attn_implementation=attention, output_loading_info=True
+        )
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot load {folder} ({first_line(error)}). {advice}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {advice}")
+    return model.to(where.device).eval().requires_grad_(False)
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    return getattr(config, "max_position_embeddings", None)
+
+
+def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
+    """The last hidden states at the scored positions: [positions, width]."""
+    output = model.base_model(input_ids=batch.tokens, use_cache=False)
+    hidden: Tensor = output.last_hidden_state
+    return hidden.flatten(0, 1).index_select(0, batch.scored)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Root-mean-square difference, as a share of the spread within each expected row."""
+    expected = expected.float()
+    spread = (expected - expected.mean(-1, keepdim=True)).norm()
+    return float((found.float() - expected).norm() / spread)
+
+
+def narrowest(tensor: Tensor) -> Tensor:
+    """A copy in 16 bits if that loses nothing, as with most checkpoints; else a plain copy."""
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = tensor.to(dtype, copy=True)
+        if torch.equal(narrow.to(tensor.dtype), tensor):
+            return narrow
+    return tensor.clone()

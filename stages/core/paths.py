@@ -1,0 +1,40 @@
+"""Where the pipeline keeps things, relative to the folder that holds dvc.yaml."""
+
+import os
+from pathlib import Path
+
+MODEL_PIN = Path("out/pins/model.json")
+DATA_PIN = Path("out/pins/data.json")
+WWB_PROMPTS_PIN = Path("out/pins/wwb_prompts.json")
+WWB_ENCODER_PIN = Path("out/pins/wwb_encoder.json")
+SELECTION_PROMPTS_PIN = Path("out/pins/selection_prompts.json")
+SELECTION_ENCODER_PIN = Path("out/pins/selection_encoder.json")
+
+PREFLIGHT = Path("out/preflight")
+CORPUS = Path("out/corpus")
+TOKENS = Path("out/tokens")
+TEACHER = Path("out/teacher")
+REFERENCES = Path("out/references")
+SELECTION = Path("out/selection")
+ROTATION = Path("out/rotation")
+COMPRESSED = Path("out/compressed")
+TUNED = Path("out/tuned")
+INITIAL_MODEL = Path("out/initial_model")
+INITIAL_EVALUATION = Path("out/initial_evaluation")
+MODEL = Path("out/model")
+EVALUATION = Path("out/evaluation")
+
+EVAL_METRICS = Path("metrics/eval.json")
+LOSS_CURVE = Path("metrics/loss.csv")
+VALIDATION_CURVE = Path("metrics/validation.csv")
+
+
+def workspace() -> Path:
+    """The user's own checkout, also while `dvc exp run --temp` or `--queue` works in a copy."""
+    return Path(os.environ.get("DVC_ROOT", "."))
+
+
+def locate(name: str) -> Path:
+    """A path from the parameters. An experiment's copy lacks untracked and outside files."""
+    path = Path(name).expanduser()
+    return path if path.exists() else workspace() / path

@@ -1,0 +1,126 @@
+"""Turns the names in the parameters into pins."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+import yaml
+
+from stages.core import paths
+from stages.core.errors import UserError, first_line
+from stages.core.pins import Pin
+
+REVISIONS = Path("revisions.yaml")
+_REVISIONS_HEADER = (
+    "# The hub commit that each model and data set is held at. `resolve` adds missing lines.\n"
+    "# Delete a line to move to the newest commit, or write another commit in its place.\n"
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_NAME = re.compile(r".*\.(txt|text|raw|md|csv|tsv|jsonl?|parquet|gz|ya?ml)", re.IGNORECASE)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+RepoType = Literal["model", "dataset"]
+
+
+def pin_file(key: str, name: str) -> Pin:
+    path = paths.locate(name)
+    if not path.is_file():
+        fault = "is a folder" if path.is_dir() else "does not exist"
+        raise UserError(f"{key}: {name} {fault}. Name a file, relative to the folder of dvc.yaml.")
+    return Pin("local", name, _digest(path))
+
+
+def pin_source(key: str, name: str) -> Pin:
+    """A text file, or a data set on the hub."""
+    return _pin_hub(key, name, "dataset") if _on_hub(name) else pin_file(key, name)
+
+
+def pin_model(key: str, name: str) -> Pin:
+    """A checkpoint folder, or a model on the hub."""
+    if _on_hub(name):
+        return _pin_hub(key, name, "model")
+    folder = paths.locate(name)
+    if not (folder / "config.json").is_file():
+        raise UserError(
+            f"{key}: {name} is not a folder with a config.json. "
+            "Name a hub id, or a folder that `save_pretrained` wrote."
+        )
+    files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    visible = sorted(f for f in files if not any(part.startswith(".") for part in f.parts))
+    listing = "".join(f"{file.as_posix()} {_digest(folder / file)}\n" for file in visible)
+    return Pin("local", name, hashlib.sha256(listing.encode()).hexdigest())
+
+
+def _on_hub(name: str) -> bool:
+    looks_like_id = _HUB_ID.fullmatch(name) and not _FILE_NAME.fullmatch(name)
+    return bool(looks_like_id) and not paths.locate(name).exists()
+
+
+def _digest(path: Path) -> str:
+    """The file's SHA-256. That of a large file is remembered until the file is touched."""
+    status = path.stat()
+    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    note_name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    note = paths.workspace() / ".dvc/tmp/digests" / note_name
+    try:
+        noted_stamp, noted_digest = json.loads(note.read_text())
+        if noted_stamp == stamp:
+            return str(noted_digest)
+    except (OSError, ValueError):
+        pass  # No note, or half of one: hash the file.
+    try:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise UserError(f"cannot read {path} ({error.strerror}). Check its permissions.") from error
+    if status.st_size >= 2**22:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps([stamp, digest]))
+    return digest
+
+
+def _pin_hub(key: str, name: str, repo_type: RepoType) -> Pin:
+    revisions = _read_revisions()
+    entry = name if repo_type == "model" else f"datasets/{name}"
+    if entry not in revisions:
+        revisions[entry] = _newest_commit(key, name, repo_type)
+        REVISIONS.write_text(_REVISIONS_HEADER + yaml.safe_dump(revisions), encoding="utf-8")
+    return Pin("hub", name, revisions[entry])
+
+
+def _read_revisions() -> dict[str, str]:
+    if not REVISIONS.exists():
+        return {}
+    try:
+        revisions = yaml.load(REVISIONS.read_bytes(), yaml.BaseLoader) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{REVISIONS} is not valid YAML: {error}") from error
+    if not isinstance(revisions, dict):
+        raise UserError(f"{REVISIONS} must hold `hub id: commit` lines. Mend it or delete it.")
+    for name, commit in revisions.items():
+        if not _COMMIT.fullmatch(str(commit)):
+            raise UserError(
+                f"{REVISIONS}: {name} is at {commit!r}, which is not a 40-digit commit. "
+                "Write the commit in full, or delete the line to take the newest."
+            )
+    return revisions
+
+
+def _newest_commit(key: str, name: str, repo_type: RepoType) -> str:
+    """Ask the hub, or failing that the local cache of it."""
+    import httpx
+    from huggingface_hub import HfApi, snapshot_download
+
+    try:
+        return str(HfApi().repo_info(name, repo_type=repo_type, timeout=20).sha)
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        try:
+            return Path(snapshot_download(name, repo_type=repo_type, local_files_only=True)).name
+        except (OSError, ValueError):
+            raise UserError(
+                f"{key}: {name} is not a local path, and the hub gave no {repo_type} of that name "
+                f"({first_line(error)}). Check the spelling and the connection; "
+                "for a private or gated one, run `hf auth login`."
+            ) from error

@@ -1,0 +1,171 @@
+"""Everything that is asked of NNCF: fake quantizers with absorbable LoRA adapters.
+
+NNCF attaches its quantizers to a model as hooks. Here they are taken off and called directly, so
+the model stays a plain Transformers model until it is exported.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import nncf
+import torch
+from nncf.common.quantization.structs import QuantizationScheme
+from nncf.quantization.advanced_parameters import AdvancedCompressionParameters
+from nncf.quantization.algorithms.weight_compression.torch_backend import (
+    PTWeightCompressionAlgoBackend,
+)
+from nncf.torch.function_hook.hook_storage import decode_hook_name
+from nncf.torch.function_hook.wrapper import (
+    get_hook_storage,
+    register_post_function_hook,
+    wrap_model,
+)
+from nncf.torch.quantization import layers
+from torch import Tensor, nn
+
+from stages.core.layouts import Layout
+from stages.core.schema import Compress
+
+Quantizer = Any  # NNCF's AsymmetricLoraQuantizer or SymmetricLoraQuantizer
+ADAPTERS = ("lora_A", "lora_B")
+_SMALLEST_FALLBACK_GROUP = 16
+
+
+def fit(
+    model: nn.Module, calibration: list[Tensor], settings: Compress
+) -> tuple[dict[str, Layout], dict[str, Quantizer], list[Tensor]]:
+    """Run NNCF's weight compression, which leaves its hooks on `model`.
+
+    Returns each weight's layout and quantizer, and the factors by which AWQ multiplies activations
+    where it cannot fold them into the layer before. AWQ replaces some of the model's weights.
+    """
+    nncf.set_log_level(logging.WARNING)
+    awq = settings.init == "awq"
+    inputs = [{"input_ids": tokens, "use_cache": False} for tokens in calibration]
+    with _without_svd():
+        model = nncf.compress_weights(
+            model,
+            mode=nncf.CompressWeightsMode(settings.mode),
+            group_size=settings.group_size,
+            dataset=nncf.Dataset(inputs),
+            subset_size=len(inputs),
+            awq=awq,
+            scale_estimation=awq,
+            compression_format=nncf.CompressionFormat.FQ_LORA,
+            advanced_parameters=AdvancedCompressionParameters(
+                lora_adapter_rank=1,
+                group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
+                min_adjusted_group_size=_SMALLEST_FALLBACK_GROUP,
+            ),
+        )
+    layouts, fitted, activation_scales = {}, {}, []
+    for hook_name, hook in get_hook_storage(model).named_hooks():
+        if isinstance(hook, layers.SQMultiply):
+            activation_scales.append(hook.scale.detach().flatten())
+            continue
+        name = decode_hook_name(hook_name)[1]
+        layouts[name] = _layout(hook, list(model.get_parameter(name).shape), settings.lora_rank)
+        fitted[name] = build(layouts[name])
+        with torch.no_grad():
+            for key, tensor in ranges(fitted[name]).items():
+                tensor.copy_(getattr(hook, key))
+            # B starts at 0, so the untuned student is exactly what the compression gave.
+            fitted[name].lora_A.normal_(std=layouts[name].shape[1] ** -0.5)
+    return layouts, fitted, activation_scales
+
+
+@contextmanager
+def _without_svd() -> Iterator[None]:
+    """NNCF seeds each adapter with a full SVD of noise, and `fit` replaces the adapters anyway."""
+
+    def zeros(noise: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+        return noise.new_zeros(noise.shape[0], rank), noise.new_zeros(rank, noise.shape[1])
+
+    with mock.patch.object(PTWeightCompressionAlgoBackend, "init_lora_adapters", zeros):
+        yield
+
+
+def _layout(hook: Quantizer, shape: list[int], rank: int) -> Layout:
+    grouped = hook.get_config().get("lspec", {}).get("weight_shape", shape)
+    return Layout(
+        bits=hook.num_bits,
+        symmetric=isinstance(hook, layers.SymmetricQuantizer),
+        shape=shape,
+        grouped_shape=list(grouped),
+        scale_shape=list(hook.scale_shape),
+        rank=min(rank, *shape) if hook.num_bits == 4 else 1,
+    )
+
+
+def build(layout: Layout) -> Quantizer:
+    """A quantizer with fp32 tensors, still to be filled.
+
+    8-bit weights get the LoRA kind too, with an adapter that stays 0: NNCF's other kind compiles
+    a C++ or CUDA extension on first use.
+    """
+    scheme, kind = (
+        (QuantizationScheme.SYMMETRIC_LORA, layers.SymmetricLoraQuantizer)
+        if layout.symmetric
+        else (QuantizationScheme.ASYMMETRIC_LORA, layers.AsymmetricLoraQuantizer)
+    )
+    spec = layers.PTQuantizerSpec(
+        num_bits=layout.bits,
+        mode=scheme,
+        signedness_to_force=True,
+        narrow_range=False,
+        half_range=False,
+        scale_shape=tuple(layout.scale_shape),
+        logarithm_scale=False,
+    )
+    quantizer = kind(spec, layers.PTLoraSpec(layout.rank, layout.shape, layout.grouped_shape))
+    quantizer.float()  # NNCF's adapters are bf16, in which small updates round away.
+    for tensor in tensors(quantizer).values():
+        tensor.requires_grad_(layout.trainable)
+    return quantizer
+
+
+def tensors(quantizer: Quantizer) -> dict[str, nn.Parameter]:
+    """The adapters and the ranges: all that tuning changes."""
+    return {key: getattr(quantizer, key) for key in ADAPTERS} | ranges(quantizer)
+
+
+def ranges(quantizer: Quantizer) -> dict[str, nn.Parameter]:
+    symmetric = isinstance(quantizer, layers.SymmetricQuantizer)
+    keys = ["scale"] if symmetric else ["input_low", "input_range"]
+    return {key: getattr(quantizer, key) for key in keys}
+
+
+def mean_range(quantizer: Quantizer) -> float:
+    """The mean size of the tensor that sets each group's step."""
+    *_, width = ranges(quantizer).values()
+    return float(width.detach().abs().mean())
+
+
+def quantize(quantizer: Quantizer, weight: Tensor) -> Tensor:
+    """`FQ(W + B·A)` in fp32, with NNCF's straight-through gradients."""
+    with _uncompiled():
+        return torch.as_tensor(quantizer.quantize(weight.float()))
+
+
+def backpropagate(output: Tensor, gradient: Tensor) -> None:
+    """Add to a quantizer's gradients, given that of an output computed from `quantize`."""
+    with _uncompiled():
+        output.backward(gradient.float())
+
+
+def pack(model: nn.Module, quantizers: dict[str, Quantizer]) -> nn.Module:
+    """Absorb the adapters, and replace the float weights by packed integers and their decoders."""
+    model = wrap_model(model)
+    for name, quantizer in quantizers.items():
+        register_post_function_hook(model, name, 0, quantizer)
+    with _uncompiled():
+        packed: nn.Module = nncf.strip(model, do_copy=False, strip_format=nncf.StripFormat.DQ)
+    return packed
+
+
+def _uncompiled() -> Any:
+    """NNCF would `torch.compile` its arithmetic, which takes a minute and needs a compiler."""
+    return torch.compiler.set_stance("force_eager")

@@ -1,0 +1,138 @@
+"""The type, range and default of every parameter. params.yaml says what each one means."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+Name = Annotated[str, Field(min_length=1)]
+OptionalName = Annotated[str | None, BeforeValidator(lambda value: value or None)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+WWB_ENCODER = "sentence-transformers/all-mpnet-base-v2"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Runtime(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+
+
+class Data(Section):
+    source: Name = "self"
+    samples: PositiveInt = 192
+    seqlen: Annotated[int, Field(ge=8)] = 128
+    validation_samples: PositiveInt = 16
+    test_samples: PositiveInt = 32
+    split_seed: Seed = 0
+    config: OptionalName = None
+    split: Name = "train"
+    column: Name = "text"
+    prompts: Name = "data/train_prompts.txt"
+    temperature: PositiveFloat = 0.8
+    batch_size: PositiveInt = 64
+
+
+class Teacher(Section):
+    model: OptionalName = None
+    batch_size: PositiveInt = 8
+
+    @field_validator("model")
+    @classmethod
+    def _teaches_itself(cls, value: str | None) -> None:
+        if value is not None:
+            raise ValueError("leave it empty: this version distils only from `model` itself")
+
+
+class Rotate(Section):
+    method: Literal["none"] = "none"
+
+
+class Compress(Section):
+    mode: Literal["int4_asym", "int4_sym"] = "int4_asym"
+    group_size: int = 64
+    init: Literal["rtn", "awq"] = "awq"
+    lora_rank: PositiveInt = 64
+    calibration_samples: PositiveInt = 64
+
+    @field_validator("group_size")
+    @classmethod
+    def _packs_into_bytes(cls, value: int) -> int:
+        if value != -1 and (value < 8 or value % 2):
+            raise ValueError("use an even number from 8 up, or -1 for one group per row")
+        return value
+
+
+class Finetune(Section):
+    objective: Literal["distill"] = "distill"
+    trainable: Literal["adapters"] = "adapters"
+    epochs: NonNegativeInt = 1
+    batch_size: PositiveInt = 8
+    microbatch_size: PositiveInt = 4
+    scale_lr: NonNegativeFloat = 1e-3
+    warmup: Annotated[float, Field(ge=0, le=1)] = 0.1
+    schedule: Literal["cosine", "linear", "constant"] = "linear"
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 1.0
+    gradient_checkpointing: bool = False
+    select_by: Literal["loss", "similarity"] = "loss"
+    processes: Literal["auto", "1"] = "auto"
+    sharding: Literal["ddp"] = "ddp"
+
+
+class Selection(Section):
+    prompts: Name = "data/selection_prompts.txt"
+    samples: PositiveInt = 64
+    max_new_tokens: PositiveInt = 64
+    batch_size: PositiveInt = 32
+    similarity_model: Name = WWB_ENCODER
+
+
+class Wwb(Section):
+    prompts: Name = "data/eval_prompts.txt"
+    samples: PositiveInt = 100
+    max_new_tokens: PositiveInt = 64
+    batch_size: PositiveInt = 50
+    similarity_model: Name = WWB_ENCODER
+    engine: Literal["builtin", "whowhatbench"] = "builtin"
+
+
+class Evaluate(Section):
+    kv_cache_precision: Literal["f32", "f16", "u8", "u4"] = "f16"
+    dynamic_quantization_group_size: NonNegativeInt = 0
+
+
+class Params(Section):
+    model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    lr: NonNegativeFloat = 1e-3
+    seed: Seed = 0
+    runtime: Runtime = Runtime()
+    data: Data = Data()
+    teacher: Teacher = Teacher()
+    rotate: Rotate = Rotate()
+    compress: Compress = Compress()
+    finetune: Finetune = Finetune()
+    selection: Selection = Selection()
+    wwb: Wwb = Wwb()
+    evaluate: Evaluate = Evaluate()
+
+    @model_validator(mode="after")
+    def _something_learns(self) -> Self:
+        if self.finetune.epochs and not self.lr and not self.finetune.scale_lr:
+            raise ValueError(
+                "lr and finetune.scale_lr are both 0, so nothing would learn: "
+                "raise one, or set finetune.epochs to 0"
+            )
+        return self

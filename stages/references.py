@@ -1,0 +1,36 @@
+"""Records the float model's greedy answers to the evaluation prompts."""
+
+from stages.core import (
+    answers,
+    artifacts,
+    encoding,
+    errors,
+    generation,
+    models,
+    params,
+    paths,
+    pins,
+    readers,
+    wwb_package,
+)
+
+
+def main() -> None:
+    p = params.load()
+    artifacts.read_manifest(paths.PREFLIGHT)
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    prompts = readers.prompts(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
+    if len(prompts) < p.wwb.samples:
+        print(f"wwb.samples is {p.wwb.samples}, and wwb.prompts has {len(prompts)}: using them all")
+    model = models.load(checkpoint, models.placement(p.runtime))
+    tokenizer = encoding.load_tokenizer(checkpoint)
+    if p.wwb.engine == "whowhatbench":
+        given = wwb_package.answer(model, tokenizer, prompts, p.wwb.max_new_tokens)
+    else:
+        given = generation.answer(model, tokenizer, prompts, p.wwb.max_new_tokens, p.wwb.batch_size)
+    answers.write(paths.REFERENCES / answers.FILE, answers.Answers(prompts, given))
+    artifacts.write_manifest(paths.REFERENCES, prompts=len(prompts))
+
+
+if __name__ == "__main__":
+    errors.run(main)

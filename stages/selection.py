@@ -1,0 +1,39 @@
+"""Records the references by which `select_by: similarity` chooses, or a marker when it is off."""
+
+from dataclasses import asdict
+
+from stages.core import answers, artifacts, errors, params, paths, pins, readers
+
+
+def main() -> None:
+    p = params.load()
+    artifacts.read_manifest(paths.PREFLIGHT)
+    source = pins.read(paths.SELECTION_PROMPTS_PIN)
+    if source == pins.OFF:
+        artifacts.write_manifest(paths.SELECTION, enabled=False)
+        return
+
+    from stages.core import encoding, generation, models
+
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    prompts = readers.prompts(pins.fetch(source), p.selection.samples)
+    given = generation.answer(
+        models.load(checkpoint, models.placement(p.runtime)),
+        encoding.load_tokenizer(checkpoint),
+        prompts,
+        p.selection.max_new_tokens,
+        p.selection.batch_size,
+    )
+    answers.write(paths.SELECTION / answers.FILE, answers.Answers(prompts, given))
+    # `finetune` takes its settings from here, so they retrain only while selection is on.
+    artifacts.write_manifest(
+        paths.SELECTION,
+        enabled=True,
+        max_new_tokens=p.selection.max_new_tokens,
+        batch_size=p.selection.batch_size,
+        encoder=asdict(pins.read(paths.SELECTION_ENCODER_PIN)),
+    )
+
+
+if __name__ == "__main__":
+    errors.run(main)
