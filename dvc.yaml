@@ -72,6 +72,7 @@ stages:
       - stages/__init__.py
       - stages/core/__init__.py
       - stages/core/artifacts.py
+      - stages/core/attention.py
       - stages/core/batches.py
       - stages/core/encoding.py
       - stages/core/errors.py
@@ -127,6 +128,7 @@ stages:
       - stages/core/__init__.py
       - stages/core/answers.py
       - stages/core/artifacts.py
+      - stages/core/attention.py
       - stages/core/batches.py
       - stages/core/encoding.py
       - stages/core/errors.py
@@ -161,6 +163,7 @@ stages:
       - stages/core/__init__.py
       - stages/core/answers.py
       - stages/core/artifacts.py
+      - stages/core/attention.py
       - stages/core/batches.py
       - stages/core/encoding.py
       - stages/core/errors.py
@@ -296,6 +299,7 @@ stages:
       - stages/core/__init__.py
       - stages/core/answers.py
       - stages/core/artifacts.py
+      - stages/core/attention.py
       - stages/core/batches.py
       - stages/core/encoding.py
       - stages/core/errors.py
@@ -331,8 +335,10 @@ stages:
       - stages/finetune.py
       - stages/__init__.py
       - stages/core/__init__.py
+      - stages/core/allocator.py
       - stages/core/answers.py
       - stages/core/artifacts.py
+      - stages/core/attention.py
       - stages/core/batches.py
       - stages/core/compressed.py
       - stages/core/distillation.py
@@ -420,6 +426,7 @@ stages:
       - stages/core/__init__.py
       - stages/core/answers.py
       - stages/core/artifacts.py
+      - stages/core/attention.py
       - stages/core/batches.py
       - stages/core/encoding.py
       - stages/core/errors.py

@@ -18,7 +18,7 @@ data:
   column: text  # hub data set: the column that holds the text
   prompts: data/train_prompts.txt  # self: the prompts, one on each line
   temperature: 0.8  # self: sampling temperature
-  batch_size: 64  # self: prompts answered at once
+  batch_size: 96  # self: prompts answered at once
 
 teacher:
   model: null  # empty: the float `model` teaches itself
@@ -61,7 +61,7 @@ wwb:
   prompts: data/eval_prompts.txt  # one prompt on each line, or a WhoWhatBench CSV file
   samples: 100  # how many of them, from the top
   max_new_tokens: 64  # length of an answer, at most
-  batch_size: 50  # prompts answered at once
+  batch_size: 100  # prompts answered at once
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
 

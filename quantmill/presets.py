@@ -71,4 +71,6 @@ def _merge(params: Any, preset: dict[str, Any], prefix: str) -> Iterator[str]:
 
 
 def _shown(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return (
+        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    )

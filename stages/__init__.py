@@ -1,5 +1,6 @@
 """The pipeline's stages. DVC runs each as `python -m stages.NAME`."""
 
+import logging
 import os
 
 # These libraries read their switches when imported, so this has to run before any stage does.
@@ -7,3 +8,7 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+# Importing NNCF and torchao makes these two warn of things that the pipeline never uses.
+for _name in ("torch.utils._pytree", "torch.utils.cpp_extension"):
+    logging.getLogger(_name).setLevel(logging.ERROR)

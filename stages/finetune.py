@@ -3,6 +3,7 @@
 from contextlib import closing
 
 from stages.core import (
+    allocator,
     batches,
     compressed,
     errors,
@@ -37,6 +38,8 @@ def main() -> None:
     )
     similarity = selecting.similarity_measure(paths.SELECTION, checkpoint)
 
+    if where.device.type == "cpu":
+        allocator.keep_freed_memory()
     with closing(History(paths.LOSS_CURVE, paths.VALIDATION_CURVE)) as history:
         best = trainer.train(
             student, training, validation, p.finetune, p.lr, p.seed, history, similarity

@@ -27,7 +27,9 @@ def export(folder: Path, checkpoint: Path, compressed: Compressed, examples: Exa
     advice = "Run `make venv` to restore the pinned packages, or choose another architecture."
     weights = sum(math.prod(one.shape) for one in compressed.layouts.values() if one.bits == 4)
     if (stored := ir.four_bit_elements(folder)) < weights:
-        raise UserError(f"the export has only {stored:,} of {weights:,} weights in 4 bits. {advice}")
+        raise UserError(
+            f"the export has only {stored:,} of {weights:,} weights in 4 bits. {advice}"
+        )
     error = models.relative_error(ir.logits(ir.load(folder, ir.EXACT), tokens), expected)
     if not error <= _TOLERANCE:
         raise UserError(

@@ -1,15 +1,18 @@
 """Batched generation, with a torch model or an OpenVINO one."""
 
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
-from transformers import PreTrainedTokenizerBase
+from transformers import LogitsProcessorList, PreTrainedTokenizerBase
 
-from stages.core import encoding, models
+from stages.core import attention, encoding, models
 from stages.core.errors import UserError
 
 LanguageModel = Any  # a Transformers model, or optimum's wrapper with the same `generate`
+_TOP_K = 50
 
 
 def answer(
@@ -27,9 +30,7 @@ def answer(
             f"the longest prompt has {longest} tokens, and with {max_new_tokens} new ones exceeds "
             f"the model's context of {context}. Shorten it, or lower max_new_tokens."
         )
-    answers = _generate(
-        model, tokenizer, encoded, batch_size, do_sample=False, max_new_tokens=max_new_tokens
-    )
+    answers = _generate(model, tokenizer, encoded, batch_size, max_new_tokens=max_new_tokens)
     return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers]
 
 
@@ -50,17 +51,25 @@ def sample(
         tokenizer,
         encoded,
         batch_size,
-        do_sample=True,
-        temperature=temperature,
-        top_k=50,
-        top_p=1.0,
+        logits_processor=LogitsProcessorList([partial(_draw, temperature)]),
         max_length=seqlen,
         max_new_tokens=None,
     )
     return [tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens in completions]
 
 
+def _draw(temperature: float, tokens: Tensor, logits: Tensor) -> Tensor:
+    """Sample among the likeliest tokens, and leave greedy search no other choice.
+
+    Transformers' own sampler draws a random number for every token of the vocabulary.
+    """
+    top = logits.topk(min(_TOP_K, logits.shape[-1]))
+    drawn = top.indices.gather(1, (top.values / temperature).softmax(-1).multinomial(1))
+    return logits.fill_(-torch.inf).scatter_(1, drawn, 0.0)
+
+
 @torch.no_grad()
+@attention.grouped_decoding()
 def _generate(
     model: LanguageModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -87,6 +96,7 @@ def _generate(
                 attention_mask=torch.tensor(mask, device=model.device),
                 eos_token_id=stops or None,
                 pad_token_id=stops[0] if stops else 0,
+                do_sample=False,
                 num_beams=1,
                 use_cache=True,
                 **options,

@@ -42,7 +42,7 @@ class Data(Section):
     column: Name = "text"
     prompts: Name = "data/train_prompts.txt"
     temperature: PositiveFloat = 0.8
-    batch_size: PositiveInt = 64
+    batch_size: PositiveInt = 96
 
 
 class Teacher(Section):
@@ -104,7 +104,7 @@ class Wwb(Section):
     prompts: Name = "data/eval_prompts.txt"
     samples: PositiveInt = 100
     max_new_tokens: PositiveInt = 64
-    batch_size: PositiveInt = 50
+    batch_size: PositiveInt = 100
     similarity_model: Name = WWB_ENCODER
     engine: Literal["builtin", "whowhatbench"] = "builtin"
 

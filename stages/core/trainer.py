@@ -76,7 +76,9 @@ def train(
                 values = take_step(student, optimizer, training, indices, settings)
                 _require_finite(values["loss"], "loss", step)
                 _require_finite(values["grad_norm"], "gradient", step)
-                history.record("train", step, epoch, values | {"lr": optimizer.param_groups[0]["lr"]})
+                history.record(
+                    "train", step, epoch, values | {"lr": optimizer.param_groups[0]["lr"]}
+                )
                 schedule.step()
                 progress.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
                 progress.update()

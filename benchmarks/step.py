@@ -1,0 +1,197 @@
+"""Times one optimizer step, and takes its peak memory: the stock NNCF loop, plain float, and ours.
+
+Each contender has a process of its own, so that its memory is its own. They take turns step by
+step, so that a busy spell on the machine falls on all of them.
+"""
+
+import argparse
+import ctypes
+import gc
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import stock
+from stages.core import (
+    allocator,
+    batches,
+    compression,
+    encoding,
+    errors,
+    examples,
+    heads,
+    models,
+    pinning,
+    pins,
+    trainer,
+)
+from stages.core.distillation import Distillation
+from stages.core.schema import Compress, Finetune, Params, Runtime
+from stages.core.student import Student
+from stages.core.targets import Targets
+
+SHIPPED, FP32, FLOAT, OURS = CONTENDERS = (
+    "stock NNCF loop, as shipped",
+    "stock NNCF loop, fp32 adapters",
+    "plain float step",
+    "ours",
+)
+LR = 1e-4
+WHERE = models.placement(Runtime())
+CUDA = WHERE.device.type == "cuda"
+_steps: list[Callable[[], float]] = []  # in a worker: its one contender
+
+
+def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> None:
+    """Build the contender on the same tokens and targets as the others, and warm it up."""
+    count = options.microbatches * options.microbatch_size
+    tokenizer = encoding.load_tokenizer(checkpoint)
+    text = encoding.encode_text(tokenizer, Path(Params().data.prompts).read_text(encoding="utf-8"))
+    tokens = np.resize(np.array(text, np.int32), (count, options.seqlen))
+    data = examples.join(examples.Example(row, np.ones(len(row), bool)) for row in tokens)
+    settings = Compress(init="rtn", lora_rank=options.rank)
+
+    model = models.load(checkpoint, WHERE)
+    micro = list(batches.in_order(data, range(count), options.microbatch_size, WHERE.device))
+    pairs = [(b.tokens, models.hidden_states(model, b).view(*b.tokens.shape, -1)) for b in micro]
+    if contender == OURS:
+        teacher_head = heads.of_model(model, micro[0])
+        step = _ours(checkpoint, data, pairs, teacher_head, settings, options.microbatch_size)
+    elif contender == FLOAT:
+        step = _float(model, pairs)
+    else:
+        step = _stock(model, pairs, settings, fp32_adapters=contender == FP32)
+    del model
+    if contender in (OURS, FLOAT) or options.tune_stock_allocator:
+        allocator.keep_freed_memory()
+    step()  # Compilation and the optimizer's state belong to no timed step.
+    _steps.append(step)
+    _reset_peak()
+
+
+def _ours(
+    checkpoint: Path,
+    data: examples.Examples,
+    pairs: list[tuple[Tensor, Tensor]],
+    teacher_head: heads.Head,
+    settings: Compress,
+    microbatch_size: int,
+) -> Callable[[], float]:
+    compressed, _ = compression.compress(models.load(checkpoint), data, settings, seed=0)
+    student = Student(models.load(checkpoint), compressed, WHERE)
+    hidden = torch.cat([states.flatten(0, 1) for _, states in pairs]).half().cpu().numpy()
+    head = heads.of_model(student.model, batches.collate(data, [0], WHERE.device))
+    objective = Distillation(head, teacher_head, Targets(hidden, data.scored_offsets()))
+    task, tuning = trainer.Task(data, objective), Finetune(microbatch_size=microbatch_size)
+    optimizer = trainer.make_optimizer(student, tuning, LR)
+    return lambda: trainer.take_step(student, optimizer, task, range(len(data)), tuning)["loss"]
+
+
+def _stock(
+    model: torch.nn.Module,
+    pairs: list[tuple[Tensor, Tensor]],
+    settings: Compress,
+    fp32_adapters: bool,
+) -> Callable[[], float]:
+    optimizer = stock.make_optimizer(
+        stock.compress(model, pairs[0][0], settings, fp32_adapters), LR
+    )
+
+    def step() -> float:
+        loss = stock.accumulate(model, pairs)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def _float(model: torch.nn.Module, pairs: list[tuple[Tensor, Tensor]]) -> Callable[[], float]:
+    """The same loss and the gradients of all weights, with no quantizer and no optimizer."""
+    model.requires_grad_(True)
+
+    def step() -> float:
+        loss = stock.accumulate(model, pairs)
+        model.zero_grad()
+        return loss
+
+    return step
+
+
+def timed_step() -> float:
+    start = time.perf_counter()
+    _steps[0]()
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _reset_peak() -> None:
+    gc.collect()
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Hand back what only the set-up used.
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_bytes() -> int:
+    """Since the warm-up: memory allocated on the GPU, or else the process's resident memory."""
+    if CUDA:
+        return torch.cuda.max_memory_allocated()
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=Params().model)
+    parser.add_argument("--microbatches", type=int, default=4)
+    parser.add_argument("--microbatch-size", type=int, default=2)
+    parser.add_argument("--seqlen", type=int, default=128)
+    parser.add_argument("--rank", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument(
+        "--tune-stock-allocator",
+        action="store_true",
+        help="let the stock loop keep freed memory too, as `finetune` does",
+    )
+    options = parser.parse_args()
+    checkpoint = pins.fetch(pinning.pin_model("--model", options.model))
+
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in CONTENDERS}
+        for name, worker in workers.items():
+            print(f"preparing: {name}", flush=True)
+            worker.submit(prepare, name, checkpoint, options).result()
+        times: dict[str, list[float]] = {name: [] for name in workers}
+        for _ in range(options.steps):
+            for name, worker in workers.items():
+                times[name].append(worker.submit(timed_step).result())
+        peaks = {name: worker.submit(peak_bytes).result() for name, worker in workers.items()}
+
+    hardware = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads"
+    shape = f"{options.microbatches} microbatches of {options.microbatch_size} × {options.seqlen}"
+    print(f"\n{options.model}, {shape} tokens, rank {options.rank}, {hardware}\n")
+    print("| Step | Median (range), s | Time ÷ ours | Peak memory, GB | Memory ÷ ours |")
+    print("|---|---|---|---|---|")
+    for name, seconds in times.items():
+        median = statistics.median(seconds)
+        print(
+            f"| {name} | {median:.2f} ({min(seconds):.2f} to {max(seconds):.2f}) "
+            f"| {median / statistics.median(times[OURS]):.2f} "
+            f"| {peaks[name] / 1e9:.2f} | {peaks[name] / peaks[OURS]:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    errors.run(main)

@@ -1,0 +1,47 @@
+import shutil
+
+import hypothesis
+import pytest
+import tiny
+import torch
+import yaml
+
+from stages.core.schema import Params
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, max_examples=50, deadline=None, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return tiny.save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, checkpoint, encoder):
+    """The current folder, with parameters for a run of seconds on a tiny Llama."""
+    folder = tmp_path / "project"
+    shutil.copytree(tiny.ROOT / "data", folder / "data", ignore=_not_shipped)
+    (folder / "params.yaml").write_text(yaml.safe_dump(Params().model_dump()))
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("DVC_ROOT", raising=False)
+    made = tiny.Project(folder)
+    encoders = {f"{section}.similarity_model": str(encoder) for section in ("wwb", "selection")}
+    made.set(tiny.SMALL_RUN | encoders | {"model": str(checkpoint)})
+    return made
+
+
+def _not_shipped(_, names):
+    return [name for name in names if not name.endswith("_prompts.txt")]

@@ -1,0 +1,45 @@
+"""Every supported architecture goes through every stage."""
+
+import json
+
+import openvino_genai
+import pytest
+import tiny
+import yaml
+
+STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
+CONTRACT = {"similarity", "similarity_ci95", "kl", "perplexity", "top1", "size_mb"}
+# Between them they cover both modes, both starts, both sources and both ways of selecting.
+VARIATIONS = {
+    "llama": {"compress.init": "awq", "data.source": "self", "data.seqlen": 96},
+    "qwen2": {"compress.mode": "int4_sym"},
+    "qwen3": {"finetune.gradient_checkpointing": True},
+    "mistral": {"compress.group_size": -1, "evaluate.kv_cache_precision": "u8"},
+    "phi3": {"compress.init": "awq", "compress.mode": "int4_sym"},
+    "gemma2": {"evaluate.dynamic_quantization_group_size": 32},
+    "gpt2": {"compress.init": "awq"},
+}
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_tuning_improves_the_export(project, tmp_path, architecture):
+    model = tiny.save(tmp_path / architecture, architecture)
+    project.set({"model": str(model), "data.samples": 96} | VARIATIONS[architecture])
+    project.run(*STAGES)
+
+    metrics = json.loads(project.read("metrics/eval.json"))
+    assert metrics.keys() >= CONTRACT and metrics["initial"].keys() >= CONTRACT
+    assert 0 < metrics["kl"] < metrics["initial"]["kl"]
+    assert metrics["size_mb"] < metrics["original"]["size_mb"] / 2
+    assert metrics["perplexity"] == pytest.approx(metrics["original"]["perplexity"], rel=0.2)
+    pipeline = openvino_genai.LLMPipeline("out/model", "CPU")
+    result = pipeline.generate(["Why is the sky blue?"], max_new_tokens=4, ignore_eos=True)
+    assert result.perf_metrics.get_num_generated_tokens() == 4
+
+
+@pytest.mark.gpu
+def test_a_run_in_bf16_on_a_gpu(project):
+    project.set({"runtime.device": "cuda", "data.samples": 96} | VARIATIONS["llama"])
+    project.run(*STAGES)
+    metrics = json.loads(project.read("metrics/eval.json"))
+    assert 0 < metrics["kl"] < metrics["initial"]["kl"]

@@ -1,0 +1,112 @@
+"""The export's own checks, and the measures taken of it."""
+
+import math
+
+import pytest
+import tiny
+import torch
+
+from stages.core import (
+    batches,
+    compression,
+    encoding,
+    evaluation,
+    exporting,
+    fidelity,
+    generation,
+    ir,
+    models,
+    readers,
+    student,
+)
+from stages.core.errors import UserError
+from stages.core.schema import Compress, Evaluate
+
+DATA = tiny.random_examples([40, 25])
+PROMPTS = readers.prompts(tiny.ROOT / "data/eval_prompts.txt", 7)
+
+
+def compressed():
+    return compression.compress(tiny.model(), DATA, Compress(init="rtn", group_size=32), seed=0)[0]
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory, checkpoint):
+    folder = tmp_path_factory.mktemp("export")
+    exporting.export(folder, checkpoint, compressed(), DATA)
+    return folder
+
+
+def test_weights_and_zero_points_are_real_four_bit_constants(exported):
+    weights = 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 128 * 64)
+    assert ir.four_bit_elements(exported) == weights + weights // 32
+
+
+def test_an_export_that_loses_the_adapters_fails(tmp_path, checkpoint, monkeypatch):
+    tuned, pack = compressed(), student.packed
+    tuned.quantizers["model.layers.1.mlp.down_proj.weight"].lora_B.data.normal_(std=0.01)
+    monkeypatch.setattr(student, "packed", lambda model, _: pack(model, compressed()))
+    with pytest.raises(UserError, match="logits disagree"):
+        exporting.export(tmp_path, checkpoint, tuned, DATA)
+    assert not (tmp_path / "manifest.json").exists()
+
+
+def test_an_export_in_float_fails(tmp_path, checkpoint, monkeypatch):
+    monkeypatch.setattr(student, "packed", lambda model, how: student.Student(model, how).model)
+    with pytest.raises(UserError, match="only 0 of 73,728 weights in 4 bits"):
+        exporting.export(tmp_path, checkpoint, compressed(), DATA)
+
+
+def test_openvinos_settings_reach_the_runtime(exported):
+    settings = Evaluate(kv_cache_precision="u8", dynamic_quantization_group_size=32)
+    for asked, expected in [(settings, ("u8", 32)), (ir.EXACT, ("f32", 0))]:
+        running = ir.load(exported, asked).request.get_compiled_model()
+        assert expected == (
+            running.get_property("KV_CACHE_PRECISION").get_type_name(),
+            running.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
+        )
+
+
+@pytest.mark.parametrize("engine", ["torch", "openvino"])
+def test_batched_answers_equal_those_generated_one_at_a_time(checkpoint, exported, engine):
+    model = models.load(checkpoint) if engine == "torch" else ir.load(exported, ir.EXACT)
+    tokenizer = encoding.load_tokenizer(checkpoint)
+    # Many tokens end an answer, so rows finish at different times.
+    model.generation_config.update(eos_token_id=list(range(1, 40)), repetition_penalty=1.3)
+
+    def alone(prompt):
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=12)
+        return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    assert generation.answer(model, tokenizer, PROMPTS, 12, 4) == list(map(alone, PROMPTS))
+
+
+def test_an_answer_beyond_the_context_is_refused():
+    with pytest.raises(UserError, match="context of 256"):
+        generation.answer(tiny.model(), tiny.tokenizer(), PROMPTS, 250, 4)
+
+
+@pytest.mark.parametrize("unscored", [0, 6])
+def test_kl_top1_and_perplexity_equal_their_definitions(monkeypatch, unscored):
+    monkeypatch.setattr(fidelity, "_CHUNK", 7)
+    data = tiny.random_examples([22] * 3, unscored=unscored)
+    original, model = tiny.model(), student.Student(tiny.model(), compressed()).model
+    found = fidelity.compare(lambda t: model(t).logits[0], lambda t: original(t).logits[0], data)
+
+    tokens = batches.collate(data, range(3), torch.device("cpu")).tokens
+    labels = tokens.masked_fill(torch.arange(22) <= unscored, -100)
+    with torch.no_grad():
+        ours, theirs = model(tokens, labels=labels), original(tokens, labels=labels)
+    q, p = (torch.distributions.Categorical(logits=o.logits[:, unscored:]) for o in (ours, theirs))
+    assert found.kl == pytest.approx(torch.distributions.kl_divergence(p, q).mean(), rel=1e-4)
+    assert found.top1 == pytest.approx((p.mode == q.mode).float().mean())
+    assert found.perplexity == pytest.approx(math.exp(ours.loss), rel=1e-4)
+    assert found.original_perplexity == pytest.approx(math.exp(theirs.loss), rel=1e-4)
+
+
+def test_the_interval_is_students():
+    assert evaluation.half_interval([0.1, 0.2, 0.3, 0.4, 0.5]) == pytest.approx(0.1963, abs=1e-4)
+    assert evaluation.half_interval([0.5]) == 2

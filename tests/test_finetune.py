@@ -1,0 +1,159 @@
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from stages.core import artifacts, distillation, models, trainer, wwb
+from stages.core.errors import UserError
+from stages.core.schema import Finetune, Runtime
+
+BEFORE = ("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate", "compress")
+
+
+@pytest.fixture
+def finetune(project):
+    """Runs the stage with some parameters changed, and returns its manifest."""
+    project.run(*BEFORE)
+
+    def run(values):
+        project.set(values)
+        project.run("resolve", "selection", "finetune")
+        return artifacts.read_manifest(Path("out/tuned"))
+
+    return run
+
+
+def column(curve, name):
+    with Path(f"metrics/{curve}.csv").open() as file:
+        return [float(row[name]) for row in csv.DictReader(file)]
+
+
+def tensors(artifact):
+    return load_file(f"out/{artifact}/quantizers.safetensors")
+
+
+def moved():
+    """The kinds of tensor that tuning changed."""
+    start, end = tensors("compressed"), tensors("tuned")
+    return {key.rpartition(".")[2] for key in start if not torch.equal(start[key], end[key])}
+
+
+def test_every_example_is_used_once_an_epoch_whatever_the_remainders(finetune, monkeypatch):
+    seen, call = [], distillation.Distillation.__call__
+
+    def watched(self, model, batch):
+        if torch.is_grad_enabled():
+            seen.extend(batch.indices)
+        return call(self, model, batch)
+
+    monkeypatch.setattr(distillation.Distillation, "__call__", watched)
+    finetune({"finetune.batch_size": 7, "finetune.microbatch_size": 3})
+    assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24)) and seen[:24] != seen[24:]
+    assert column("loss", "step") == list(range(1, 9))
+    assert column("validation", "step") == [0, 4, 8]
+
+    events = EventAccumulator(str(next(Path("logs").iterdir()))).Reload()
+    logged = [event.value for event in events.Scalars("train/loss")]
+    assert logged == pytest.approx(column("loss", "loss"), rel=1e-5)
+
+
+def test_equal_runs_give_equal_files(finetune, project):
+    def files():
+        finetune({})
+        return project.read("out/tuned/quantizers.safetensors"), project.read("metrics/loss.csv")
+
+    assert files() == files()
+
+
+@pytest.mark.parametrize("values", [{"finetune.epochs": 0}, {"lr": 1.0}])
+def test_the_untuned_state_is_kept_if_nothing_beats_it(finetune, values):
+    assert finetune(values)["epoch"] == 0
+    assert moved() == set()
+
+
+def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
+    constant = {"finetune.schedule": "constant", "finetune.warmup": 0}
+    losses = iter([3.0, 1.0, 3.0, 1.0, 2.0])
+    monkeypatch.setattr(trainer, "mean_loss", lambda *_: next(losses))
+    finetune(constant | {"finetune.epochs": 1})
+    after_one = tensors("tuned")
+    assert finetune({"finetune.epochs": 2}) == {"epoch": 1, "validation": {"loss": 1.0}}
+    torch.testing.assert_close(tensors("tuned"), after_one, rtol=0, atol=0)
+
+
+def test_selection_by_similarity_overrules_the_loss(finetune, monkeypatch):
+    real, bonuses = wwb.similarity, iter([0, 10, 5])
+
+    def favour_the_first_epoch(encoder, references, answers):
+        assert len(references) == len(answers) == 3
+        bonus = next(bonuses)
+        return [score + bonus for score in real(encoder, references, answers)]
+
+    monkeypatch.setattr(wwb, "similarity", favour_the_first_epoch)
+    values = {"finetune.select_by": "similarity", "finetune.gradient_checkpointing": True}
+    assert finetune(values)["epoch"] == 1
+    assert 0 < column("validation", "similarity")[0] <= 1.00001
+
+
+def test_adapters_and_ranges_have_their_own_rates(finetune, monkeypatch):
+    losses = iter(range(100, 0, -1))
+    monkeypatch.setattr(trainer, "mean_loss", lambda *_: next(losses))
+    finetune({"lr": 1e-3, "finetune.scale_lr": 0})
+    assert moved() == {"lora_A", "lora_B"}
+    finetune({"lr": 0, "finetune.scale_lr": 1e-3, "finetune.weight_decay": 0.1})
+    assert moved() == {"input_low", "input_range"}
+
+
+def test_gradients_are_clipped(finetune, monkeypatch):
+    norms, step = [], torch.optim.AdamW.step
+
+    def watched(optimizer):
+        trained = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        norms.append(float(torch.nn.utils.get_total_norm([tensor.grad for tensor in trained])))
+        return step(optimizer)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", watched)
+    finetune({"finetune.max_grad_norm": 1e-2})
+    assert norms == pytest.approx([1e-2] * 6, rel=1e-3) and min(column("loss", "grad_norm")) > 0.02
+
+
+def test_a_non_finite_loss_stops_the_run(finetune):
+    with pytest.raises(SystemExit, match=r"is (nan|inf) at step \d.*Lower lr"):
+        finetune({"lr": 1e30, "finetune.scale_lr": 1e37})
+    assert not Path("out/tuned").exists()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decay"),
+    [("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.854, 0.5, 0.146]), ("constant", [1] * 4)],
+)
+def test_rates_warm_up_and_decay(schedule, decay):
+    settings = Finetune(schedule=schedule, warmup=1 / 3)
+    factors = [trainer.rate_factor(done, 6, settings) for done in range(6)]
+    assert factors == pytest.approx([0.5, 1, *decay], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "bf16", "runtime", "expected"),
+    [
+        (False, False, Runtime(), ("cpu", torch.float32)),
+        (True, True, Runtime(), ("cuda", torch.bfloat16)),
+        (True, False, Runtime(), ("cuda", torch.float32)),
+        (True, True, Runtime(device="cpu"), ("cpu", torch.float32)),
+        (True, True, Runtime(dtype="fp32"), ("cuda", torch.float32)),
+    ],
+)
+def test_the_choice_of_device(monkeypatch, gpu, bf16, runtime, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bf16)
+    where = models.placement(runtime)
+    assert (where.device.type, where.dtype) == expected
+
+
+def test_asking_for_a_missing_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="no GPU"):
+        models.placement(Runtime(device="cuda"))

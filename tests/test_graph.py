@@ -1,0 +1,87 @@
+"""dvc.yaml against the code, and the direction of imports."""
+
+import subprocess
+import sys
+
+import pytest
+import stage_graph
+import yaml
+from stage_graph import ROOT
+
+from stages.core import params
+
+STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
+SOURCES = [file.relative_to(ROOT).as_posix() for file in (ROOT / "stages").rglob("*.py")]
+
+
+def outputs(stage):
+    entries = [entry for kind in ("outs", "metrics", "plots") for entry in stage.get(kind, [])]
+    return {entry if isinstance(entry, str) else next(iter(entry)) for entry in entries}
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_a_stage_declares_exactly_what_it_uses(name):
+    stage = STAGES[name]
+    assert stage["cmd"] == f"python -m stages.{name}"
+    used = stage_graph.code(name) | stage_graph.artifacts(name)
+    assert set(stage["deps"]) | outputs(stage) == used
+    assert set(stage.get("params", [])) == stage_graph.parameters(name)
+
+
+def test_every_stage_file_is_a_stage():
+    assert {file.stem for file in (ROOT / "stages").glob("[a-z]*.py")} == set(STAGES)
+
+
+def test_every_parameter_is_tracked_by_a_stage():
+    tracked = {key for stage in STAGES.values() for key in stage.get("params", [])}
+    assert [key for key in params.keys() if not {key, key.split(".")[0]} & tracked] == []
+
+
+def test_no_parameter_has_a_name_that_the_run_cache_ignores():
+    assert not {"size", "nfiles"} & {key.split(".")[-1] for key in params.keys()}
+
+
+def test_only_stage_files_read_parameters_and_nobody_imports_them():
+    forbidden = {f"stages.{name}" for name in STAGES}
+    for file in SOURCES:
+        imported = stage_graph.imported_modules(file)
+        assert not imported & forbidden, file
+        assert "core" not in file or "stages.core.params" not in imported, file
+
+
+@pytest.mark.parametrize(
+    ("library", "speaker"),
+    [
+        ("nncf", "quantizers"),
+        ("openvino", "ir"),
+        ("optimum", "ir"),
+        ("whowhatbench", "wwb_package"),
+    ],
+)
+def test_one_module_speaks_to_each_library(library, speaker):
+    def imports_it(file):
+        return library in {name.split(".")[0] for name in stage_graph.imported_modules(file)}
+
+    assert list(filter(imports_it, SOURCES)) == [f"stages/core/{speaker}.py"]
+
+
+def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
+    assert [n for n, s in STAGES.items() if "stages/core/trainer.py" in s["deps"]] == ["finetune"]
+    upstream, waiting = set(), ["finetune"]
+    while waiting:
+        name = waiting.pop()
+        upstream.add(name)
+        waiting += [n for n, s in STAGES.items() if outputs(s) & set(STAGES[name]["deps"])]
+    for name in upstream - {"resolve"}:
+        assert not any("wwb_" in dep for dep in STAGES[name]["deps"])
+        assert not any(key.startswith("wwb") for key in STAGES[name].get("params", []))
+
+
+@pytest.mark.parametrize("name", ["resolve", "rotate", "selection"])
+def test_light_stages_import_no_torch(project, name):
+    project.run("resolve", "preflight")
+    script = (
+        f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r}); "
+        f"runpy.run_module('stages.{name}', run_name='__main__'); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

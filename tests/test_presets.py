@@ -1,0 +1,78 @@
+import itertools
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from tiny import ROOT
+
+from quantmill import cli
+from stages.core import params
+from stages.core.schema import Params
+
+PRESETS = ["benchmark", "cpu", "gpu"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "presets", tmp_path / "presets")
+    shutil.copy(ROOT / "params.yaml", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    cli.main(["use", "cpu"])
+
+
+def use(*names):
+    for name in names:
+        cli.main(["use", name])
+    return params.load()
+
+
+def test_cpu_restores_every_shipped_value():
+    assert params.load(Path("presets/cpu.yaml")).model_dump(exclude_unset=True) == (
+        Params().model_dump()
+    )
+    assert use("gpu", "cpu") == Params()
+
+
+@pytest.mark.parametrize(("earlier", "later"), itertools.permutations(PRESETS, 2))
+def test_no_value_is_left_over_from_an_earlier_preset(earlier, later):
+    assert use(earlier, later) == use("cpu", later)
+
+
+def test_comments_are_kept_and_changes_are_printed(capsys):
+    def comments():
+        return re.findall(r" # .*", Path("params.yaml").read_text())
+
+    before = comments()
+    gpu = use("gpu")
+    assert comments() == before
+    assert "compress.lora_rank: 64 -> 256" in capsys.readouterr().out
+    assert (gpu.data.samples, gpu.data.seqlen, gpu.finetune.batch_size) == (1024, 1024, 32)
+    use("gpu")
+    assert "already" in capsys.readouterr().out
+
+
+def test_benchmark_keeps_to_its_protocol():
+    p = use("benchmark")
+    assert p.data.samples <= 256 and p.data.seqlen == 128
+    assert p.finetune.batch_size * p.data.seqlen == 1024
+    assert p.finetune.epochs * p.data.samples / p.finetune.batch_size <= 64
+    assert (p.compress.mode, p.compress.group_size, p.rotate.method) == ("int4_asym", 64, "none")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "Choose from: benchmark"),
+        ("seed: 4\nfinetune: {epoch: 2}", "finetune.epoch, which params.yaml lacks"),
+        ("data: 3", "a section"),
+        ("lr: [", "not valid YAML"),
+    ],
+)
+def test_a_bad_preset_changes_nothing(content, message):
+    before = Path("params.yaml").read_bytes()
+    if content:
+        Path("presets/mine.yaml").write_text(content)
+    with pytest.raises(SystemExit, match=message):
+        use("mine")
+    assert Path("params.yaml").read_bytes() == before
