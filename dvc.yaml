@@ -205,7 +205,7 @@ stages:
       - stages/core/targets.py
     params:
       - runtime
-      - teacher.batch_size
+      - teacher
     outs:
       - out/teacher:
           push: false  # large, and cheaper to recompute than to move

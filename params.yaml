@@ -8,7 +8,7 @@ runtime:
 
 data:
   source: self  # self (the model answers data.prompts) | text file | hub data set id
-  samples: 192  # training sequences
+  samples: 128  # training sequences
   seqlen: 128  # tokens in a sequence, at most
   validation_samples: 16  # held-out sequences that choose the best epoch
   test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1
@@ -18,7 +18,7 @@ data:
   column: text  # hub data set: the column that holds the text
   prompts: data/train_prompts.txt  # self: the prompts, one on each line
   temperature: 0.8  # self: sampling temperature
-  batch_size: 96  # self: prompts answered at once
+  batch_size: 64  # self: prompts answered at once
 
 teacher:
   model: null  # empty: the float `model` teaches itself
@@ -60,8 +60,8 @@ selection:  # used only with finetune.select_by: similarity
 wwb:
   prompts: data/eval_prompts.txt  # one prompt on each line, or a WhoWhatBench CSV file
   samples: 100  # how many of them, from the top
-  max_new_tokens: 64  # length of an answer, at most
-  batch_size: 100  # prompts answered at once
+  max_new_tokens: 48  # length of an answer, at most
+  batch_size: 50  # prompts answered at once
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
 

@@ -24,7 +24,8 @@ VARIATIONS = {
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_tuning_improves_the_export(project, tmp_path, architecture):
     model = tiny.save(tmp_path / architecture, architecture)
-    project.set({"model": str(model), "data.samples": 96} | VARIATIONS[architecture])
+    project.set({"model": str(model), "data.samples": 96, "data.test_samples": 16})
+    project.set(VARIATIONS[architecture])
     project.run(*STAGES)
 
     metrics = json.loads(project.read("metrics/eval.json"))

@@ -16,12 +16,12 @@ def compress(model, **settings):
 
 def with_outliers(architecture, **overrides):
     """A model with a few loud channels before each MLP's output, which AWQ then rescales."""
-    model = tiny.model(architecture, **overrides)
+    if architecture == "gpt2":
+        overrides["activation_function"] = "gelu"  # AWQ does not recognise its default.
+    model = models.with_linear_layers(tiny.model(architecture, **overrides))
     for name, weight in model.named_parameters():
-        if name.endswith("up_proj.weight"):
+        if name.endswith(("up_proj.weight", "c_fc.weight")):
             weight[::16] *= 8
-        elif name.endswith("c_fc.weight"):
-            weight[:, ::16] *= 8
         elif name.endswith("up_proj.bias"):
             weight.normal_()
     return model
@@ -56,6 +56,12 @@ def test_awq_survives_saving_and_packing_and_beats_rounding(tmp_path, architectu
         expected = student.Student(with_outliers(architecture), loaded).model(TOKENS).logits
         packed = student.packed(with_outliers(architecture), loaded)(TOKENS).logits
     assert models.relative_error(packed, expected) < 5e-3
+
+
+def test_gpt2_computes_the_same_with_linear_layers(tmp_path):
+    loaded = models.load(tiny.save(tmp_path, "gpt2"))
+    assert type(loaded.transformer.h[0].mlp.c_fc) is torch.nn.Linear
+    torch.testing.assert_close(loaded(TOKENS).logits, tiny.model("gpt2")(TOKENS).logits)
 
 
 def test_awq_is_refused_where_it_would_change_the_float_model():

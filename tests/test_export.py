@@ -101,8 +101,10 @@ def test_kl_top1_and_perplexity_equal_their_definitions(monkeypatch, unscored):
     with torch.no_grad():
         ours, theirs = model(tokens, labels=labels), original(tokens, labels=labels)
     q, p = (torch.distributions.Categorical(logits=o.logits[:, unscored:]) for o in (ours, theirs))
-    assert found.kl == pytest.approx(torch.distributions.kl_divergence(p, q).mean(), rel=1e-4)
-    assert found.top1 == pytest.approx((p.mode == q.mode).float().mean())
+    assert found.kl == pytest.approx(
+        torch.distributions.kl_divergence(p, q).mean().item(), rel=1e-4
+    )
+    assert found.top1 == pytest.approx((p.mode == q.mode).float().mean().item())
     assert found.perplexity == pytest.approx(math.exp(ours.loss), rel=1e-4)
     assert found.original_perplexity == pytest.approx(math.exp(theirs.loss), rel=1e-4)
 

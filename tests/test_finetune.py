@@ -1,4 +1,5 @@
 import csv
+import itertools
 from pathlib import Path
 
 import pytest
@@ -6,9 +7,10 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stages.core import artifacts, distillation, models, trainer, wwb
+from stages.core import artifacts, distillation, heads, models, trainer, wwb
 from stages.core.errors import UserError
 from stages.core.schema import Finetune, Runtime
+from stages.core.student import Student
 
 BEFORE = ("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate", "compress")
 
@@ -120,9 +122,19 @@ def test_gradients_are_clipped(finetune, monkeypatch):
     assert norms == pytest.approx([1e-2] * 6, rel=1e-3) and min(column("loss", "grad_norm")) > 0.02
 
 
-def test_a_non_finite_loss_stops_the_run(finetune):
-    with pytest.raises(SystemExit, match=r"is (nan|inf) at step \d.*Lower lr"):
-        finetune({"lr": 1e30, "finetune.scale_lr": 1e37})
+@pytest.mark.parametrize(("poisoned_step", "what"), [(0, "validation loss"), (2, "loss")])
+def test_a_non_finite_loss_stops_the_run(finetune, monkeypatch, poisoned_step, what):
+    refresh, steps = Student.refresh, itertools.count(0)
+
+    def poisoned(student):
+        refresh(student)
+        if next(steps) == max(0, poisoned_step - 1):
+            student.model.model.layers[0].mlp.down_proj.weight.data[0, 0] = torch.nan
+
+    monkeypatch.setattr(Student, "refresh", poisoned)
+    monkeypatch.setattr(heads, "_check", lambda *_: None)
+    with pytest.raises(SystemExit, match=f"the {what} is nan at step {poisoned_step}.*Lower lr"):
+        finetune({})
     assert not Path("out/tuned").exists()
 
 

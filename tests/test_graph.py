@@ -34,11 +34,11 @@ def test_every_stage_file_is_a_stage():
 
 def test_every_parameter_is_tracked_by_a_stage():
     tracked = {key for stage in STAGES.values() for key in stage.get("params", [])}
-    assert [key for key in params.keys() if not {key, key.split(".")[0]} & tracked] == []
+    assert [key for key in params.names() if not {key, key.split(".")[0]} & tracked] == []
 
 
 def test_no_parameter_has_a_name_that_the_run_cache_ignores():
-    assert not {"size", "nfiles"} & {key.split(".")[-1] for key in params.keys()}
+    assert not {"size", "nfiles"} & {key.split(".")[-1] for key in params.names()}
 
 
 def test_only_stage_files_read_parameters_and_nobody_imports_them():

@@ -16,7 +16,7 @@ def test_params_yaml_has_every_parameter_with_a_comment():
         for key, value in yaml.safe_load(text).items()
         for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
     ]
-    assert sorted(written) == sorted(params.keys())
+    assert sorted(written) == sorted(params.names())
     assert all("# " in line for line in text.splitlines() if re.match(r" *\w+: [^ ]", line))
     params.parse(text, "params.yaml")
 

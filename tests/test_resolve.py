@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import pytest
 import tiny
 import transformers
 
-from stages.core import ir, pinning, wwb_package
+from stages.core import ir, pinning
 from stages.core.errors import UserError
 
 
@@ -116,7 +117,7 @@ def test_bad_parameters_are_refused(project, values, message):
 
 
 def test_a_missing_whowhatbench_says_how_to_get_it(project, monkeypatch):
-    monkeypatch.setattr(wwb_package.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "whowhatbench", None)
     project.set({"wwb.engine": "whowhatbench"})
     with pytest.raises(SystemExit, match=r"who_what_benchmark.*builtin"):
         project.run("resolve")

@@ -102,12 +102,12 @@ def test_microbatch_size_and_padding_do_not_change_the_gradient(microbatch_size)
 
 def test_checkpointing_keeps_fewer_activations():
     data = tiny.random_examples([64] * 2)
-    student, task = student_and_task("llama", data, Compress(init="rtn", group_size=32))
+    student, _ = student_and_task("llama", data, Compress(init="rtn", group_size=32))
 
     def saved_elements():
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
-            task.objective(student.model, batches.collate(data, [0, 1], CPU))
+            models.hidden_states(student.model, batches.collate(data, [0, 1], CPU))
         return sum(sizes)
 
     plain = saved_elements()

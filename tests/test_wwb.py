@@ -5,10 +5,11 @@ from statistics import fmean
 
 import pytest
 import tiny
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core import answers, encoding, pinning, pins, readers, wwb
+from stages.core import answers, pinning, pins, readers, wwb
 from stages.core.schema import Params
 
 RECORDED = tiny.ROOT.parent / "shared/data/wwb"
@@ -22,7 +23,10 @@ def test_builtin_reproduces_the_scores_of_whowhatbench(monkeypatch):
         for name in (Params().wwb.similarity_model, Params().model)
     )
     references, given = (answers.read(RECORDED / f"{n}.csv") for n in ("reference", "target"))
-    scores = wwb.score(encoder, encoding.load_tokenizer(model), references.answers, given.answers)
+    # The recorded token counts are this class's. It does not split off digits before merging, as
+    # the model's tokenizer.json does, which moves SDT by a token or two in three answers.
+    tokenizer = transformers.GPT2Tokenizer.from_pretrained(model)
+    scores = wwb.score(encoder, tokenizer, references.answers, given.answers)
 
     expected = json.loads((RECORDED / "scores.json").read_text())
     assert scores.keys() == expected["overall"].keys()

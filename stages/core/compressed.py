@@ -25,7 +25,7 @@ class Compressed:
     layouts: dict[str, Layout]
     quantizers: dict[str, Quantizer]
     weights: dict[str, Tensor]  # those that differ from the checkpoint's
-    input_scales: dict[str, Tensor]  # factors on a layer's input, shaped to broadcast on its weight
+    input_scales: dict[str, Tensor]  # factors on a layer's input channels
 
     def tensors(self) -> dict[str, nn.Parameter]:
         return {
@@ -78,5 +78,4 @@ def scale_inputs(model: nn.Module, input_scales: dict[str, Tensor]) -> None:
     """Make each named weight's layer multiply its input first."""
     for name, scale in input_scales.items():
         layer = model.get_submodule(name.rpartition(".")[0])
-        factors = scale.flatten()
-        layer.register_forward_pre_hook(lambda _, inputs, factors=factors: inputs[0] * factors)
+        layer.register_forward_pre_hook(lambda _, inputs, scale=scale: inputs[0] * scale)

@@ -60,15 +60,11 @@ def _assign(
 
     NNCF names such a factor after an operation in its own graph, not after the layer that it feeds.
     """
-    assigned = {}
-    for scale in scales:
-        for name, weight in changed.items():
-            # A Linear has its inputs along axis 1, and GPT-2's Conv1D along axis 0.
-            for shaped, line in [(scale[None], (0, ...)), (scale[:, None], (..., 0))]:
-                if (
-                    weight[line].shape == scale.shape
-                    and torch.allclose(weight[line] * scale, originals[name][line], rtol=1e-4)
-                    and torch.allclose(weight * shaped, originals[name], rtol=1e-4)
-                ):
-                    assigned[name] = shaped
-    return assigned
+    return {
+        name: scale
+        for scale in scales
+        for name, weight in changed.items()
+        if weight.shape[1:] == scale.shape
+        and torch.allclose(weight[0] * scale, originals[name][0], rtol=1e-4)  # rules out most, fast
+        and torch.allclose(weight * scale, originals[name], rtol=1e-4)
+    }

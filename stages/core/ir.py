@@ -4,12 +4,12 @@ import logging
 import math
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import openvino
 import torch
 import transformers
-from optimum.exporters.openvino import export_from_model
-from optimum.exporters.openvino.convert import export_tokenizer
+from optimum.exporters.openvino import convert
 from optimum.exporters.tasks import TasksManager
 from optimum.intel import OVModelForCausalLM
 from optimum.intel.utils.import_utils import is_transformers_version
@@ -47,10 +47,14 @@ def require_exportable(model_type: str) -> None:
 def write(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     model.config.use_cache = model.generation_config.use_cache = True
     logging.getLogger("optimum").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):  # The tracer warns of every branch on a shape.
-        export_from_model(model, folder, task=_TASK)
+    with (
+        warnings.catch_warnings(action="ignore"),  # The tracer warns of every branch on a shape.
+        # It would trace the model a second time as a check. The IR's logits are checked instead.
+        mock.patch.object(convert, "allow_skip_tracing_check", return_value=True),
+    ):
+        convert.export_from_model(model, folder, task=_TASK)
     tokenizer.save_pretrained(folder)
-    export_tokenizer(tokenizer, folder, task=_TASK)
+    convert.export_tokenizer(tokenizer, folder, task=_TASK)
     # The exporter passes over a tokenizer that it cannot convert.
     if not all((folder / f"openvino_{part}.xml").exists() for part in ("tokenizer", "detokenizer")):
         raise UserError(

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from stages.core.batches import Batch
 from stages.core.errors import UserError, first_line
@@ -63,7 +64,18 @@ def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
         raise UserError(f"cannot load {folder} ({first_line(error)}). {advice}") from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {advice}")
-    return model.to(where.device).eval().requires_grad_(False)
+    return with_linear_layers(model).to(where.device).eval().requires_grad_(False)
+
+
+def with_linear_layers(model: PreTrainedModel) -> PreTrainedModel:
+    """GPT-2's Conv1D is a Linear with its weight transposed, on which NNCF's AWQ fails."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Conv1D):
+            linear = nn.Linear(layer.nx, layer.nf, device="meta")
+            linear.weight = nn.Parameter(layer.weight.T.contiguous(), layer.weight.requires_grad)
+            linear.bias = layer.bias
+            model.set_submodule(name, linear)
+    return model
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -50,20 +50,20 @@ def parse(content: bytes | str, origin: str) -> Params:
         raise UserError(f"fix {origin}:{faults}") from error
 
 
-def keys(section: type[Section] = Params) -> list[str]:
+def names(section: type[Section] = Params) -> list[str]:
     """Every parameter's dotted name."""
-    names = []
+    found = []
     for name, field in section.model_fields.items():
         kind: Any = type(field.default)
-        names += [f"{name}.{key}" for key in keys(kind)] if issubclass(kind, Section) else [name]
-    return names
+        found += [f"{name}.{key}" for key in names(kind)] if issubclass(kind, Section) else [name]
+    return found
 
 
 def _describe(fault: ErrorDetails) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        misplaced = [name for name in keys() if name.split(".")[-1] == fault["loc"][-1]]
-        near = misplaced or difflib.get_close_matches(key, [*keys(), *Params.model_fields], n=1)
+        misplaced = [name for name in names() if name.split(".")[-1] == fault["loc"][-1]]
+        near = misplaced or difflib.get_close_matches(key, [*names(), *Params.model_fields], n=1)
         advice = f"did you mean {' or '.join(near)}?" if near else "remove it"
         return f"{key} is not a parameter; {advice}"
     if fault["type"] == "model_type":

@@ -44,7 +44,7 @@ def hub_lines(
     try:
         for row in rows:
             if column not in row or not isinstance(row[column], str | None):
-                choices = ", ".join(key for key, value in row.items() if isinstance(value, str))
+                choices = ", ".join(k for k, value in row.items() if isinstance(value, str | None))
                 raise UserError(
                     f"{name} has no text column {column!r}. "
                     f"Set data.column to one of its text columns: {choices or 'it has none'}."

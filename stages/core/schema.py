@@ -32,7 +32,7 @@ class Runtime(Section):
 
 class Data(Section):
     source: Name = "self"
-    samples: PositiveInt = 192
+    samples: PositiveInt = 128
     seqlen: Annotated[int, Field(ge=8)] = 128
     validation_samples: PositiveInt = 16
     test_samples: PositiveInt = 32
@@ -42,7 +42,7 @@ class Data(Section):
     column: Name = "text"
     prompts: Name = "data/train_prompts.txt"
     temperature: PositiveFloat = 0.8
-    batch_size: PositiveInt = 96
+    batch_size: PositiveInt = 64
 
 
 class Teacher(Section):
@@ -103,8 +103,8 @@ class Selection(Section):
 class Wwb(Section):
     prompts: Name = "data/eval_prompts.txt"
     samples: PositiveInt = 100
-    max_new_tokens: PositiveInt = 64
-    batch_size: PositiveInt = 100
+    max_new_tokens: PositiveInt = 48
+    batch_size: PositiveInt = 50
     similarity_model: Name = WWB_ENCODER
     engine: Literal["builtin", "whowhatbench"] = "builtin"
 

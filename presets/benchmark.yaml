@@ -1,0 +1,30 @@
+# The fixed protocol for comparing methods: WikiText-2, 256 × 128 tokens, 64 steps of 1,024 tokens.
+# `-S data.source=FILE` points it at a local copy of the text.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+lr: 1.0e-3
+runtime:
+  dtype: auto
+data:
+  source: Salesforce/wikitext
+  config: wikitext-2-raw-v1
+  split: train
+  column: text
+  samples: 256
+  seqlen: 128
+  validation_samples: 16
+  test_samples: 32
+rotate:
+  method: none
+compress:
+  mode: int4_asym
+  group_size: 64
+  init: awq
+  lora_rank: 64
+finetune:
+  epochs: 2
+  batch_size: 8
+  microbatch_size: 4
+  scale_lr: 1.0e-3
+  select_by: loss
+wwb:
+  max_new_tokens: 48

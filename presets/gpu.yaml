@@ -1,0 +1,29 @@
+# The sizes of NNCF's reference recipe, for one GPU. The rates are not tuned for it.
+model: HuggingFaceTB/SmolLM-1.7B-Instruct
+lr: 3.0e-4
+runtime:
+  dtype: bf16
+data:
+  source: Salesforce/wikitext
+  config: wikitext-2-raw-v1
+  split: train
+  column: text
+  samples: 1024
+  seqlen: 1024
+  validation_samples: 32
+  test_samples: 32
+rotate:
+  method: none
+compress:
+  mode: int4_asym
+  group_size: 64
+  init: awq
+  lora_rank: 256
+finetune:
+  epochs: 10
+  batch_size: 32
+  microbatch_size: 2
+  scale_lr: 3.0e-4
+  select_by: similarity
+wwb:
+  max_new_tokens: 128
