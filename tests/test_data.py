@@ -38,6 +38,7 @@ def test_the_shipped_prompts_are_enough_and_distinct():
         ("p.txt", "NA\nCafé, or tea?\n"),
         ("p.txt", "\ufeffNA\r\n\r\n  Café, or tea? \r\nNA"),
         ("p.txt", "NA\rCafé, or tea?\r"),
+        ("p.csv", ' Prompts \nNA\n"Café, or tea?"'),
         ("p.CSV", '\ufeff,prompts,answers\r\n0,NA,x\r\n\r\n1,"Café, or tea?","y\nz"\r\n'),
     ],
 )

@@ -60,7 +60,8 @@ def csv_columns(path: Path, *columns: str) -> list[list[str]]:
     """The named columns of a CSV file with a header. A cell that says `NA` stays text."""
     reader = csv.DictReader(_decoded_lines(path, newline=""), strict=True)
     try:
-        if missing := [name for name in columns if name not in (reader.fieldnames or [])]:
+        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or []]
+        if missing := [name for name in columns if name not in reader.fieldnames]:
             raise UserError(
                 f"{path} has no column {missing[0]!r}. Its first line must be a "
                 f"comma-separated header with: {', '.join(columns)}."
