@@ -1,5 +1,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # hub id or folder of a float causal language model
-lr: 1.0e-3  # peak learning rate of the adapters
+lr: 3.0e-4  # peak learning rate of the adapters
 seed: 0  # for the training data, the adapters' start and the order of batches
 
 runtime:
@@ -38,7 +38,7 @@ finetune:
   objective: distill  # distill: KL divergence from the teacher
   trainable: adapters  # adapters: LoRA adapters and quantization ranges
   epochs: 1  # passes over the training data; 0 for compression alone
-  batch_size: 8  # sequences per optimizer step
+  batch_size: 4  # sequences per optimizer step
   microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
   scale_lr: 1.0e-3  # peak learning rate of the ranges, as a share of their mean in each layer
   warmup: 0.1  # share of the steps over which the rates rise

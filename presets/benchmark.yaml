@@ -1,7 +1,7 @@
 # The fixed protocol for comparing methods: WikiText-2, 256 × 128 tokens, 64 steps of 1,024 tokens.
 # `-S data.source=FILE` points it at a local copy of the text.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-lr: 1.0e-3
+lr: 3.0e-4
 runtime:
   dtype: auto
 data:

@@ -1,6 +1,6 @@
 # The shipped values: a small chat model, tuned on its own answers on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-lr: 1.0e-3
+lr: 3.0e-4
 seed: 0
 runtime:
   device: auto
@@ -33,7 +33,7 @@ finetune:
   objective: distill
   trainable: adapters
   epochs: 1
-  batch_size: 8
+  batch_size: 4
   microbatch_size: 4
   scale_lr: 1.0e-3
   warmup: 0.1

@@ -1,6 +1,6 @@
 # The sizes of NNCF's reference recipe, for one GPU. The rates are not tuned for it.
 model: HuggingFaceTB/SmolLM-1.7B-Instruct
-lr: 3.0e-4
+lr: 1.0e-4
 runtime:
   dtype: bf16
 data:

@@ -79,7 +79,7 @@ class Finetune(Section):
     objective: Literal["distill"] = "distill"
     trainable: Literal["adapters"] = "adapters"
     epochs: NonNegativeInt = 1
-    batch_size: PositiveInt = 8
+    batch_size: PositiveInt = 4
     microbatch_size: PositiveInt = 4
     scale_lr: NonNegativeFloat = 1e-3
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -116,7 +116,7 @@ class Evaluate(Section):
 
 class Params(Section):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    lr: NonNegativeFloat = 1e-3
+    lr: NonNegativeFloat = 3e-4
     seed: Seed = 0
     runtime: Runtime = Runtime()
     data: Data = Data()
