@@ -34,7 +34,7 @@ def test_cpu_restores_every_shipped_value():
     assert use("gpu", "cpu") == Params()
 
 
-@pytest.mark.parametrize(("earlier", "later"), itertools.permutations(PRESETS, 2))
+@pytest.mark.parametrize(("earlier", "later"), list(itertools.permutations(PRESETS, 2)))
 def test_no_value_is_left_over_from_an_earlier_preset(earlier, later):
     assert use(earlier, later) == use("cpu", later)
 

@@ -8,7 +8,7 @@ from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 
 from benchmarks import stock
 from stages.core import batches, compression, distillation, heads, models, quantizers, trainer
-from stages.core.schema import Compress
+from stages.core.schema import Compress, Finetune
 from stages.core.student import Student
 from stages.core.targets import Targets
 
@@ -98,6 +98,21 @@ def test_microbatch_size_and_padding_do_not_change_the_gradient(microbatch_size)
         expected, rel=1e-4
     )
     assert_same(gradients(batched), gradients(single))
+
+
+@pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
+def test_ranges_alone_lower_the_loss(mode):
+    """With NNCF's own gradients, negative symmetric scales climb and cancel the others' gain."""
+    data = tiny.random_examples([48] * 16)
+    student, task = student_and_task("qwen2", data, Compress(mode=mode, init="rtn", group_size=32))
+    for name, tensor in student.compressed.tensors().items():
+        if name.endswith("lora_B"):
+            tensor.data.zero_()
+    student.refresh()
+    settings = Finetune(scale_lr=2e-3, microbatch_size=16)
+    optimizer = trainer.make_optimizer(student, settings, lr=0.0)
+    steps = [trainer.take_step(student, optimizer, task, range(16), settings) for _ in range(25)]
+    assert steps[-1]["loss"] < 0.93 * steps[0]["loss"]
 
 
 def test_checkpointing_keeps_fewer_activations():

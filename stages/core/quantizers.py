@@ -156,6 +156,13 @@ def backpropagate(output: Tensor, gradient: Tensor) -> None:
         output.backward(gradient.float())
 
 
+def sign_scale_gradient(quantizer: Quantizer) -> None:
+    """NNCF's gradient for a symmetric scale is that of its size, and about half are negative."""
+    scale = ranges(quantizer).get("scale")
+    if scale is not None and scale.grad is not None:
+        scale.grad *= scale.detach().sign()
+
+
 def pack(model: nn.Module, quantizers: dict[str, Quantizer]) -> nn.Module:
     """Absorb the adapters, and replace the float weights by packed integers and their decoders."""
     model = wrap_model(model)

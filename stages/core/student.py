@@ -64,6 +64,11 @@ class Student:
                 quantized = self._quantize(name, source, self._input_scales)
                 quantizers.backpropagate(quantized, gradient)
 
+    def sign_scale_gradients(self) -> None:
+        """Call it once between `backpropagate` and the optimizer's step."""
+        for name in self._float_weights:
+            quantizers.sign_scale_gradient(self.compressed.quantizers[name])
+
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         """Adapters first. Each layer's ranges then move at `scale_lr` times their mean size."""
         trained = [self.compressed.quantizers[name] for name in self._float_weights]

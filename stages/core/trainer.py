@@ -110,6 +110,7 @@ def take_step(
 ) -> dict[str, float]:
     """One optimizer step on the examples `indices`. The model has the new weights afterwards."""
     loss = accumulate(student, task, indices, settings.microbatch_size)
+    student.sign_scale_gradients()
     trained = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     norm = torch.nn.utils.clip_grad_norm_(trained, settings.max_grad_norm or math.inf, foreach=True)
     optimizer.step()
