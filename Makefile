@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # DVC starts each stage with the first `python` on the PATH.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test venv
+.PHONY: run test venv peers
 
 run: venv
 	"$(BIN)/dvc" repro
@@ -17,6 +17,10 @@ test: venv
 	"$(BIN)/pytest"
 
 venv: .venv/installed
+
+# What the accuracy benchmark needs besides, with the pinned packages held as they are.
+peers: venv
+	.venv/bin/uv pip install --python .venv/bin/python --compile-bytecode -c requirements.txt -r pyproject.toml --extra peers
 
 # Bytecode is compiled now, or every stage would take twice as long to import its libraries.
 .venv/installed: requirements.txt pyproject.toml

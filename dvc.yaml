@@ -228,7 +228,7 @@ stages:
       - out/rotation
 
   compress:
-    desc: Fit the fake quantizers
+    desc: Round the weights, and fit the fake quantizers
     cmd: python -m stages.compress
     deps:
       - out/pins/model.json
@@ -237,19 +237,28 @@ stages:
       - stages/compress.py
       - stages/__init__.py
       - stages/core/__init__.py
+      - stages/core/allocator.py
       - stages/core/artifacts.py
       - stages/core/batches.py
+      - stages/core/blocks.py
       - stages/core/compressed.py
       - stages/core/compression.py
       - stages/core/errors.py
       - stages/core/examples.py
+      - stages/core/gptq.py
+      - stages/core/grids.py
+      - stages/core/heads.py
       - stages/core/layouts.py
       - stages/core/models.py
+      - stages/core/moments.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/quantizers.py
+      - stages/core/rounding.py
       - stages/core/schema.py
+      - stages/core/sensitivity.py
+      - stages/core/twins.py
     params:
       - compress
       - runtime
@@ -267,6 +276,7 @@ stages:
       - stages/export_initial.py
       - stages/__init__.py
       - stages/core/__init__.py
+      - stages/core/adapters.py
       - stages/core/artifacts.py
       - stages/core/batches.py
       - stages/core/compressed.py
@@ -274,6 +284,8 @@ stages:
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/exporting.py
+      - stages/core/frozen.py
+      - stages/core/grids.py
       - stages/core/ir.py
       - stages/core/layouts.py
       - stages/core/models.py
@@ -324,7 +336,7 @@ stages:
       - out/initial_evaluation
 
   finetune:
-    desc: Distil into the adapters and ranges, and keep the best state
+    desc: Distil into the student, and keep the best state
     cmd: python -m stages.finetune
     deps:
       - out/compressed
@@ -335,6 +347,7 @@ stages:
       - stages/finetune.py
       - stages/__init__.py
       - stages/core/__init__.py
+      - stages/core/adapters.py
       - stages/core/allocator.py
       - stages/core/answers.py
       - stages/core/artifacts.py
@@ -345,7 +358,9 @@ stages:
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
+      - stages/core/frozen.py
       - stages/core/generation.py
+      - stages/core/grids.py
       - stages/core/heads.py
       - stages/core/history.py
       - stages/core/layouts.py
@@ -393,6 +408,7 @@ stages:
       - stages/export.py
       - stages/__init__.py
       - stages/core/__init__.py
+      - stages/core/adapters.py
       - stages/core/artifacts.py
       - stages/core/batches.py
       - stages/core/compressed.py
@@ -400,6 +416,8 @@ stages:
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/exporting.py
+      - stages/core/frozen.py
+      - stages/core/grids.py
       - stages/core/ir.py
       - stages/core/layouts.py
       - stages/core/models.py

@@ -1,5 +1,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # hub id or folder of a float causal language model
-lr: 3.0e-4  # peak learning rate of the adapters
+lr: 3.0e-4  # peak learning rate of the adapters; with frozen codes, of the norms and biases
 seed: 0  # for the training data, the adapters' start and the order of batches
 
 runtime:
@@ -17,6 +17,7 @@ data:
   split: train  # hub data set: the split that all three parts come from
   column: text  # hub data set: the column that holds the text
   prompts: data/train_prompts.txt  # self: the prompts, one on each line
+  prose_share: 0.25  # self: share of the training sequences that are free prose, not answers
   temperature: 0.8  # self: sampling temperature
   batch_size: 64  # self: prompts answered at once
 
@@ -30,17 +31,18 @@ rotate:
 compress:
   mode: int4_asym  # int4_asym | int4_sym
   group_size: 64  # weights that share a scale; -1 for a whole row
-  init: awq  # rtn (plain rounding) | awq (NNCF's AWQ with scale estimation)
+  init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
-  calibration_samples: 64  # awq: training sequences to calibrate on, at most
+  calibration_samples: 128  # gptq, awq: training sequences to calibrate on, at most
 
 finetune:
   objective: distill  # distill: KL divergence from the teacher
-  trainable: adapters  # adapters: LoRA adapters and quantization ranges
+  trainable: adapters  # adapters: LoRA adapters, scales and norms, never whole matrices
   epochs: 1  # passes over the training data; 0 for compression alone
   batch_size: 4  # sequences per optimizer step
   microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
-  scale_lr: 1.0e-3  # peak learning rate of the ranges, as a share of their mean in each layer
+  frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: 1 after gptq, else 0
+  scale_lr: 1.0e-3  # peak learning rate of the scales, as a share of their size
   warmup: 0.1  # share of the steps over which the rates rise
   schedule: linear  # linear | cosine | constant: how the rates fall afterwards
   weight_decay: 0.0  # AdamW's decay, on the adapters only

@@ -10,6 +10,7 @@ import gc
 import multiprocessing
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -39,12 +40,13 @@ from stages.core.schema import Compress, Finetune, Params, Runtime
 from stages.core.student import Student
 from stages.core.targets import Targets
 
-SHIPPED, FP32, FLOAT, OURS = CONTENDERS = (
-    "stock NNCF loop, as shipped",
-    "stock NNCF loop, fp32 adapters",
-    "plain float step",
-    "ours",
-)
+CONTENDERS = {
+    "shipped": "Stock NNCF loop, as shipped",
+    "stock": "Stock NNCF loop, fp32 adapters",
+    "float": "Plain float step",
+    "adapters": "Ours, adapters",
+    "frozen": "Ours, codes frozen",
+}
 LR = 1e-4
 WHERE = models.placement(Runtime())
 CUDA = WHERE.device.type == "cuda"
@@ -63,31 +65,39 @@ def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> No
     model = models.load(checkpoint, WHERE)
     micro = list(batches.in_order(data, range(count), options.microbatch_size, WHERE.device))
     pairs = [(b.tokens, models.hidden_states(model, b).view(*b.tokens.shape, -1)) for b in micro]
-    if contender == OURS:
+    if contender in ("adapters", "frozen"):
         teacher_head = heads.of_model(model, micro[0])
-        step = _ours(checkpoint, data, pairs, teacher_head, settings, options.microbatch_size)
-    elif contender == FLOAT:
+        student = _student(checkpoint, data, settings, frozen=contender == "frozen")
+        step = _ours(student, data, pairs, teacher_head, options.microbatch_size)
+    elif contender == "float":
         step = _float(model, pairs)
     else:
-        step = _stock(model, pairs, settings, fp32_adapters=contender == FP32)
+        step = _stock(model, pairs, settings, fp32_adapters=contender == "stock")
     del model
-    if contender in (OURS, FLOAT) or options.tune_stock_allocator:
+    if contender not in ("shipped", "stock") or options.tune_stock_allocator:
         allocator.keep_freed_memory()
     step()  # Compilation and the optimizer's state belong to no timed step.
     _steps.append(step)
     _reset_peak()
 
 
+def _student(
+    checkpoint: Path, data: examples.Examples, settings: Compress, frozen: bool
+) -> Student:
+    compressed, _ = compression.compress(models.load(checkpoint), data, settings, seed=0)
+    student = Student(models.load(checkpoint), compressed, WHERE)
+    if frozen:
+        student.freeze_codes(student.state())
+    return student
+
+
 def _ours(
-    checkpoint: Path,
+    student: Student,
     data: examples.Examples,
     pairs: list[tuple[Tensor, Tensor]],
     teacher_head: heads.Head,
-    settings: Compress,
     microbatch_size: int,
 ) -> Callable[[], float]:
-    compressed, _ = compression.compress(models.load(checkpoint), data, settings, seed=0)
-    student = Student(models.load(checkpoint), compressed, WHERE)
     hidden = torch.cat([states.flatten(0, 1) for _, states in pairs]).half().cpu().numpy()
     head = heads.of_model(student.model, batches.collate(data, [0], WHERE.device))
     objective = Distillation(head, teacher_head, Targets(hidden, data.scored_offsets()))
@@ -164,33 +174,61 @@ def main() -> None:
         action="store_true",
         help="let the stock loop keep freed memory too, as `finetune` does",
     )
+    parser.add_argument("--vocabulary", type=int, help="grow the model's to this many tokens")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument(
+        "--apart", action="store_true", help="one after another, if together they exceed the memory"
+    )
     options = parser.parse_args()
     checkpoint = pins.fetch(pinning.pin_model("--model", options.model))
 
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        if options.vocabulary:
+            checkpoint = _with_vocabulary(checkpoint, options.vocabulary, Path(folder))
+        for names in [[name] for name in options.only] if options.apart else [options.only]:
+            results |= _take_turns(names, checkpoint, options)
+
+    hardware = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads"
+    shape = f"{options.microbatches} microbatches of {options.microbatch_size} × {options.seqlen}"
+    print(f"\n{options.model}, {shape} tokens, rank {options.rank}, {hardware}\n")
+    print("| Step | Median (range), s | Time ÷ first | Peak memory, GB | Memory ÷ first |")
+    print("|---|---|---|---|---|")
+    first_seconds, first_peak = results[options.only[0]]
+    for name, (seconds, peak) in results.items():
+        median = statistics.median(seconds)
+        print(
+            f"| {CONTENDERS[name]} | {median:.3g} ({min(seconds):.3g} to {max(seconds):.3g}) "
+            f"| {median / statistics.median(first_seconds):.2f} "
+            f"| {peak / 1e9:.2f} | {peak / first_peak:.2f} |"
+        )
+
+
+def _with_vocabulary(checkpoint: Path, size: int, folder: Path) -> Path:
+    model = models.load(checkpoint)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    model.save_pretrained(folder)
+    encoding.load_tokenizer(checkpoint).save_pretrained(folder)
+    return folder
+
+
+def _take_turns(
+    names: list[str], checkpoint: Path, options: argparse.Namespace
+) -> dict[str, tuple[list[float], int]]:
+    """Each contender's step times and peak memory."""
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in CONTENDERS}
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
         for name, worker in workers.items():
-            print(f"preparing: {name}", flush=True)
+            print(f"preparing: {CONTENDERS[name]}", flush=True)
             worker.submit(prepare, name, checkpoint, options).result()
         times: dict[str, list[float]] = {name: [] for name in workers}
         for _ in range(options.steps):
             for name, worker in workers.items():
                 times[name].append(worker.submit(timed_step).result())
-        peaks = {name: worker.submit(peak_bytes).result() for name, worker in workers.items()}
-
-    hardware = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads"
-    shape = f"{options.microbatches} microbatches of {options.microbatch_size} × {options.seqlen}"
-    print(f"\n{options.model}, {shape} tokens, rank {options.rank}, {hardware}\n")
-    print("| Step | Median (range), s | Time ÷ ours | Peak memory, GB | Memory ÷ ours |")
-    print("|---|---|---|---|---|")
-    for name, seconds in times.items():
-        median = statistics.median(seconds)
-        print(
-            f"| {name} | {median:.2f} ({min(seconds):.2f} to {max(seconds):.2f}) "
-            f"| {median / statistics.median(times[OURS]):.2f} "
-            f"| {peaks[name] / 1e9:.2f} | {peaks[name] / peaks[OURS]:.2f} |"
-        )
+        return {
+            name: (times[name], one.submit(peak_bytes).result()) for name, one in workers.items()
+        }
 
 
 if __name__ == "__main__":

@@ -18,12 +18,14 @@ rotate:
 compress:
   mode: int4_asym
   group_size: 64
-  init: awq
+  init: gptq
   lora_rank: 64
+  calibration_samples: 256
 finetune:
   epochs: 2
   batch_size: 8
   microbatch_size: 4
+  frozen_share: auto
   scale_lr: 1.0e-3
   select_by: loss
 wwb:

@@ -16,6 +16,7 @@ data:
   split: train
   column: text
   prompts: data/train_prompts.txt
+  prose_share: 0.25
   temperature: 0.8
   batch_size: 64
 teacher:
@@ -26,15 +27,16 @@ rotate:
 compress:
   mode: int4_asym
   group_size: 64
-  init: awq
+  init: gptq
   lora_rank: 64
-  calibration_samples: 64
+  calibration_samples: 128
 finetune:
   objective: distill
   trainable: adapters
   epochs: 1
   batch_size: 4
   microbatch_size: 4
+  frozen_share: auto
   scale_lr: 1.0e-3
   warmup: 0.1
   schedule: linear

@@ -17,12 +17,14 @@ rotate:
 compress:
   mode: int4_asym
   group_size: 64
-  init: awq
+  init: gptq
   lora_rank: 256
+  calibration_samples: 128
 finetune:
   epochs: 10
   batch_size: 32
   microbatch_size: 2
+  frozen_share: 0.5
   scale_lr: 3.0e-4
   select_by: similarity
 wwb:

@@ -1,5 +1,7 @@
 """The pipeline's stages. DVC runs each as `python -m stages.NAME`."""
 
+import atexit
+import gc
 import logging
 import os
 
@@ -8,6 +10,9 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+# Python would spend seconds at exit on collecting the objects that these libraries import.
+atexit.register(gc.freeze)
 
 # Importing NNCF and torchao makes these two warn of things that the pipeline never uses.
 for _name in ("torch.utils._pytree", "torch.utils.cpp_extension"):

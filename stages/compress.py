@@ -1,8 +1,7 @@
 """Fits NNCF's fake quantizers to the float model: the student before tuning."""
 
-import torch
-
 from stages.core import (
+    allocator,
     artifacts,
     compressed,
     compression,
@@ -18,14 +17,19 @@ from stages.core import (
 def main() -> None:
     p = params.load()
     artifacts.read_manifest(paths.ROTATION)
-    # Ranges are fitted to the exact weights, whatever dtype the other stages compute in.
-    where = models.Placement(models.placement(p.runtime).device, torch.float32)
-    model = models.load(pins.fetch(pins.read(paths.MODEL_PIN)), where)
+    # In fp32: ranges are fitted to the exact weights, whatever dtype the other stages compute in.
+    model = models.load(pins.fetch(pins.read(paths.MODEL_PIN)))
     calibration = examples.read(paths.TOKENS, "train")
-    result, report = compression.compress(model, calibration, p.compress, p.seed)
+    device = models.placement(p.runtime).device
+    allocator.keep_freed_memory()
+    # Working files go inside the output, which DVC clears if the stage is killed and run again.
+    paths.COMPRESSED.mkdir(parents=True, exist_ok=True)
+    result, report = compression.compress(
+        model, calibration, p.compress, p.seed, device, paths.COMPRESSED
+    )
     for fate, names in report.items():
         print(f"{len(names):4} matrices, such as {names[0]}: {fate}")
-    compressed.write(paths.COMPRESSED, result, report=report)
+    compressed.write(paths.COMPRESSED, result, init=p.compress.init, report=report)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,8 @@ def _written_by_model(
     if dropped := len(prompts) - len(usable):
         print(f"{dropped} prompts leave no room for an answer in data.seqlen, and are left out")
     parts = splitting.split_prompts(usable, data, seed)
+    prose_count = round(data.prose_share * data.samples)
+    del parts["train"][data.samples - prose_count :]
     model = models.load(checkpoint, models.placement(runtime))
     written = {}
     for part, asked in parts.items():
@@ -62,6 +64,10 @@ def _written_by_model(
         )
         pairs = zip(asked, completions, strict=True)
         written[part] = [{"prompt": prompt, "completion": text} for prompt, text in pairs]
+    prose = generation.write_prose(
+        model, tokenizer, prose_count, data.seqlen, data.batch_size, data.temperature, seed
+    )
+    written["train"] = splitting.blend(written["train"], [{"prose": text} for text in prose])
     return written
 
 

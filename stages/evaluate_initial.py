@@ -1,21 +1,12 @@
 """Scores the untuned export, once for a whole sweep."""
 
-from stages.core import errors, evaluation, examples, models, params, paths, pins
+from stages.core import errors, evaluation, models, params, paths
 
 
 def main() -> None:
     p = params.load()
-    evaluation.evaluate(
-        paths.INITIAL_EVALUATION,
-        paths.INITIAL_MODEL,
-        pins.fetch(pins.read(paths.MODEL_PIN)),
-        examples.read(paths.TOKENS, "test"),
-        paths.REFERENCES,
-        pins.fetch(pins.read(paths.WWB_ENCODER_PIN)),
-        p.wwb,
-        p.evaluate,
-        models.placement(p.runtime),
-    )
+    where = models.placement(p.runtime)
+    evaluation.evaluate(paths.INITIAL_EVALUATION, paths.INITIAL_MODEL, p.wwb, p.evaluate, where)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Distils the teacher into the student's adapters and ranges, and keeps the best state."""
+"""Distils the teacher into the student, and keeps the best state."""
 
 from contextlib import closing
 
 from stages.core import (
     allocator,
+    artifacts,
     batches,
     compressed,
     errors,
@@ -38,11 +39,15 @@ def main() -> None:
     )
     similarity = selecting.similarity_measure(paths.SELECTION, checkpoint)
 
+    frozen = p.finetune.frozen_share
+    if frozen == "auto":  # A code that flips undoes what GPTQ did to make up for its error.
+        frozen = float(artifacts.read_manifest(paths.COMPRESSED).get("init") == "gptq")
+
     if where.device.type == "cpu":
         allocator.keep_freed_memory()
     with closing(History(paths.LOSS_CURVE, paths.VALIDATION_CURVE)) as history:
         best = trainer.train(
-            student, training, validation, p.finetune, p.lr, p.seed, history, similarity
+            student, training, validation, p.finetune, p.lr, p.seed, history, similarity, frozen
         )
     compressed.write_state(paths.TUNED, best.state, epoch=best.epoch, validation=best.scores)
     kept = f"the state after epoch {best.epoch}" if best.epoch else "the untuned state"

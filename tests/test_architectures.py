@@ -9,13 +9,14 @@ import yaml
 
 STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
 CONTRACT = {"similarity", "similarity_ci95", "kl", "perplexity", "top1", "size_mb"}
-# Between them they cover both modes, both starts, both sources and both ways of selecting.
+# Between them they cover both modes, every start, both sources and both phases of tuning.
+GPTQ = {"compress.init": "gptq", "compress.calibration_samples": 32, "lr": 3e-4}
 VARIATIONS = {
-    "llama": {"compress.init": "awq", "data.source": "self", "data.seqlen": 96},
-    "qwen2": {"compress.mode": "int4_sym"},
-    "qwen3": {"finetune.gradient_checkpointing": True},
-    "mistral": {"compress.group_size": -1, "evaluate.kv_cache_precision": "u8"},
-    "phi3": {"compress.init": "awq", "compress.mode": "int4_sym"},
+    "llama": GPTQ | {"data.source": "self", "data.seqlen": 96},
+    "qwen2": GPTQ | {"compress.mode": "int4_sym"},
+    "qwen3": {"finetune.gradient_checkpointing": True, "finetune.frozen_share": 0.5},
+    "mistral": GPTQ | {"compress.group_size": -1, "evaluate.kv_cache_precision": "u8"},
+    "phi3": {"compress.init": "awq", "compress.mode": "int4_sym", "finetune.frozen_share": 0.5},
     "gemma2": {"evaluate.dynamic_quantization_group_size": 32},
     "gpt2": {"compress.init": "awq"},
 }
@@ -39,8 +40,10 @@ def test_tuning_improves_the_export(project, tmp_path, architecture):
 
 
 @pytest.mark.gpu
-def test_a_run_in_bf16_on_a_gpu(project):
+@pytest.mark.parametrize("init", ["gptq", "awq"])
+def test_a_run_in_bf16_on_a_gpu(project, init):
     project.set({"runtime.device": "cuda", "data.samples": 96} | VARIATIONS["llama"])
+    project.set({"compress.init": init})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
     assert 0 < metrics["kl"] < metrics["initial"]["kl"]

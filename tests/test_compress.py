@@ -65,7 +65,7 @@ def test_gpt2_computes_the_same_with_linear_layers(tmp_path):
 
 
 def test_awq_is_refused_where_it_would_change_the_float_model():
-    with pytest.raises(UserError, match=r"compress\.init to rtn"):
+    with pytest.raises(UserError, match=r"compress\.init to gptq or rtn"):
         compress(with_outliers("llama", mlp_bias=True), init="awq", group_size=32)
 
 
@@ -77,6 +77,7 @@ def test_awq_is_refused_where_it_would_change_the_float_model():
     ],
 )
 def test_awkward_layers_are_quantized_and_reported(project, tmp_path, capsys, width, fate):
+    project.set({"compress.init": "gptq"})
     model = tiny.save(tmp_path / "awkward", intermediate_size=width)
     project.set({"model": str(model), "compress.group_size": 64, "compress.lora_rank": 48})
     project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "compress")

@@ -148,6 +148,21 @@ def test_the_models_own_answers_are_seeded_and_the_held_out_ones_stay_put(projec
     assert (other["validation"], other["test"]) == (first["validation"], first["test"])
 
 
+@pytest.mark.parametrize(("share", "kinds"), [(0, "aaaaaaaa"), (0.25, "aapaaapa"), (1, "p" * 8)])
+def test_prose_is_spread_through_the_training_part_alone(project, share, kinds):
+    values = {"data.samples": 8, "data.seqlen": 64, "data.prose_share": share}
+    project.set({"data.source": "self"} | values)
+    project.run("resolve", "preflight", "corpus", "tokenize")
+    train, test = (list(rows.read(Path("out/corpus"), part)) for part in ("train", "test"))
+    assert "".join("p" if "prose" in row else "a" for row in train) == kinds
+    assert all("prompt" in row for row in test)
+    tokens = examples.read(Path("out/tokens"), "train")
+    assert len(tokens) == 8
+    for index in (index for index, kind in enumerate(kinds) if kind == "p"):
+        assert tokens[index].scored.all() and len(tokens[index].tokens) > 48
+        assert tokens[index].tokens.min() > 1  # no special token
+
+
 @pytest.fixture
 def hub_data_set(project, tmp_path, monkeypatch):
     """`maker/text` opens a local repository of the hub's layout, through the real `datasets`."""

@@ -3,11 +3,12 @@ import itertools
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stages.core import artifacts, distillation, heads, models, trainer, wwb
+from stages.core import artifacts, compressed, distillation, heads, models, quantizers, trainer, wwb
 from stages.core.errors import UserError
 from stages.core.schema import Finetune, Runtime
 from stages.core.student import Student
@@ -82,7 +83,8 @@ def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
     monkeypatch.setattr(trainer, "mean_loss", lambda *_: next(losses))
     finetune(constant | {"finetune.epochs": 1})
     after_one = tensors("tuned")
-    assert finetune({"finetune.epochs": 2}) == {"epoch": 1, "validation": {"loss": 1.0}}
+    kept = finetune({"finetune.epochs": 2})
+    assert (kept["epoch"], kept["validation"]) == (1, {"loss": 1.0})
     torch.testing.assert_close(tensors("tuned"), after_one, rtol=0, atol=0)
 
 
@@ -107,6 +109,40 @@ def test_adapters_and_ranges_have_their_own_rates(finetune, monkeypatch):
     assert moved() == {"lora_A", "lora_B"}
     finetune({"lr": 0, "finetune.scale_lr": 1e-3, "finetune.weight_decay": 0.1})
     assert moved() == {"input_low", "input_range"}
+
+
+@pytest.mark.parametrize(("init", "frozen"), [("gptq", True), ("rtn", False)])
+def test_codes_are_frozen_by_default_after_gptq_alone(finetune, project, init, frozen):
+    project.set({"compress.init": init})
+    project.run("compress")
+    assert finetune({"lr": 3e-4})["epoch"] > 0
+    assert ("lora_B" not in moved()) == frozen
+    assert bool(load_file("out/tuned/weights.safetensors")) == frozen
+
+
+@pytest.mark.parametrize(("after_adapters", "kept_adapters"), [(1.0, True), (9.0, False)])
+def test_the_frozen_phase_starts_from_the_best_state(
+    finetune, monkeypatch, after_adapters, kept_adapters
+):
+    losses = iter([2.0, after_adapters, 0.5, 0.4])
+    monkeypatch.setattr(trainer, "mean_loss", lambda *_: next(losses))
+    finetune({"finetune.frozen_share": 2 / 3, "finetune.warmup": 0})
+    assert column("validation", "step") == [0, 2, 3, 6]
+    assert column("loss", "lr") == pytest.approx([2e-3, 1e-3, 2e-3, 1.5e-3, 1e-3, 5e-4])
+
+    name = "model.layers.0.mlp.up_proj.weight"
+    start, end = (compressed.read(Path("out/compressed"), t) for t in (None, Path("out/tuned")))
+    before = quantizers.rounded(start.quantizers[name], tiny.model().get_parameter(name))
+    after = quantizers.rounded(end.quantizers[name], end.weights[name])
+    assert torch.equal(before.codes, after.codes) != kept_adapters
+
+
+def test_a_tuned_artifact_with_no_weights_file_opens(finetune):
+    finetune({})
+    Path("out/tuned/weights.safetensors").unlink()
+    artifacts.write_manifest(Path("out/tuned"), epoch=2, validation={"loss": 0.1})
+    opened = compressed.read(Path("out/compressed"), Path("out/tuned"))
+    torch.testing.assert_close(opened.state().quantizers, tensors("tuned"), rtol=0, atol=0)
 
 
 def test_gradients_are_clipped(finetune, monkeypatch):

@@ -58,6 +58,8 @@ def test_files_from_windows(encoding):
         ("compress: {group_size: 0}", "or -1"),
         ("teacher: {model: big}", "leave it empty"),
         ("lr: 0\nfinetune: {scale_lr: 0}", "nothing would learn"),
+        ("finetune: {frozen_share: 2}", "finetune.frozen_share is '2': use auto"),
+        ("data: {prose_share: 25%}", "data.prose_share is '25%'"),
         ("lr: [", "not valid YAML"),
         ("", "the file must hold"),
     ],

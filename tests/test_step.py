@@ -5,6 +5,7 @@ import tiny
 import torch
 from nncf.torch.quantization import quantize_functions
 from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import stock
 from stages.core import batches, compression, distillation, heads, models, quantizers, trainer
@@ -64,7 +65,7 @@ def test_loss_and_gradients_equal_the_stock_loop(monkeypatch, architecture, mode
     student, task = student_and_task(architecture, data, settings)
     if checkpointing:
         student.enable_gradient_checkpointing()
-    loss = trainer.accumulate(student, task, range(5), microbatch_size=2)
+    loss = trainer.accumulate(student, task, range(5), microbatch_size=2).item()
 
     hooked = tiny.model(architecture)
     pairs = [
@@ -78,7 +79,8 @@ def test_loss_and_gradients_equal_the_stock_loop(monkeypatch, architecture, mode
 
     assert loss == pytest.approx(stock.accumulate(hooked, pairs), rel=1e-4)
     expected = {
-        f"{name}.{key}": tensor.grad
+        # NNCF's gradient for a symmetric scale is that of its size.
+        f"{name}.{key}": tensor.grad * (tensor.sign() if key == "scale" else 1)
         for name, quantizer in theirs.items()
         for key, tensor in quantizers.tensors(quantizer).items()
     }
@@ -92,9 +94,9 @@ def test_microbatch_size_and_padding_do_not_change_the_gradient(microbatch_size)
     settings = Compress(init="rtn", group_size=32, lora_rank=8)
     data = tiny.random_examples([9, 30, 17, 5, 22], unscored=3)
     single, task = student_and_task("llama", data, settings)
-    expected = trainer.accumulate(single, task, range(5), 1)
+    expected = trainer.accumulate(single, task, range(5), 1).item()
     batched, task = student_and_task("llama", data, settings)
-    assert trainer.accumulate(batched, task, range(5), microbatch_size) == pytest.approx(
+    assert trainer.accumulate(batched, task, range(5), microbatch_size).item() == pytest.approx(
         expected, rel=1e-4
     )
     assert_same(gradients(batched), gradients(single))
@@ -113,6 +115,24 @@ def test_ranges_alone_lower_the_loss(mode):
     optimizer = trainer.make_optimizer(student, settings, lr=0.0)
     steps = [trainer.take_step(student, optimizer, task, range(16), settings) for _ in range(25)]
     assert steps[-1]["loss"] < 0.93 * steps[0]["loss"]
+
+
+def test_no_microbatch_waits_for_the_device():
+    class NoWaiting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert op.overloadpacket.__name__ not in (
+                "_local_scalar_dense",
+                "nonzero",
+                "is_nonzero",
+            )
+            return op(*args, **(kwargs or {}))
+
+    data = tiny.random_examples([9, 30, 17, 5], unscored=3)
+    student, task = student_and_task("llama", data, Compress(init="rtn", group_size=32))
+    student.freeze_codes(student.state())
+    with NoWaiting():
+        loss = trainer.accumulate(student, task, range(4), 2)
+    assert loss > 0
 
 
 def test_checkpointing_keeps_fewer_activations():

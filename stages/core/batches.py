@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.core.examples import Examples
@@ -26,11 +28,13 @@ def collate(examples: Examples, indices: Sequence[int], device: torch.device) ->
     for row, example in enumerate(chosen):
         tokens[row, : len(example.tokens)] = example.tokens
         scored[row, : len(example.tokens)] = example.scored
-    return Batch(
-        indices,
-        torch.from_numpy(tokens).to(device),
-        torch.from_numpy(np.flatnonzero(scored)).to(device),
-    )
+    return Batch(indices, send(tokens, device), send(np.flatnonzero(scored), device))
+
+
+def send(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A copy to a GPU goes from pinned memory, so the host does not wait for earlier work."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def in_order(

@@ -19,6 +19,14 @@ _INPUT_SCALES = "input_scales.safetensors"
 
 
 @dataclass(frozen=True)
+class State:
+    """All that tuning changes, in host memory."""
+
+    quantizers: dict[str, Tensor]  # adapters and ranges
+    weights: dict[str, Tensor]  # those that replace the compressed artifact's
+
+
+@dataclass(frozen=True)
 class Compressed:
     """Each dictionary is keyed by the weight's name in the model."""
 
@@ -34,29 +42,33 @@ class Compressed:
             for key, tensor in quantizers.tensors(quantizer).items()
         }
 
-    def state(self) -> dict[str, Tensor]:
-        """A copy of the adapters and ranges, in host memory."""
-        return {key: tensor.detach().to("cpu", copy=True) for key, tensor in self.tensors().items()}
+    def state(self) -> State:
+        tensors = self.tensors().items()
+        return State({key: one.detach().to("cpu", copy=True) for key, one in tensors}, {})
+
+    @torch.no_grad()
+    def restore(self, state: State) -> None:
+        for key, tensor in self.tensors().items():
+            tensor.copy_(state.quantizers[key])
+        self.weights.update(state.weights)
 
 
 def write(folder: Path, compressed: Compressed, **notes: Any) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, tensors in [(_WEIGHTS, compressed.weights), (_INPUT_SCALES, compressed.input_scales)]:
-        save_file({key: value.contiguous().cpu() for key, value in tensors.items()}, folder / file)
+    _save(compressed.input_scales, folder / _INPUT_SCALES)
     layouts = {name: asdict(layout) for name, layout in compressed.layouts.items()}
-    write_state(folder, compressed.state(), **notes, layouts=layouts)
+    state = State(compressed.state().quantizers, compressed.weights)
+    write_state(folder, state, **notes, layouts=layouts)
 
 
-def write_state(folder: Path, state: dict[str, Tensor], **notes: Any) -> None:
-    """Adapters and ranges alone, which is all that a tuned artifact holds."""
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(state, folder / _QUANTIZERS)
-    artifacts.write_manifest(folder, **notes)
+def write_state(folder: Path, state: State, **notes: Any) -> None:
+    """This is all that a tuned artifact holds."""
+    _save(state.quantizers, folder / _QUANTIZERS)
+    _save(state.weights, folder / _WEIGHTS)
+    artifacts.write_manifest(folder, **notes, weights=len(state.weights))
 
 
-@torch.no_grad()
 def read(folder: Path, tuned: Path | None = None) -> Compressed:
-    """With `tuned`, the adapters and ranges come from that artifact."""
+    """With `tuned`, what that artifact holds replaces the untuned values."""
     described = artifacts.read_manifest(folder)["layouts"]
     layouts = {name: Layout(**fields) for name, fields in described.items()}
     compressed = Compressed(
@@ -65,13 +77,20 @@ def read(folder: Path, tuned: Path | None = None) -> Compressed:
         load_file(folder / _WEIGHTS),
         load_file(folder / _INPUT_SCALES),
     )
-    artifacts.read_manifest(tuned or folder)
+    weights = {}
+    if tuned and artifacts.read_manifest(tuned).get("weights"):
+        weights = load_file(tuned / _WEIGHTS)
     state = load_file((tuned or folder) / _QUANTIZERS)
     for key, tensor in compressed.tensors().items():
         if key not in state or state[key].shape != tensor.shape:
             raise UserError(f"{tuned or folder} does not fit {key}. Run `dvc repro` to remake it.")
-        tensor.copy_(state[key])
+    compressed.restore(State(state, weights))
     return compressed
+
+
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    save_file({key: value.contiguous().cpu() for key, value in tensors.items()}, file)
 
 
 def scale_inputs(model: nn.Module, input_scales: dict[str, Tensor]) -> None:

@@ -1,21 +1,51 @@
-"""Finds the student's starting point: plain rounding, or AWQ with scale estimation."""
+"""Finds the student's starting point: plain rounding, AWQ with scale estimation, or GPTQ."""
+
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core import batches, layouts, models, quantizers
+from stages.core import batches, blocks, gptq, heads, layouts, models, quantizers
 from stages.core.compressed import Compressed, scale_inputs
 from stages.core.errors import UserError
 from stages.core.examples import Examples
 from stages.core.schema import Compress
 
+_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
+
 
 def compress(
-    model: PreTrainedModel, examples: Examples, settings: Compress, seed: int
+    model: PreTrainedModel,
+    examples: Examples,
+    settings: Compress,
+    seed: int,
+    device: torch.device = models.CPU.device,
+    scratch: Path | None = None,
 ) -> tuple[Compressed, dict[str, list[str]]]:
-    """Returns the result, and what became of each matrix. `model` is of no use afterwards."""
+    """Returns the result, and what became of each matrix. `model` is of no use afterwards.
+
+    `model` is in fp32 on the host. GPTQ keeps its working files in `scratch`.
+    """
     torch.manual_seed(seed)
+    if settings.init != "gptq":
+        return _fit_with_nncf(model.to(device), examples, settings)
+
+    chosen = range(min(settings.calibration_samples, len(examples)))
+    longest = max(len(examples[index].tokens) for index in chosen)
+    size = max(1, _TOKENS_AT_ONCE[device.type] // longest)
+    head = heads.of_model(model, batches.collate(examples, [0], model.device)).to(device)
+    stack = blocks.take_apart(model, list(batches.by_length(examples, chosen, size, model.device)))
+    result, report = _fit_with_nncf(model, examples, settings)
+    for name, rounded in gptq.quantize(stack, head, result.layouts, scratch).items():
+        quantizers.set_grid(result.quantizers[name], rounded.grid)
+        result.weights[name] = rounded.stored_weight()
+    return result, report
+
+
+def _fit_with_nncf(
+    model: PreTrainedModel, examples: Examples, settings: Compress
+) -> tuple[Compressed, dict[str, list[str]]]:
     count = min(settings.calibration_samples if settings.init == "awq" else 1, len(examples))
     calibration = list(batches.in_order(examples, range(count), 1, model.device))
     originals = {name: weight.data for name, weight in model.named_parameters()}
@@ -46,7 +76,7 @@ def compress(
     if not models.relative_error(models.hidden_states(model, calibration[0]), before) < 1e-3:
         raise UserError(
             "AWQ's rescaling changed what the float model computes, as happens where the "
-            "rescaled layers have biases. Set compress.init to rtn for this model."
+            "rescaled layers have biases. Set compress.init to gptq or rtn for this model."
         )
     matrices = [name for name, weight in originals.items() if weight.ndim > 1]
     report = layouts.report(found, matrices, embeddings, settings)

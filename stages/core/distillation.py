@@ -1,7 +1,5 @@
 """The distillation objective: KL divergence from the teacher, without ever holding all logits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +33,7 @@ def summed_kl(
     hidden: Tensor, head: Head, teacher_hidden: Tensor, teacher_head: Head, chunk: int
 ) -> Tensor:
     """KL(teacher ‖ student) summed over positions, `chunk` positions at a time, in fp32."""
-    with _tensor_cores():
+    with models.tensor_cores():
         loss: Tensor = _ChunkedKL.apply(hidden, head, teacher_hidden, teacher_head, chunk)
     return loss
 
@@ -69,14 +67,3 @@ class _ChunkedKL(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.saved_tensors[0] * outer[0], None, None, None, None
-
-
-@contextmanager
-def _tensor_cores() -> Iterator[None]:
-    """Let a GPU multiply the fp32 heads as TF32. It has no effect on a CPU."""
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before

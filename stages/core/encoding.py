@@ -29,7 +29,7 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     """What the model sees before it answers: a user's turn, if it has a chat template."""
     if not tokenizer.chat_template:
-        return _opening(tokenizer) + encode_text(tokenizer, prompt)
+        return opening(tokenizer) + encode_text(tokenizer, prompt)
     chat = [{"role": "user", "content": prompt}]
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     return encode_text(tokenizer, text)
@@ -38,16 +38,19 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
 def encode_rows(
     tokenizer: PreTrainedTokenizerBase, rows: Iterable[dict[str, str]], seqlen: int
 ) -> Iterator[Example]:
-    """Text is packed into full sequences. A prompt and its completion are one sequence."""
-    opening = _opening(tokenizer)
-    room = seqlen - len(opening)
+    """Text is packed into full sequences. Any other row is one sequence."""
+    start = opening(tokenizer)
+    room = seqlen - len(start)
     waiting: list[int] = []
     for row in rows:
         if "text" in row:
             waiting += encode_text(tokenizer, row["text"])
             while len(waiting) >= room:
-                yield Example(np.array(opening + waiting[:room], np.int32), np.ones(seqlen, bool))
+                yield Example(np.array(start + waiting[:room], np.int32), np.ones(seqlen, bool))
                 del waiting[:room]
+        elif "prose" in row:
+            tokens = (start + encode_text(tokenizer, row["prose"]))[:seqlen]
+            yield Example(np.array(tokens, np.int32), np.ones(len(tokens), bool))
         else:
             prompt = encode_prompt(tokenizer, row["prompt"])
             tokens = (prompt + encode_text(tokenizer, row["completion"]))[:seqlen]
@@ -57,7 +60,7 @@ def encode_rows(
             yield Example(np.array(tokens, np.int32), scored)
 
 
-def _opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The BOS token, for the models that expect one before plain text."""
     first = tokenizer.encode("a")[0]
     return [first] if first == tokenizer.bos_token_id else []

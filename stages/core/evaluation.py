@@ -13,10 +13,13 @@ from stages.core import (
     answers,
     artifacts,
     encoding,
+    examples,
     fidelity,
     generation,
     ir,
     models,
+    paths,
+    pins,
     wwb,
     wwb_package,
 )
@@ -27,22 +30,20 @@ from stages.core.schema import Evaluate, Wwb
 def evaluate(
     folder: Path,
     export: Path,
-    checkpoint: Path,
-    test: Examples,
-    references_folder: Path,
-    encoder: Path,
     judging: Wwb,
     settings: Evaluate,
     where: models.Placement,
 ) -> dict[str, Any]:
     """Writes the answers and their scores to `folder`. Returns its manifest."""
     artifacts.read_manifest(export)
-    artifacts.read_manifest(references_folder)
+    artifacts.read_manifest(paths.REFERENCES)
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    encoder = pins.fetch(pins.read(paths.WWB_ENCODER_PIN))
     model = ir.load(export, settings)
-    found = _compare_logits(model, checkpoint, test, where)
+    found = _compare_logits(model, checkpoint, examples.read(paths.TOKENS, "test"), where)
 
     tokenizer = encoding.load_tokenizer(checkpoint)
-    references_file = references_folder / answers.FILE
+    references_file = paths.REFERENCES / answers.FILE
     references = answers.read(references_file)
     prompts, length = references.prompts, judging.max_new_tokens
     if judging.engine == "whowhatbench":

@@ -1,5 +1,6 @@
 """Batched generation, with a torch model or an OpenVINO one."""
 
+import random
 from functools import partial
 from typing import Any
 
@@ -56,6 +57,41 @@ def sample(
         max_new_tokens=None,
     )
     return [tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens in completions]
+
+
+def write_prose(
+    model: LanguageModel,
+    tokenizer: PreTrainedTokenizerBase,
+    count: int,
+    seqlen: int,
+    batch_size: int,
+    temperature: float,
+    seed: int,
+) -> list[str]:
+    """Texts of `seqlen` tokens outside any chat, each grown from one random word.
+
+    The method is that of Liu et al., arXiv 2305.17888.
+    """
+    special = sorted({*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder})
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    ordinary = set(range(len(pieces))).difference(special)
+    words = sorted(t for t in ordinary if pieces[t].strip().istitle()) or sorted(ordinary)
+    firsts = random.Random(seed).choices(words, k=count)
+    torch.manual_seed(seed)
+    rests = _generate(
+        model,
+        tokenizer,
+        [[*encoding.opening(tokenizer), first] for first in firsts],
+        batch_size,
+        logits_processor=LogitsProcessorList([partial(_draw, temperature)]),
+        suppress_tokens=special,
+        max_length=seqlen,
+        max_new_tokens=None,
+    )
+    return [
+        tokenizer.decode([first, *rest], clean_up_tokenization_spaces=False).lstrip()
+        for first, rest in zip(firsts, rests, strict=True)
+    ]
 
 
 def _draw(temperature: float, tokens: Tensor, logits: Tensor) -> Tensor:

@@ -31,6 +31,10 @@ class Head:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits
 
+    def to(self, device: torch.device) -> "Head":
+        bias = None if self.bias is None else self.bias.to(device)
+        return Head(self.weight.to(device), bias, self.scale, self.softcap)
+
 
 def of_model(model: PreTrainedModel, batch: Batch) -> Head:
     """The model's head, once it is seen to reproduce the model's own logits on `batch`."""

@@ -1,13 +1,22 @@
 """Loads Hugging Face language models, and places them on a device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    masking_utils,
+)
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.batches import Batch
@@ -37,6 +46,17 @@ def placement(runtime: Runtime) -> Placement:
     return Placement(
         torch.device("cuda" if cuda else "cpu"), torch.bfloat16 if bf16 else torch.float32
     )
+
+
+@contextmanager
+def tensor_cores() -> Iterator[None]:
+    """Let a GPU multiply fp32 matrices as TF32. It has no effect on a CPU."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
@@ -84,7 +104,9 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
     """The last hidden states at the scored positions: [positions, width]."""
-    output = model.base_model(input_ids=batch.tokens, use_cache=False)
+    # Transformers would wait for the device, to see whether a row packs several sequences.
+    with mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None):
+        output = model.base_model(input_ids=batch.tokens, use_cache=False)
     hidden: Tensor = output.last_hidden_state
     return hidden.flatten(0, 1).index_select(0, batch.scored)
 

@@ -24,8 +24,10 @@ from nncf.torch.function_hook.wrapper import (
     wrap_model,
 )
 from nncf.torch.quantization import layers
+from nncf.torch.quantization.quantize_functions import TuneRange
 from torch import Tensor, nn
 
+from stages.core.grids import TOP, Grid, Rounded
 from stages.core.layouts import Layout
 from stages.core.schema import Compress
 
@@ -138,29 +140,76 @@ def ranges(quantizer: Quantizer) -> dict[str, nn.Parameter]:
     return {key: getattr(quantizer, key) for key in keys}
 
 
+@torch.no_grad()
+def grid(quantizer: Quantizer) -> Grid:
+    """The levels that a 4-bit quantizer rounds to."""
+    if isinstance(quantizer, layers.SymmetricQuantizer):
+        scale = quantizer.scale.view(len(quantizer.scale), -1, 1)
+        step = scale.abs().clamp(min=quantizer.eps) / 8
+        return Grid(step, torch.where(scale > -quantizer.eps, -8.0, -7.0))
+    low, width = TuneRange.apply(
+        quantizer.input_low, quantizer.input_range.abs() + quantizer.eps, quantizer.levels
+    )
+    low, step = low.view(len(low), -1, 1), width.view(len(low), -1, 1) / TOP
+    return Grid(step, (low / step).round())
+
+
+@torch.no_grad()
+def set_grid(quantizer: Quantizer, levels: Grid) -> None:
+    """Make a 4-bit quantizer round to `levels`, with its adapter at 0."""
+    if isinstance(quantizer, layers.SymmetricQuantizer):
+        values = {"scale": levels.step * torch.where(levels.low == -8, 8, -8)}
+    else:
+        values = {"input_low": levels.step * levels.low, "input_range": levels.step * TOP}
+    for key, tensor in ranges(quantizer).items():
+        tensor.copy_(values[key].view_as(tensor))
+    quantizer.lora_B.zero_()
+
+
 def mean_range(quantizer: Quantizer) -> float:
     """The mean size of the tensor that sets each group's step."""
     *_, width = ranges(quantizer).values()
     return float(width.detach().abs().mean())
 
 
+@torch.no_grad()
 def quantize(quantizer: Quantizer, weight: Tensor) -> Tensor:
-    """`FQ(W + B·A)` in fp32, with NNCF's straight-through gradients."""
+    """`FQ(W + B·A)` in fp32."""
     with _uncompiled():
         return torch.as_tensor(quantizer.quantize(weight.float()))
 
 
-def backpropagate(output: Tensor, gradient: Tensor) -> None:
-    """Add to a quantizer's gradients, given that of an output computed from `quantize`."""
-    with _uncompiled():
-        output.backward(gradient.float())
+def rounded(quantizer: Quantizer, weight: Tensor) -> Rounded:
+    """The same as whole numbers, for a 4-bit quantizer."""
+    levels = grid(quantizer)
+    groups = quantize(quantizer, weight).view(*levels.step.shape[:2], -1)
+    return Rounded(groups.div_(levels.step).round_().to(torch.int8), levels)
 
 
-def sign_scale_gradient(quantizer: Quantizer) -> None:
-    """NNCF's gradient for a symmetric scale is that of its size, and about half are negative."""
-    scale = ranges(quantizer).get("scale")
-    if scale is not None and scale.grad is not None:
-        scale.grad *= scale.detach().sign()
+@torch.no_grad()
+def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> None:
+    """Set the quantizer's gradients to NNCF's straight-through ones, given that of `quantize`.
+
+    NNCF's own backward pass would run the quantizer twice more, and it gives a negative symmetric
+    scale the gradient of its size, which has the wrong sign. This overwrites `gradient`.
+    """
+    levels, a, b = grid(quantizer), quantizer.lora_A, quantizer.lora_B
+    shape = (*levels.step.shape[:2], -1)
+    exact = weight.to(torch.float32, copy=True).addmm_(b, a).view(shape).div_(levels.step)
+    clipped = exact.clamp(levels.low, levels.low + TOP)
+    side = exact.sub_(clipped).sign_()  # -1 below the range, 1 above it
+    gradient = gradient.float().view(shape)
+    rounding = clipped.round().sub_(clipped).mul_(gradient).sum(-1)
+    signed = torch.mul(gradient, side, out=clipped).sum(-1)
+    outside = clipped.mul_(side)
+    inside, both = gradient.sub_(outside).view_as(weight), outside.sum(-1)
+
+    above, below = (both + signed) / 2, (both - signed) / 2
+    width = rounding / TOP + above + below * quantizer.level_low / quantizer.level_high
+    found = {"lora_A": b.T @ inside, "lora_B": inside @ a.T, "input_low": both}
+    for key, tensor in tensors(quantizer).items():
+        new = found[key] if key in found else width.view_as(tensor) * tensor.sign()
+        tensor.grad = new.view_as(tensor)
 
 
 def pack(model: nn.Module, quantizers: dict[str, Quantizer]) -> nn.Module:

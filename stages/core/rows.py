@@ -1,6 +1,7 @@
 """The corpus artifact: one JSON Lines file for each part.
 
-A row is `{"text"}`, or `{"prompt", "completion"}` where the float model wrote the completion.
+A row is `{"text"}` from the source. The float model writes `{"prose"}`, and the completion of
+`{"prompt", "completion"}`.
 """
 
 import json

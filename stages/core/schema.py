@@ -11,13 +11,27 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
 
+
+def _auto_or_share(value: object, check: ValidatorFunctionWrapHandler) -> object:
+    """One fault for the parameter, where pydantic would give one for each alternative."""
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError("use auto, or a share from 0 to 1") from None
+
+
 Name = Annotated[str, Field(min_length=1)]
 OptionalName = Annotated[str | None, BeforeValidator(lambda value: value or None)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, le=1)]
+AutoShare = Annotated[Literal["auto"] | Share, WrapValidator(_auto_or_share)]
 WWB_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 
 
@@ -41,6 +55,7 @@ class Data(Section):
     split: Name = "train"
     column: Name = "text"
     prompts: Name = "data/train_prompts.txt"
+    prose_share: Share = 0.25
     temperature: PositiveFloat = 0.8
     batch_size: PositiveInt = 64
 
@@ -63,9 +78,9 @@ class Rotate(Section):
 class Compress(Section):
     mode: Literal["int4_asym", "int4_sym"] = "int4_asym"
     group_size: int = 64
-    init: Literal["rtn", "awq"] = "awq"
+    init: Literal["rtn", "awq", "gptq"] = "gptq"
     lora_rank: PositiveInt = 64
-    calibration_samples: PositiveInt = 64
+    calibration_samples: PositiveInt = 128
 
     @field_validator("group_size")
     @classmethod
@@ -81,8 +96,9 @@ class Finetune(Section):
     epochs: NonNegativeInt = 1
     batch_size: PositiveInt = 4
     microbatch_size: PositiveInt = 4
+    frozen_share: AutoShare = "auto"
     scale_lr: NonNegativeFloat = 1e-3
-    warmup: Annotated[float, Field(ge=0, le=1)] = 0.1
+    warmup: Share = 0.1
     schedule: Literal["cosine", "linear", "constant"] = "linear"
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0

@@ -9,10 +9,12 @@ import itertools
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from stages.core.errors import UserError
 from stages.core.schema import Data
 
+T = TypeVar("T")
 # A passage is several sequences long, so that few sequences span two of them.
 _PASSAGE_CHARS_PER_TOKEN = 12
 # Only this much of a source is held in memory and shuffled.
@@ -71,6 +73,14 @@ def split_prompts(prompts: list[str], data: Data, seed: int) -> dict[str, list[s
         "validation": order[data.test_samples : held_out],
         "train": list(itertools.islice(itertools.cycle(rest), data.samples)),
     }
+
+
+def blend(first: list[T], second: list[T]) -> list[T]:
+    """Both lists, spread so evenly that any beginning holds them in their proportion."""
+    placed = [
+        ((i + 0.5) / len(part), one) for part in (first, second) for i, one in enumerate(part)
+    ]
+    return [one for _, one in sorted(placed, key=lambda pair: pair[0])]
 
 
 def _by_hash(texts: Iterable[str], seed: int) -> list[str]:

@@ -24,7 +24,7 @@ class Targets:
 
     def of(self, batch: batches.Batch) -> Tensor:
         rows = [self.hidden[self.offsets[i] : self.offsets[i + 1]] for i in batch.indices]
-        return torch.from_numpy(np.concatenate(rows)).to(batch.tokens.device)
+        return batches.send(np.concatenate(rows), batch.tokens.device)
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core import batches
+from stages.core import batches, models
+from stages.core.compressed import State
 from stages.core.errors import UserError
 from stages.core.examples import Examples
 from stages.core.history import History
@@ -31,7 +33,7 @@ class Task:
 class Best:
     epoch: int  # 0 is the untuned state
     scores: dict[str, float]
-    state: dict[str, Tensor]
+    state: State
 
 
 def train(
@@ -43,16 +45,17 @@ def train(
     seed: int,
     history: History,
     similarity: Similarity | None = None,
+    frozen_share: float = 0.0,
 ) -> Best:
-    """Returns the best validated state: by `similarity` if it is given, else by loss."""
+    """Returns the best validated state: by `similarity` if it is given, else by loss.
+
+    The last `frozen_share` of the steps start from the best state so far, with its codes frozen.
+    """
     if settings.gradient_checkpointing:
         student.enable_gradient_checkpointing()
-    count = len(training.examples)
-    total = settings.epochs * math.ceil(count / settings.batch_size)
-    optimizer = make_optimizer(student, settings, lr)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda done: rate_factor(done, total, settings)
-    )
+    plan = _plan(len(training.examples), settings, seed)
+    switch = round(len(plan) * (1 - frozen_share))
+    epoch_ends = {epoch: step for step, epoch, _ in plan}
 
     def validate(epoch: int, step: int, best: Best | None) -> Best:
         scores = {"loss": mean_loss(student.model, validation, settings.microbatch_size)}
@@ -65,14 +68,17 @@ def train(
             return Best(epoch, scores, student.state())
         return best
 
-    step = 0
-    best = validate(0, step, None)
-    with tqdm(total=total, desc="finetune", unit="step") as progress:
-        for epoch in range(1, settings.epochs + 1):
-            order = np.random.default_rng([seed, epoch]).permutation(count).tolist()
-            for start in range(0, count, settings.batch_size):
-                step += 1
-                indices = order[start : start + settings.batch_size]
+    best = validate(0, 0, None)
+    with tqdm(total=len(plan), desc="finetune", unit="step") as progress:
+        for frozen, phase in [(False, plan[:switch]), (True, plan[switch:])]:
+            if not phase:
+                continue
+            if frozen:
+                student.freeze_codes(best.state)
+            optimizer = make_optimizer(student, settings, lr)
+            factor = partial(rate_factor, total=len(phase), settings=settings)
+            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+            for step, epoch, indices in phase:
                 values = take_step(student, optimizer, training, indices, settings)
                 _require_finite(values["loss"], "loss", step)
                 _require_finite(values["grad_norm"], "gradient", step)
@@ -82,8 +88,19 @@ def train(
                 schedule.step()
                 progress.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
                 progress.update()
-            best = validate(epoch, step, best)
+                if step in (switch, epoch_ends[epoch]):
+                    best = validate(epoch, step, best)
     return best
+
+
+def _plan(count: int, settings: Finetune, seed: int) -> list[tuple[int, int, list[int]]]:
+    """Each step's number, its epoch and its examples."""
+    plan: list[tuple[int, int, list[int]]] = []
+    for epoch in range(1, settings.epochs + 1):
+        order = np.random.default_rng([seed, epoch]).permutation(count).tolist()
+        for start in range(0, count, settings.batch_size):
+            plan.append((len(plan) + 1, epoch, order[start : start + settings.batch_size]))
+    return plan
 
 
 def make_optimizer(student: Student, settings: Finetune, lr: float) -> torch.optim.Optimizer:
@@ -110,28 +127,31 @@ def take_step(
 ) -> dict[str, float]:
     """One optimizer step on the examples `indices`. The model has the new weights afterwards."""
     loss = accumulate(student, task, indices, settings.microbatch_size)
-    student.sign_scale_gradients()
     trained = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     norm = torch.nn.utils.clip_grad_norm_(trained, settings.max_grad_norm or math.inf, foreach=True)
     optimizer.step()
     optimizer.zero_grad()
     student.refresh()
-    return {"loss": loss, "grad_norm": float(norm)}
+    return {"loss": float(loss), "grad_norm": float(norm)}
 
 
-def accumulate(student: Student, task: Task, indices: Sequence[int], microbatch_size: int) -> float:
-    """The mean loss per token. Its gradient is left on the adapters and ranges."""
+def accumulate(
+    student: Student, task: Task, indices: Sequence[int], microbatch_size: int
+) -> Tensor:
+    """The mean loss per token. Its gradient is left on what is tuned.
+
+    Nothing here waits for a GPU, so the next microbatch is prepared while it works on this one.
+    """
     device = student.model.device
-    total, tokens = torch.zeros((), device=device), 0
+    tokens = sum(int(task.examples[index].scored.sum()) for index in indices)
+    total = torch.zeros((), device=device)
     for batch in batches.by_length(task.examples, indices, microbatch_size, device):
-        loss, count = task.objective(student.model, batch)
+        loss = task.objective(student.model, batch)[0] / tokens
         loss.backward()
-        total, tokens = total + loss.detach(), tokens + count
-    student.backpropagate()
-    for tensor in student.compressed.tensors().values():
-        if tensor.grad is not None:
-            tensor.grad /= tokens
-    return float(total) / tokens
+        total += loss.detach()
+    with models.tensor_cores():
+        student.backpropagate()
+    return total
 
 
 @torch.no_grad()

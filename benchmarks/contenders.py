@@ -1,0 +1,83 @@
+"""Runs one contender of the accuracy benchmark in the current folder, and scores it.
+
+The folder holds a params.yaml and the tokens. `benchmarks.accuracy` sets it up.
+"""
+
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks import peers
+from stages.core import (
+    batches,
+    compressed,
+    encoding,
+    examples,
+    fidelity,
+    ir,
+    models,
+    params,
+    paths,
+    pins,
+)
+from stages.core.student import Student
+
+_TEST_WINDOW = 256
+
+
+def run_stages(*names: str) -> float:
+    """Returns the seconds that they took, with Python's start and their imports."""
+    start = time.perf_counter()
+    for name in names:
+        if subprocess.run([sys.executable, "-m", f"stages.{name}"], check=False).returncode:
+            sys.exit(f"error: the {name} stage failed, as it says above.")
+    return time.perf_counter() - start
+
+
+def run(method: str, test_text: Path, test_windows: int) -> dict[str, float]:
+    """`method` is a function of `peers`, or the last stage to run."""
+    p = params.load()
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    if method in ("compress", "finetune"):
+        seconds = run_stages(*(["compress"] if method == "compress" else ["teacher", "finetune"]))
+        state = compressed.read(paths.COMPRESSED, paths.TUNED if method == "finetune" else None)
+        model: Any = Student(models.load(checkpoint), state).model
+    else:
+        source = checkpoint
+        if method == "nncf_on_ir":
+            source = Path("out/float_model")
+            ir.write(source, models.load(checkpoint), encoding.load_tokenizer(checkpoint))
+        train = examples.read(paths.TOKENS, "train")
+        chosen = range(min(p.compress.calibration_samples, len(train)))
+        windows = batches.collate(train, chosen, models.CPU.device).tokens
+        start = time.perf_counter()
+        model = getattr(peers, method)(source, windows, p)
+        seconds = time.perf_counter() - start
+
+    test = _spread_windows(checkpoint, test_text, test_windows)
+    found = fidelity.compare(
+        partial(_logits, model), partial(_logits, models.load(checkpoint)), test
+    )
+    return {"seconds": seconds, "kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
+
+
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    if not isinstance(model, torch.nn.Module):
+        return ir.logits(model, tokens)
+    output: Tensor = model(input_ids=tokens.to(model.device), use_cache=False).logits
+    return output[0].cpu()
+
+
+def _spread_windows(checkpoint: Path, text: Path, count: int) -> examples.Examples:
+    tokens = encoding.encode_text(encoding.load_tokenizer(checkpoint), text.read_text("utf-8"))
+    whole = len(tokens) // _TEST_WINDOW
+    windows = np.array(tokens[: whole * _TEST_WINDOW], np.int32).reshape(whole, _TEST_WINDOW)
+    chosen = windows[:: max(1, whole // count)][:count]
+    return examples.join(examples.Example(row, np.ones(len(row), bool)) for row in chosen)

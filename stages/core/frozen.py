@@ -1,0 +1,65 @@
+"""What is tuned once the 4-bit codes are frozen: each group's step, and the model's vectors.
+
+Both are tuned as the logarithm of a factor on their starting value, so a rate is a relative change
+and carries over between models. No rounding lies in the way, so the gradients are exact.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stages.core import grids, quantizers
+from stages.core.compressed import Compressed, State
+from stages.core.grids import Grid, Rounded
+
+
+class FrozenCodes:
+    def __init__(
+        self, compressed: Compressed, matrices: dict[str, Tensor], vectors: dict[str, Tensor]
+    ) -> None:
+        """Freezes what the quantizers make of `matrices`, which it empties to free them."""
+        self._compressed = compressed
+        self._vectors = vectors
+        self._rounded = {
+            name: quantizers.rounded(compressed.quantizers[name], matrices.pop(name))
+            for name in list(matrices)
+        }
+        steps = {name: rounded.grid.step for name, rounded in self._rounded.items()}
+        self._logs = {
+            name: nn.Parameter(torch.zeros_like(start)) for name, start in (steps | vectors).items()
+        }
+
+    def names(self) -> list[str]:
+        return list(self._logs)
+
+    def weight(self, name: str) -> Tensor:
+        if name in self._vectors:
+            return self._vectors[name] * self._logs[name].exp()
+        return (self._rounded[name].codes * self._step(name)).flatten(1)
+
+    def backpropagate(self, name: str, gradient: Tensor) -> None:
+        if name in self._vectors:
+            found = gradient * self.weight(name)
+        else:
+            codes = self._rounded[name].codes
+            found = gradient.float().view_as(codes).mul_(codes).sum(-1, True) * self._step(name)
+        self._logs[name].grad = found
+
+    def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
+        return [
+            {"params": [self._logs[name] for name in names], "lr": rate, "weight_decay": 0.0}
+            for names, rate in [(self._vectors, lr), (self._rounded, scale_lr)]
+        ]
+
+    def state(self) -> State:
+        """Weights on their levels and adapters at 0, which NNCF rounds to the same codes."""
+        weights = {name: self.weight(name).cpu() for name in self._vectors}
+        for name, start in self._rounded.items():
+            grid = Grid(grids.storable(self._step(name)), start.grid.low)
+            quantizers.set_grid(self._compressed.quantizers[name], grid)
+            weights[name] = Rounded(start.codes, grid).stored_weight().cpu()
+        return State(self._compressed.state().quantizers, weights)
+
+    def _step(self, name: str) -> Tensor:
+        return self._rounded[name].grid.step * self._logs[name].exp()
