@@ -1,5 +1,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # hub id or folder of a float causal language model
-lr: 3.0e-4  # peak learning rate of the adapters; with frozen codes, of the norms and biases
+lr: 2.0e-4  # peak learning rate of the adapters; with frozen codes, of the norms and biases
 seed: 0  # for the training data, the adapters' start and the order of batches
 
 runtime:
@@ -39,10 +39,10 @@ finetune:
   objective: distill  # distill: KL divergence from the teacher
   trainable: adapters  # adapters: LoRA adapters, scales and norms, never whole matrices
   epochs: 1  # passes over the training data; 0 for compression alone
-  batch_size: 4  # sequences per optimizer step
+  batch_size: 8  # sequences per optimizer step
   microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
   frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: 1 after gptq, else 0
-  scale_lr: 1.0e-3  # peak learning rate of the scales, as a share of their size
+  scale_lr: 2.0e-4  # peak learning rate of the scales, as a share of their size
   warmup: 0.1  # share of the steps over which the rates rise
   schedule: linear  # linear | cosine | constant: how the rates fall afterwards
   weight_decay: 0.0  # AdamW's decay, on the adapters only

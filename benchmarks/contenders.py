@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from benchmarks import peers
 from stages.core import (
@@ -69,7 +69,7 @@ def run(method: str, test_text: Path, test_windows: int) -> dict[str, float]:
 
 
 def _logits(model: Any, tokens: Tensor) -> Tensor:
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, PreTrainedModel):
         return ir.logits(model, tokens)
     output: Tensor = model(input_ids=tokens.to(model.device), use_cache=False).logits
     return output[0].cpu()

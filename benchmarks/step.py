@@ -182,7 +182,7 @@ def main() -> None:
     options = parser.parse_args()
     checkpoint = pins.fetch(pinning.pin_model("--model", options.model))
 
-    results = {}
+    results: dict[str, tuple[list[float], int]] = {}
     with tempfile.TemporaryDirectory() as folder:
         if options.vocabulary:
             checkpoint = _with_vocabulary(checkpoint, options.vocabulary, Path(folder))

@@ -1,7 +1,7 @@
-# The fixed protocol for comparing methods: WikiText-2, 256 × 128 tokens, 64 steps of 1,024 tokens.
+# The fixed protocol for comparing methods: WikiText-2, 256 × 128 tokens, 32 steps of 1,024 tokens.
 # `-S data.source=FILE` points it at a local copy of the text.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-lr: 3.0e-4
+lr: 2.0e-4
 runtime:
   dtype: auto
 data:
@@ -22,11 +22,11 @@ compress:
   lora_rank: 64
   calibration_samples: 256
 finetune:
-  epochs: 2
+  epochs: 1
   batch_size: 8
   microbatch_size: 4
   frozen_share: auto
-  scale_lr: 1.0e-3
+  scale_lr: 2.0e-4
   select_by: loss
 wwb:
   max_new_tokens: 48

@@ -1,6 +1,6 @@
 # The shipped values: a small chat model, tuned on its own answers on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-lr: 3.0e-4
+lr: 2.0e-4
 seed: 0
 runtime:
   device: auto
@@ -34,10 +34,10 @@ finetune:
   objective: distill
   trainable: adapters
   epochs: 1
-  batch_size: 4
+  batch_size: 8
   microbatch_size: 4
   frozen_share: auto
-  scale_lr: 1.0e-3
+  scale_lr: 2.0e-4
   warmup: 0.1
   schedule: linear
   weight_decay: 0.0

@@ -25,7 +25,7 @@ finetune:
   batch_size: 32
   microbatch_size: 2
   frozen_share: 0.5
-  scale_lr: 3.0e-4
+  scale_lr: 1.0e-4
   select_by: similarity
 wwb:
   max_new_tokens: 128

@@ -84,7 +84,7 @@ def test_dead_channels_and_layers_and_a_single_short_sequence(mode):
 
     result = compress(damaged(), tiny.random_examples([3]), mode=mode)
     assert error(damaged, result) < 1.5 * error(damaged, compress(damaged(), init="rtn", mode=mode))
-    assert not result.weights["model.layers.1.mlp.down_proj.weight"].any()
+    assert not result.weights["model.layers.1.self_attn.v_proj.weight"].any()
 
 
 def test_tokens_that_no_scored_position_sees_do_not_count():

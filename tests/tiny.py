@@ -118,6 +118,7 @@ SMALL_RUN = {
     "compress.lora_rank": 8,
     "compress.calibration_samples": 4,
     "finetune.epochs": 2,
+    "finetune.scale_lr": 1e-3,
     "finetune.batch_size": 8,
     "selection.samples": 3,
     "selection.max_new_tokens": 6,

@@ -36,20 +36,21 @@ class FrozenCodes:
     def weight(self, name: str) -> Tensor:
         if name in self._vectors:
             return self._vectors[name] * self._logs[name].exp()
-        return (self._rounded[name].codes * self._step(name)).flatten(1)
+        start = self._rounded[name]
+        return (start.codes * self._step(name)).view(start.shape)
 
     def backpropagate(self, name: str, gradient: Tensor) -> None:
         if name in self._vectors:
             found = gradient * self.weight(name)
         else:
-            codes = self._rounded[name].codes
-            found = gradient.float().view_as(codes).mul_(codes).sum(-1, True) * self._step(name)
+            codes, step = self._rounded[name].codes, self._step(name)
+            found = gradient.float().view_as(codes).mul_(codes).sum_to_size(step.shape) * step
         self._logs[name].grad = found
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         return [
             {"params": [self._logs[name] for name in names], "lr": rate, "weight_decay": 0.0}
-            for names, rate in [(self._vectors, lr), (self._rounded, scale_lr)]
+            for names, rate in [(list(self._vectors), lr), (list(self._rounded), scale_lr)]
         ]
 
     def state(self) -> State:
@@ -58,7 +59,7 @@ class FrozenCodes:
         for name, start in self._rounded.items():
             grid = Grid(grids.storable(self._step(name)), start.grid.low)
             quantizers.set_grid(self._compressed.quantizers[name], grid)
-            weights[name] = Rounded(start.codes, grid).stored_weight().cpu()
+            weights[name] = Rounded(start.codes, grid, start.shape).stored_weight().cpu()
         return State(self._compressed.state().quantizers, weights)
 
     def _step(self, name: str) -> Tensor:

@@ -35,7 +35,7 @@ def quantize(
 ) -> dict[str, Rounded]:
     """Rounds the blocks' 4-bit linear layers, where `head` is. The model is left as it was."""
     device = head.weight.device
-    rounded = {}
+    rounded: dict[str, Rounded] = {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder, models.tensor_cores():
         sensitivity.measure(stack, head, Path(folder))
         exact = rough = [hidden.to(device) for hidden in stack.inputs]
@@ -116,4 +116,4 @@ def round_layer(
     outputs = rounding.feedback(gradients, _OUTPUT_DAMPING, grid.step.square().mean((1, 2)))
     step, low = (part.expand_as(groups).flatten(1) for part in (grid.step, grid.low))
     codes = rounding.round_with_feedback(weight, step, low, inputs, outputs)
-    return Rounded(codes.to(torch.int8).view_as(groups), grid)
+    return Rounded(codes.to(torch.int8).view_as(groups), grid, weight.shape)

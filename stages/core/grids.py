@@ -1,7 +1,7 @@
 """The 16 levels that each group of weights may take, and the search for good ones."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,24 +16,27 @@ _ELEMENTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}  # on a CPU, what its cache ho
 class Grid:
     """A group's levels are `step` times the whole numbers from `low` to `low + TOP`."""
 
-    step: Tensor  # [rows, groups, 1], positive
+    step: Tensor  # positive, with 1 for the axis along which a group runs
     low: Tensor  # the same shape: minus the zero point, or -8 or -7 for a symmetric quantizer
 
 
 @dataclass(frozen=True)
 class Rounded:
-    codes: Tensor  # [rows, groups, group size], int8: the multiples of the step
+    codes: Tensor  # int8, split into groups: the multiples of the step
     grid: Grid
+    shape: torch.Size  # of the weight
 
     def weight(self) -> Tensor:
-        return (self.codes * self.grid.step).flatten(1)
+        return (self.codes * self.grid.step).reshape(self.shape)
 
     def stored_weight(self) -> Tensor:
         """In fp16. It is within a hundredth of a step of its level, to which it rounds back."""
         return self.weight().half()
 
     def cpu(self) -> "Rounded":
-        return Rounded(self.codes.cpu(), Grid(self.grid.step.cpu(), self.grid.low.cpu()))
+        return replace(
+            self, codes=self.codes.cpu(), grid=Grid(self.grid.step.cpu(), self.grid.low.cpu())
+        )
 
 
 def storable(step: Tensor) -> Tensor:

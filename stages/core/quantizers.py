@@ -144,13 +144,13 @@ def ranges(quantizer: Quantizer) -> dict[str, nn.Parameter]:
 def grid(quantizer: Quantizer) -> Grid:
     """The levels that a 4-bit quantizer rounds to."""
     if isinstance(quantizer, layers.SymmetricQuantizer):
-        scale = quantizer.scale.view(len(quantizer.scale), -1, 1)
+        scale = quantizer.scale
         step = scale.abs().clamp(min=quantizer.eps) / 8
         return Grid(step, torch.where(scale > -quantizer.eps, -8.0, -7.0))
     low, width = TuneRange.apply(
         quantizer.input_low, quantizer.input_range.abs() + quantizer.eps, quantizer.levels
     )
-    low, step = low.view(len(low), -1, 1), width.view(len(low), -1, 1) / TOP
+    step = width / TOP
     return Grid(step, (low / step).round())
 
 
@@ -182,8 +182,8 @@ def quantize(quantizer: Quantizer, weight: Tensor) -> Tensor:
 def rounded(quantizer: Quantizer, weight: Tensor) -> Rounded:
     """The same as whole numbers, for a 4-bit quantizer."""
     levels = grid(quantizer)
-    groups = quantize(quantizer, weight).view(*levels.step.shape[:2], -1)
-    return Rounded(groups.div_(levels.step).round_().to(torch.int8), levels)
+    groups = quantize(quantizer, weight).view(quantizer._lspec.weight_shape)
+    return Rounded(groups.div_(levels.step).round_().to(torch.int8), levels, weight.shape)
 
 
 @torch.no_grad()
@@ -194,22 +194,21 @@ def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> Non
     scale the gradient of its size, which has the wrong sign. This overwrites `gradient`.
     """
     levels, a, b = grid(quantizer), quantizer.lora_A, quantizer.lora_B
-    shape = (*levels.step.shape[:2], -1)
+    shape, per_group = quantizer._lspec.weight_shape, levels.step.shape
     exact = weight.to(torch.float32, copy=True).addmm_(b, a).view(shape).div_(levels.step)
     clipped = exact.clamp(levels.low, levels.low + TOP)
     side = exact.sub_(clipped).sign_()  # -1 below the range, 1 above it
     gradient = gradient.float().view(shape)
-    rounding = clipped.round().sub_(clipped).mul_(gradient).sum(-1)
-    signed = torch.mul(gradient, side, out=clipped).sum(-1)
+    rounding = clipped.round().sub_(clipped).mul_(gradient).sum_to_size(per_group)
+    signed = torch.mul(gradient, side, out=clipped).sum_to_size(per_group)
     outside = clipped.mul_(side)
-    inside, both = gradient.sub_(outside).view_as(weight), outside.sum(-1)
+    inside, both = gradient.sub_(outside).view_as(weight), outside.sum_to_size(per_group)
 
     above, below = (both + signed) / 2, (both - signed) / 2
     width = rounding / TOP + above + below * quantizer.level_low / quantizer.level_high
     found = {"lora_A": b.T @ inside, "lora_B": inside @ a.T, "input_low": both}
     for key, tensor in tensors(quantizer).items():
-        new = found[key] if key in found else width.view_as(tensor) * tensor.sign()
-        tensor.grad = new.view_as(tensor)
+        tensor.grad = found[key] if key in found else width * tensor.sign()
 
 
 def pack(model: nn.Module, quantizers: dict[str, Quantizer]) -> nn.Module:

@@ -99,16 +99,15 @@ def _round_matrix(planes: Tensor, down: Tensor, across: Tensor) -> Tensor:
         code, error = _round_tiles(tile, tile[0] + left + above, own[strips])
         codes[i, :, j], errors[i, :, j] = code, error
         passed[wide - 1 - j, :, i] = left.baddbmm_(error, own[strips]).mT
-    return codes.view(planes.shape[1:])[:rows, :columns]
+    return torch.as_tensor(codes).view(planes.shape[1:])[:rows, :columns]
 
 
 def _between_bands(down: Tensor, height: int) -> Tensor:
     """The block form of a unit lower triangular factor: its diagonal blocks become the identity."""
     bands = down.reshape(-1, height, len(down))
     own = bands.view(len(bands), height, len(bands), height).diagonal(0, 0, 2).permute(2, 0, 1)
-    return torch.as_tensor(
-        torch.linalg.solve_triangular(own, bands, upper=False, unitriangular=True)
-    ).contiguous()
+    solved: Tensor = torch.linalg.solve_triangular(own, bands, upper=False, unitriangular=True)
+    return solved.contiguous()
 
 
 def _round_tiles(planes: Tensor, wanted: Tensor, across: Tensor) -> tuple[Tensor, Tensor]:

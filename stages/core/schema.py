@@ -94,10 +94,10 @@ class Finetune(Section):
     objective: Literal["distill"] = "distill"
     trainable: Literal["adapters"] = "adapters"
     epochs: NonNegativeInt = 1
-    batch_size: PositiveInt = 4
+    batch_size: PositiveInt = 8
     microbatch_size: PositiveInt = 4
     frozen_share: AutoShare = "auto"
-    scale_lr: NonNegativeFloat = 1e-3
+    scale_lr: NonNegativeFloat = 2e-4
     warmup: Share = 0.1
     schedule: Literal["cosine", "linear", "constant"] = "linear"
     weight_decay: NonNegativeFloat = 0.0
@@ -132,7 +132,7 @@ class Evaluate(Section):
 
 class Params(Section):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    lr: NonNegativeFloat = 3e-4
+    lr: NonNegativeFloat = 2e-4
     seed: Seed = 0
     runtime: Runtime = Runtime()
     data: Data = Data()
