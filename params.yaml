@@ -8,7 +8,7 @@ runtime:
 
 data:
   source: self  # self (the model answers data.prompts) | text file | hub data set id
-  samples: 128  # training sequences
+  samples: 160  # training sequences
   seqlen: 128  # tokens in a sequence, at most
   validation_samples: 16  # held-out sequences that choose the best epoch
   test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1
@@ -33,7 +33,7 @@ compress:
   group_size: 64  # weights that share a scale; -1 for a whole row
   init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
-  calibration_samples: 128  # gptq, awq: training sequences to calibrate on, at most
+  calibration_samples: 96  # gptq, awq: training sequences to calibrate on, at most
 
 finetune:
   objective: distill  # distill: KL divergence from the teacher

@@ -7,7 +7,7 @@ runtime:
   dtype: auto
 data:
   source: self
-  samples: 128
+  samples: 160
   seqlen: 128
   validation_samples: 16
   test_samples: 32
@@ -29,7 +29,7 @@ compress:
   group_size: 64
   init: gptq
   lora_rank: 64
-  calibration_samples: 128
+  calibration_samples: 96
 finetune:
   objective: distill
   trainable: adapters

@@ -9,6 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+_UNSET = "(unset)"
+
 
 class PresetError(Exception):
     """Its message names the cause and the fix."""
@@ -30,7 +32,9 @@ def use(folder: Path, name: str) -> list[str]:
         type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
     params = _read(yaml, target)
-    changes = list(_merge(params, _read(yaml, available[name]), ""))
+    # The shipped preset has every parameter, also those newer than this params.yaml.
+    known = _read(yaml, available["cpu"]) if "cpu" in available else {}
+    changes = list(_merge(params, _read(yaml, available[name]), known, ""))
     if changes:
         text = io.StringIO()
         yaml.dump(params, text)
@@ -52,8 +56,10 @@ def _read(yaml: YAML, path: Path) -> dict[str, Any]:
     return content
 
 
-def _merge(params: Any, preset: dict[str, Any], prefix: str) -> Iterator[str]:
+def _merge(params: Any, preset: dict[str, Any], known: Any, prefix: str) -> Iterator[str]:
     for key, value in preset.items():
+        if key not in params and key in known:
+            params[key] = {} if isinstance(known[key], dict) else _UNSET
         if key not in params:
             raise PresetError(
                 f"the preset sets {prefix}{key}, which params.yaml lacks. "
@@ -65,7 +71,7 @@ def _merge(params: Any, preset: dict[str, Any], prefix: str) -> Iterator[str]:
                 "and a value in the other. Make them agree."
             )
         if isinstance(value, dict):
-            yield from _merge(params[key], value, f"{prefix}{key}.")
+            yield from _merge(params[key], value, known.get(key) or {}, f"{prefix}{key}.")
         elif params[key] != value:
             yield f"{prefix}{key}: {_shown(params[key])} -> {_shown(value)}"
             params[key] = value

@@ -12,7 +12,7 @@ CONTRACT = {"similarity", "similarity_ci95", "kl", "perplexity", "top1", "size_m
 # Between them they cover both modes, every start, both sources and both phases of tuning.
 GPTQ = {"compress.init": "gptq", "compress.calibration_samples": 32, "lr": 3e-4}
 VARIATIONS = {
-    "llama": GPTQ | {"data.source": "self", "data.seqlen": 96},
+    "llama": GPTQ | {"data.source": "self", "data.seqlen": 96, "data.prose_share": 0.25},
     "qwen2": GPTQ | {"compress.mode": "int4_sym"},
     "qwen3": {"finetune.gradient_checkpointing": True, "finetune.frozen_share": 0.5},
     "mistral": GPTQ | {"compress.group_size": -1, "evaluate.kv_cache_precision": "u8"},

@@ -8,7 +8,7 @@ from tiny import ROOT
 
 from quantmill import cli
 from stages.core import params
-from stages.core.schema import Params
+from stages.core.schema import Data, Params
 
 PRESETS = ["benchmark", "cpu", "gpu"]
 
@@ -28,10 +28,22 @@ def use(*names):
 
 
 def test_cpu_restores_every_shipped_value():
+    shipped = Params(data=Data(prose_share=0.25))
     assert params.load(Path("presets/cpu.yaml")).model_dump(exclude_unset=True) == (
-        Params().model_dump()
+        shipped.model_dump()
     )
-    assert use("gpu", "cpu") == Params()
+    assert use("gpu", "cpu") == shipped
+
+
+def test_a_preset_adds_the_parameters_that_an_older_file_lacks(capsys):
+    expected = use("gpu")
+    use("cpu")
+    file = Path("params.yaml")
+    file.write_text(re.sub(r"  (frozen_share|prose_share):.*\n", "", file.read_text()))
+    assert params.load().data.prose_share == 0
+    assert use("gpu").finetune == expected.finetune
+    assert "finetune.frozen_share: (unset) -> 0.5" in capsys.readouterr().out
+    assert use("cpu", "gpu") == expected
 
 
 @pytest.mark.parametrize(("earlier", "later"), list(itertools.permutations(PRESETS, 2)))

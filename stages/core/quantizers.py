@@ -130,7 +130,7 @@ def build(layout: Layout) -> Quantizer:
 
 
 def tensors(quantizer: Quantizer) -> dict[str, nn.Parameter]:
-    """The adapters and the ranges: all that tuning changes."""
+    """The adapters and the ranges."""
     return {key: getattr(quantizer, key) for key in ADAPTERS} | ranges(quantizer)
 
 

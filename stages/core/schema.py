@@ -46,7 +46,7 @@ class Runtime(Section):
 
 class Data(Section):
     source: Name = "self"
-    samples: PositiveInt = 128
+    samples: PositiveInt = 160
     seqlen: Annotated[int, Field(ge=8)] = 128
     validation_samples: PositiveInt = 16
     test_samples: PositiveInt = 32
@@ -55,7 +55,7 @@ class Data(Section):
     split: Name = "train"
     column: Name = "text"
     prompts: Name = "data/train_prompts.txt"
-    prose_share: Share = 0.25
+    prose_share: Share = 0.0  # A params.yaml without this key asks for answers alone.
     temperature: PositiveFloat = 0.8
     batch_size: PositiveInt = 64
 
@@ -80,7 +80,7 @@ class Compress(Section):
     group_size: int = 64
     init: Literal["rtn", "awq", "gptq"] = "gptq"
     lora_rank: PositiveInt = 64
-    calibration_samples: PositiveInt = 128
+    calibration_samples: PositiveInt = 96
 
     @field_validator("group_size")
     @classmethod
