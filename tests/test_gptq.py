@@ -98,7 +98,8 @@ def test_tokens_that_no_scored_position_sees_do_not_count():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
-def test_a_twin_sees_what_the_whole_model_does(architecture):
+@pytest.mark.parametrize("final", [False, True])
+def test_a_twin_sees_what_the_whole_model_does(architecture, final):
     whole = model(architecture)
     stack = blocks.take_apart(whole, [HELD_OUT])
     block, seen = stack.blocks[0], {}
@@ -111,7 +112,7 @@ def test_a_twin_sees_what_the_whole_model_does(architecture):
     # Gemma-2 normalises each branch's output before it is added.
     assert [group.adds_to_stream for group in groups] == [False, architecture != "gemma2"] * 2
     for group in groups:
-        found = twin.input_of(group, 0, final=True)
+        found = twin.input_of(group, 0, final=final)
         assert all(torch.equal(found, seen[layer][0].flatten(0, 1)) for layer in group.layers)
         if group is groups[-1] and group.adds_to_stream:
             total = twin.stream_before(group, 0) + seen[group.layers[0]][1].flatten(0, 1)

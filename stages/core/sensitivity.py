@@ -87,10 +87,10 @@ def _backward(block: blocks.Block, inputs: list[Tensor], stream: list[Tensor]) -
 
     def record(name: str, gradient: Tensor) -> None:
         rows = gradient.flatten(0, -2)
-        squared = rows.square().sum(-1)
+        squared = torch.linalg.vector_norm(rows, dim=-1).square()
         lengths.setdefault(name, []).append(squared)
         # Untamed, the few longest gradients would make up most of the sum.
-        moments[name].add(rows / squared.clamp(min=1e-30)[:, None] ** 0.25)
+        moments[name].add(rows * squared.clamp(min=1e-30)[:, None] ** -0.25)
 
     def see(name: str, _: Tensor | None, output: Tensor) -> None:
         output.register_hook(lambda gradient: record(name, gradient))

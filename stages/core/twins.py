@@ -1,4 +1,4 @@
-"""Runs a copy of one block as far as a given layer, without repeating the branches before it."""
+"""Runs a copy of one block as far as a given layer, without repeating the work before it."""
 
 import copy
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from stages.core import blocks, models
+
+_SPARE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class Twin:
         self._last_branch: str | None = None
         for name, branch in self._branches.items():
             branch.forward = partial(self._once, name, branch.forward)
+        self._spare: dict[tuple[str, int], Tensor] = {}
+        self._sparing = False
+        self._inner = {n: m for n, m in blocks.linear_layers(self.module).items() if "." in n}
+        for name, layer in self._inner.items():
+            layer.forward = partial(self._spared, name, layer.forward)  # type: ignore[method-assign]
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -53,6 +60,14 @@ class Twin:
             raise _ReachedError
         return tree_map_only(Tensor, torch.clone, finished[name])  # The block may add in place.
 
+    def _spared(self, name: str, forward: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
+        """A branch that is cut short will run again, and need its first layers' outputs again."""
+        output = self._spare.pop((name, self._batch), None)
+        output = forward(given) if output is None else output
+        if self._sparing and sum(one.nbytes for one in self._spare.values()) < _SPARE_BYTES:
+            self._spare[name, self._batch] = output.clone()
+        return output
+
     def output(self, batch: int) -> Tensor:
         self._batch = batch
         return self._calls[batch](self.module, self._inputs[batch])
@@ -61,6 +76,7 @@ class Twin:
         """[positions, width]. If the group's weights are `final`, a branch that it ends is kept."""
         seen = []
         self._last_branch = group.branch if final and group.ends_branch else None
+        self._sparing = group.ends_branch and not final
 
         def see(_: nn.Module, args: tuple[Tensor, ...]) -> None:
             seen.append(args[0])
@@ -70,7 +86,7 @@ class Twin:
         layer = self.module.get_submodule(group.layers[0])
         with layer.register_forward_pre_hook(see), suppress(_ReachedError):
             self.output(batch)
-        self._last_branch = None
+        self._last_branch, self._sparing = None, False
         return seen[0].flatten(0, -2)
 
     def stream_before(self, group: Group, batch: int) -> Tensor:
@@ -79,9 +95,9 @@ class Twin:
         return sum(map(blocks.hidden_part, earlier), self._inputs[batch]).flatten(0, -2)
 
     def close(self) -> None:
-        """Frees the copy now. Its patched branches would otherwise hold it in a cycle."""
-        for branch in self._branches.values():
-            del branch.forward
+        """Frees the copy now. Its patched modules would otherwise hold it in a cycle."""
+        for patched in (self._branches | self._inner).values():
+            del patched.forward
 
     def groups(self) -> list[Group]:
         """The block's linear layers in the order of use, as seen on the first batch."""
