@@ -9,19 +9,28 @@ stages:
       - stages/__init__.py
       - stages/core/__init__.py
       - stages/core/artifacts.py
+      - stages/core/digests.py
       - stages/core/errors.py
+      - stages/core/interrupts.py
+      - stages/core/jsonfiles.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pinning.py
       - stages/core/pins.py
       - stages/core/readers.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/shapes.py
+      - stages/core/sources.py
+      - stages/core/tables.py
+      - stages/core/textfiles.py
       - stages/core/wwb_package.py
+      - stages/core/yamlfiles.py
     params:
-      - data.prompts
-      - data.source
+      - data
       - finetune.select_by
       - model
+      - runtime
       - selection.prompts
       - selection.samples
       - selection.similarity_model
@@ -47,22 +56,32 @@ stages:
       - stages/core/__init__.py
       - stages/core/artifacts.py
       - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/digests.py
+      - stages/core/disk.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
+      - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
     params:
+      - data.samples
       - data.seqlen
+      - data.source
+      - finetune.objective
     outs:
       - out/preflight
 
   corpus:
-    desc: Deal text into train, validation and test rows, or have the model write them
+    desc: Deal the sources into train, validation and test rows, or have the model write them
     cmd: python -m stages.corpus
     deps:
       - out/pins/data.json
@@ -74,18 +93,29 @@ stages:
       - stages/core/artifacts.py
       - stages/core/attention.py
       - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/digests.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/generation.py
+      - stages/core/interrupts.py
+      - stages/core/jsonfiles.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/readers.py
       - stages/core/rows.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/shapes.py
+      - stages/core/sources.py
       - stages/core/splitting.py
+      - stages/core/tables.py
+      - stages/core/textfiles.py
+      - stages/core/units.py
+      - stages/core/yamlfiles.py
     params:
       - data
       - runtime
@@ -103,16 +133,24 @@ stages:
       - stages/__init__.py
       - stages/core/__init__.py
       - stages/core/artifacts.py
+      - stages/core/chats.py
+      - stages/core/digests.py
+      - stages/core/disk.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
+      - stages/core/interrupts.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/rows.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
     params:
       - data.seqlen
+      - finetune.objective
     outs:
       - out/tokens
 
@@ -130,17 +168,27 @@ stages:
       - stages/core/artifacts.py
       - stages/core/attention.py
       - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/digests.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/generation.py
+      - stages/core/interrupts.py
+      - stages/core/jsonfiles.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/readers.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/shapes.py
+      - stages/core/sources.py
+      - stages/core/tables.py
+      - stages/core/textfiles.py
       - stages/core/wwb_package.py
+      - stages/core/yamlfiles.py
     params:
       - runtime
       - wwb.batch_size
@@ -165,16 +213,26 @@ stages:
       - stages/core/artifacts.py
       - stages/core/attention.py
       - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/digests.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/generation.py
+      - stages/core/interrupts.py
+      - stages/core/jsonfiles.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/readers.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/shapes.py
+      - stages/core/sources.py
+      - stages/core/tables.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
     params:
       - runtime
       - selection.batch_size
@@ -194,16 +252,23 @@ stages:
       - stages/core/__init__.py
       - stages/core/artifacts.py
       - stages/core/batches.py
+      - stages/core/digests.py
+      - stages/core/disk.py
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/heads.py
+      - stages/core/interrupts.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
+      - stages/core/running.py
       - stages/core/schema.py
       - stages/core/targets.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
     params:
+      - finetune.objective
       - runtime
       - teacher
     outs:
@@ -214,14 +279,21 @@ stages:
     desc: Record the rotation that precedes quantization
     cmd: python -m stages.rotate
     deps:
+      - out/pins/model.json
       - stages/rotate.py
       - stages/__init__.py
       - stages/core/__init__.py
       - stages/core/artifacts.py
+      - stages/core/digests.py
       - stages/core/errors.py
+      - stages/core/interrupts.py
       - stages/core/params.py
       - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
     params:
       - rotate.method
     outs:
@@ -243,11 +315,13 @@ stages:
       - stages/core/blocks.py
       - stages/core/compressed.py
       - stages/core/compression.py
+      - stages/core/digests.py
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/gptq.py
       - stages/core/grids.py
       - stages/core/heads.py
+      - stages/core/interrupts.py
       - stages/core/layouts.py
       - stages/core/models.py
       - stages/core/moments.py
@@ -256,9 +330,12 @@ stages:
       - stages/core/pins.py
       - stages/core/quantizers.py
       - stages/core/rounding.py
+      - stages/core/running.py
       - stages/core/schema.py
       - stages/core/sensitivity.py
+      - stages/core/textfiles.py
       - stages/core/twins.py
+      - stages/core/yamlfiles.py
     params:
       - compress
       - runtime
@@ -279,21 +356,27 @@ stages:
       - stages/core/adapters.py
       - stages/core/artifacts.py
       - stages/core/batches.py
+      - stages/core/chats.py
       - stages/core/compressed.py
+      - stages/core/digests.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/exporting.py
       - stages/core/frozen.py
       - stages/core/grids.py
+      - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/layouts.py
       - stages/core/models.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/quantizers.py
+      - stages/core/running.py
       - stages/core/schema.py
       - stages/core/student.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
     outs:
       - out/initial_model
 
@@ -313,21 +396,27 @@ stages:
       - stages/core/artifacts.py
       - stages/core/attention.py
       - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/digests.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/evaluation.py
       - stages/core/examples.py
       - stages/core/fidelity.py
       - stages/core/generation.py
+      - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
-      - stages/core/readers.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/tables.py
+      - stages/core/textfiles.py
       - stages/core/wwb.py
       - stages/core/wwb_package.py
+      - stages/core/yamlfiles.py
     params:
       - evaluate
       - runtime
@@ -336,7 +425,7 @@ stages:
       - out/initial_evaluation
 
   finetune:
-    desc: Distil into the student, and keep the best state
+    desc: Tune the student, and keep the best state
     cmd: python -m stages.finetune
     deps:
       - out/compressed
@@ -353,7 +442,10 @@ stages:
       - stages/core/artifacts.py
       - stages/core/attention.py
       - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/checkpoints.py
       - stages/core/compressed.py
+      - stages/core/digests.py
       - stages/core/distillation.py
       - stages/core/encoding.py
       - stages/core/errors.py
@@ -363,19 +455,26 @@ stages:
       - stages/core/grids.py
       - stages/core/heads.py
       - stages/core/history.py
+      - stages/core/interrupts.py
       - stages/core/layouts.py
+      - stages/core/losses.py
       - stages/core/models.py
+      - stages/core/optimizing.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/quantizers.py
-      - stages/core/readers.py
+      - stages/core/running.py
       - stages/core/schema.py
       - stages/core/selecting.py
       - stages/core/student.py
+      - stages/core/supervision.py
+      - stages/core/tables.py
       - stages/core/targets.py
+      - stages/core/textfiles.py
       - stages/core/trainer.py
       - stages/core/wwb.py
+      - stages/core/yamlfiles.py
     params:
       - finetune
       - lr
@@ -389,13 +488,13 @@ stages:
           x: step
           y: loss
           title: Training loss
-          y_label: KL divergence per token
+          y_label: Loss per token
       - metrics/validation.csv:
           cache: false
           x: step
           y: loss
           title: Validation loss
-          y_label: KL divergence per token
+          y_label: Loss per token
 
   export:
     desc: Export the tuned model
@@ -411,21 +510,27 @@ stages:
       - stages/core/adapters.py
       - stages/core/artifacts.py
       - stages/core/batches.py
+      - stages/core/chats.py
       - stages/core/compressed.py
+      - stages/core/digests.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/examples.py
       - stages/core/exporting.py
       - stages/core/frozen.py
       - stages/core/grids.py
+      - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/layouts.py
       - stages/core/models.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/quantizers.py
+      - stages/core/running.py
       - stages/core/schema.py
       - stages/core/student.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
     outs:
       - out/model
 
@@ -446,21 +551,27 @@ stages:
       - stages/core/artifacts.py
       - stages/core/attention.py
       - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/digests.py
       - stages/core/encoding.py
       - stages/core/errors.py
       - stages/core/evaluation.py
       - stages/core/examples.py
       - stages/core/fidelity.py
       - stages/core/generation.py
+      - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
-      - stages/core/readers.py
+      - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/tables.py
+      - stages/core/textfiles.py
       - stages/core/wwb.py
       - stages/core/wwb_package.py
+      - stages/core/yamlfiles.py
     params:
       - evaluate
       - runtime

@@ -5,17 +5,19 @@ seed: 0  # for the training data, the adapters' start and the order of batches
 runtime:
   device: auto  # auto | cpu | cuda; auto takes a GPU if there is one
   dtype: auto  # auto | bf16 | fp32; auto is bf16 on a GPU that has it, else fp32
+  trust_remote_code: false  # let the Python files in the model's own repository run
 
 data:
-  source: self  # self (the model answers data.prompts) | text file | hub data set id
-  samples: 160  # training sequences
+  source: self  # self (the model answers data.prompts) | file | folder | hub id | a list of these
+  samples: 160  # training sequences; a conversation is one
   seqlen: 128  # tokens in a sequence, at most
   validation_samples: 16  # held-out sequences that choose the best epoch
   test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1
   split_seed: 0  # chooses the held-out sequences; keep it fixed to compare runs
   config: null  # hub data set: its configuration, if it has several
   split: train  # hub data set: the split that all three parts come from
-  column: text  # hub data set: the column that holds the text
+  format: auto  # auto | text | messages | conversations | question | instruction | prompt
+  column: text  # instead, your own column of text or messages, or two: [user, assistant]
   prompts: data/train_prompts.txt  # self: the prompts, one on each line
   prose_share: 0.25  # self: share of the training sequences that are free prose, not answers
   temperature: 0.8  # self: sampling temperature
@@ -36,18 +38,19 @@ compress:
   calibration_samples: 96  # gptq, awq: training sequences to calibrate on, at most
 
 finetune:
-  objective: distill  # distill: KL divergence from the teacher
+  objective: distill  # distill (KL divergence from the teacher) | sft (cross-entropy on the data)
   trainable: adapters  # adapters: LoRA adapters, scales and norms, never whole matrices
   epochs: 1  # passes over the training data; 0 for compression alone
   batch_size: 8  # sequences per optimizer step
   microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
-  frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: 1 after gptq, else 0
+  frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: see docs/training.md
   scale_lr: 2.0e-4  # peak learning rate of the scales, as a share of their size
   warmup: 0.1  # share of the steps over which the rates rise
   schedule: linear  # linear | cosine | constant: how the rates fall afterwards
   weight_decay: 0.0  # AdamW's decay, on the adapters only
   max_grad_norm: 1.0  # gradients are clipped to this norm; 0 for no clipping
   gradient_checkpointing: false  # recompute activations, to save memory
+  checkpoint_seconds: 300  # between checkpoints, besides one at each epoch; 0 for those alone
   select_by: loss  # loss | similarity: what makes a validated state the best
   processes: auto  # auto | 1: training runs in one process
   sharding: ddp  # ddp: the process holds the whole model
@@ -60,7 +63,7 @@ selection:  # used only with finetune.select_by: similarity
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
 
 wwb:
-  prompts: data/eval_prompts.txt  # one prompt on each line, or a WhoWhatBench CSV file
+  prompts: data/eval_prompts.txt  # text with one on each line, CSV, JSON Lines or YAML
   samples: 100  # how many of them, from the top
   max_new_tokens: 48  # length of an answer, at most
   batch_size: 50  # prompts answered at once

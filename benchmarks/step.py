@@ -31,6 +31,7 @@ from stages.core import (
     examples,
     heads,
     models,
+    optimizing,
     pinning,
     pins,
     trainer,
@@ -68,6 +69,8 @@ def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> No
     if contender in ("adapters", "frozen"):
         teacher_head = heads.of_model(model, micro[0])
         student = _student(checkpoint, data, settings, frozen=contender == "frozen")
+        if options.gradient_checkpointing:
+            student.enable_gradient_checkpointing()
         step = _ours(student, data, pairs, teacher_head, options.microbatch_size)
     elif contender == "float":
         step = _float(model, pairs)
@@ -102,7 +105,7 @@ def _ours(
     head = heads.of_model(student.model, batches.collate(data, [0], WHERE.device))
     objective = Distillation(head, teacher_head, Targets(hidden, data.scored_offsets()))
     task, tuning = trainer.Task(data, objective), Finetune(microbatch_size=microbatch_size)
-    optimizer = trainer.make_optimizer(student, tuning, LR)
+    optimizer = optimizing.make_optimizer(student, tuning, LR)
     return lambda: trainer.take_step(student, optimizer, task, range(len(data)), tuning)["loss"]
 
 
@@ -174,6 +177,7 @@ def main() -> None:
         action="store_true",
         help="let the stock loop keep freed memory too, as `finetune` does",
     )
+    parser.add_argument("--gradient-checkpointing", action="store_true", help="in ours")
     parser.add_argument("--vocabulary", type=int, help="grow the model's to this many tokens")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument(

@@ -22,11 +22,13 @@ compress:
   lora_rank: 64
   calibration_samples: 256
 finetune:
+  objective: distill
   epochs: 1
   batch_size: 8
   microbatch_size: 4
   frozen_share: auto
   scale_lr: 2.0e-4
+  gradient_checkpointing: false
   select_by: loss
 wwb:
   max_new_tokens: 48

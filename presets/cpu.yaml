@@ -5,6 +5,7 @@ seed: 0
 runtime:
   device: auto
   dtype: auto
+  trust_remote_code: false
 data:
   source: self
   samples: 160
@@ -14,6 +15,7 @@ data:
   split_seed: 0
   config: null
   split: train
+  format: auto
   column: text
   prompts: data/train_prompts.txt
   prose_share: 0.25
@@ -43,6 +45,7 @@ finetune:
   weight_decay: 0.0
   max_grad_norm: 1.0
   gradient_checkpointing: false
+  checkpoint_seconds: 300
   select_by: loss
   processes: auto
   sharding: ddp

@@ -21,11 +21,13 @@ compress:
   lora_rank: 256
   calibration_samples: 128
 finetune:
+  objective: distill
   epochs: 10
   batch_size: 32
   microbatch_size: 2
   frozen_share: 0.5
   scale_lr: 1.0e-4
+  gradient_checkpointing: false
   select_by: similarity
 wwb:
   max_new_tokens: 128

@@ -1,8 +1,10 @@
 """Merges a preset into params.yaml, and keeps that file's comments."""
 
 import io
+import json
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,7 @@ def use(folder: Path, name: str) -> list[str]:
     # The shipped preset has every parameter, also those newer than this params.yaml.
     known = _read(yaml, available["cpu"]) if "cpu" in available else {}
     changes = list(_merge(params, _read(yaml, available[name]), known, ""))
-    if changes:
+    if changes or _text(target).encode() != target.read_bytes():  # DVC reads only UTF-8.
         text = io.StringIO()
         yaml.dump(params, text)
         # A write that fails halfway must not cost the user their parameters.
@@ -46,9 +48,17 @@ def use(folder: Path, name: str) -> list[str]:
     return changes
 
 
+def _text(path: Path) -> str:
+    content = path.read_bytes()
+    for encoding in (json.detect_encoding(content), "cp1252"):
+        with suppress(UnicodeError):
+            return content.decode(encoding)
+    raise PresetError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
 def _read(yaml: YAML, path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes())
+        content = yaml.load(_text(path))
     except YAMLError as error:
         raise PresetError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

@@ -5,12 +5,12 @@ from stages.core import (
     artifacts,
     compressed,
     compression,
-    errors,
     examples,
     models,
     params,
     paths,
     pins,
+    running,
 )
 
 
@@ -33,4 +33,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(
+        main, "Lower compress.calibration_samples or data.seqlen, or set runtime.device to cpu."
+    )

@@ -1,11 +1,12 @@
-"""Deals the source's text into train, validation and test rows, or has the model write them."""
+"""Deals the sources into train, validation and test rows, or has the model write them."""
 
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 from stages.core import (
     artifacts,
     encoding,
-    errors,
     generation,
     models,
     params,
@@ -13,8 +14,11 @@ from stages.core import (
     pins,
     readers,
     rows,
+    running,
+    sources,
     splitting,
 )
+from stages.core.errors import UserError
 from stages.core.schema import Data, Runtime
 
 
@@ -22,39 +26,53 @@ def main() -> None:
     p = params.load()
     artifacts.read_manifest(paths.PREFLIGHT)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    source = pins.read(paths.DATA_PIN)
-    if p.data.source == "self":
-        parts = _written_by_model(checkpoint, source, p.data, p.seed, p.runtime)
-    else:
-        parts = _read_from_source(checkpoint, source, p.data, p.seed)
-    rows.write(paths.CORPUS, parts, splitting.sizes(p.data))
-
-
-def _read_from_source(
-    checkpoint: Path, source: pins.Pin, data: Data, seed: int
-) -> dict[str, list[rows.Row]]:
-    tokenizer = encoding.load_tokenizer(checkpoint)
-    if source.kind == "hub":
-        lines = readers.hub_lines(source.name, source.version, data.config, data.split, data.column)
-    else:
-        lines = readers.text_lines(pins.fetch(source))
-    parts = splitting.split_text(
-        lines, lambda text: len(encoding.encode_text(tokenizer, text)), data, seed
+    wanted, pinned, shares = (
+        p.data.sources(),
+        pins.read_all(paths.DATA_PIN),
+        splitting.shares(p.data),
     )
-    return {part: [{"text": text} for text in passages] for part, passages in parts.items()}
+    names = [p.data.prompts if one.source == "self" else one.source for one in wanted]
+    if names != [pin.name for pin in pinned]:
+        raise UserError("data.source changed after it was pinned. Run `dvc repro` again.")
+
+    piles = {
+        number: splitting.Pile(one.source, sources.read(pinned[number], one), shares[number])
+        for number, one in enumerate(wanted)
+        if one.source != "self"
+    }
+    measure = partial(encoding.measure, encoding.load_tokenizer(checkpoint), p.data.seqlen)
+    splitting.deal(list(piles.values()), measure, p.data, p.seed)
+    dropped: Counter[str] = Counter()
+    for pile in piles.values():
+        dropped += pile.dropped
+        for loss in pile.losses():
+            print(loss)
+
+    parts = [
+        piles[number].parts
+        if number in piles
+        else _written_by_model(checkpoint, pin, shares[number], p.data, p.seed, p.runtime)
+        for number, pin in enumerate(pinned)
+    ]
+    rows.write(paths.CORPUS, parts, shares, dropped)
 
 
 def _written_by_model(
-    checkpoint: Path, source: pins.Pin, data: Data, seed: int, runtime: Runtime
+    checkpoint: Path,
+    source: pins.Pin,
+    sizes: dict[str, int],
+    data: Data,
+    seed: int,
+    runtime: Runtime,
 ) -> dict[str, list[rows.Row]]:
     tokenizer = encoding.load_tokenizer(checkpoint)
     prompts = readers.prompts(pins.fetch(source))
     usable = [one for one in prompts if len(encoding.encode_prompt(tokenizer, one)) < data.seqlen]
     if dropped := len(prompts) - len(usable):
         print(f"{dropped} prompts leave no room for an answer in data.seqlen, and are left out")
-    parts = splitting.split_prompts(usable, data, seed)
-    prose_count = round(data.prose_share * data.samples)
-    del parts["train"][data.samples - prose_count :]
+    parts = splitting.split_prompts(usable, sizes, data.split_seed, seed)
+    prose_count = round(data.prose_share * sizes["train"])
+    del parts["train"][sizes["train"] - prose_count :]
     model = models.load(checkpoint, models.placement(runtime))
     written = {}
     for part, asked in parts.items():
@@ -67,9 +85,9 @@ def _written_by_model(
     prose = generation.write_prose(
         model, tokenizer, prose_count, data.seqlen, data.batch_size, data.temperature, seed
     )
-    written["train"] = splitting.blend(written["train"], [{"prose": text} for text in prose])
-    return written
+    kinds = [written["train"], [{"prose": text} for text in prose]]
+    return written | {"train": list(rows.blend([(kind, len(kind)) for kind in kinds]))}
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main, "Lower data.batch_size or data.seqlen.")

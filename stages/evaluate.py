@@ -1,6 +1,6 @@
 """Scores the tuned export, and sets the untuned and the float model's figures beside it."""
 
-from stages.core import artifacts, errors, evaluation, models, params, paths
+from stages.core import artifacts, evaluation, models, params, paths, running
 
 
 def main() -> None:
@@ -13,4 +13,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")

@@ -1,6 +1,6 @@
 """Scores the untuned export, once for a whole sweep."""
 
-from stages.core import errors, evaluation, models, params, paths
+from stages.core import evaluation, models, params, paths, running
 
 
 def main() -> None:
@@ -10,4 +10,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")

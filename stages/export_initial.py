@@ -1,6 +1,6 @@
 """Exports the untuned student, once for a whole sweep."""
 
-from stages.core import compressed, errors, examples, exporting, paths, pins
+from stages.core import compressed, examples, exporting, paths, pins, running
 
 
 def main() -> None:
@@ -13,4 +13,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main)

@@ -1,9 +1,14 @@
 """Downloads the model, and refuses one that would fail in a later, costlier stage."""
 
-import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from pathlib import Path
 
-from stages.core import artifacts, encoding, errors, ir, models, params, paths, pins
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig
+
+from stages.core import artifacts, disk, encoding, errors, ir, models, params, paths, pins, running
+
+_DECODER_ONLY = "Set `model` to a dense, decoder-only language model."
 
 
 def main() -> None:
@@ -12,6 +17,8 @@ def main() -> None:
     config = models.load_config(checkpoint)
     if getattr(config, "quantization_config", None):
         raise errors.UserError("the model is already quantized. Set `model` to its float original.")
+    if type(config) in AutoModelForMaskedLM._model_mapping and not config.is_encoder_decoder:
+        raise errors.UserError(f"{config.model_type} is an encoder model. {_DECODER_ONLY}")
     ir.require_exportable(config.model_type)
     _require_dense_decoder(config)
     context = models.context_length(config)
@@ -20,22 +27,41 @@ def main() -> None:
             f"data.seqlen is {p.data.seqlen}, beyond the model's context. Lower it to {context}."
         )
     encoding.load_tokenizer(checkpoint)
+    _require_whole_weights(checkpoint)
+    if p.data.source == "self" and p.finetune.objective == "distill":
+        # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
+        disk.require_room_for_teacher(checkpoint, p.data.samples * p.data.seqlen // 2)
     artifacts.write_manifest(paths.PREFLIGHT)
 
 
 def _require_dense_decoder(config: PreTrainedConfig) -> None:
-    advice = "Set `model` to a dense, decoder-only language model."
-    if config.is_encoder_decoder or type(config) not in AutoModelForCausalLM._model_mapping:
-        raise errors.UserError(f"{config.model_type} is not a causal language model. {advice}")
+    own_code = pins.may_run_code() and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    known = own_code or type(config) in AutoModelForCausalLM._model_mapping
+    if config.is_encoder_decoder or not known:
+        raise errors.UserError(
+            f"{config.model_type} is not a causal language model. {_DECODER_ONLY}"
+        )
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config)
+        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=own_code)
     for name, weight in skeleton.named_parameters():
         if weight.ndim > 2:
             raise errors.UserError(
                 f"{name} has {weight.ndim} dimensions, as stacked experts and convolutions do, "
-                f"and NNCF's adapters fit only matrices. {advice}"
+                f"and NNCF's adapters fit only matrices. {_DECODER_ONLY}"
             )
 
 
+def _require_whole_weights(checkpoint: Path) -> None:
+    advice = "Copy or download the model again."
+    files = sorted(checkpoint.glob("model*.safetensors"))
+    if not files and not any(checkpoint.glob("pytorch_model*.bin")):
+        raise errors.UserError(f"{checkpoint} has no model.safetensors. {advice}")
+    for file in files:
+        try:
+            safe_open(file, "pt")
+        except SafetensorError as error:
+            raise errors.UserError(f"{file} is truncated or damaged. {advice}") from error
+
+
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main)

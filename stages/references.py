@@ -4,13 +4,13 @@ from stages.core import (
     answers,
     artifacts,
     encoding,
-    errors,
     generation,
     models,
     params,
     paths,
     pins,
     readers,
+    running,
     wwb_package,
 )
 
@@ -33,4 +33,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main, "Lower wwb.batch_size or wwb.max_new_tokens.")

@@ -1,8 +1,11 @@
 """Checks every parameter, and pins the models and data. It always runs, so it imports no torch."""
 
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
-from stages.core import errors, params, paths, pinning, pins, readers, wwb_package
+from stages.core import errors, params, paths, pinning, pins, readers, running, sources, wwb_package
+from stages.core.schema import Data, Runtime, Source
 
 
 def main() -> None:
@@ -10,20 +13,13 @@ def main() -> None:
     if p.wwb.engine == "whowhatbench":
         wwb_package.require()
 
-    pins.write(paths.MODEL_PIN, pinning.pin_model("model", p.model))
+    model = pinning.pin_model("model", p.model)
+    pins.write(paths.MODEL_PIN, replace(model, remote_code=_allows_code(p.runtime)))
     reported = _pin_prompts(paths.WWB_PROMPTS_PIN, "wwb.prompts", p.wwb.prompts)[: p.wwb.samples]
     encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
     pins.write(paths.WWB_ENCODER_PIN, encoder)
 
-    if p.data.source == "self":
-        training = _pin_prompts(paths.DATA_PIN, "data.prompts", p.data.prompts)
-        if shared := readers.shared_prompts(training, reported):
-            print(f"warning: {_overlap('data.prompts', shared)}")
-    else:
-        source = pinning.pin_source("data.source", p.data.source)
-        if source.kind == "local":
-            next(readers.text_lines(pins.fetch(source)), None)  # A wrong kind of file fails here.
-        pins.write(paths.DATA_PIN, source)
+    pins.write_all(paths.DATA_PIN, [_pin_data(one, p.data, reported) for one in p.data.sources()])
 
     if p.finetune.select_by == "similarity":
         key = "selection.prompts"
@@ -35,6 +31,24 @@ def main() -> None:
     else:
         pins.write(paths.SELECTION_PROMPTS_PIN, pins.OFF)
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
+
+
+def _allows_code(runtime: Runtime) -> bool:
+    """Takes the section whole: DVC refuses to track a key that a params.yaml leaves out."""
+    return runtime.trust_remote_code
+
+
+def _pin_data(source: Source, data: Data, reported: list[str]) -> pins.Pin:
+    if source.source == "self":
+        pin = pinning.pin_file("data.prompts", data.prompts)
+        if shared := readers.shared_prompts(readers.prompts(pins.fetch(pin)), reported):
+            print(f"warning: {_overlap('data.prompts', shared)}")
+        return pin
+    pin = pinning.pin_source("data.source", source.source)
+    # A file of the wrong kind fails on its first rows.
+    if pin.kind == "local" and not list(islice(sources.read(pin, source), 1000)):
+        raise errors.UserError(f"data.source: {source.source} is empty. Name one that holds data.")
+    return pin
 
 
 def _pin_prompts(destination: Path, key: str, name: str) -> list[str]:
@@ -51,4 +65,4 @@ def _overlap(key: str, shared: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main)

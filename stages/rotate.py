@@ -1,6 +1,6 @@
 """Records the rotation that precedes quantization. `none` is the only method, so it is a marker."""
 
-from stages.core import artifacts, errors, params, paths
+from stages.core import artifacts, params, paths, running
 
 
 def main() -> None:
@@ -9,4 +9,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main)

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from stages.core import answers, artifacts, errors, params, paths, pins, readers
+from stages.core import answers, artifacts, params, paths, pins, readers, running
 
 
 def main() -> None:
@@ -36,4 +36,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    running.run(main, "Lower selection.batch_size or selection.max_new_tokens.")

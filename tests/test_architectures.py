@@ -1,6 +1,7 @@
 """Every supported architecture goes through every stage."""
 
 import json
+import math
 
 import openvino_genai
 import pytest
@@ -37,6 +38,18 @@ def test_tuning_improves_the_export(project, tmp_path, architecture):
     pipeline = openvino_genai.LLMPipeline("out/model", "CPU")
     result = pipeline.generate(["Why is the sky blue?"], max_new_tokens=4, ignore_eos=True)
     assert result.perf_metrics.get_num_generated_tokens() == 4
+
+
+def test_chat_tuning_lowers_the_exports_held_out_loss(project):
+    tiny.write_jsonl("chats.jsonl", [{"messages": one} for one in tiny.conversations(80)])
+    project.set({"data.source": "chats.jsonl", "data.samples": 64, "data.seqlen": 128})
+    project.set({"finetune.objective": "sft", "compress.init": "gptq"})
+    project.run(*STAGES)
+    metrics = json.loads(project.read("metrics/eval.json"))
+    assert metrics["loss"] < min(metrics["initial"]["loss"], metrics["original"]["loss"])
+    assert math.exp(metrics["loss"]) == pytest.approx(metrics["perplexity"], rel=1e-4)
+    assert project.read("metrics/validation.csv").startswith(b"step,loss,perplexity,epoch")
+    assert [file.name for file in (project.folder / "out/teacher").iterdir()] == ["manifest.json"]
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Readers, the split into parts, and tokenization."""
+"""The split into parts, and tokenization."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core import encoding, examples, pinning, readers, rows, splitting
+from stages.core import encoding, examples, pinning, readers, rows, splitting, units
 from stages.core.errors import UserError
 from stages.core.schema import Data
 
@@ -22,6 +22,16 @@ def words(text):
     return len(text.split())
 
 
+def split_text(lines, data, seed):
+    pile = splitting.Pile("text", lines, splitting.sizes(data))
+    splitting.deal([pile], lambda row: words(row["text"]), data, seed)
+    return {part: [row["text"] for row in found] for part, found in pile.parts.items()}
+
+
+def split_prompts(prompts, data, seed):
+    return splitting.split_prompts(prompts, splitting.sizes(data), data.split_seed, seed)
+
+
 def test_the_shipped_prompts_are_enough_and_distinct():
     training, selection, reported = (
         readers.prompts(tiny.ROOT / f"data/{name}_prompts.txt")
@@ -32,42 +42,9 @@ def test_the_shipped_prompts_are_enough_and_distinct():
     assert not readers.shared_prompts(selection, reported)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("p.txt", "NA\nCafé, or tea?\n"),
-        ("p.txt", "\ufeffNA\r\n\r\n  Café, or tea? \r\nNA"),
-        ("p.txt", "NA\rCafé, or tea?\r"),
-        ("p.csv", ' Prompts \nNA\n"Café, or tea?"'),
-        ("p.CSV", '\ufeff,prompts,answers\r\n0,NA,x\r\n\r\n1,"Café, or tea?","y\nz"\r\n'),
-    ],
-)
-def test_spellings_of_a_prompts_file(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert readers.prompts(tmp_path / name) == ["NA", "Café, or tea?"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("p.txt", "fine\nCafé".encode("cp1252"), "line 2: not UTF-8"),
-        ("p.txt", "text".encode("utf-16-le"), "line 1: not UTF-8"),
-        ("p.txt", b"\n \n", "no prompts"),
-        ("p.jsonl", b"{}", "plain .txt"),
-        ("p.csv", b"question\nWhy?", "no column 'prompts'"),
-        ("p.csv", b"prompts\nCoffee, or tea?", "line 2: more cells"),
-        ("p.csv", b'prompts\n"Why?\nHow?', "double quotes"),
-    ],
-)
-def test_a_file_that_would_be_misread_is_refused(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        readers.prompts(tmp_path / name)
-
-
 @given(st.permutations(LINES[:60] * 3), st.integers(0, 99))
 def test_parts_share_no_text_even_if_the_source_repeats_itself(lines, seed):
-    parts = splitting.split_text(lines, words, SMALL, seed)
+    parts = split_text(lines, SMALL, seed)
     dealt = "".join(passage for part in parts.values() for passage in part).splitlines()
     assert len(dealt) == len(set(dealt))
     for part, samples in splitting.sizes(SMALL).items():
@@ -78,32 +55,34 @@ def test_parts_share_no_text_even_if_the_source_repeats_itself(lines, seed):
 def test_held_out_parts_stay_put(samples, seed):
     other = SMALL.model_copy(update={"samples": samples})
     for before, after in [
-        [splitting.split_text(LINES, words, *args) for args in [(SMALL, 0), (other, seed)]],
-        [splitting.split_prompts(LINES[:30], *args) for args in [(SMALL, 0), (other, seed)]],
+        [split_text(LINES, *args) for args in [(SMALL, 0), (other, seed)]],
+        [split_prompts(LINES[:30], *args) for args in [(SMALL, 0), (other, seed)]],
     ]:
         assert (before["test"], before["validation"]) == (after["test"], after["validation"])
         assert not set(after["train"]) & set(after["test"] + after["validation"])
 
 
-@given(st.text("ab \n", max_size=300), st.integers(2, 30))
-def test_passages_keep_every_word_of_a_text_with_no_repeats(text, length):
+@given(st.text("ab \n", max_size=300), st.integers(1, 3))
+def test_passages_keep_every_word_of_a_text_with_no_repeats(text, seqlen):
     unique = "".join(chr(0x4E00 + i) if c in "ab" else c for i, c in enumerate(text))
-    passages = list(splitting._passages(unique.splitlines(keepends=True), length))
+    passages = [
+        unit.row["text"] for unit in units.of(unique.splitlines(keepends=True), seqlen, set())
+    ]
     assert "".join("".join(passages).split()) == "".join(unique.split())
-    assert all(len(passage) < 2 * length for passage in passages)
+    assert all(len(passage) < 2 * 12 * seqlen for passage in passages)
 
 
 def test_training_text_comes_from_beyond_the_pool_when_it_must(monkeypatch):
     monkeypatch.setattr(splitting, "_POOL_CHARS", 500)
-    parts = splitting.split_text(LINES, words, SMALL.model_copy(update={"samples": 100}), 0)
+    parts = split_text(LINES, SMALL.model_copy(update={"samples": 100}), 0)
     assert sum(map(words, parts["train"])) >= 800
 
 
 def test_too_little_data_says_how_much_there_is():
-    with pytest.raises(UserError, match=r"its 80 tokens give 5 training sequences.*is 6"):
-        splitting.split_text(LINES[:8], words, SMALL, 0)
+    with pytest.raises(UserError, match=r"70 tokens, and 98 are needed.*2 of 6 training"):
+        split_text(LINES[:7], SMALL, 0)
     with pytest.raises(UserError, match="has 4 usable prompts"):
-        splitting.split_prompts(LINES[:4], SMALL, 0)
+        split_prompts(LINES[:4], SMALL, 0)
 
 
 def test_text_is_packed_into_full_sequences():
@@ -200,7 +179,7 @@ def test_a_hub_data_set_gives_the_same_tokens_as_its_text_in_a_file(project, hub
 
 @pytest.mark.parametrize(
     ("key", "message"),
-    [("column", "text columns: body"), ("split", "held"), ("config", "raw")],
+    [("column", "the row has id, body"), ("split", "held"), ("config", "raw")],
 )
 def test_a_wrong_name_in_a_data_set_lists_the_right_ones(project, hub_data_set, key, message):
     project.set({f"data.{key}": "wrong"})

@@ -8,7 +8,17 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from stages.core import artifacts, compressed, distillation, heads, models, quantizers, trainer, wwb
+from stages.core import (
+    artifacts,
+    compressed,
+    distillation,
+    heads,
+    models,
+    optimizing,
+    quantizers,
+    trainer,
+    wwb,
+)
 from stages.core.errors import UserError
 from stages.core.schema import Finetune, Runtime
 from stages.core.student import Student
@@ -180,7 +190,7 @@ def test_a_non_finite_loss_stops_the_run(finetune, monkeypatch, poisoned_step, w
 )
 def test_rates_warm_up_and_decay(schedule, decay):
     settings = Finetune(schedule=schedule, warmup=1 / 3)
-    factors = [trainer.rate_factor(done, 6, settings) for done in range(6)]
+    factors = [optimizing.rate_factor(done, 6, settings) for done in range(6)]
     assert factors == pytest.approx([0.5, 1, *decay], abs=1e-3)
 
 

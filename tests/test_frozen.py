@@ -5,7 +5,7 @@ import tiny
 import torch
 from test_step import CPU, student_and_task
 
-from stages.core import batches, compressed, models, quantizers, student, trainer
+from stages.core import batches, compressed, models, optimizing, quantizers, student, trainer
 from stages.core.schema import Compress, Finetune
 
 DATA = tiny.random_examples([40, 33, 48, 21] * 3)
@@ -52,7 +52,7 @@ def test_the_loss_falls_and_the_stored_codes_stay(tmp_path, mode, dtype):
     tuned, task = frozen(mode, models.Placement(CPU, dtype))
     compressed.write(tmp_path / "start", tuned.compressed)
     settings = Finetune(scale_lr=1e-2, microbatch_size=12)
-    optimizer = trainer.make_optimizer(tuned, settings, lr=5e-3)
+    optimizer = optimizing.make_optimizer(tuned, settings, lr=5e-3)
     steps = [trainer.take_step(tuned, optimizer, task, range(12), settings) for _ in range(10)]
     assert steps[-1]["loss"] < 0.9 * steps[0]["loss"]
     compressed.write_state(tmp_path / "tuned", tuned.state())

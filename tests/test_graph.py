@@ -77,8 +77,9 @@ def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
         assert not any(key.startswith("wwb") for key in STAGES[name].get("params", []))
 
 
-@pytest.mark.parametrize("name", ["resolve", "rotate", "selection"])
+@pytest.mark.parametrize("name", ["resolve", "rotate", "selection", "teacher"])
 def test_light_stages_import_no_torch(project, name):
+    project.set({"finetune.objective": "sft"})
     project.run("resolve", "preflight")
     script = (
         f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r}); "

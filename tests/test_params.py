@@ -37,9 +37,12 @@ def test_empty_spellings(empty):
     assert params.parse(f"teacher:\n  model: {empty}", "f") == Params()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_from_windows(encoding):
-    assert params.parse("lr: 0.5\r\nseed: 3\r\n".encode(encoding), "f").seed == 3
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+def test_files_from_windows(tmp_path, encoding):
+    text = (ROOT / "params.yaml").read_text().replace("source: self", "source: café.txt")
+    (tmp_path / "params.yaml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    read = params.load(tmp_path / "params.yaml")
+    assert read == params.parse(text, "f") and read.data.source == "café.txt"
 
 
 @pytest.mark.parametrize(
@@ -60,9 +63,20 @@ def test_files_from_windows(encoding):
         ("lr: 0\nfinetune: {scale_lr: 0}", "nothing would learn"),
         ("finetune: {frozen_share: 2}", "finetune.frozen_share is '2': use auto"),
         ("data: {prose_share: 25%}", "data.prose_share is '25%'"),
+        ("LR: 1", r"did you mean lr\?"),
+        ("lr: 1\nlr: 2", "line 2: lr is there twice"),
+        ("data: {source: []}", "data.source is"),
+        ("data: {source: [{source: a, weight: 0}]}", "data.source.0.weight is '0'"),
+        ("data: {source: [{source: a, wait: 1}]}", "not a key of a source; use source, weight"),
+        ("data: {source: [{weight: 1}]}", "data.source.0.source is missing"),
+        ("data: {column: [a, b, c, d]}", r"\[user, assistant\]"),
+        ("hf_token: x", "hf auth login"),
+        ("lr: " + "[" * 10**5, "nested deeper than the limit of 32"),
+        ("lr: &a [*a]", "nested deeper"),
         ("lr: [", "not valid YAML"),
         ("", "the file must hold"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_a_fault_is_named(text, message):
     with pytest.raises(UserError, match=message):

@@ -10,7 +10,7 @@ from quantmill import cli
 from stages.core import params
 from stages.core.schema import Data, Params
 
-PRESETS = ["benchmark", "cpu", "gpu"]
+PRESETS = ["benchmark", "chat", "cpu", "gpu"]
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,15 @@ def test_comments_are_kept_and_changes_are_printed(capsys):
     assert (gpu.data.samples, gpu.data.seqlen, gpu.finetune.batch_size) == (1024, 1024, 32)
     use("gpu")
     assert "already" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_from_windows_becomes_utf8(encoding):
+    file = Path("params.yaml")
+    text = file.read_text() + "# café\n"
+    file.write_bytes(text.encode(encoding))
+    use("cpu")
+    assert file.read_bytes() == text.encode()
 
 
 def test_benchmark_keeps_to_its_protocol():

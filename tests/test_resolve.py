@@ -101,7 +101,8 @@ def test_offline_a_new_id_is_pinned_from_the_hubs_cache(project, hub, tmp_path, 
         ({"lr": "abc"}, "lr is 'abc'"),
         ({"model": "./missing"}, "not a folder with a config.json"),
         ({"data.source": "data/missing.txt"}, "data.source: data/missing.txt does not exist"),
-        ({"data.source": "data"}, "is a folder"),
+        ({"data.source": "."}, "holds the pipeline's outputs"),
+        ({"wwb.prompts": "data"}, "is a folder"),
         ({"wwb.prompts": "missing"}, "wwb.prompts: missing does not exist"),
         (
             {"finetune.select_by": "similarity", "selection.prompts": "data/eval_prompts.txt"},
@@ -127,7 +128,7 @@ def test_a_missing_whowhatbench_says_how_to_get_it(project, monkeypatch):
     ("config", "message"),
     [
         ({"model_type": "doge"}, "cannot export doge models.*pin a newer optimum-intel"),
-        ({"model_type": "bert"}, "cannot export bert models"),
+        ({"model_type": "bert"}, "bert is an encoder model"),
         ({"model_type": "not_a_type"}, "built into it"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantized"),
         ({"model_type": "mixtral", "num_hidden_layers": 1}, "stacked experts"),

@@ -8,7 +8,17 @@ from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import stock
-from stages.core import batches, compression, distillation, heads, models, quantizers, trainer
+from stages.core import (
+    batches,
+    compression,
+    distillation,
+    heads,
+    losses,
+    models,
+    optimizing,
+    quantizers,
+    trainer,
+)
 from stages.core.schema import Compress, Finetune
 from stages.core.student import Student
 from stages.core.targets import Targets
@@ -59,7 +69,7 @@ def assert_same(found, expected, tolerance=1e-4):
     [("llama", "int4_asym"), ("qwen2", "int4_sym"), ("gemma2", "int4_asym"), ("gpt2", "int4_asym")],
 )
 def test_loss_and_gradients_equal_the_stock_loop(monkeypatch, architecture, mode, checkpointing):
-    monkeypatch.setitem(distillation._CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
+    monkeypatch.setitem(losses._CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
     settings = Compress(mode=mode, init="rtn", group_size=32, lora_rank=8)
     data = tiny.random_examples([24] * 5)
     student, task = student_and_task(architecture, data, settings)
@@ -112,7 +122,7 @@ def test_ranges_alone_lower_the_loss(mode):
             tensor.data.zero_()
     student.refresh()
     settings = Finetune(scale_lr=2e-3, microbatch_size=16)
-    optimizer = trainer.make_optimizer(student, settings, lr=0.0)
+    optimizer = optimizing.make_optimizer(student, settings, lr=0.0)
     steps = [trainer.take_step(student, optimizer, task, range(16), settings) for _ in range(25)]
     assert steps[-1]["loss"] < 0.93 * steps[0]["loss"]
 

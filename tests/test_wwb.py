@@ -9,7 +9,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core import answers, pinning, pins, readers, wwb
+from stages.core import answers, pinning, pins, tables, wwb
 from stages.core.schema import Params
 
 RECORDED = tiny.ROOT.parent / "shared/data/wwb"
@@ -42,7 +42,8 @@ def test_the_real_package_and_builtin_agree_on_a_whole_run(project):
         project.run("resolve", "references", "evaluate_initial")
         folder = Path("out/initial_evaluation")
         metrics = json.loads((folder / "manifest.json").read_text())["metrics"]
-        texts = readers.csv_columns(folder / "scores.csv", "prompt", "reference", "answer")
+        table = [row for _, row in tables.rows(folder / "scores.csv", bool, "")]
+        texts = [[row[name] for row in table] for name in ("prompt", "reference", "answer")]
         return metrics, texts
 
     project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "compress")

@@ -1,5 +1,6 @@
 """Tiny random models with a real tokenizer, and a project folder to run stages in."""
 
+import json
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +104,19 @@ def random_examples(lengths, seed=0, unscored=0):
         )
         for length in lengths
     )
+
+
+def conversations(count):
+    """Of one or two exchanges, and of many lengths."""
+    lines = (ROOT / "data/train_prompts.txt").read_text(encoding="utf-8").splitlines()
+    turns = [
+        {"role": ("user", "assistant")[i % 2], "content": line} for i, line in enumerate(lines)
+    ]
+    return [turns[4 * i : 4 * i + 2 + 2 * (i % 2)] for i in range(count)]
+
+
+def write_jsonl(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 SMALL_RUN = {

@@ -4,7 +4,7 @@ import csv
 from dataclasses import dataclass
 from pathlib import Path
 
-from stages.core import readers
+from stages.core import tables
 
 FILE = "answers.csv"
 
@@ -27,4 +27,6 @@ def write(path: Path, table: Answers) -> None:
 
 
 def read(path: Path) -> Answers:
-    return Answers(*readers.csv_columns(path, "prompts", "answers"))
+    advice = "Run `dvc repro --force` to remake it."
+    rows = [row for _, row in tables.rows(path, {"prompts", "answers"}.issubset, advice)]
+    return Answers([row["prompts"] for row in rows], [row["answers"] for row in rows])

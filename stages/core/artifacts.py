@@ -27,8 +27,10 @@ def read_record(path: Path) -> dict[str, Any]:
         version = record.pop("format")
     except FileNotFoundError as error:
         raise UserError(f"{path} is missing. Run `dvc repro` to make it.") from error
-    except (ValueError, KeyError) as error:
-        raise UserError(f"{path} is damaged. Delete it and run `dvc repro`.") from error
+    except (ValueError, KeyError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"{path} is truncated or damaged. Delete it and run `dvc repro`."
+        ) from error
     if version != FORMAT:
         raise UserError(
             f"{path} has format {version}, and this version reads format {FORMAT}. "
@@ -39,8 +41,18 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def write_manifest(folder: Path, **fields: Any) -> None:
     """Call it last: a folder without a manifest counts as unfinished."""
-    write_record(folder / MANIFEST, **fields)
+    files = sorted(file for file in folder.glob("*") if file.is_file() and file.name != MANIFEST)
+    write_record(folder / MANIFEST, **fields, bytes={f.name: f.stat().st_size for f in files})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    return read_record(folder / MANIFEST)
+    """The fields that `write_manifest` was given, once the folder's files are seen to be whole."""
+    fields = read_record(folder / MANIFEST)
+    for name, expected in fields.pop("bytes", {}).items():
+        file = folder / name
+        if (found := file.stat().st_size if file.exists() else 0) < expected:
+            fault = (
+                f"truncated: it has {found:,} of {expected:,} bytes" if file.exists() else "missing"
+            )
+            raise UserError(f"{file} is {fault}. Delete {folder} and run `dvc repro`.")
+    return fields

@@ -2,19 +2,23 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from stages.core.errors import UserError, first_line
+from stages.core import chats, pins
+from stages.core.errors import UserError, first_line, needs_remote_code
 from stages.core.examples import Example
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     advice = "Save it beside the model with `tokenizer.save_pretrained`."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=pins.may_run_code())
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise needs_remote_code("tokenizer") from error
         raise UserError(f"no tokenizer in {folder} ({first_line(error)}). {advice}") from error
     # Given no files, Transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -36,7 +40,7 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
 
 
 def encode_rows(
-    tokenizer: PreTrainedTokenizerBase, rows: Iterable[dict[str, str]], seqlen: int
+    tokenizer: PreTrainedTokenizerBase, rows: Iterable[dict[str, Any]], seqlen: int
 ) -> Iterator[Example]:
     """Text is packed into full sequences. Any other row is one sequence."""
     start = opening(tokenizer)
@@ -48,6 +52,8 @@ def encode_rows(
             while len(waiting) >= room:
                 yield Example(np.array(start + waiting[:room], np.int32), np.ones(seqlen, bool))
                 del waiting[:room]
+        elif "messages" in row:
+            yield chats.encode(tokenizer, row["messages"], seqlen, start)
         elif "prose" in row:
             tokens = (start + encode_text(tokenizer, row["prose"]))[:seqlen]
             yield Example(np.array(tokens, np.int32), np.ones(len(tokens), bool))
@@ -58,6 +64,17 @@ def encode_rows(
             scored = np.zeros(len(tokens), bool)
             scored[len(prompt) - 1 : max(len(prompt), len(tokens) - 1)] = True
             yield Example(np.array(tokens, np.int32), scored)
+
+
+def measure(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: dict[str, Any]) -> int | str:
+    """The tokens that a source's row counts for, or why it is of no use."""
+    if "text" in row:
+        return len(encode_text(tokenizer, row["text"]))
+    try:
+        chats.encode(tokenizer, row["messages"], seqlen, opening(tokenizer))
+    except chats.UnusableError as reason:
+        return str(reason)
+    return seqlen
 
 
 def opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:

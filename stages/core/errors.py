@@ -1,19 +1,60 @@
 """Faults that the user can mend, and how a command reports them."""
 
+import errno
+import os
+import re
 import sys
+import traceback
 from collections.abc import Callable
+
+# An access token of the hub, or the credentials in an address.
+SECRET = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)")
+# What torch, OpenVINO and safetensors say, having no exception class for it.
+_NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate|bad_alloc", re.IGNORECASE)
+_NO_SPACE = re.compile(r"no space left|quota exceeded|file too large", re.IGNORECASE)
 
 
 class UserError(Exception):
     """Its message names the cause and the fix, and is shown without a traceback."""
 
 
-def run(main: Callable[[], None]) -> None:
-    """Run a command's `main`. Any other exception is a bug, and keeps its traceback."""
+def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.") -> None:
+    """Run a command's `main`. An unforeseen exception is a bug, and keeps its traceback."""
     try:
         main()
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("error: interrupted. Run the same command to go on.", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        sys.exit(_without_secrets(_report(error, to_save_memory)))
+
+
+def _report(error: Exception, to_save_memory: str) -> str:
+    if isinstance(error, UserError):
+        return f"error: {error}"
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return f"error: out of memory ({first_line(error)[:160]}). {to_save_memory}"
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if full or _NO_SPACE.search(str(error)):
+        return (
+            f"error: the disk is full ({first_line(error)}). Free some space, as "
+            "`dvc gc --workspace` does, and run the same command to go on."
+        )
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _without_secrets(text: str) -> str:
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        if len(token := os.environ.get(name, "").strip()) >= 8:
+            text = text.replace(token, "***")
+    return SECRET.sub("***", text)
+
+
+def needs_remote_code(what: str) -> UserError:
+    return UserError(
+        f"the {what} needs Python code from its own repository. If you have read that code and "
+        "trust it, set runtime.trust_remote_code to true."
+    )
 
 
 def first_line(error: BaseException) -> str:

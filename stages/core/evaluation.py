@@ -1,6 +1,7 @@
 """Scores one export against the float model."""
 
 import csv
+import math
 import statistics
 from functools import partial
 from pathlib import Path
@@ -61,12 +62,17 @@ def evaluate(
         "similarity": means.pop("similarity"),
         "similarity_ci95": half_interval(scores["similarity"]),
         "kl": found.kl,
+        "loss": math.log(found.perplexity),
         "perplexity": found.perplexity,
         "top1": found.top1,
         "size_mb": ir.size_bytes(export) / 1e6,
         **means,
     }
-    original = {"perplexity": found.original_perplexity, "size_mb": _size_bytes(checkpoint) / 1e6}
+    original = {
+        "loss": math.log(found.original_perplexity),
+        "perplexity": found.original_perplexity,
+        "size_mb": _size_bytes(checkpoint) / 1e6,
+    }
     manifest = {"metrics": _rounded(metrics), "original": _rounded(original)}
     artifacts.write_manifest(folder, **manifest)
     print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))

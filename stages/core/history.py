@@ -4,10 +4,18 @@ import csv
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from torch.utils.tensorboard import SummaryWriter
 
 from stages.core import paths
+
+
+class Entry(NamedTuple):
+    curve: str
+    step: int
+    epoch: int
+    values: dict[str, float]
 
 
 class History:
@@ -16,6 +24,7 @@ class History:
     def __init__(self, loss_file: Path, validation_file: Path) -> None:
         self._files = {"train": loss_file, "validation": validation_file}
         self._started: set[str] = set()
+        self.entries: list[Entry] = []
         for file in self._files.values():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text("step,loss\n")  # what stays if there is no step
@@ -25,6 +34,7 @@ class History:
         self._board = SummaryWriter(str(folder), flush_secs=10)
 
     def record(self, curve: str, step: int, epoch: int, values: dict[str, float]) -> None:
+        self.entries.append(Entry(curve, step, epoch, values))
         first = curve not in self._started
         self._started.add(curve)
         with self._files[curve].open("w" if first else "a", newline="") as file:

@@ -16,6 +16,7 @@ from optimum.intel.utils.import_utils import is_transformers_version
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from stages.core import pins
 from stages.core.errors import UserError
 from stages.core.schema import Evaluate
 
@@ -52,7 +53,7 @@ def write(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBa
         # It would trace the model a second time as a check. The IR's logits are checked instead.
         mock.patch.object(convert, "allow_skip_tracing_check", return_value=True),
     ):
-        convert.export_from_model(model, folder, task=_TASK)
+        convert.export_from_model(model, folder, task=_TASK, trust_remote_code=pins.may_run_code())
     tokenizer.save_pretrained(folder)
     convert.export_tokenizer(tokenizer, folder, task=_TASK)
     # The exporter passes over a tokenizer that it cannot convert.
@@ -71,7 +72,9 @@ def load(folder: Path, settings: Evaluate) -> OVModelForCausalLM:
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(settings.dynamic_quantization_group_size),
         "CACHE_DIR": "",
     }
-    return OVModelForCausalLM.from_pretrained(folder, ov_config=config, load_in_8bit=False)
+    return OVModelForCausalLM.from_pretrained(
+        folder, ov_config=config, load_in_8bit=False, trust_remote_code=pins.may_run_code()
+    )
 
 
 def logits(model: OVModelForCausalLM, tokens: Tensor) -> Tensor:

@@ -19,8 +19,9 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
+from stages.core import pins
 from stages.core.batches import Batch
-from stages.core.errors import UserError, first_line
+from stages.core.errors import UserError, first_line, needs_remote_code
 from stages.core.schema import Runtime
 
 
@@ -61,8 +62,10 @@ def tensor_cores() -> Iterator[None]:
 
 def load_config(folder: Path) -> PreTrainedConfig:
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=pins.may_run_code())
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise needs_remote_code("model") from error
         raise UserError(
             f"Transformers {transformers.__version__} cannot read the model in {folder} "
             f"({first_line(error)}). Choose an architecture that is built into it."
@@ -78,7 +81,11 @@ def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
     advice = "Copy or download the model again."
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=where.dtype, attn_implementation=attention, output_loading_info=True
+            folder,
+            dtype=where.dtype,
+            attn_implementation=attention,
+            output_loading_info=True,
+            trust_remote_code=pins.may_run_code(),
         )
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot load {folder} ({first_line(error)}). {advice}") from error

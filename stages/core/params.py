@@ -1,52 +1,40 @@
 """Reads params.yaml into the typed schema."""
 
 import difflib
+import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from stages.core import errors, paths, yamlfiles
 from stages.core.errors import UserError
-from stages.core.schema import Params, Section
+from stages.core.schema import Params, Section, Source
 
-PARAMS_FILE = Path("params.yaml")
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to coerce.
-
-    PyYAML follows YAML 1.1, where `5e-4` is text, `off` is false and `010` is 8. DVC follows 1.2.
-    """
-
-
-_TextLoader.yaml_implicit_resolvers = {
-    first: [(tag, rule) for tag, rule in resolvers if tag.endswith((":null", ":merge"))]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
+PARAMS_FILE = paths.parameters()
+_LOG_IN = "Remove it, since git tracks this file, and run `hf auth login` or set HF_TOKEN instead."
 
 
 def load(path: Path = PARAMS_FILE) -> Params:
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(
-            f"cannot read {path} ({error.strerror}). Run this in the folder that holds dvc.yaml."
-        ) from error
-    return parse(content, str(path))
+    if not path.exists():
+        raise UserError(f"there is no {path} here. Run this in the folder that holds dvc.yaml.")
+    return parse(yamlfiles.read(path), str(path))
 
 
 def parse(content: bytes | str, origin: str) -> Params:
     """Check every parameter, and report all the faults together."""
-    try:
-        values = yaml.load(content, _TextLoader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from error
+    values = yamlfiles.parse(content, origin)
+    if errors.SECRET.search(str(values)):  # DVC would copy it into dvc.lock.
+        raise UserError(f"{origin} holds an access token or a password. {_LOG_IN}")
     try:
         return Params.model_validate(values)
     except ValidationError as error:
-        faults = "".join(f"\n  {_describe(fault)}" for fault in error.errors())
+        found = error.errors()
+        # A list whose entries are at fault is also called too short.
+        found = [one for one in found if one["type"] != "too_short" or not one["input"]]
+        faults = "".join(f"\n  {_describe(fault)}" for fault in found)
         raise UserError(f"fix {origin}:{faults}") from error
 
 
@@ -62,12 +50,20 @@ def names(section: type[Section] = Params) -> list[str]:
 def _describe(fault: ErrorDetails) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        misplaced = [name for name in names() if name.split(".")[-1] == fault["loc"][-1]]
-        near = misplaced or difflib.get_close_matches(key, [*names(), *Params.model_fields], n=1)
+        last = str(fault["loc"][-1]).lower()
+        if re.fullmatch(r"(\w+_)?token", last):
+            return f"{key} is not a parameter. {_LOG_IN}"
+        if key.startswith("data.source."):
+            return f"{key} is not a key of a source; use {', '.join(Source.model_fields)}"
+        misplaced = [name for name in names() if name.split(".")[-1] == last]
+        known = [*names(), *Params.model_fields]
+        near = misplaced or difflib.get_close_matches(key.lower(), known, n=1)
         advice = f"did you mean {' or '.join(near)}?" if near else "remove it"
         return f"{key} is not a parameter; {advice}"
+    if fault["type"] == "missing":
+        return f"{key} is missing"
     if fault["type"] == "model_type":
         return f"{key or 'the file'} must hold `key: value` lines"
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    value = "empty" if fault["input"] is None else repr(fault["input"])
+    value = "empty" if fault["input"] is None else reprlib.repr(fault["input"])
     return f"{key} is {value}: {reason}" if key else reason

@@ -34,6 +34,15 @@ def workspace() -> Path:
     return Path(os.environ.get("DVC_ROOT", "."))
 
 
+def parameters() -> Path:
+    return Path("params.yaml")
+
+
+def checkpoints() -> Path:
+    """Not an output, which DVC would delete before the stage runs again."""
+    return workspace() / "out/checkpoints"
+
+
 def locate(name: str) -> Path:
     """A path from the parameters. An experiment's copy lacks untracked and outside files."""
     path = Path(name).expanduser()

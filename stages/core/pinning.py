@@ -1,15 +1,12 @@
 """Turns the names in the parameters into pins."""
 
-import hashlib
-import json
-import os
 import re
 from pathlib import Path
 from typing import Literal
 
 import yaml
 
-from stages.core import paths
+from stages.core import digests, paths
 from stages.core.errors import UserError, first_line
 from stages.core.pins import Pin
 
@@ -19,7 +16,9 @@ _REVISIONS_HEADER = (
     "# Delete a line to move to the newest commit, or write another commit in its place.\n"
 )
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_FILE_NAME = re.compile(r".*\.(txt|text|raw|md|csv|tsv|jsonl?|parquet|gz|ya?ml)", re.IGNORECASE)
+_FILE_NAME = re.compile(
+    r".*\.(txt|text|raw|md|csv|tsv|jsonl?|ndjson|markdown|parquet|gz|ya?ml)", re.IGNORECASE
+)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 RepoType = Literal["model", "dataset"]
 
@@ -29,12 +28,19 @@ def pin_file(key: str, name: str) -> Pin:
     if not path.is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
         raise UserError(f"{key}: {name} {fault}. Name a file, relative to the folder of dvc.yaml.")
-    return Pin("local", name, _digest(path))
+    return Pin("local", name, digests.of(path))
 
 
 def pin_source(key: str, name: str) -> Pin:
-    """A text file, or a data set on the hub."""
-    return _pin_hub(key, name, "dataset") if _on_hub(name) else pin_file(key, name)
+    """A file, a folder, or a data set on the hub."""
+    if _on_hub(name):
+        return _pin_hub(key, name, "dataset")
+    path = paths.locate(name)
+    if not path.is_dir():
+        return pin_file(key, name)
+    if Path("out").resolve().is_relative_to(path.resolve()):
+        raise UserError(f"{key}: {name} holds the pipeline's outputs. Name a folder of data alone.")
+    return Pin("local", name, digests.of(path))
 
 
 def pin_model(key: str, name: str) -> Pin:
@@ -47,38 +53,12 @@ def pin_model(key: str, name: str) -> Pin:
             f"{key}: {name} is not a folder with a config.json. "
             "Name a hub id, or a folder that `save_pretrained` wrote."
         )
-    files = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    visible = sorted(f for f in files if not any(part.startswith(".") for part in f.parts))
-    listing = "".join(f"{file.as_posix()} {_digest(folder / file)}\n" for file in visible)
-    return Pin("local", name, hashlib.sha256(listing.encode()).hexdigest())
+    return Pin("local", name, digests.of(folder))
 
 
 def _on_hub(name: str) -> bool:
     looks_like_id = _HUB_ID.fullmatch(name) and not _FILE_NAME.fullmatch(name)
     return bool(looks_like_id) and not paths.locate(name).exists()
-
-
-def _digest(path: Path) -> str:
-    """The file's SHA-256. That of a large file is remembered until the file is touched."""
-    status = path.stat()
-    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-    note_name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
-    note = paths.workspace() / ".dvc/tmp/digests" / note_name
-    try:
-        noted_stamp, noted_digest = json.loads(note.read_text())
-        if noted_stamp == stamp:
-            return str(noted_digest)
-    except (OSError, ValueError):
-        pass  # No note, or half of one: hash the file.
-    try:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise UserError(f"cannot read {path} ({error.strerror}). Check its permissions.") from error
-    if status.st_size >= 2**22:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps([stamp, digest]))
-    return digest
 
 
 def _pin_hub(key: str, name: str, repo_type: RepoType) -> Pin:

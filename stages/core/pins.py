@@ -13,6 +13,7 @@ class Pin:
     kind: Literal["local", "hub", "off"]
     name: str = ""
     version: str = ""
+    remote_code: bool = False  # A model's own Python files may run.
 
 
 OFF = Pin("off")
@@ -26,11 +27,29 @@ def read(path: Path) -> Pin:
     return Pin(**artifacts.read_record(path))
 
 
+def write_all(path: Path, blend: list[Pin]) -> None:
+    if len(blend) == 1:
+        write(path, blend[0])
+    else:
+        artifacts.write_record(path, blend=[asdict(pin) for pin in blend])
+
+
+def read_all(path: Path) -> list[Pin]:
+    record = artifacts.read_record(path)
+    return [Pin(**fields) for fields in record.get("blend", [record])]
+
+
+def may_run_code() -> bool:
+    """Whether the user has allowed the model's own code, in `runtime.trust_remote_code`."""
+    return paths.MODEL_PIN.exists() and read(paths.MODEL_PIN).remote_code
+
+
 def fetch(pin: Pin) -> Path:
     """The pinned file or model folder on this machine, downloaded if need be."""
     if pin.kind == "local":
         return paths.locate(pin.name)
-    folder = _download(pin, ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"])
+    code = ["*.py", "*.tiktoken"] if pin.remote_code else []
+    folder = _download(pin, ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors", *code])
     if not any(folder.glob("*.safetensors")):
         _download(pin, ["pytorch_model*.bin"])
     return folder

@@ -1,93 +1,67 @@
-"""Reads users' text: files, hub data sets and lists of prompts."""
+"""Reads lists of prompts."""
 
-import csv
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from stages.core.errors import UserError, first_line
+import yaml
 
-_STRUCTURED = {".csv", ".tsv", ".json", ".jsonl", ".parquet", ".gz", ".zip", ".yaml", ".yml"}
+from stages.core import shapes, sources, textfiles, yamlfiles
+from stages.core.errors import UserError
 
-
-def text_lines(path: Path) -> Iterator[str]:
-    """The lines of a plain text file, each with its line end."""
-    if path.suffix.lower() in _STRUCTURED:
-        raise UserError(
-            f"{path}: {path.suffix} files are not read here. Save the text as a plain .txt file."
-        )
-    return _decoded_lines(path)
-
-
-def _decoded_lines(path: Path, newline: str | None = None) -> Iterator[str]:
-    # Bytes that are not UTF-8 become surrogates, so that the error can name their line.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline=newline) as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line or line.encode(errors="ignore").decode() != line:
-                raise UserError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
-            yield line
-
-
-def hub_lines(
-    name: str, revision: str, config: str | None, split: str, column: str
-) -> Iterator[str]:
-    """The lines of one column of a hub data set, streamed."""
-    import datasets
-    import httpx
-
-    try:
-        rows = datasets.load_dataset(name, config, split=split, revision=revision, streaming=True)
-    except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
-        raise UserError(
-            f"cannot open the data set {name}: {error}\n"
-            "Check data.source, data.config, data.split and the connection."
-        ) from error
-    try:
-        for row in rows:
-            if column not in row or not isinstance(row[column], str | None):
-                choices = ", ".join(k for k, value in row.items() if isinstance(value, str | None))
-                raise UserError(
-                    f"{name} has no text column {column!r}. "
-                    f"Set data.column to one of its text columns: {choices or 'it has none'}."
-                )
-            yield from (f"{line}\n" for line in (row[column] or "").splitlines())
-    except (OSError, httpx.HTTPError) as error:
-        raise UserError(
-            f"reading {name} broke off ({first_line(error)}). Check the connection and run again."
-        ) from error
-
-
-def csv_columns(path: Path, *columns: str) -> list[list[str]]:
-    """The named columns of a CSV file with a header. A cell that says `NA` stays text."""
-    reader = csv.DictReader(_decoded_lines(path, newline=""), strict=True)
-    try:
-        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or []]
-        if missing := [name for name in columns if name not in reader.fieldnames]:
-            raise UserError(
-                f"{path} has no column {missing[0]!r}. Its first line must be a "
-                f"comma-separated header with: {', '.join(columns)}."
-            )
-        rows = []
-        for row in reader:
-            if None in row:
-                raise csv.Error("more cells than the header has")
-            rows.append(row)
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {reader.line_num}: {error}. "
-            "Put double quotes around each cell that holds a comma or a quote."
-        ) from error
-    return [[row[name] or "" for row in rows] for name in columns]
+# In the order of preference.
+_COLUMNS = ("prompts", "prompt", "questions", "question", "instruction", "text")
+_EXPECTED = f"Name the prompts' column one of: {', '.join(_COLUMNS)}."
 
 
 def prompts(path: Path, limit: int | None = None) -> list[str]:
-    """The first distinct prompts: one a line, or the `prompts` column of a WWB CSV file."""
-    is_csv = path.suffix.lower() == ".csv"
-    cells = csv_columns(path, "prompts")[0] if is_csv else text_lines(path)
-    stripped = (cell.replace("\r\n", "\n").strip() for cell in cells)
-    distinct = list(dict.fromkeys(filter(None, stripped)))
+    """The first distinct prompts of a text, table, JSON or YAML file."""
+    if textfiles.suffix(path) in sources.STRUCTURED:
+        found = sources.records(path, lambda names: bool(names.intersection(_COLUMNS)), _EXPECTED)
+        cells: Iterator[str] = (cell for where, row in found for cell in _of_row(row, where))
+    elif textfiles.suffix(path) in (".yaml", ".yml"):
+        cells = _of_node(yamlfiles.compose(yamlfiles.read(path), str(path)), str(path))
+    else:
+        cells = textfiles.whole_lines(path)
+    distinct = list(dict.fromkeys(filter(None, (cell.strip() for cell in cells))))
     if not distinct:
-        raise UserError(f"{path} holds no prompts. Write one on each line.")
+        raise UserError(f"{path} holds no prompts. Add some.")
     return distinct[:limit]
+
+
+def _of_row(value: Any, where: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        row = shapes.fields(value, where)
+        column = next((name for name in _COLUMNS if name in row), None)
+        if column is None and row:
+            raise UserError(f"{where}: the row has {', '.join(row)[:200]}. {_EXPECTED}")
+        value = row.get(column or "")
+        if column == "instruction" and not shapes.is_empty(row.get("input")):
+            value = f"{shapes.text(value, where)}\n\n{shapes.text(row['input'], where)}"
+    if isinstance(value, list):
+        yield from (cell for one in value for cell in _of_row(one, where))
+    else:
+        yield shapes.text(value, where)
+
+
+def _of_node(node: yaml.Node | None, origin: str, listed: bool = False) -> Iterator[str]:
+    """A list of prompts, perhaps under `prompts`, and that perhaps under one more key."""
+    if isinstance(node, yaml.SequenceNode) and not listed:
+        yield from (cell for item in node.value for cell in _of_node(item, origin, listed=True))
+    elif isinstance(node, yaml.ScalarNode) and listed:
+        yield node.value
+    elif node is not None:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        inside = {key.value.strip().casefold(): value for key, value in pairs}
+        if column := next((name for name in _COLUMNS if name in inside), None):
+            yield from _of_node(inside[column], origin, isinstance(inside[column], yaml.ScalarNode))
+        elif len(inside) == 1 and not listed:
+            yield from _of_node(pairs[0][1], origin)
+        else:
+            raise UserError(
+                f"{yamlfiles.where(origin, node)}: expected one list, with a prompt after each "
+                "dash. Put quotes around a prompt that holds a colon or starts with a bracket."
+            )
 
 
 def shared_prompts(first: list[str], second: list[str]) -> list[str]:

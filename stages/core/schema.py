@@ -1,8 +1,9 @@
 """The type, range and default of every parameter. params.yaml says what each one means."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -19,19 +21,30 @@ from pydantic import (
 )
 
 
-def _auto_or_share(value: object, check: ValidatorFunctionWrapHandler) -> object:
+def _one_fault(advice: str) -> WrapValidator:
     """One fault for the parameter, where pydantic would give one for each alternative."""
-    try:
-        return check(value)
-    except ValidationError:
-        raise ValueError("use auto, or a share from 0 to 1") from None
+
+    def validate(value: object, check: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(advice) from None
+
+    return WrapValidator(validate)
 
 
 Name = Annotated[str, Field(min_length=1)]
 OptionalName = Annotated[str | None, BeforeValidator(lambda value: value or None)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
-AutoShare = Annotated[Literal["auto"] | Share, WrapValidator(_auto_or_share)]
+AutoShare = Annotated[Literal["auto"] | Share, _one_fault("use auto, or a share from 0 to 1")]
+Format = Literal["auto", "text", "messages", "conversations", "question", "instruction", "prompt"]
+Columns = Annotated[
+    Name | Annotated[tuple[Name, ...], Field(min_length=1, max_length=3)],
+    _one_fault(
+        "use one column's name, or a list of [user, assistant] or [system, user, assistant]"
+    ),
+]
 WWB_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 
 
@@ -42,10 +55,25 @@ class Section(BaseModel):
 class Runtime(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    trust_remote_code: bool = False
+
+
+class Source(Section):
+    """One entry of a blend. What it does not set, it takes from the `data` section."""
+
+    source: Annotated[Name, Field(validation_alias=AliasChoices("source", "path"))]
+    weight: Annotated[float, Field(gt=0, le=1e12)] = 1.0
+    config: OptionalName = None
+    split: Name = "train"
+    format: Format = "auto"
+    column: Columns = "text"
+
+
+_BLEND = TypeAdapter(Annotated[tuple[Source, ...], Field(min_length=1)])
 
 
 class Data(Section):
-    source: Name = "self"
+    source: Name | tuple[Source, ...] = "self"
     samples: PositiveInt = 160
     seqlen: Annotated[int, Field(ge=8)] = 128
     validation_samples: PositiveInt = 16
@@ -53,11 +81,27 @@ class Data(Section):
     split_seed: Seed = 0
     config: OptionalName = None
     split: Name = "train"
-    column: Name = "text"
+    format: Format = "auto"
+    column: Columns = "text"
     prompts: Name = "data/train_prompts.txt"
     prose_share: Share = 0.0  # A params.yaml without this key asks for answers alone.
     temperature: PositiveFloat = 0.8
     batch_size: PositiveInt = 64
+
+    @field_validator("source", mode="wrap")
+    @classmethod
+    def _name_or_blend(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, list | tuple):
+            entries = [{"source": one} if isinstance(one, str) else one for one in value]
+            return _BLEND.validate_python(entries)
+        if not value or not isinstance(value, str):
+            raise ValueError("use self, a file, a folder, a hub id, or a list of these")
+        return check(value)
+
+    def sources(self) -> list[Source]:
+        entries = [Source(source=self.source)] if isinstance(self.source, str) else self.source
+        shared = {key: getattr(self, key) for key in ("config", "split", "format", "column")}
+        return [Source(**shared | one.model_dump(exclude_unset=True)) for one in entries]
 
 
 class Teacher(Section):
@@ -91,7 +135,7 @@ class Compress(Section):
 
 
 class Finetune(Section):
-    objective: Literal["distill"] = "distill"
+    objective: Literal["distill", "sft"] = "distill"
     trainable: Literal["adapters"] = "adapters"
     epochs: NonNegativeInt = 1
     batch_size: PositiveInt = 8
@@ -103,6 +147,7 @@ class Finetune(Section):
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     gradient_checkpointing: bool = False
+    checkpoint_seconds: NonNegativeFloat = 300.0
     select_by: Literal["loss", "similarity"] = "loss"
     processes: Literal["auto", "1"] = "auto"
     sharding: Literal["ddp"] = "ddp"

@@ -1,26 +1,50 @@
-"""Deals text or prompts into train, validation and test parts that share nothing.
+"""Deals passages, conversations or prompts into train, validation and test parts.
 
-The held-out parts are dealt first, in an order that only the content and `data.split_seed` decide.
-So they stay put when `seed` or `data.samples` changes.
+The parts share nothing. The held-out ones are dealt first, in an order that only the content and
+`data.split_seed` decide. So they stay put when `seed` or `data.samples` changes.
 """
 
-import hashlib
 import itertools
 import random
-import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TypeVar
 
+from stages.core import units
 from stages.core.errors import UserError
+from stages.core.rows import Row
 from stages.core.schema import Data
+from stages.core.shapes import Chat
+from stages.core.units import Unit
 
 T = TypeVar("T")
-# A passage is several sequences long, so that few sequences span two of them.
-_PASSAGE_CHARS_PER_TOKEN = 12
+Measure = Callable[[Row], int | str]  # the tokens that a row counts for, or why it is of no use
 # Only this much of a source is held in memory and shuffled.
 _POOL_CHARS = 2**26
-# Shorter lines (headings, braces) recur by nature, and are kept wherever they do.
-_SHORTEST_DUPLICATE = 32
+
+
+@dataclass
+class Pile:
+    """One source, and what has been dealt from it."""
+
+    name: str
+    items: Iterable[str | Chat]
+    wanted: dict[str, int]  # sequences for each part
+    parts: dict[str, list[Row]] = field(default_factory=dict)
+    tokens: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)  # conversations, by the reason
+    first_dropped: dict[str, str] = field(default_factory=dict)  # a place for each reason
+
+    def drop(self, unit: Unit, reason: str) -> None:
+        self.dropped[reason] += 1
+        self.first_dropped.setdefault(reason, unit.where)
+
+    def losses(self) -> list[str]:
+        return [
+            f"{count:,} conversations are left out, since {reason} ({self.first_dropped[reason]})"
+            for reason, count in self.dropped.items()
+        ]
 
 
 def sizes(data: Data) -> dict[str, int]:
@@ -28,93 +52,106 @@ def sizes(data: Data) -> dict[str, int]:
     return {"test": data.test_samples, "validation": data.validation_samples, "train": data.samples}
 
 
-def split_text(
-    lines: Iterable[str], count_tokens: Callable[[str], int], data: Data, seed: int
+def shares(data: Data) -> list[dict[str, int]]:
+    """`sizes`, divided among the sources by their weights."""
+    weights = [source.weight for source in data.sources()]
+    divided: list[dict[str, int]] = [{} for _ in weights]
+    for part, total in sizes(data).items():
+        exact = [total * weight / sum(weights) for weight in weights]
+        by_remainder = sorted(range(len(exact)), key=lambda index: -(exact[index] % 1))
+        rounded_up = by_remainder[: total - sum(map(int, exact))]
+        for index, share in enumerate(divided):
+            share[part] = int(exact[index]) + (index in rounded_up)
+    return divided
+
+
+def deal(piles: list[Pile], measure: Measure, data: Data, seed: int) -> None:
+    """Fills each pile's parts. What one source holds out, no other may train on."""
+    seen: set[bytes] = set()
+    owners: dict[bytes, str] = {}  # the part that has each family
+    streams = [units.of(pile.items, data.seqlen, seen) for pile in piles]
+    pools = [iter(sorted(_pool(one), key=lambda u: _rank(u, data.split_seed))) for one in streams]
+    for part in sizes(data):
+        for pile, pool, stream in zip(piles, pools, streams, strict=True):
+            if part == "train":
+                pool = itertools.chain(_shuffled(list(pool), seed), stream)
+            _deal_part(pile, part, pool, measure, owners, data)
+
+
+def _deal_part(
+    pile: Pile,
+    part: str,
+    supply: Iterator[Unit],
+    measure: Measure,
+    owners: dict[bytes, str],
+    data: Data,
+) -> None:
+    pile.parts[part], tokens = [], 0
+    while tokens < pile.wanted[part] * data.seqlen:
+        if (unit := next(supply, None)) is None:
+            raise _too_little(pile, tokens if part == "train" else 0, data)
+        family = units.fingerprint(unit.family)
+        if unit.repeats:
+            pile.drop(unit, "they repeat an earlier one")
+        elif owners.get(family, part) != part:
+            pile.drop(unit, "a held-out one has the same first prompt")
+        elif isinstance(size := measure(unit.row), str):
+            pile.drop(unit, size)
+        else:
+            owners[family] = part
+            pile.parts[part].append(unit.row)
+            tokens, pile.tokens = tokens + size, pile.tokens + size
+
+
+def _too_little(pile: Pile, train_tokens: int, data: Data) -> UserError:
+    dealt = [row for rows in pile.parts.values() for row in rows]
+    needed, held_out = pile.wanted["train"], pile.wanted["test"] + pile.wanted["validation"]
+    if (dealt or pile.dropped) and all("messages" in row for row in dealt):
+        has = f"{len(dealt):,} usable conversations, and {needed + held_out:,} are needed"
+    else:
+        set_aside = max(held_out * data.seqlen, pile.tokens - train_tokens)  # in whole passages
+        has = f"{pile.tokens:,} tokens, and {set_aside + needed * data.seqlen:,} are needed"
+    room = train_tokens // data.seqlen
+    return UserError(
+        f"{pile.name} has too little distinct data: {has}. That leaves {room:,} of {needed:,} "
+        f"training sequences after {held_out:,} held-out ones. "
+        + "".join(f"{loss}. " for loss in pile.losses())
+        + "Add data, or lower data.samples, data.validation_samples or data.test_samples."
+    )
+
+
+def split_prompts(
+    prompts: list[str], wanted: dict[str, int], split_seed: int, seed: int
 ) -> dict[str, list[str]]:
-    """Passages for each part, with enough tokens for its sequences."""
-    length = data.seqlen * _PASSAGE_CHARS_PER_TOKEN
-    stream = _passages(lines, length)
-    pool = iter(_by_hash(itertools.islice(stream, _POOL_CHARS // length), data.split_seed))
-    parts: dict[str, list[str]] = {}
-    found = 0
-    for part, samples in sizes(data).items():
-        if part == "train":
-            pool = itertools.chain(_shuffled(list(pool), seed), stream)
-        parts[part], tokens = [], 0
-        while tokens < samples * data.seqlen:
-            passage = next(pool, None)
-            if passage is None:
-                room = tokens // data.seqlen if part == "train" else 0
-                raise UserError(
-                    f"data.source has too little distinct text: its {found + tokens:,} tokens give "
-                    f"{room} training sequences of {data.seqlen} tokens after the held-out parts, "
-                    f"and data.samples is {data.samples}. Add text, or lower data.samples, "
-                    "data.seqlen, data.validation_samples or data.test_samples."
-                )
-            parts[part].append(passage)
-            tokens += count_tokens(passage)
-        found += tokens
-    return parts
-
-
-def split_prompts(prompts: list[str], data: Data, seed: int) -> dict[str, list[str]]:
     """Prompts for each part. Training prompts recur if there are too few, for new answers."""
-    held_out = data.test_samples + data.validation_samples
+    held_out = wanted["test"] + wanted["validation"]
     if len(prompts) <= held_out:
         raise UserError(
             f"data.prompts has {len(prompts)} usable prompts, and the held-out parts alone take "
             f"{held_out}. Add prompts, raise data.seqlen if prompts were too long for it, "
             "or lower data.validation_samples and data.test_samples."
         )
-    order = _by_hash(prompts, data.split_seed)
+    order = sorted(prompts, key=lambda prompt: units.fingerprint(f"{split_seed} {prompt}"))
     rest = _shuffled(order[held_out:], seed)
     return {
-        "test": order[: data.test_samples],
-        "validation": order[data.test_samples : held_out],
-        "train": list(itertools.islice(itertools.cycle(rest), data.samples)),
+        "test": order[: wanted["test"]],
+        "validation": order[wanted["test"] : held_out],
+        "train": list(itertools.islice(itertools.cycle(rest), wanted["train"])),
     }
 
 
-def blend(first: list[T], second: list[T]) -> list[T]:
-    """Both lists, spread so evenly that any beginning holds them in their proportion."""
-    placed = [
-        ((i + 0.5) / len(part), one) for part in (first, second) for i, one in enumerate(part)
-    ]
-    return [one for _, one in sorted(placed, key=lambda pair: pair[0])]
+def _pool(stream: Iterator[Unit]) -> Iterator[Unit]:
+    room = _POOL_CHARS
+    for unit in stream:
+        yield unit
+        if (room := room - unit.size) < unit.size:
+            return
 
 
-def _by_hash(texts: Iterable[str], seed: int) -> list[str]:
-    return sorted(texts, key=lambda text: _fingerprint(f"{seed} {text}"))
+def _rank(unit: Unit, seed: int) -> tuple[bytes, bytes]:
+    """Keeps a family together, in an order that owes nothing to the file's."""
+    return units.fingerprint(f"{seed} {unit.family}"), units.fingerprint(str(unit.row))
 
 
-def _shuffled(texts: list[str], seed: int) -> list[str]:
-    return random.Random(seed).sample(texts, len(texts))
-
-
-def _fingerprint(text: str) -> bytes:
-    return hashlib.blake2b(" ".join(text.split()).encode(), digest_size=12).digest()
-
-
-def _passages(lines: Iterable[str], length: int) -> Iterator[str]:
-    """Runs of consecutive lines of `length` characters or more, with nothing in them twice."""
-    seen: set[tuple[str, bytes]] = set()
-
-    def is_new(kind: str, text: str) -> bool:
-        before = len(seen)
-        seen.add((kind, _fingerprint(text)))
-        return len(seen) > before
-
-    # A line longer than a passage is cut, before a space where it has one.
-    pieces = re.compile(rf".{{1,{length}}}(?=\s|\Z)|.{{{length}}}", re.DOTALL)
-    passage = ""
-    for line in lines:
-        if len(line.strip()) >= _SHORTEST_DUPLICATE and not is_new("line", line):
-            continue
-        for piece in pieces.findall(line):
-            passage += piece
-            if len(passage) >= length:
-                if passage.strip() and is_new("passage", passage):
-                    yield passage
-                passage = ""
-    if passage.strip() and is_new("passage", passage):
-        yield passage
+def _shuffled(items: list[T], seed: int) -> list[T]:
+    return random.Random(seed).sample(items, len(items))

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from stages.core import artifacts, batches, heads, models
 from stages.core.errors import UserError
-from stages.core.examples import Examples
+from stages.core.examples import Examples, write_header
 
 _HEAD = "head.safetensors"
 
@@ -36,16 +36,20 @@ def write(
     heads.save(head, folder / _HEAD)
     shapes = {part: (int(e.scored.sum()), head.weight.shape[1]) for part, e in parts.items()}
     for part, examples in parts.items():
-        # Appending, unlike writing through a memory map, keeps no finished rows in memory.
+        offsets, everything = examples.scored_offsets(), range(len(examples))
+        # Writing to the file, unlike through a memory map, keeps no finished rows in memory.
         with (
             (folder / f"{part}.npy").open("wb") as file,
             tqdm(total=len(examples), desc=f"teacher: {part}", unit="seq") as progress,
         ):
-            header = {"descr": "<f2", "fortran_order": False, "shape": shapes[part]}
-            np.lib.format.write_array_header_1_0(file, header)
-            everything = range(len(examples))
-            for batch in batches.in_order(examples, everything, batch_size, teacher.device):
-                file.write(_half(models.hidden_states(teacher, batch)).tobytes())
+            write_header(file, "<f2", shapes[part])
+            start = file.tell()
+            for batch in batches.by_length(examples, everything, batch_size, teacher.device):
+                hidden = _half(models.hidden_states(teacher, batch))
+                for index in batch.indices:
+                    rows, hidden = np.split(hidden, [offsets[index + 1] - offsets[index]])
+                    file.seek(start + int(offsets[index]) * rows.shape[1] * rows.itemsize)
+                    file.write(rows.tobytes())
                 progress.update(len(batch.indices))
     artifacts.write_manifest(folder, shapes=shapes)
 

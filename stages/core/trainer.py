@@ -1,8 +1,8 @@
-"""The one training loop: accumulate, step, validate, keep the best."""
+"""The one training loop: accumulate, step, validate, keep the best, checkpoint, resume."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core import batches, models
-from stages.core.compressed import State
+from stages.core import batches, interrupts, models, optimizing
+from stages.core.checkpoints import Best, Checkpoints, Progress
 from stages.core.errors import UserError
 from stages.core.examples import Examples
 from stages.core.history import History
@@ -29,13 +29,6 @@ class Task:
     objective: Objective
 
 
-@dataclass(frozen=True)
-class Best:
-    epoch: int  # 0 is the untuned state
-    scores: dict[str, float]
-    state: State
-
-
 def train(
     student: Student,
     training: Task,
@@ -46,6 +39,7 @@ def train(
     history: History,
     similarity: Similarity | None = None,
     frozen_share: float = 0.0,
+    checkpoints: Checkpoints | None = None,
 ) -> Best:
     """Returns the best validated state: by `similarity` if it is given, else by loss.
 
@@ -56,40 +50,73 @@ def train(
     plan = _plan(len(training.examples), settings, seed)
     switch = round(len(plan) * (1 - frozen_share))
     epoch_ends = {epoch: step for step, epoch, _ in plan}
+    validate = partial(_validate, student, validation, settings, history, similarity)
 
-    def validate(epoch: int, step: int, best: Best | None) -> Best:
-        scores = {"loss": mean_loss(student.model, validation, settings.microbatch_size)}
-        _require_finite(scores["loss"], "validation loss", step)
-        if similarity:
-            scores["similarity"] = similarity(student.model)
-        history.record("validation", step, epoch, scores)
-        tqdm.write(f"epoch {epoch}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items()))
-        if best is None or _merit(scores) > _merit(best.scores):
-            return Best(epoch, scores, student.state())
-        return best
+    torch.manual_seed(seed)
+    if at := checkpoints.load() if checkpoints else None:
+        print(f"resuming after step {at.step} of {len(plan)}")
+        for entry in at.history:
+            history.record(*entry)
+    else:
+        at = Progress(0, validate(0, 0, None), None, {}, [])
 
-    best = validate(0, 0, None)
-    with tqdm(total=len(plan), desc="finetune", unit="step") as progress:
-        for frozen, phase in [(False, plan[:switch]), (True, plan[switch:])]:
-            if not phase:
+    with (
+        tqdm(total=len(plan), initial=at.step, desc="finetune", unit="step") as bar,
+        interrupts.watched(patient=checkpoints is not None) as interrupted,
+    ):
+        for frozen, first, end in [(False, 0, switch), (True, switch, len(plan))]:
+            if at.step >= end:
                 continue
             if frozen:
-                student.freeze_codes(best.state)
-            optimizer = make_optimizer(student, settings, lr)
-            factor = partial(rate_factor, total=len(phase), settings=settings)
-            schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-            for step, epoch, indices in phase:
+                at.frozen_from = at.frozen_from or at.best
+                student.freeze_codes(at.frozen_from.state)
+            optimizer = optimizing.make_optimizer(student, settings, lr)
+            if at.step > first:
+                optimizing.restore(optimizer, at.tensors)
+                student.refresh()
+            for step, epoch, indices in plan[at.step : end]:
+                factor = optimizing.rate_factor(step - 1 - first, end - first, settings)
+                optimizing.set_rates(optimizer, factor)
                 values = take_step(student, optimizer, training, indices, settings)
                 _require_finite(values["loss"], "loss", step)
                 _require_finite(values["grad_norm"], "gradient", step)
-                history.record(
-                    "train", step, epoch, values | {"lr": optimizer.param_groups[0]["lr"]}
-                )
-                schedule.step()
-                progress.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
-                progress.update()
-                if step in (switch, epoch_ends[epoch]):
-                    best = validate(epoch, step, best)
+                history.record("train", step, epoch, values | {"lr": lr * factor})
+                bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
+                bar.update()
+                at.step, at.tensors = step, {}
+                if milestone := step in (switch, epoch_ends[epoch]):
+                    at.best = validate(epoch, step, at.best)
+                stopping = interrupted()
+                if checkpoints and (milestone or stopping or checkpoints.due()):
+                    tensors = optimizing.snapshot(optimizer)
+                    checkpoints.save(replace(at, tensors=tensors, history=history.entries))
+                    del tensors
+                if stopping:
+                    raise KeyboardInterrupt
+    return at.best
+
+
+def _validate(
+    student: Student,
+    task: Task,
+    settings: Finetune,
+    history: History,
+    similarity: Similarity | None,
+    epoch: int,
+    step: int,
+    best: Best | None,
+) -> Best:
+    """Returns the student's state if that is better than `best`."""
+    scores = {"loss": mean_loss(student.model, task, settings.microbatch_size)}
+    _require_finite(scores["loss"], "validation loss", step)
+    if settings.objective == "sft":
+        scores["perplexity"] = math.exp(min(scores["loss"], 700))
+    if similarity:
+        scores["similarity"] = similarity(student.model)
+    history.record("validation", step, epoch, scores)
+    tqdm.write(f"epoch {epoch}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items()))
+    if best is None or _merit(scores) > _merit(best.scores):
+        return Best(epoch, scores, student.state(), step)
     return best
 
 
@@ -103,21 +130,6 @@ def _plan(count: int, settings: Finetune, seed: int) -> list[tuple[int, int, lis
     return plan
 
 
-def make_optimizer(student: Student, settings: Finetune, lr: float) -> torch.optim.Optimizer:
-    groups = student.parameter_groups(lr, settings.scale_lr)
-    return torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
-
-
-def rate_factor(done: int, total: int, settings: Finetune) -> float:
-    """The share of the full rates for the step after `done` steps. No step gets 0."""
-    warmup = round(settings.warmup * total)
-    if done < warmup:
-        return (done + 1) / warmup
-    progress = (done - warmup) / max(1, total - warmup)
-    decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
-    return decays.get(settings.schedule, 1.0)
-
-
 def take_step(
     student: Student,
     optimizer: torch.optim.Optimizer,
@@ -127,7 +139,7 @@ def take_step(
 ) -> dict[str, float]:
     """One optimizer step on the examples `indices`. The model has the new weights afterwards."""
     loss = accumulate(student, task, indices, settings.microbatch_size)
-    trained = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    trained = optimizing.trained(optimizer)
     norm = torch.nn.utils.clip_grad_norm_(trained, settings.max_grad_norm or math.inf, foreach=True)
     optimizer.step()
     optimizer.zero_grad()
@@ -143,7 +155,7 @@ def accumulate(
     Nothing here waits for a GPU, so the next microbatch is prepared while it works on this one.
     """
     device = student.model.device
-    tokens = sum(int(task.examples[index].scored.sum()) for index in indices)
+    tokens = max(1, sum(int(task.examples[index].scored.sum()) for index in indices))
     total = torch.zeros((), device=device)
     for batch in batches.by_length(task.examples, indices, microbatch_size, device):
         loss = task.objective(student.model, batch)[0] / tokens
@@ -157,11 +169,11 @@ def accumulate(
 @torch.no_grad()
 def mean_loss(model: PreTrainedModel, task: Task, batch_size: int) -> float:
     everything = range(len(task.examples))
-    results = [
-        task.objective(model, batch)
-        for batch in batches.by_length(task.examples, everything, batch_size, model.device)
-    ]
-    return float(sum(loss for loss, _ in results)) / sum(count for _, count in results)
+    total, tokens = torch.zeros((), device=model.device), 0
+    for batch in batches.by_length(task.examples, everything, batch_size, model.device):
+        loss, count = task.objective(model, batch)
+        total, tokens = total + loss, tokens + count
+    return float(total) / tokens
 
 
 def _merit(scores: dict[str, float]) -> tuple[float, float]:

@@ -1,0 +1,34 @@
+# Chat tuning on one GPU: Daring-Anteater, with the loss on the assistant's tokens.
+# The rates are not tuned for it.
+model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+lr: 2.0e-4
+runtime:
+  dtype: auto
+data:
+  source: nvidia/Daring-Anteater
+  config: null
+  split: train
+  column: text
+  samples: 8192
+  seqlen: 4096
+  validation_samples: 128
+  test_samples: 64
+rotate:
+  method: none
+compress:
+  mode: int4_asym
+  group_size: 64
+  init: gptq
+  lora_rank: 64
+  calibration_samples: 64
+finetune:
+  objective: sft
+  epochs: 1
+  batch_size: 32
+  microbatch_size: 2
+  frozen_share: 0.25
+  scale_lr: 2.0e-4
+  gradient_checkpointing: true
+  select_by: loss
+wwb:
+  max_new_tokens: 128
