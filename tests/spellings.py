@@ -37,7 +37,7 @@ def dumped(value, **options):
 
 def shouting(value):
     if isinstance(value, dict):
-        return {key.upper(): shouting(inner) for key, inner in value.items()}
+        return {key.upper().replace("_", " "): shouting(inner) for key, inner in value.items()}
     return [shouting(one) for one in value] if isinstance(value, list) else value
 
 

@@ -28,9 +28,7 @@ def read_record(path: Path) -> dict[str, Any]:
     except FileNotFoundError as error:
         raise UserError(f"{path} is missing. Run `dvc repro` to make it.") from error
     except (ValueError, KeyError, AttributeError, TypeError) as error:
-        raise UserError(
-            f"{path} is truncated or damaged. Delete it and run `dvc repro`."
-        ) from error
+        raise UserError(f"{path} is truncated or damaged. {_remedy(path.parent)}") from error
     if version != FORMAT:
         raise UserError(
             f"{path} has format {version}, and this version reads format {FORMAT}. "
@@ -54,5 +52,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             fault = (
                 f"truncated: it has {found:,} of {expected:,} bytes" if file.exists() else "missing"
             )
-            raise UserError(f"{file} is {fault}. Delete {folder} and run `dvc repro`.")
+            raise UserError(f"{file} is {fault}. {_remedy(folder)}")
     return fields
+
+
+def _remedy(folder: Path) -> str:
+    """The file may be a link into DVC's cache, where DVC trusts whatever is read-only."""
+    return f"Run `chmod -R u+w {folder}`, so that DVC checks it, and then `dvc repro`."

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from stages.core import jsonfiles, textfiles
+from stages.core import jsonfiles, tables, textfiles
 from stages.core.errors import UserError
 
 Message = dict[str, str]  # role and content
@@ -37,7 +37,7 @@ class Chat:
 def choices(form: str, column: str | tuple[str, ...]) -> dict[str, tuple[str, ...]]:
     """The columns that a row may have, by format, under `data.format` and `data.column`."""
     named = tuple(
-        name.strip().casefold() for name in ((column,) if isinstance(column, str) else column)
+        tables.plain_name(name) for name in ((column,) if isinstance(column, str) else column)
     )
     if named != FORMATS["text"]:
         return {"named": named}
@@ -50,10 +50,12 @@ def expected(allowed: dict[str, tuple[str, ...]]) -> str:
 
 
 def fields(row: dict[Any, Any], where: str) -> dict[str, Any]:
-    """The row with its names in lower case."""
-    lowered = {str(name).strip().casefold(): value for name, value in row.items()}
+    """The row with plain names."""
+    lowered = {tables.plain_name(name): value for name, value in row.items()}
     if len(lowered) < len(row):
-        raise UserError(f"{where}: two of {_listed(row)} differ only in letter case. Rename one.")
+        raise UserError(
+            f"{where}: two of {_listed(row)} differ only in letter case or spacing. Rename one."
+        )
     return lowered
 
 

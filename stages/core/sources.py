@@ -77,7 +77,7 @@ def records(
 
 
 def _holds_known_rows(items: list[Any], is_known: Callable[[set[str]], bool]) -> bool:
-    return isinstance(items[0], dict) and is_known({name.casefold() for name in items[0]})
+    return isinstance(items[0], dict) and is_known(set(map(tables.plain_name, items[0])))
 
 
 def _items(

@@ -16,7 +16,7 @@ _HEADER_LINES = 20
 def rows(
     path: Path, is_header: Callable[[set[str]], bool], expected: str
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place, and its cells by their columns' names in lower case.
+    """Each row's place, and its cells by their columns' plain names.
 
     Lines above the header and empty rows are passed over. Every cell is text, also `NA`.
     """
@@ -51,8 +51,13 @@ def rows(
         yield where, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
 
 
+def plain_name(name: object) -> str:
+    """`system_prompt` for `System Prompt`."""
+    return "_".join(str(name).casefold().replace("-", " ").split())
+
+
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().casefold() for cell in cells]
+    return list(map(plain_name, cells))
 
 
 def _find_header(
