@@ -1,4 +1,6 @@
+import ctypes
 import shutil
+import struct
 
 import hypothesis
 import pytest
@@ -17,6 +19,13 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def no_signal_stack():
+    """OpenVINO sets one up, and frees it with its plugin. A signal in a later test would crash."""
+    disabled = struct.pack("PiN", 0, 2, 0)  # a stack_t with SS_DISABLE
+    assert ctypes.CDLL(None).sigaltstack(disabled, None) == 0
 
 
 @pytest.fixture(scope="session")
