@@ -17,6 +17,7 @@ stages:
       - stages/core/paths.py
       - stages/core/pinning.py
       - stages/core/pins.py
+      - stages/core/processes.py
       - stages/core/readers.py
       - stages/core/running.py
       - stages/core/schema.py
@@ -28,12 +29,16 @@ stages:
       - stages/core/yamlfiles.py
     params:
       - data
+      - finetune.batch_size
+      - finetune.objective
+      - finetune.processes
       - finetune.select_by
       - model
       - runtime
       - selection.prompts
       - selection.samples
       - selection.similarity_model
+      - teacher.model
       - wwb.engine
       - wwb.prompts
       - wwb.samples
@@ -43,14 +48,16 @@ stages:
       - out/pins/model.json
       - out/pins/selection_encoder.json
       - out/pins/selection_prompts.json
+      - out/pins/teacher.json
       - out/pins/wwb_encoder.json
       - out/pins/wwb_prompts.json
 
   preflight:
-    desc: Download the model, and refuse one that cannot be exported
+    desc: Download the models, and refuse one that would fail later
     cmd: python -m stages.preflight
     deps:
       - out/pins/model.json
+      - out/pins/teacher.json
       - stages/preflight.py
       - stages/__init__.py
       - stages/core/__init__.py
@@ -71,6 +78,7 @@ stages:
       - stages/core/running.py
       - stages/core/schema.py
       - stages/core/textfiles.py
+      - stages/core/vocabularies.py
       - stages/core/yamlfiles.py
     params:
       - data.samples
@@ -129,6 +137,7 @@ stages:
     deps:
       - out/corpus
       - out/pins/model.json
+      - out/pins/teacher.json
       - stages/tokenize.py
       - stages/__init__.py
       - stages/core/__init__.py
@@ -242,10 +251,11 @@ stages:
       - out/selection
 
   teacher:
-    desc: Cache the float model's last hidden states and its head
+    desc: Cache the teacher's last hidden states and its head
     cmd: python -m stages.teacher
     deps:
       - out/pins/model.json
+      - out/pins/teacher.json
       - out/tokens
       - stages/teacher.py
       - stages/__init__.py
@@ -258,13 +268,18 @@ stages:
       - stages/core/examples.py
       - stages/core/heads.py
       - stages/core/interrupts.py
+      - stages/core/launching.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
+      - stages/core/processes.py
+      - stages/core/ranks.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/sharding.py
       - stages/core/targets.py
+      - stages/core/teaching.py
       - stages/core/textfiles.py
       - stages/core/yamlfiles.py
     params:
@@ -274,6 +289,7 @@ stages:
     outs:
       - out/teacher:
           push: false  # large, and cheaper to recompute than to move
+      - out/teacher_test
 
   rotate:
     desc: Record the rotation that precedes quantization
@@ -368,12 +384,16 @@ stages:
       - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/layouts.py
+      - stages/core/learner.py
+      - stages/core/masters.py
       - stages/core/models.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/quantizers.py
+      - stages/core/ranks.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/sharding.py
       - stages/core/student.py
       - stages/core/textfiles.py
       - stages/core/yamlfiles.py
@@ -388,6 +408,7 @@ stages:
       - out/pins/model.json
       - out/pins/wwb_encoder.json
       - out/references
+      - out/teacher_test
       - out/tokens
       - stages/evaluate_initial.py
       - stages/__init__.py
@@ -404,16 +425,21 @@ stages:
       - stages/core/examples.py
       - stages/core/fidelity.py
       - stages/core/generation.py
+      - stages/core/heads.py
       - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
+      - stages/core/ranks.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/sharding.py
       - stages/core/tables.py
+      - stages/core/targets.py
       - stages/core/textfiles.py
+      - stages/core/vocabularies.py
       - stages/core/wwb.py
       - stages/core/wwb_package.py
       - stages/core/yamlfiles.py
@@ -430,6 +456,7 @@ stages:
     deps:
       - out/compressed
       - out/pins/model.json
+      - out/pins/teacher.json
       - out/selection
       - out/teacher
       - out/tokens
@@ -456,26 +483,38 @@ stages:
       - stages/core/heads.py
       - stages/core/history.py
       - stages/core/interrupts.py
+      - stages/core/launching.py
       - stages/core/layouts.py
+      - stages/core/learner.py
+      - stages/core/lora.py
       - stages/core/losses.py
+      - stages/core/masters.py
       - stages/core/models.py
       - stages/core/optimizing.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
+      - stages/core/processes.py
       - stages/core/quantizers.py
+      - stages/core/ranks.py
+      - stages/core/resuming.py
       - stages/core/running.py
       - stages/core/schema.py
       - stages/core/selecting.py
+      - stages/core/sharding.py
+      - stages/core/snapshots.py
       - stages/core/student.py
       - stages/core/supervision.py
       - stages/core/tables.py
       - stages/core/targets.py
+      - stages/core/tasks.py
       - stages/core/textfiles.py
       - stages/core/trainer.py
+      - stages/core/vocabularies.py
       - stages/core/wwb.py
       - stages/core/yamlfiles.py
     params:
+      - compress.lora_rank
       - finetune
       - lr
       - runtime
@@ -522,16 +561,21 @@ stages:
       - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/layouts.py
+      - stages/core/learner.py
+      - stages/core/masters.py
       - stages/core/models.py
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/quantizers.py
+      - stages/core/ranks.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/sharding.py
       - stages/core/student.py
       - stages/core/textfiles.py
       - stages/core/yamlfiles.py
     outs:
+      - out/float_model
       - out/model
 
   evaluate:
@@ -541,8 +585,10 @@ stages:
       - out/initial_evaluation
       - out/model
       - out/pins/model.json
+      - out/pins/teacher.json
       - out/pins/wwb_encoder.json
       - out/references
+      - out/teacher_test
       - out/tokens
       - stages/evaluate.py
       - stages/__init__.py
@@ -559,16 +605,21 @@ stages:
       - stages/core/examples.py
       - stages/core/fidelity.py
       - stages/core/generation.py
+      - stages/core/heads.py
       - stages/core/interrupts.py
       - stages/core/ir.py
       - stages/core/models.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
+      - stages/core/ranks.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/sharding.py
       - stages/core/tables.py
+      - stages/core/targets.py
       - stages/core/textfiles.py
+      - stages/core/vocabularies.py
       - stages/core/wwb.py
       - stages/core/wwb_package.py
       - stages/core/yamlfiles.py

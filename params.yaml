@@ -1,5 +1,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # hub id or folder of a float causal language model
-lr: 2.0e-4  # peak learning rate of the adapters; with frozen codes, of the norms and biases
+lr: 2.0e-4  # peak learning rate of adapters or weights; with frozen codes, of the norms and biases
 seed: 0  # for the training data, the adapters' start and the order of batches
 
 runtime:
@@ -24,14 +24,15 @@ data:
   batch_size: 64  # self: prompts answered at once
 
 teacher:
-  model: null  # empty: the float `model` teaches itself
+  model: null  # hub id or folder of a model with the same vocabulary; empty: `model` teaches itself
   batch_size: 8  # sequences in one forward pass
+  sharding: auto  # ddp (a copy in each process) | fsdp (one, spread) | auto (spread if too big)
 
 rotate:
   method: none  # none: the weights are quantized unrotated
 
 compress:
-  mode: int4_asym  # int4_asym | int4_sym
+  mode: int4_asym  # int4_asym | int4_sym | none (the model stays in float)
   group_size: 64  # weights that share a scale; -1 for a whole row
   init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
@@ -39,21 +40,23 @@ compress:
 
 finetune:
   objective: distill  # distill (KL divergence from the teacher) | sft (cross-entropy on the data)
-  trainable: adapters  # adapters: LoRA adapters, scales and norms, never whole matrices
+  temperature: 1.0  # distill: softens both distributions; the KL is multiplied by its square
+  ce_weight: 0.0  # distill: the share of the loss that is cross-entropy on the data instead
+  trainable: adapters  # adapters (LoRA, scales and norms) | full (every weight; try lr 1e-5)
   epochs: 1  # passes over the training data; 0 for compression alone
-  batch_size: 8  # sequences per optimizer step
+  batch_size: 8  # sequences per optimizer step, over all processes
   microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
   frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: see docs/training.md
   scale_lr: 2.0e-4  # peak learning rate of the scales, as a share of their size
   warmup: 0.1  # share of the steps over which the rates rise
   schedule: linear  # linear | cosine | constant: how the rates fall afterwards
-  weight_decay: 0.0  # AdamW's decay, on the adapters only
+  weight_decay: 0.0  # AdamW's decay, on adapters and matrices only
   max_grad_norm: 1.0  # gradients are clipped to this norm; 0 for no clipping
   gradient_checkpointing: false  # recompute activations, to save memory
   checkpoint_seconds: 300  # between checkpoints, besides one at each epoch; 0 for those alone
   select_by: loss  # loss | similarity: what makes a validated state the best
-  processes: auto  # auto | 1: training runs in one process
-  sharding: ddp  # ddp: the process holds the whole model
+  processes: auto  # auto (one for each GPU) | N; `teacher` and `rotate` use as many
+  sharding: ddp  # ddp (each process holds the whole model) | fsdp (each holds a part)
 
 selection:  # used only with finetune.select_by: similarity
   prompts: data/selection_prompts.txt  # must share no prompt with wwb.prompts

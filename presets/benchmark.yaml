@@ -13,6 +13,8 @@ data:
   seqlen: 128
   validation_samples: 16
   test_samples: 32
+teacher:
+  model: null
 rotate:
   method: none
 compress:
@@ -23,11 +25,13 @@ compress:
   calibration_samples: 256
 finetune:
   objective: distill
+  trainable: adapters
   epochs: 1
   batch_size: 8
   microbatch_size: 4
   frozen_share: auto
   scale_lr: 2.0e-4
+  schedule: linear
   gradient_checkpointing: false
   select_by: loss
 wwb:

@@ -13,6 +13,8 @@ data:
   seqlen: 4096
   validation_samples: 128
   test_samples: 64
+teacher:
+  model: null
 rotate:
   method: none
 compress:
@@ -23,11 +25,13 @@ compress:
   calibration_samples: 64
 finetune:
   objective: sft
+  trainable: adapters
   epochs: 1
   batch_size: 32
   microbatch_size: 2
   frozen_share: 0.25
   scale_lr: 2.0e-4
+  schedule: linear
   gradient_checkpointing: true
   select_by: loss
 wwb:

@@ -24,6 +24,7 @@ data:
 teacher:
   model: null
   batch_size: 8
+  sharding: auto
 rotate:
   method: none
 compress:
@@ -34,6 +35,8 @@ compress:
   calibration_samples: 96
 finetune:
   objective: distill
+  temperature: 1.0
+  ce_weight: 0.0
   trainable: adapters
   epochs: 1
   batch_size: 8

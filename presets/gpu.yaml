@@ -12,6 +12,8 @@ data:
   seqlen: 1024
   validation_samples: 32
   test_samples: 32
+teacher:
+  model: null
 rotate:
   method: none
 compress:
@@ -22,11 +24,13 @@ compress:
   calibration_samples: 128
 finetune:
   objective: distill
+  trainable: adapters
   epochs: 10
   batch_size: 32
   microbatch_size: 2
   frozen_share: 0.5
   scale_lr: 1.0e-4
+  schedule: linear
   gradient_checkpointing: false
   select_by: similarity
 wwb:

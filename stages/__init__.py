@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import warnings
 
 # These libraries read their switches when imported, so this has to run before any stage does.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -17,3 +18,4 @@ atexit.register(gc.freeze)
 # Importing NNCF and torchao makes these two warn of things that the pipeline never uses.
 for _name in ("torch.utils._pytree", "torch.utils.cpp_extension"):
     logging.getLogger(_name).setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", "Support for Transformers < .* is deprecated in PEFT")

@@ -1,22 +1,17 @@
 """Fits NNCF's fake quantizers to the float model: the student before tuning."""
 
-from stages.core import (
-    allocator,
-    artifacts,
-    compressed,
-    compression,
-    examples,
-    models,
-    params,
-    paths,
-    pins,
-    running,
-)
+from stages.core import allocator, artifacts, examples, params, paths, pins, running
 
 
 def main() -> None:
     p = params.load()
     artifacts.read_manifest(paths.ROTATION)
+    if p.compress.mode == "none":
+        artifacts.write_manifest(paths.COMPRESSED, layouts={})
+        return
+
+    from stages.core import compressed, compression, models
+
     # In fp32: ranges are fitted to the exact weights, whatever dtype the other stages compute in.
     model = models.load(pins.fetch(pins.read(paths.MODEL_PIN)))
     calibration = examples.read(paths.TOKENS, "train")

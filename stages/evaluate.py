@@ -1,6 +1,6 @@
 """Scores the tuned export, and sets the untuned and the float model's figures beside it."""
 
-from stages.core import artifacts, evaluation, models, params, paths, running
+from stages.core import artifacts, evaluation, models, params, paths, pins, running
 
 
 def main() -> None:
@@ -9,7 +9,8 @@ def main() -> None:
     where = models.placement(p.runtime)
     tuned = evaluation.evaluate(paths.EVALUATION, paths.MODEL, p.wwb, p.evaluate, where)
     beside = {"initial": initial["metrics"], "original": tuned["original"]}
-    artifacts.write_json(paths.EVAL_METRICS, tuned["metrics"] | beside)
+    against = {"kl_against": pins.read(paths.TEACHER_PIN).name}
+    artifacts.write_json(paths.EVAL_METRICS, tuned["metrics"] | against | beside)
 
 
 if __name__ == "__main__":

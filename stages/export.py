@@ -1,15 +1,16 @@
-"""Exports the tuned student: OpenVINO IR with 4-bit weights, and its tokenizer."""
+"""Exports the tuned student as OpenVINO IR, and a float one as a Hugging Face checkpoint too."""
 
-from stages.core import compressed, examples, exporting, paths, pins, running
+from stages.core import artifacts, compressed, examples, exporting, paths, pins, running
 
 
 def main() -> None:
-    exporting.export(
-        paths.MODEL,
-        pins.fetch(pins.read(paths.MODEL_PIN)),
-        compressed.read(paths.COMPRESSED, tuned=paths.TUNED),
-        examples.read(paths.TOKENS, "validation"),
-    )
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    tuned = compressed.read(paths.COMPRESSED, tuned=paths.TUNED)
+    exporting.export(paths.MODEL, checkpoint, tuned, examples.read(paths.TOKENS, "validation"))
+    if tuned.layouts:
+        artifacts.write_manifest(paths.FLOAT_MODEL, enabled=False)
+    else:
+        exporting.save_float(paths.FLOAT_MODEL, checkpoint, tuned)
 
 
 if __name__ == "__main__":

@@ -1,97 +1,104 @@
 """Tunes the student, and keeps the best state. After an interruption it goes on where it was."""
 
-from contextlib import closing
-from dataclasses import replace
-from importlib.metadata import version
+from functools import partial
+from pathlib import Path
+
+from transformers import PreTrainedModel
 
 from stages.core import (
-    allocator,
     artifacts,
-    batches,
-    checkpoints,
     compressed,
-    examples,
-    heads,
+    launching,
     models,
     params,
     paths,
     pins,
+    processes,
+    resuming,
     running,
     selecting,
-    targets,
+    tasks,
     trainer,
 )
-from stages.core.distillation import Distillation
-from stages.core.history import History
+from stages.core.learner import Learner
+from stages.core.ranks import Ranks
 from stages.core.schema import Finetune
 from stages.core.student import Student
-from stages.core.supervision import Supervision
 
 
 def main() -> None:
     inputs = running.inputs("finetune")
     p = params.load()
-    where = models.placement(p.runtime)
-    print(f"training on {where.device} in {where.dtype}")
     for folder in (paths.TOKENS, paths.TEACHER, paths.COMPRESSED, paths.SELECTION):
         artifacts.read_manifest(folder)
-    name = inputs.fingerprint(str(where), *map(version, ("torch", "transformers", "nncf")))
+    settings = p.finetune
+    work = partial(_tune, inputs, settings, p.lr, p.seed, p.compress.lora_rank)
+    launching.run("finetune", work, settings.processes, settings.sharding == "fsdp", p.runtime)
 
-    with checkpoints.claimed(paths.checkpoints(), name, p.finetune.checkpoint_seconds) as saved:
-        checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-        student = Student(models.load(checkpoint), compressed.read(paths.COMPRESSED), where)
-        training, validation = _tasks(student, p.finetune)
+
+def _tune(
+    inputs: running.Inputs,
+    settings: Finetune,
+    lr: float,
+    seed: int,
+    lora_rank: int,
+    where: models.Placement,
+    ranks: Ranks,
+) -> None:
+    processes.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
+    start = artifacts.read_manifest(paths.COMPRESSED)
+    plain_lora = not start["layouts"] and settings.trainable == "adapters"
+    student: Learner
+    with resuming.run(inputs, settings, curves, where, ranks) as (saved, history):
+        if plain_lora:
+            from stages.core import lora  # PEFT takes seconds to import
+
+            student = lora.learner(_float(checkpoint, where), lora_rank, seed, where, ranks)
+        else:
+            model, full = models.load_on_host(checkpoint, where.dtype), settings.trainable == "full"
+            student = Student(model, compressed.read(paths.COMPRESSED), where, ranks, full)
+        training, validation = tasks.of(
+            student, settings.objective, settings.temperature, settings.ce_weight
+        )
         similarity = selecting.similarity_measure(paths.SELECTION, checkpoint)
-        if where.device.type == "cpu":
-            allocator.keep_freed_memory()
-        with closing(History(paths.LOSS_CURVE, paths.VALIDATION_CURVE)) as history:
-            best = trainer.train(
-                student,
-                training,
-                validation,
-                p.finetune,
-                p.lr,
-                p.seed,
-                history,
-                similarity,
-                _frozen_share(p.finetune),
-                saved,
-            )
-        compressed.write_state(paths.TUNED, best.state, epoch=best.epoch, validation=best.scores)
-        inputs.require_unchanged()  # If this fails, undoing the edit finds the finished run.
-        saved.discard()
+        frozen = _frozen_share(settings, start.get("init")) if start["layouts"] else 0.0
+        best = trainer.train(
+            student, training, validation, settings, lr, seed, history, similarity, frozen, saved
+        )
+        tensors, weights = ranks.collect(best.state.quantizers), ranks.collect(best.state.weights)
+        if ranks.leads:
+            if plain_lora:
+                weights = lora.merged(_float(checkpoint, models.CPU), lora_rank, weights)
+            artifacts.clear(paths.TUNED)
+            state = compressed.State(tensors, weights)
+            compressed.write_state(paths.TUNED, state, epoch=best.epoch, validation=best.scores)
     kept = f"the state after epoch {best.epoch}" if best.epoch else "the untuned state"
-    print(f"kept {kept}, the best by {p.finetune.select_by}")
+    print(f"kept {kept}, the best by {settings.select_by}")
 
 
-def _tasks(student: Student, settings: Finetune) -> list[trainer.Task]:
-    """For training, and for validation."""
-    device = student.model.device
-    parts = {part: examples.read(paths.TOKENS, part) for part in ("train", "validation")}
-    head = heads.of_model(student.model, batches.collate(parts["train"], [0], device))
-    if settings.objective == "sft":
-        objective = Supervision(head)
-        return [trainer.Task(replace(one, predicting=True), objective) for one in parts.values()]
-    teacher_head = targets.read_head(paths.TEACHER, device)
-    return [
-        trainer.Task(one, Distillation(head, teacher_head, targets.read(paths.TEACHER, part, one)))
-        for part, one in parts.items()
-    ]
+def _float(checkpoint: Path, where: models.Placement) -> PreTrainedModel:
+    model = models.load_on_host(checkpoint, where.dtype)
+    weights = compressed.read(paths.COMPRESSED).weights
+    compressed.apply_weights(model, {name: one.to(model.dtype) for name, one in weights.items()})
+    return model
 
 
-def _frozen_share(settings: Finetune) -> float:
+def _frozen_share(settings: Finetune, init: str | None) -> float:
     if settings.frozen_share != "auto":
         return settings.frozen_share
-    if artifacts.read_manifest(paths.COMPRESSED).get("init") != "gptq":
+    if init != "gptq" or settings.trainable == "full":
         return 0.0
     # A code that flips undoes what GPTQ did to make up for its error. Only something new to learn
     # is worth that.
-    return 0.5 if settings.objective == "sft" else 1.0
+    teaches_itself = pins.read(paths.TEACHER_PIN) == pins.read(paths.MODEL_PIN)
+    return 1.0 if settings.objective == "distill" and teaches_itself else 0.5
 
 
 if __name__ == "__main__":
     running.run(
         main,
-        "Lower finetune.microbatch_size, set finetune.gradient_checkpointing to true, "
-        "or lower data.seqlen or compress.lora_rank.",
+        "Lower finetune.microbatch_size, set finetune.gradient_checkpointing to true, lower "
+        "data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to fsdp.",
     )

@@ -1,4 +1,4 @@
-"""Downloads the model, and refuses one that would fail in a later, costlier stage."""
+"""Downloads the models, and refuses one that would fail in a later, costlier stage."""
 
 from pathlib import Path
 
@@ -6,48 +6,79 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig
 
-from stages.core import artifacts, disk, encoding, errors, ir, models, params, paths, pins, running
+from stages.core import (
+    artifacts,
+    disk,
+    encoding,
+    errors,
+    ir,
+    models,
+    params,
+    paths,
+    pins,
+    running,
+    vocabularies,
+)
 
-_DECODER_ONLY = "Set `model` to a dense, decoder-only language model."
+_DECODER_ONLY = "Set `{}` to a dense, decoder-only language model."
 
 
 def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    config = models.load_config(checkpoint)
-    if getattr(config, "quantization_config", None):
-        raise errors.UserError("the model is already quantized. Set `model` to its float original.")
-    if type(config) in AutoModelForMaskedLM._model_mapping and not config.is_encoder_decoder:
-        raise errors.UserError(f"{config.model_type} is an encoder model. {_DECODER_ONLY}")
+    config = _float_config("model", checkpoint, p.data.seqlen)
     ir.require_exportable(config.model_type)
-    _require_dense_decoder(config)
-    context = models.context_length(config)
-    if context and p.data.seqlen > context:
-        raise errors.UserError(
-            f"data.seqlen is {p.data.seqlen}, beyond the model's context. Lower it to {context}."
-        )
-    encoding.load_tokenizer(checkpoint)
+    _require_matrices(_skeleton("model", config))
+    tokenizer = encoding.load_tokenizer(checkpoint)
     _require_whole_weights(checkpoint)
+
+    teacher = pins.fetch(pins.read(paths.TEACHER_PIN))
+    if teacher != checkpoint:
+        _skeleton("teacher.model", _float_config("teacher.model", teacher, p.data.seqlen))
+        vocabularies.require_same(tokenizer, encoding.load_tokenizer(teacher))
+        _require_whole_weights(teacher)
     if p.data.source == "self" and p.finetune.objective == "distill":
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
-        disk.require_room_for_teacher(checkpoint, p.data.samples * p.data.seqlen // 2)
+        disk.require_room_for_teacher(teacher, p.data.samples * p.data.seqlen // 2)
     artifacts.write_manifest(paths.PREFLIGHT)
 
 
-def _require_dense_decoder(config: PreTrainedConfig) -> None:
+def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
+    config = models.load_config(checkpoint)
+    if getattr(config, "quantization_config", None):
+        raise errors.UserError(
+            f"the {key} is already quantized. Set `{key}` to its float original."
+        )
+    if type(config) in AutoModelForMaskedLM._model_mapping and not config.is_encoder_decoder:
+        raise errors.UserError(
+            f"{config.model_type} is an encoder model. {_DECODER_ONLY.format(key)}"
+        )
+    context = models.context_length(config)
+    if context and seqlen > context:
+        raise errors.UserError(
+            f"data.seqlen is {seqlen}, beyond the {key}'s context. Lower it to {context}."
+        )
+    return config
+
+
+def _skeleton(key: str, config: PreTrainedConfig) -> torch.nn.Module:
     own_code = pins.may_run_code() and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     known = own_code or type(config) in AutoModelForCausalLM._model_mapping
     if config.is_encoder_decoder or not known:
         raise errors.UserError(
-            f"{config.model_type} is not a causal language model. {_DECODER_ONLY}"
+            f"{config.model_type} is not a causal language model. {_DECODER_ONLY.format(key)}"
         )
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=own_code)
+        made: torch.nn.Module = AutoModelForCausalLM.from_config(config, trust_remote_code=own_code)
+    return made
+
+
+def _require_matrices(skeleton: torch.nn.Module) -> None:
     for name, weight in skeleton.named_parameters():
         if weight.ndim > 2:
             raise errors.UserError(
                 f"{name} has {weight.ndim} dimensions, as stacked experts and convolutions do, "
-                f"and NNCF's adapters fit only matrices. {_DECODER_ONLY}"
+                f"and NNCF's adapters fit only matrices. {_DECODER_ONLY.format('model')}"
             )
 
 

@@ -4,7 +4,18 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from stages.core import errors, params, paths, pinning, pins, readers, running, sources, wwb_package
+from stages.core import (
+    errors,
+    params,
+    paths,
+    pinning,
+    pins,
+    processes,
+    readers,
+    running,
+    sources,
+    wwb_package,
+)
 from stages.core.schema import Data, Runtime, Source
 
 
@@ -12,9 +23,16 @@ def main() -> None:
     p = params.load()
     if p.wwb.engine == "whowhatbench":
         wwb_package.require()
+    count = processes.count(p.finetune.processes, p.runtime, processes.visible_gpus())
+    processes.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
 
-    model = pinning.pin_model("model", p.model)
-    pins.write(paths.MODEL_PIN, replace(model, remote_code=_allows_code(p.runtime)))
+    model = teacher = _pin_model("model", p.model, p.runtime)
+    if p.teacher.model and p.finetune.objective == "sft":
+        print("teacher.model is not used, since finetune.objective is sft")
+    elif p.teacher.model:
+        teacher = _pin_model("teacher.model", p.teacher.model, p.runtime)
+    pins.write(paths.MODEL_PIN, model)
+    pins.write(paths.TEACHER_PIN, teacher)
     reported = _pin_prompts(paths.WWB_PROMPTS_PIN, "wwb.prompts", p.wwb.prompts)[: p.wwb.samples]
     encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
     pins.write(paths.WWB_ENCODER_PIN, encoder)
@@ -33,9 +51,9 @@ def main() -> None:
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
 
 
-def _allows_code(runtime: Runtime) -> bool:
+def _pin_model(key: str, name: str, runtime: Runtime) -> pins.Pin:
     """Takes the section whole: DVC refuses to track a key that a params.yaml leaves out."""
-    return runtime.trust_remote_code
+    return replace(pinning.pin_model(key, name), remote_code=runtime.trust_remote_code)
 
 
 def _pin_data(source: Source, data: Data, reported: list[str]) -> pins.Pin:

@@ -1,4 +1,6 @@
-"""Caches the float model's last hidden states and its head, so that tuning never runs it."""
+"""Caches the teacher's last hidden states and its head, so that no later stage runs it."""
+
+from functools import partial
 
 from stages.core import artifacts, disk, examples, params, paths, pins, running
 
@@ -7,17 +9,25 @@ def main() -> None:
     p = params.load()
     if p.finetune.objective == "sft":
         artifacts.write_manifest(paths.TEACHER, enabled=False)
+        artifacts.write_manifest(paths.TEACHER_TEST, enabled=False)
         return
-    settings = p.teacher
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    parts = {part: examples.read(paths.TOKENS, part) for part in ("train", "validation")}
-    disk.require_room_for_teacher(checkpoint, sum(int(one.scored.sum()) for one in parts.values()))
+    pin = pins.read(paths.TEACHER_PIN)
+    checkpoint = pins.fetch(pin)
+    wanted = {paths.TEACHER: ["train", "validation"], paths.TEACHER_TEST: []}
+    if pin != pins.read(paths.MODEL_PIN):  # The evaluations run the float `model` themselves.
+        wanted[paths.TEACHER_TEST] = ["test"]
+    folders = {f: {n: examples.read(paths.TOKENS, n) for n in names} for f, names in wanted.items()}
+    positions = sum(int(one.scored.sum()) for parts in folders.values() for one in parts.values())
+    disk.require_room_for_teacher(checkpoint, positions)
 
-    from stages.core import models, targets
+    from stages.core import launching, teaching
 
-    teacher = models.load(checkpoint, models.placement(p.runtime))
-    targets.write(paths.TEACHER, teacher, parts, settings.batch_size)
+    work = partial(teaching.cache, checkpoint, folders, p.teacher)
+    launching.run("teacher", work, params.ranks()[0], False, p.runtime)
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower teacher.batch_size or data.seqlen.")
+    running.run(
+        main,
+        "Lower teacher.batch_size or data.seqlen, or on several GPUs set teacher.sharding to fsdp.",
+    )

@@ -23,7 +23,7 @@ def main() -> None:
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
     if p.finetune.objective == "distill":  # Now, since costly stages may come before `teacher`.
         positions = counts["train"]["scored"] + counts["validation"]["scored"]
-        disk.require_room_for_teacher(checkpoint, positions)
+        disk.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from quantmill import cli
 from stages.core import params
 from stages.core.schema import Data, Params
 
-PRESETS = ["benchmark", "chat", "cpu", "gpu"]
+PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu"]
 
 
 @pytest.fixture(autouse=True)

@@ -38,7 +38,7 @@ def test_a_pin_changes_with_its_content_and_with_nothing_else(project, checkpoin
 
     Path("model/generation_config.json").write_text("{}")
     second = all_pins(project)
-    assert changed(first, second) == {"model"}
+    assert changed(first, second) == {"model", "teacher"}
 
     Path("data/train_prompts.txt").write_text("other text")
     assert changed(second, all_pins(project)) == {"data"}
@@ -78,7 +78,7 @@ def test_a_hub_revision_moves_only_on_request(project, hub):
     kept = [line for line in pinning.REVISIONS.read_text().splitlines() if "/model" not in line]
     pinning.REVISIONS.write_text("\n".join(kept))
     second = all_pins(project)
-    assert changed(first, second) == {"model"}
+    assert changed(first, second) == {"model", "teacher"}
     assert json.loads(second["model"])["version"] == "2" * 40
 
 

@@ -13,7 +13,7 @@ import pytest
 import tiny
 from test_finetune import BEFORE
 
-from stages.core import checkpoints, running, trainer
+from stages.core import checkpoints, running, snapshots, trainer
 from stages.core.errors import UserError
 
 RESULTS = [
@@ -28,7 +28,7 @@ SAVED = Path("out/checkpoints")
 KILLER = """
 import os, runpy, signal, sys
 import stages.finetune
-from stages.core import checkpoints, compressed, trainer
+from stages.core import compressed, snapshots, trainer
 
 for point in sys.argv[1:]:
     if child := os.fork():
@@ -41,8 +41,8 @@ for point in sys.argv[1:]:
         result = real(*args)
         calls.append(name)
         if len(calls) == int(count):
-            if name == "save_file":
-                os.truncate(args[1], 1000)
+            if name == "write":
+                os.truncate(next(args[0].glob("*.safetensors")), 1000)
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
@@ -103,13 +103,13 @@ def test_a_run_goes_on_from_each_step(project, unbroken, steps):
 
 def test_sigkill_in_steps_validation_and_writes(project, unbroken, steps):
     points = [
-        "checkpoints:save_file:2",  # the first checkpoint, half written
+        "snapshots:write:2",  # the first checkpoint, half written
         "trainer:take_step:3",
         "trainer:mean_loss:1",
-        "checkpoints:save_file:1",  # a new best state, half written
-        "checkpoints:_flush:2",  # that state in place, and the progress not yet
+        "snapshots:write:1",  # a new best state, half written
+        "snapshots:flush:5",  # all tensors in place, and the progress not yet
         "trainer:take_step:4",
-        "checkpoints:save_file:2",
+        "snapshots:write:2",
         "compressed:_save:1",  # the result, half written
     ]
     environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
@@ -134,21 +134,22 @@ def test_a_signal_saves_the_step_under_way_and_fails(project, unbroken, steps, n
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(project, unbroken, steps, monkeypatch):
-    def full(_, file, __):
-        file.write_bytes(b"half")
+    def full(folder, *_):
+        folder.mkdir()
+        (folder / "half").touch()
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        steps.taken, steps.before = 0, {6: lambda: patch.setattr(checkpoints, "save_file", full)}
+        steps.taken, steps.before = 0, {6: lambda: patch.setattr(snapshots, "write", full)}
         with pytest.raises(SystemExit, match=r"No space left.*goes on from the last checkpoint"):
             project.run("finetune")
-    assert not list(SAVED.glob("*/draft"))
+    assert not list(SAVED.glob("*/*/half"))
     assert finished(project) == unbroken and steps.taken == 6 + 4
 
 
 def test_a_damaged_checkpoint_is_named_and_not_used(project, unbroken, steps, capsys):
     stopped_after(project, steps, 5)
-    os.truncate(next(SAVED.glob("*/progress.safetensors")), 999)
+    os.truncate(next(SAVED.glob("*/step-*/*.safetensors")), 999)
     assert finished(project) == unbroken and steps.taken == 9
     assert "truncated or damaged" in capsys.readouterr().out
 

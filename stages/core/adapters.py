@@ -1,39 +1,45 @@
 """What is tuned through the rounding: the adapters and ranges of NNCF's `FQ(W + B·A)`."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from stages.core import quantizers
-from stages.core.compressed import Compressed, State
+from stages.core.compressed import State
+from stages.core.learner import Named
+from stages.core.quantizers import Quantizer
+from stages.core.ranks import Ranks, Shared
 
 
 class Adapters:
-    def __init__(self, compressed: Compressed, matrices: dict[str, Tensor]) -> None:
-        self._compressed = compressed
+    def __init__(
+        self,
+        tuned: dict[str, Quantizer],
+        matrices: dict[str, Tensor],
+        range_sizes: dict[str, float],
+        ranks: Ranks,
+    ) -> None:
+        self._quantizers = tuned
         self._matrices = matrices
+        self._range_sizes = range_sizes
+        self._a = Shared([one.lora_A for one in tuned.values()], ranks)
 
-    def names(self) -> list[str]:
-        return list(self._matrices)
+    def weights(self) -> Iterator[Named]:
+        self._a.gather()
+        for name, quantizer in self._quantizers.items():
+            yield name, quantizers.quantize(quantizer, self._matrices[name])
 
-    def weight(self, name: str) -> Tensor:
-        return quantizers.quantize(self._compressed.quantizers[name], self._matrices[name])
-
-    def backpropagate(self, name: str, gradient: Tensor) -> None:
-        quantizers.backpropagate(self._compressed.quantizers[name], self._matrices[name], gradient)
+    def backpropagate(self, gradients: Iterable[Named]) -> None:
+        for name, gradient in gradients:
+            quantizers.backpropagate(self._quantizers[name], self._matrices[name], gradient)
+        self._a.scatter_gradients()
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
-        """Adapters first. Each layer's ranges then move at `scale_lr` times their mean size."""
-        trained = [self._compressed.quantizers[name] for name in self._matrices]
-        adapters = [getattr(one, key) for one in trained for key in quantizers.ADAPTERS]
-        return [{"params": adapters, "lr": lr}] + [
-            {
-                "params": list(quantizers.ranges(one).values()),
-                "lr": scale_lr * quantizers.mean_range(one),
-                "weight_decay": 0.0,
-            }
-            for one in trained
-        ]
+        adapters = [*self._a.parts, *(one.lora_B for one in self._quantizers.values())]
+        ranges = quantizers.range_groups(self._quantizers, self._range_sizes, scale_lr)
+        return [{"params": adapters, "lr": lr}, *ranges]
 
     def state(self) -> State:
-        return self._compressed.state()
+        """All of it is in the quantizers, which the student keeps."""
+        return State({}, {})

@@ -1,6 +1,7 @@
 """The JSON manifest that every artifact folder carries."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,12 @@ def read_record(path: Path) -> dict[str, Any]:
             "Upgrade Quantmill, or remake it with `dvc repro --force`."
         )
     return record
+
+
+def clear(folder: Path) -> None:
+    """DVC does this before a stage, but torchrun does not, and files may link into DVC's cache."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def write_manifest(folder: Path, **fields: Any) -> None:

@@ -62,7 +62,8 @@ def take_apart(model: PreTrainedModel, batches: list[Batch]) -> Stack:
     prefix, modules = max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()))
     blocks = [Block(f"{prefix}.{index}", module, []) for index, module in enumerate(modules)]
 
-    probe = Batch([0], batches[0].tokens[:1, :16], torch.arange(batches[0].tokens[0, :16].numel()))
+    tokens = batches[0].tokens[:1, :16]
+    probe = Batch([0], tokens, torch.arange(tokens.numel()), torch.full_like(tokens[0], -1))
     outputs: list[Any] = []
     with modules[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
         expected = models.hidden_states(model, probe)

@@ -1,31 +1,31 @@
 """Keeps an unfinished training run on disk, so that it can go on after any interruption.
 
-`progress.safetensors` names the files of the best states that it needs. Each file is written aside
-and then renamed, and that one last, so the folder always holds one whole checkpoint or none.
+`progress.json` names the folders of tensors that make up the checkpoint. It is replaced in one
+step, once they are whole, so there is always one whole checkpoint or none.
 """
 
 import fcntl
-import json
 import math
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
-from stages.core import artifacts
+from stages.core import artifacts, snapshots
 from stages.core.compressed import State
 from stages.core.errors import UserError, first_line
 from stages.core.history import Entry
+from stages.core.ranks import ALONE, Ranks
 
-_PROGRESS = "progress.safetensors"
+_PROGRESS = "progress.json"
+_ROLES = ("best", "frozen_from")
 
 
 @dataclass(frozen=True)
@@ -38,99 +38,109 @@ class Best:
 
 @dataclass
 class Progress:
-    """The rates and the order of the data follow from `step`."""
+    """The rates, the order of the data and the random state follow from `step`."""
 
     step: int
     best: Best
     frozen_from: Best | None  # the state whose codes are frozen
-    tensors: dict[str, Tensor]  # what is tuned, the optimizer's state and the random state
+    tensors: dict[str, Tensor]  # what is tuned, and the optimizer's state
     history: list[Entry]
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, seconds: float) -> None:
+    """All ranks save and load together. They may be more or fewer than those that saved."""
+
+    def __init__(self, folder: Path, seconds: float, ranks: Ranks = ALONE) -> None:
         self._folder = folder
         self._seconds = seconds or math.inf
+        self._ranks = ranks
         self._saved_at = time.monotonic()
-        self._written: set[str] = set()
+        self._kept: set[str] = set()  # the folders of the last checkpoint
 
     def due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._seconds
 
     def save(self, progress: Progress) -> None:
-        self._folder.mkdir(exist_ok=True)
-        states = {"best": progress.best, "frozen_from": progress.frozen_from}
         notes: dict[str, Any] = {"step": progress.step, "history": progress.history}
-        for role, best in states.items():
-            if best is not None:
-                notes[role] = name = f"best-{best.step}.safetensors"
-                if name not in self._written:
-                    tensors = _prefixed("quantizers", best.state.quantizers)
-                    tensors |= _prefixed("weights", best.state.weights)
-                    about = {"epoch": best.epoch, "scores": best.scores, "step": best.step}
-                    self._write(name, tensors, about)
-        self._write(_PROGRESS, progress.tensors, notes)
-        self._written = {notes[role] for role in states if role in notes}
-        for file in self._folder.iterdir():
-            if file.name not in (_PROGRESS, *self._written):
-                file.unlink()
-        self._saved_at = time.monotonic()
-
-    def load(self) -> Progress | None:
-        if not (self._folder / _PROGRESS).exists():
-            return None
+        parts = {f"step-{progress.step}": progress.tensors}
+        for role in _ROLES:
+            if (best := getattr(progress, role)) is not None:
+                notes[role] = {"epoch": best.epoch, "scores": best.scores, "step": best.step}
+                tensors = _prefixed("quantizers", best.state.quantizers)
+                parts[f"best-{best.step}"] = tensors | _prefixed("weights", best.state.weights)
         try:
-            tensors, notes = self._read(_PROGRESS)
-            names = {notes[role] for role in ("best", "frozen_from") if role in notes}
-            states = {name: self._read_best(name) for name in names}
-        except (FileNotFoundError, SafetensorError) as error:
-            print(
-                f"warning: the checkpoint in {self._folder} is truncated or damaged "
-                f"({first_line(error)}), so training starts from its beginning"
-            )
-            return None
-        self._written = names
-        frozen_from = states.get(notes.get("frozen_from"))
-        history = [Entry(*entry) for entry in notes["history"]]
-        return Progress(notes["step"], states[notes["best"]], frozen_from, tensors, history)
-
-    def discard(self) -> None:
-        (self._folder / _PROGRESS).unlink(missing_ok=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _write(self, name: str, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
-        draft = self._folder / "draft"
-        metadata = {"notes": json.dumps({"format": artifacts.FORMAT, **notes})}
-        try:
-            save_file(
-                {k: v.detach().contiguous().cpu() for k, v in tensors.items()}, draft, metadata
-            )
-            _flush(draft)
-            draft.replace(self._folder / name)
-            _flush(self._folder)
+            self._tidy()  # of what a killed run left half written
+            for name in sorted(parts.keys() - self._kept):
+                snapshots.write(self._folder / name, parts[name], self._ranks)
+            if self._ranks.leads:
+                artifacts.write_record(self._folder / "draft", **notes)
+                snapshots.flush(self._folder / "draft")
+                (self._folder / "draft").replace(self._folder / _PROGRESS)
+                self._kept = set(parts)
+                snapshots.flush(self._folder)
         except (OSError, SafetensorError) as error:
-            draft.unlink(missing_ok=True)
+            self._remove_the_rest()
             raise UserError(
                 f"cannot write a checkpoint in {self._folder} ({first_line(error)}). Free some "
                 "disk space and run the same command: it goes on from the last checkpoint."
             ) from error
+        self._kept = set(parts)
+        self._tidy()
+        self._saved_at = time.monotonic()
 
-    def _read(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        with safe_open(self._folder / name, "pt") as file:
-            keys = file.keys()
-            # Copies, since a mapped file would hold its disk space after it is replaced.
-            tensors = {key: file.get_tensor(key).clone() for key in keys}
-            return tensors, json.loads(file.metadata()["notes"])
+    def load(self) -> Progress | None:
+        if not self._ranks.leaders((self._folder / _PROGRESS).exists()):
+            return None
+        try:
+            notes = artifacts.read_record(self._folder / _PROGRESS)
+            tensors = snapshots.read(self._folder / f"step-{notes['step']}", self._ranks)
+            about = {notes[role]["step"]: notes[role] for role in _ROLES if role in notes}
+            states = {step: self._read_best(**fields) for step, fields in about.items()}
+        except (UserError, OSError, SafetensorError):
+            print(
+                f"warning: the checkpoint in {self._folder} is truncated or damaged, "
+                "so training starts from its beginning"
+            )
+            self._ranks.wait()
+            self.discard()
+            return None
+        self._kept = {f"step-{notes['step']}", *(f"best-{step}" for step in states)}
+        best, frozen_from = (states[notes[r]["step"]] if r in notes else None for r in _ROLES)
+        assert best is not None
+        history = [Entry(*entry) for entry in notes["history"]]
+        return Progress(notes["step"], best, frozen_from, tensors, history)
 
-    def _read_best(self, name: str) -> Best:
-        tensors, notes = self._read(name)
+    def discard(self) -> None:
+        if self._ranks.leads:
+            (self._folder / _PROGRESS).unlink(missing_ok=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _tidy(self) -> None:
+        self._remove_the_rest()
+        self._ranks.wait()
+
+    def _remove_the_rest(self) -> None:
+        for folder in self._folder.glob("*-*") if self._ranks.leads else ():
+            if folder.name not in self._kept:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _read_best(self, epoch: int, scores: dict[str, float], step: int) -> Best:
+        tensors = snapshots.read(self._folder / f"best-{step}", self._ranks)
         state = State(_under("quantizers", tensors), _under("weights", tensors))
-        return Best(notes["epoch"], notes["scores"], state, notes["step"])
+        return Best(epoch, scores, state, step)
 
 
 @contextmanager
-def claimed(parent: Path, fingerprint: str, seconds: float) -> Iterator[Checkpoints]:
-    """The checkpoints of the run with this fingerprint, for this process alone."""
+def claimed(
+    parent: Path, fingerprint: str, seconds: float, ranks: Ranks = ALONE
+) -> Iterator[Checkpoints]:
+    """The checkpoints of the run with this fingerprint, for these ranks alone."""
+    with _locked(parent, fingerprint) if ranks.leads else nullcontext():
+        yield Checkpoints(parent / ranks.leaders(fingerprint), seconds, ranks)
+
+
+@contextmanager
+def _locked(parent: Path, fingerprint: str) -> Iterator[None]:
     parent.mkdir(parents=True, exist_ok=True)
     lock = parent / f"{fingerprint}.lock"
     with lock.open("w") as held:  # The kernel frees the lock however the process ends.
@@ -146,7 +156,7 @@ def claimed(parent: Path, fingerprint: str, seconds: float) -> Iterator[Checkpoi
         if others := [one for one in parent.iterdir() if one.is_dir() and one.name != fingerprint]:
             print(f"{parent} holds {len(others)} other unfinished runs; delete those you gave up")
         try:
-            yield Checkpoints(parent / fingerprint, seconds)
+            yield
         finally:
             lock.unlink(missing_ok=True)
 
@@ -158,11 +168,3 @@ def _prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     start = f"{prefix}/"
     return {key.removeprefix(start): one for key, one in tensors.items() if key.startswith(start)}
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

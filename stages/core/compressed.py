@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from stages.core import artifacts, quantizers
+from stages.core import artifacts, models, quantizers
 from stages.core.errors import UserError
 from stages.core.layouts import Layout
 from stages.core.quantizers import Quantizer
@@ -69,18 +70,19 @@ def write_state(folder: Path, state: State, **notes: Any) -> None:
 
 def read(folder: Path, tuned: Path | None = None) -> Compressed:
     """With `tuned`, what that artifact holds replaces the untuned values."""
-    described = artifacts.read_manifest(folder)["layouts"]
+    manifest = artifacts.read_manifest(folder)
+    described = manifest["layouts"]
     layouts = {name: Layout(**fields) for name, fields in described.items()}
     compressed = Compressed(
         layouts,
         {name: quantizers.build(layout) for name, layout in layouts.items()},
-        load_file(folder / _WEIGHTS),
-        load_file(folder / _INPUT_SCALES),
+        load_file(folder / _WEIGHTS) if described or manifest.get("weights") else {},
+        load_file(folder / _INPUT_SCALES) if described else {},
     )
     weights = {}
     if tuned and artifacts.read_manifest(tuned).get("weights"):
         weights = load_file(tuned / _WEIGHTS)
-    state = load_file((tuned or folder) / _QUANTIZERS)
+    state = load_file((tuned or folder) / _QUANTIZERS) if described else {}
     for key, tensor in compressed.tensors().items():
         if key not in state or state[key].shape != tensor.shape:
             raise UserError(f"{tuned or folder} does not fit {key}. Run `dvc repro` to remake it.")
@@ -91,6 +93,15 @@ def read(folder: Path, tuned: Path | None = None) -> Compressed:
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     save_file({key: value.contiguous().cpu() for key, value in tensors.items()}, file)
+
+
+def apply_weights(model: PreTrainedModel, weights: dict[str, Tensor]) -> None:
+    """Put them in place of the checkpoint's, uncopied. A head among them is no longer tied."""
+    head = model.get_output_embeddings()
+    if any(f"{name}.weight" in weights for name, one in model.named_modules() if one is head):
+        models.untie(model)
+    for name, weight in weights.items():
+        model.get_parameter(name).data = weight
 
 
 def scale_inputs(model: nn.Module, input_scales: dict[str, Tensor]) -> None:

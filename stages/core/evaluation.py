@@ -1,8 +1,9 @@
-"""Scores one export against the float model."""
+"""Scores one export against the float model, and against the teacher if that is another."""
 
 import csv
 import math
 import statistics
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from stages.core import (
     models,
     paths,
     pins,
+    targets,
     wwb,
     wwb_package,
 )
@@ -58,13 +60,14 @@ def evaluate(
     _write_scores(folder / "scores.csv", references, given, scores)
 
     means = {key.lower().replace(" ", "_"): statistics.fmean(row) for key, row in scores.items()}
+    agreement = found.with_teacher.get("model", found)
     metrics = {
         "similarity": means.pop("similarity"),
         "similarity_ci95": half_interval(scores["similarity"]),
-        "kl": found.kl,
+        "kl": agreement.kl,
         "loss": math.log(found.perplexity),
         "perplexity": found.perplexity,
-        "top1": found.top1,
+        "top1": agreement.top1,
         "size_mb": ir.size_bytes(export) / 1e6,
         **means,
     }
@@ -73,6 +76,9 @@ def evaluate(
         "perplexity": found.original_perplexity,
         "size_mb": _size_bytes(checkpoint) / 1e6,
     }
+    if found.with_teacher:
+        metrics["kl_to_original"] = found.kl
+        original |= asdict(found.with_teacher["original"])
     manifest = {"metrics": _rounded(metrics), "original": _rounded(original)}
     artifacts.write_manifest(folder, **manifest)
     print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
@@ -95,7 +101,15 @@ def _compare_logits(
         logits: Tensor = original(input_ids=tokens.to(where.device), use_cache=False).logits
         return logits[0].cpu()
 
-    return fidelity.compare(partial(ir.logits, model), original_logits, test)
+    return fidelity.compare(partial(ir.logits, model), original_logits, test, _teacher(test))
+
+
+def _teacher(test: Examples) -> fidelity.Teacher | None:
+    if not artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True):
+        return None
+    stored = targets.read(paths.TEACHER_TEST, "test", test)
+    head = targets.read_head(paths.TEACHER_TEST, models.CPU.device)
+    return lambda batch, rows: head(stored.of(batch)[rows])
 
 
 def _write_scores(

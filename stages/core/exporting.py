@@ -6,9 +6,10 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from stages.core import artifacts, batches, encoding, ir, models, student
-from stages.core.compressed import Compressed
+from stages.core.compressed import Compressed, apply_weights
 from stages.core.errors import UserError
 from stages.core.examples import Examples
 
@@ -21,7 +22,8 @@ def export(folder: Path, checkpoint: Path, compressed: Compressed, examples: Exa
     tokens = batches.collate(examples, [0], models.CPU.device).tokens[:, :_CHECKED_TOKENS]
     expected = _student_logits(checkpoint, compressed, tokens)
     tokenizer = encoding.load_tokenizer(checkpoint)
-    ir.write(folder, student.packed(models.load(checkpoint), compressed), tokenizer)
+    half = not compressed.layouts
+    ir.write(folder, student.packed(models.load(checkpoint), compressed), tokenizer, half)
     gc.collect()  # NNCF's hooks hold the torch model in a cycle.
 
     advice = "Run `make venv` to restore the pinned packages, or choose another architecture."
@@ -38,6 +40,17 @@ def export(folder: Path, checkpoint: Path, compressed: Compressed, examples: Exa
         )
     artifacts.write_manifest(folder, four_bit_weights=weights)
     print(f"{folder}: {ir.size_bytes(folder) / 1e6:.1f} MB; logits match torch within {error:.1e}")
+
+
+def save_float(folder: Path, checkpoint: Path, compressed: Compressed) -> None:
+    """An ordinary Hugging Face checkpoint, in fp32 so that no small update rounds away."""
+    model = models.load_as_saved(checkpoint, torch.float32)
+    transposed = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, Conv1D)}
+    weights = {n: w.T if n in transposed else w for n, w in compressed.weights.items()}
+    apply_weights(model, {name: weight.float().contiguous() for name, weight in weights.items()})
+    model.save_pretrained(folder)
+    encoding.load_tokenizer(checkpoint).save_pretrained(folder)
+    artifacts.write_manifest(folder, enabled=True)
 
 
 @torch.no_grad()

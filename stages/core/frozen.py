@@ -4,6 +4,7 @@ Both are tuned as the logarithm of a factor on their starting value, so a rate i
 and carries over between models. No rounding lies in the way, so the gradients are exact.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from stages.core import grids, quantizers
 from stages.core.compressed import Compressed, State
 from stages.core.grids import Grid, Rounded
+from stages.core.learner import Named
 
 
 class FrozenCodes:
@@ -30,22 +32,23 @@ class FrozenCodes:
             name: nn.Parameter(torch.zeros_like(start)) for name, start in (steps | vectors).items()
         }
 
-    def names(self) -> list[str]:
-        return list(self._logs)
+    def weights(self) -> Iterator[Named]:
+        return ((name, self._weight(name)) for name in self._logs)
 
-    def weight(self, name: str) -> Tensor:
+    def _weight(self, name: str) -> Tensor:
         if name in self._vectors:
             return self._vectors[name] * self._logs[name].exp()
         start = self._rounded[name]
         return (start.codes * self._step(name)).view(start.shape)
 
-    def backpropagate(self, name: str, gradient: Tensor) -> None:
-        if name in self._vectors:
-            found = gradient * self.weight(name)
-        else:
-            codes, step = self._rounded[name].codes, self._step(name)
-            found = gradient.float().view_as(codes).mul_(codes).sum_to_size(step.shape) * step
-        self._logs[name].grad = found
+    def backpropagate(self, gradients: Iterable[Named]) -> None:
+        for name, gradient in gradients:
+            if name in self._vectors:
+                found = gradient * self._weight(name)
+            else:
+                codes, step = self._rounded[name].codes, self._step(name)
+                found = gradient.float().view_as(codes).mul_(codes).sum_to_size(step.shape) * step
+            self._logs[name].grad = found
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         return [
@@ -55,12 +58,12 @@ class FrozenCodes:
 
     def state(self) -> State:
         """Weights on their levels and adapters at 0, which NNCF rounds to the same codes."""
-        weights = {name: self.weight(name).cpu() for name in self._vectors}
+        weights = {name: self._weight(name).cpu() for name in self._vectors}
         for name, start in self._rounded.items():
             grid = Grid(grids.storable(self._step(name)), start.grid.low)
             quantizers.set_grid(self._compressed.quantizers[name], grid)
             weights[name] = Rounded(start.codes, grid, start.shape).stored_weight().cpu()
-        return State(self._compressed.state().quantizers, weights)
+        return State({}, weights)
 
     def _step(self, name: str) -> Tensor:
         return self._rounded[name].grid.step * self._logs[name].exp()

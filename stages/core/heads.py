@@ -1,6 +1,6 @@
 """A model's output head, apart from the model: last hidden states in, fp32 logits out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -36,17 +36,25 @@ class Head:
         return Head(self.weight.to(device), bias, self.scale, self.softcap)
 
 
-def of_model(model: PreTrainedModel, batch: Batch) -> Head:
-    """The model's head, once it is seen to reproduce the model's own logits on `batch`."""
+def current(model: PreTrainedModel) -> Head:
+    """The model's head as it is now. Gradients go through it to the model's weights."""
     layer, config = model.get_output_embeddings(), model.config
     multiplier = getattr(config, "logit_scale", None) or 1.0
     divisor = getattr(config, "logits_scaling", None) or 1.0
-    head = Head(
-        layer.weight.detach().float(),
-        None if layer.bias is None else layer.bias.detach().float(),
+    return Head(
+        layer.weight.float(),
+        None if layer.bias is None else layer.bias.float(),
         multiplier / divisor,
         getattr(config, "final_logit_softcapping", None) or 0.0,
     )
+
+
+def of_model(model: PreTrainedModel, batch: Batch) -> Head:
+    """The model's head as a constant, once it is seen to reproduce its logits on `batch`."""
+    head = current(model)
+    head = replace(head, weight=head.weight.detach())
+    if head.bias is not None:
+        head = replace(head, bias=head.bias.detach())
     _check(head, model, batch)
     return head
 

@@ -19,22 +19,29 @@ class Entry(NamedTuple):
 
 
 class History:
-    """Each row is on disk as soon as it is recorded."""
+    """Each row is on disk as soon as it is recorded, if this rank is `writing`."""
 
-    def __init__(self, loss_file: Path, validation_file: Path) -> None:
+    def __init__(
+        self, loss_file: Path, validation_file: Path, writing: bool = True, suffix: str = ""
+    ) -> None:
         self._files = {"train": loss_file, "validation": validation_file}
         self._started: set[str] = set()
         self.entries: list[Entry] = []
+        self._board = None
+        if not writing:
+            return
         for file in self._files.values():
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text("step,loss\n")  # what stays if there is no step
         # Events live outside DVC's outputs, so that runs and experiments add up side by side.
-        name = os.environ.get("DVC_EXP_NAME") or "workspace"
+        name = (os.environ.get("DVC_EXP_NAME") or "workspace") + suffix
         folder = paths.workspace() / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
         self._board = SummaryWriter(str(folder), flush_secs=10)
 
     def record(self, curve: str, step: int, epoch: int, values: dict[str, float]) -> None:
         self.entries.append(Entry(curve, step, epoch, values))
+        if self._board is None:
+            return
         first = curve not in self._started
         self._started.add(curve)
         with self._files[curve].open("w" if first else "a", newline="") as file:
@@ -46,4 +53,5 @@ class History:
             self._board.add_scalar(f"{curve}/{key}", value, step)
 
     def close(self) -> None:
-        self._board.close()
+        if self._board is not None:
+            self._board.close()

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from stages.core import errors
+
 _PR_SET_PDEATHSIG = 1  # from prctl.h
 
 
@@ -38,6 +40,6 @@ def watched(*, patient: bool = False) -> Iterator[Callable[[], bool]]:
 
 
 def stop_with_dvc() -> None:
-    """A DVC that is killed would leave its stage running, with nobody to record the result."""
-    if sys.platform == "linux" and "DVC_STAGE" in os.environ:
+    """A DVC that is killed would leave its stage running, and a stage that is killed its ranks."""
+    if sys.platform == "linux" and ("DVC_STAGE" in os.environ or errors.FAULTS in os.environ):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))

@@ -11,7 +11,7 @@ import torch
 import transformers
 from optimum.exporters.openvino import convert
 from optimum.exporters.tasks import TasksManager
-from optimum.intel import OVModelForCausalLM
+from optimum.intel import OVConfig, OVModelForCausalLM
 from optimum.intel.utils.import_utils import is_transformers_version
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -45,7 +45,10 @@ def require_exportable(model_type: str) -> None:
             )
 
 
-def write(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+def write(
+    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, half: bool = False
+) -> None:
+    """With `half`, float weights are stored in fp16."""
     model.config.use_cache = model.generation_config.use_cache = True
     logging.getLogger("optimum").setLevel(logging.ERROR)
     with (
@@ -53,7 +56,13 @@ def write(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBa
         # It would trace the model a second time as a check. The IR's logits are checked instead.
         mock.patch.object(convert, "allow_skip_tracing_check", return_value=True),
     ):
-        convert.export_from_model(model, folder, task=_TASK, trust_remote_code=pins.may_run_code())
+        convert.export_from_model(
+            model,
+            folder,
+            task=_TASK,
+            ov_config=OVConfig(dtype="fp16") if half else None,
+            trust_remote_code=pins.may_run_code(),
+        )
     tokenizer.save_pretrained(folder)
     convert.export_tokenizer(tokenizer, folder, task=_TASK)
     # The exporter passes over a tokenizer that it cannot convert.

@@ -1,6 +1,7 @@
 """Losses on logits that are made a chunk at a time, so that a batch's never exist at once."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ def chunk_size(head: Head) -> int:
 def summed(hidden: Tensor, head: Head, loss: ChunkLoss, chunk: int) -> Tensor:
     """`chunk` positions at a time, in fp32."""
     with models.tensor_cores():
-        total: Tensor = _Chunked.apply(hidden, head, loss, chunk)
+        total: Tensor = _Chunked.apply(
+            hidden, head.weight, head.bias, head, loss, chunk, torch.is_grad_enabled()
+        )
     return total
 
 
@@ -31,23 +34,40 @@ class _Chunked(torch.autograd.Function):
     """Takes each chunk's gradient while its logits exist, so that none are kept or recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Head, loss: ChunkLoss, chunk: int) -> Tensor:
-        learning = ctx.needs_input_grad[0]
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        loss: ChunkLoss,
+        chunk: int,
+        learning: bool,
+    ) -> Tensor:
+        wanted = [learning and needed for needed in ctx.needs_input_grad[:3]]
+        head = replace(
+            head,
+            weight=weight.detach().requires_grad_(wanted[1]),
+            bias=None if bias is None else bias.detach().requires_grad_(wanted[2]),
+        )
         total = hidden.new_zeros((), dtype=torch.float32)
-        gradient = torch.empty_like(hidden)
+        gradient = torch.empty_like(hidden) if wanted[0] else None
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            with torch.set_grad_enabled(learning):
-                leaf = hidden[rows].detach().requires_grad_(learning)
+            with torch.set_grad_enabled(any(wanted)):
+                leaf = hidden[rows].detach().requires_grad_(wanted[0])
                 logits = head(leaf)
             value, slope = loss(logits.log_softmax(-1), rows)
             total += value
-            if learning:
-                gradient[rows] = torch.autograd.grad(logits, leaf, slope)[0]
+            if any(wanted):
+                logits.backward(slope)  # The head's gradients add up over the chunks.
+            if gradient is not None and leaf.grad is not None:
+                gradient[rows] = leaf.grad
             del logits, slope
-        ctx.save_for_backward(gradient)
+        ctx.gradients = gradient, head.weight.grad, None if head.bias is None else head.bias.grad
         return total
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * outer[0], None, None, None
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(one if one is None else one.mul_(outer[0]) for one in gradients), *[None] * 4

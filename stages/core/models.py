@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import (
     AutoConfig,
@@ -74,6 +74,23 @@ def load_config(folder: Path) -> PreTrainedConfig:
 
 def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
     """The float model, frozen and with dropout off."""
+    return with_linear_layers(load_as_saved(folder, where.dtype)).to(where.device)
+
+
+def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+    """Unrounded: in `dtype` if the files are, and otherwise in fp32.
+
+    In the first case the weights are maps of the files, which all ranks of a machine share.
+    """
+    stored = set()
+    for file in folder.glob("model*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            names = tensors.keys()
+            stored |= {tensors.get_slice(name).get_dtype() for name in names}
+    return load(folder, Placement(CPU.device, dtype if stored == {"BF16"} else torch.float32))
+
+
+def load_as_saved(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     transformers.utils.logging.disable_progress_bar()
     config = load_config(folder)
     # SDPA silently leaves out the soft cap on attention scores.
@@ -82,7 +99,7 @@ def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=where.dtype,
+            dtype=dtype,
             attn_implementation=attention,
             output_loading_info=True,
             trust_remote_code=pins.may_run_code(),
@@ -91,7 +108,7 @@ def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
         raise UserError(f"cannot load {folder} ({first_line(error)}). {advice}") from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {advice}")
-    return with_linear_layers(model).to(where.device).eval().requires_grad_(False)
+    return model.eval().requires_grad_(False)
 
 
 def with_linear_layers(model: PreTrainedModel) -> PreTrainedModel:
@@ -103,6 +120,15 @@ def with_linear_layers(model: PreTrainedModel) -> PreTrainedModel:
             linear.bias = layer.bias
             model.set_submodule(name, linear)
     return model
+
+
+def untie(model: PreTrainedModel) -> None:
+    """Give the head a weight of its own, if it shares the embeddings'."""
+    head = model.get_output_embeddings()
+    if head.weight is model.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.data.clone(), head.weight.requires_grad)
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from stages.core.learner import Learner
+from stages.core.ranks import Ranks
 from stages.core.schema import Finetune
-from stages.core.student import Student
 
 
-def make_optimizer(student: Student, settings: Finetune, lr: float) -> torch.optim.Optimizer:
+def make_optimizer(student: Learner, settings: Finetune, lr: float) -> torch.optim.Optimizer:
     groups = [g | {"peak": g["lr"]} for g in student.parameter_groups(lr, settings.scale_lr)]
     return torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
 
@@ -33,11 +34,22 @@ def trained(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
+def reduce_and_clip(optimizer: torch.optim.Optimizer, max_norm: float, ranks: Ranks) -> Tensor:
+    """Returns the norm of the whole batch's gradient, before clipping. 0 is no limit."""
+    gradients = [tensor.grad for tensor in trained(optimizer) if tensor.grad is not None]
+    if not ranks.sharded:  # FSDP has summed them in the backward passes.
+        ranks.add_up(gradients)
+    norm = torch.nn.utils.get_total_norm([one for one in gradients if one.numel()], foreach=True)
+    if ranks.sharded:
+        norm = ranks.total(norm.square()).sqrt()
+    if max_norm:
+        torch.nn.utils.clip_grads_with_norm_(trained(optimizer), max_norm, norm, foreach=True)
+    return norm
+
+
 def snapshot(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """What is tuned, its moments, and the random state."""
-    tensors = {"random/cpu": torch.get_rng_state()}
-    if trained(optimizer)[0].is_cuda:
-        tensors["random/cuda"] = torch.cuda.get_rng_state()
+    """What is tuned, and its moments."""
+    tensors: dict[str, Tensor] = {}
     for number, tensor in enumerate(trained(optimizer)):
         state = optimizer.state.get(tensor, {}) | {"value": tensor}
         tensors |= {f"{number}/{key}": one for key, one in state.items()}
@@ -47,9 +59,6 @@ def snapshot(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
 @torch.no_grad()
 def restore(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
     """Takes the tensors out of the snapshot, so that they are not held twice."""
-    torch.set_rng_state(tensors.pop("random/cpu"))
-    if "random/cuda" in tensors:
-        torch.cuda.set_rng_state(tensors.pop("random/cuda"))
     for number, tensor in enumerate(trained(optimizer)):
         tensor.copy_(tensors.pop(f"{number}/value"))
     states: dict[int, dict[str, Tensor]] = {}

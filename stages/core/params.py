@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from stages.core import errors, paths, yamlfiles
 from stages.core.errors import UserError
-from stages.core.schema import Params, Section, Source
+from stages.core.schema import Params, Processes, Section, Source
 
 PARAMS_FILE = paths.parameters()
 _LOG_IN = "Remove it, since git tracks this file, and run `hf auth login` or set HF_TOKEN instead."
@@ -21,6 +21,15 @@ def load(path: Path = PARAMS_FILE) -> Params:
     if not path.exists():
         raise UserError(f"there is no {path} here. Run this in the folder that holds dvc.yaml.")
     return parse(yamlfiles.read(path), str(path))
+
+
+def ranks() -> tuple[Processes, bool]:
+    """`finetune.processes`, and whether to shard, for a stage that does not track them.
+
+    They change how work is shared out, and its result only by rounding, which is not worth a rerun.
+    """
+    settings = load().finetune
+    return settings.processes, settings.sharding == "fsdp"
 
 
 def parse(content: bytes | str, origin: str) -> Params:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 MODEL_PIN = Path("out/pins/model.json")
+TEACHER_PIN = Path("out/pins/teacher.json")
 DATA_PIN = Path("out/pins/data.json")
 WWB_PROMPTS_PIN = Path("out/pins/wwb_prompts.json")
 WWB_ENCODER_PIN = Path("out/pins/wwb_encoder.json")
@@ -14,6 +15,7 @@ PREFLIGHT = Path("out/preflight")
 CORPUS = Path("out/corpus")
 TOKENS = Path("out/tokens")
 TEACHER = Path("out/teacher")
+TEACHER_TEST = Path("out/teacher_test")
 REFERENCES = Path("out/references")
 SELECTION = Path("out/selection")
 ROTATION = Path("out/rotation")
@@ -22,6 +24,7 @@ TUNED = Path("out/tuned")
 INITIAL_MODEL = Path("out/initial_model")
 INITIAL_EVALUATION = Path("out/initial_evaluation")
 MODEL = Path("out/model")
+FLOAT_MODEL = Path("out/float_model")
 EVALUATION = Path("out/evaluation")
 
 EVAL_METRICS = Path("metrics/eval.json")

@@ -6,7 +6,7 @@ from typing import Literal
 
 import yaml
 
-from stages.core import digests, paths
+from stages.core import artifacts, digests, paths
 from stages.core.errors import UserError, first_line
 from stages.core.pins import Pin
 
@@ -52,6 +52,12 @@ def pin_model(key: str, name: str) -> Pin:
         raise UserError(
             f"{key}: {name} is not a folder with a config.json. "
             "Name a hub id, or a folder that `save_pretrained` wrote."
+        )
+    outputs = {(root / "out").resolve() for root in (Path(), paths.workspace())}
+    if folder.resolve().parent in outputs and (folder / artifacts.MANIFEST).exists():
+        raise UserError(
+            f"{key}: {name} is an output of this pipeline, which the run would delete. "
+            f"Copy it first, as with `cp -r {name} ../my-model`, and name the copy."
         )
     return Pin("local", name, digests.of(folder))
 

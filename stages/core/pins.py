@@ -40,7 +40,7 @@ def read_all(path: Path) -> list[Pin]:
 
 
 def may_run_code() -> bool:
-    """Whether the user has allowed the model's own code, in `runtime.trust_remote_code`."""
+    """Whether the user has allowed the models' own code, in `runtime.trust_remote_code`."""
     return paths.MODEL_PIN.exists() and read(paths.MODEL_PIN).remote_code
 
 

@@ -172,6 +172,16 @@ def mean_range(quantizer: Quantizer) -> float:
     return float(width.detach().abs().mean())
 
 
+def range_groups(
+    tuned: dict[str, Quantizer], sizes: dict[str, float], scale_lr: float
+) -> list[dict[str, Any]]:
+    """For the optimizer: each layer's ranges move at `scale_lr` times their `mean_range`."""
+    return [
+        {"params": list(ranges(one).values()), "lr": scale_lr * sizes[name], "weight_decay": 0.0}
+        for name, one in tuned.items()
+    ]
+
+
 @torch.no_grad()
 def quantize(quantizer: Quantizer, weight: Tensor) -> Tensor:
     """`FQ(W + B·A)` in fp32."""
@@ -187,11 +197,12 @@ def rounded(quantizer: Quantizer, weight: Tensor) -> Rounded:
 
 
 @torch.no_grad()
-def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> None:
+def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> Tensor:
     """Set the quantizer's gradients to NNCF's straight-through ones, given that of `quantize`.
 
     NNCF's own backward pass would run the quantizer twice more, and it gives a negative symmetric
-    scale the gradient of its size, which has the wrong sign. This overwrites `gradient`.
+    scale the gradient of its size, which has the wrong sign. Returns the gradient of `weight`,
+    for which it overwrites `gradient`.
     """
     levels, a, b = grid(quantizer), quantizer.lora_A, quantizer.lora_B
     shape, per_group = quantizer._lspec.weight_shape, levels.step.shape
@@ -206,9 +217,11 @@ def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> Non
 
     above, below = (both + signed) / 2, (both - signed) / 2
     width = rounding / TOP + above + below * quantizer.level_low / quantizer.level_high
-    found = {"lora_A": b.T @ inside, "lora_B": inside @ a.T, "input_low": both}
-    for key, tensor in tensors(quantizer).items():
-        tensor.grad = found[key] if key in found else width * tensor.sign()
+    for key, tensor in ranges(quantizer).items():
+        tensor.grad = both if key == "input_low" else width * tensor.sign()
+    if b.requires_grad:
+        a.grad, b.grad = b.T @ inside, inside @ a.T
+    return inside
 
 
 def pack(model: nn.Module, quantizers: dict[str, Quantizer]) -> nn.Module:

@@ -19,6 +19,7 @@ from stages.core import digests, errors, interrupts, paths, pins, yamlfiles
 from stages.core.errors import UserError
 
 _ROOT = Path(__file__).resolve().parents[2]
+_OF_RANKS = ("finetune.processes", "finetune.sharding")
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class Inputs:
                 raise UserError(f"{pin.name} changed after it was pinned. Run `dvc repro` again.")
 
     def fingerprint(self, *more: str) -> str:
-        """Equal only for equal parameters, code and artifacts."""
-        content = [self.values, [digests.of(path) for path in self.artifacts], more]
+        """Equal only for equal parameters, code and artifacts, on any number of ranks."""
+        values = {key: value for key, value in self.values.items() if key not in _OF_RANKS}
+        content = [values, [digests.of(path) for path in self.artifacts], more]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 

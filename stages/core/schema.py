@@ -38,6 +38,7 @@ OptionalName = Annotated[str | None, BeforeValidator(lambda value: value or None
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
 AutoShare = Annotated[Literal["auto"] | Share, _one_fault("use auto, or a share from 0 to 1")]
+Processes = Annotated[Literal["auto"] | PositiveInt, _one_fault("use auto, or a number from 1 up")]
 Format = Literal["auto", "text", "messages", "conversations", "question", "instruction", "prompt"]
 Columns = Annotated[
     Name | Annotated[tuple[Name, ...], Field(min_length=1, max_length=3)],
@@ -107,12 +108,7 @@ class Data(Section):
 class Teacher(Section):
     model: OptionalName = None
     batch_size: PositiveInt = 8
-
-    @field_validator("model")
-    @classmethod
-    def _teaches_itself(cls, value: str | None) -> None:
-        if value is not None:
-            raise ValueError("leave it empty: this version distils only from `model` itself")
+    sharding: Literal["auto", "ddp", "fsdp"] = "auto"
 
 
 class Rotate(Section):
@@ -120,7 +116,7 @@ class Rotate(Section):
 
 
 class Compress(Section):
-    mode: Literal["int4_asym", "int4_sym"] = "int4_asym"
+    mode: Literal["int4_asym", "int4_sym", "none"] = "int4_asym"
     group_size: int = 64
     init: Literal["rtn", "awq", "gptq"] = "gptq"
     lora_rank: PositiveInt = 64
@@ -136,7 +132,9 @@ class Compress(Section):
 
 class Finetune(Section):
     objective: Literal["distill", "sft"] = "distill"
-    trainable: Literal["adapters"] = "adapters"
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    ce_weight: Share = 0.0
+    trainable: Literal["adapters", "full"] = "adapters"
     epochs: NonNegativeInt = 1
     batch_size: PositiveInt = 8
     microbatch_size: PositiveInt = 4
@@ -149,8 +147,8 @@ class Finetune(Section):
     gradient_checkpointing: bool = False
     checkpoint_seconds: NonNegativeFloat = 300.0
     select_by: Literal["loss", "similarity"] = "loss"
-    processes: Literal["auto", "1"] = "auto"
-    sharding: Literal["ddp"] = "ddp"
+    processes: Processes = "auto"
+    sharding: Literal["ddp", "fsdp"] = "ddp"
 
 
 class Selection(Section):
@@ -191,6 +189,11 @@ class Params(Section):
 
     @model_validator(mode="after")
     def _something_learns(self) -> Self:
+        if self.finetune.epochs and not self.lr and self.compress.mode == "none":
+            raise ValueError(
+                "lr is 0 and compress.mode is none, so nothing would learn: "
+                "raise lr, or set finetune.epochs to 0"
+            )
         if self.finetune.epochs and not self.lr and not self.finetune.scale_lr:
             raise ValueError(
                 "lr and finetune.scale_lr are both 0, so nothing would learn: "

@@ -1,108 +1,123 @@
-"""A plain Transformers model that runs on quantized weights, and what is tuned behind them.
+"""The model that `compress` describes: it runs on quantized weights, where it has quantizers."""
 
-The weights change only when the optimizer steps, so they are computed per step, not per microbatch:
-
-1. `refresh` writes the quantized weights into the model, with no gradient.
-2. Microbatches run through the model, and sum their gradients on those weights.
-3. `backpropagate` sends each sum back to what is tuned, and frees it.
-"""
-
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from stages.core import models, quantizers
+from stages.core import models, quantizers, sharding
 from stages.core.adapters import Adapters
-from stages.core.compressed import Compressed, State, scale_inputs
+from stages.core.compressed import Compressed, State, apply_weights, scale_inputs
 from stages.core.errors import UserError
 from stages.core.frozen import FrozenCodes
+from stages.core.learner import Learner, Tuned, scaled
+from stages.core.masters import Masters, master
+from stages.core.ranks import ALONE, Ranks
 
 
-class Student:
+class Student(Learner):
     def __init__(
-        self, model: PreTrainedModel, compressed: Compressed, where: models.Placement = models.CPU
+        self,
+        model: PreTrainedModel,
+        compressed: Compressed,
+        where: models.Placement = models.CPU,
+        ranks: Ranks = ALONE,
+        full: bool = False,
     ) -> None:
-        """Takes over `model`, which must be in fp32 so that its weights are the checkpoint's."""
-        self.model = model
-        self.compressed = compressed
-        self._input_scales = {k: v.to(where.device) for k, v in compressed.input_scales.items()}
-        self._matrices: dict[str, Tensor] = {}  # the 4-bit weights, before their quantizers
-        self._vectors: dict[str, Tensor] = {}  # the weights of norms, and biases
+        """Takes over `model`, which is on the host and has the checkpoint's weights unrounded.
+
+        It tunes the adapters and ranges, or if `full` every weight and the ranges.
+        """
+        own_memory = {n: w.clone() for n, w in compressed.weights.items() if w.dtype == where.dtype}
+        apply_weights(model, compressed.weights | own_memory)  # `refresh` writes into them.
+        self.compressed = _own_rows(compressed, ranks) if ranks.sharded else compressed
         body = set(model.base_model.parameters())
+        self._vector_names = [n for n, w in model.named_parameters() if w.ndim == 1 and w in body]
+        sources = {}
         for name, weight in model.named_parameters():
-            source = compressed.weights.get(name, weight.data)
             layout = compressed.layouts.get(name)
-            if layout and layout.trainable:
-                compressed.quantizers[name].to(where.device)
-                self._matrices[name] = models.narrowest(source).to(where.device)
-                weight.requires_grad_(True)
+            weight.requires_grad_(full or bool(layout and layout.trainable))
+            if weight.requires_grad or name in self._vector_names:
+                sources[name] = ranks.rows(weight.data)
             elif layout:
-                quantized = quantizers.quantize(compressed.quantizers[name], source)
-                weight.data = _scaled(quantized, compressed.input_scales.get(name))
+                quantized = quantizers.quantize(compressed.quantizers[name], weight.data)
+                weight.data = scaled(quantized, compressed.input_scales.get(name))
+        sharding.place(model, where, ranks)
+
+        own = {n: q.to(where.device) for n, q in self.compressed.quantizers.items() if n in sources}
+        sizes = {name: quantizers.mean_range(compressed.quantizers[name]) for name in own}
+        # The weights before their quantizers, and those of norms and biases.
+        self._sources: dict[str, Tensor] = {}
+        for name in list(sources):
+            source = sources.pop(name)
+            if full:
+                twin = None if name in own else model.get_parameter(name)
+                self._sources[name] = master(source, where.device, twin)
             else:
-                weight.data = source
-                if weight.ndim == 1 and weight in body:
-                    self._vectors[name] = source.to(where.device, copy=True)
-            weight.data = weight.data.to(where.device, where.dtype)
-        model.to(where.device)  # Buffers keep their dtype: rotary frequencies need fp32.
-        self._tuned: Adapters | FrozenCodes = Adapters(compressed, self._matrices)
-        self.refresh()
+                self._sources[name] = models.narrowest(source).to(where.device)
+        tuned: Tuned = (
+            Masters(self._sources, own, sizes)
+            if full
+            else Adapters(own, self._sources, sizes, ranks)
+        )
+        self._kept: dict[str, Tensor] = {}  # weights that were tuned before the codes froze
+        input_scales = {k: v.to(where.device) for k, v in compressed.input_scales.items()}
+        super().__init__(model, tuned, ranks, input_scales)
 
     @torch.no_grad()
     def freeze_codes(self, start: State) -> None:
         """From now on the codes are those of `start`, a state from before this call."""
-        self.compressed.restore(start)
-        self._tuned = FrozenCodes(self.compressed, self._matrices, self._vectors)
-        for name in self._vectors:
-            self.model.get_parameter(name).requires_grad_(True)
+        for key, tensor in self.compressed.tensors().items():
+            rows = start.quantizers[key]
+            tensor.copy_(self.ranks.whole(rows, len(tensor)) if _is_a(key) else rows)
+        for name, weight in start.weights.items():
+            self._sources[name].copy_(weight)
+        if start.weights:
+            self.refresh()
+        four_bit = [name for name, layout in self.compressed.layouts.items() if layout.trainable]
+        matrices = {name: self._sources.pop(name) for name in four_bit}
+        vectors = {
+            name: self._sources[name].detach().float().clone() for name in self._vector_names
+        }
+        self._sources.clear()
+        self._kept = {n: w for n, w in start.weights.items() if n not in matrices | vectors}
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(name in matrices or name in vectors)
+        self._tuned = FrozenCodes(self.compressed, matrices, vectors)
         self.refresh()
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        for name in self._tuned.names():
-            weight = _scaled(self._tuned.weight(name), self._input_scales.get(name))
-            self.model.get_parameter(name).copy_(weight)
-
-    @torch.no_grad()
-    def backpropagate(self) -> None:
-        for name in self._tuned.names():
-            weight = self.model.get_parameter(name)
-            gradient, weight.grad = weight.grad, None
-            if gradient is not None:
-                self._tuned.backpropagate(name, _scaled(gradient, self._input_scales.get(name)))
-
-    def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
-        return self._tuned.parameter_groups(lr, scale_lr)
-
-    @torch.no_grad()
     def state(self) -> State:
-        return self._tuned.state()
-
-    def enable_gradient_checkpointing(self) -> None:
-        """Transformers' own switch works only in training mode, which would turn dropout on."""
-        blocks = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
-        if not blocks:
-            raise UserError(
-                f"{self.model.config.model_type} models have no blocks to checkpoint. "
-                "Set finetune.gradient_checkpointing to false."
-            )
-        for block in blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        weights = self._kept | self._tuned.state().weights  # It may set the quantizers' ranges.
+        tensors = self.compressed.state().quantizers.items()
+        return State({k: self.ranks.rows(v) if _is_a(k) else v for k, v in tensors}, weights)
 
 
-def _scaled(weight: Tensor, input_scale: Tensor | None) -> Tensor:
-    """Scaling a layer's input equals scaling its weight, which needs no hook."""
-    return weight if input_scale is None else weight * input_scale
+def _own_rows(compressed: Compressed, ranks: Ranks) -> Compressed:
+    """Quantizers for this rank's rows. No group crosses a row, and only `A` is needed whole."""
+    layouts, built = {}, {}
+    for name, layout in compressed.layouts.items():
+        shapes = {key: getattr(layout, key) for key in ("shape", "grouped_shape", "scale_shape")}
+        whole = quantizers.tensors(compressed.quantizers[name])
+        rows = len(ranks.rows(whole["lora_B"]))
+        if not rows or len({shape[0] for shape in shapes.values()}) > 1:
+            raise UserError(f"the rows of {name} cannot be shared out. Set sharding to ddp.")
+        own: dict[str, Any] = {key: [rows, *shape[1:]] for key, shape in shapes.items()}
+        layouts[name] = replace(layout, **own)
+        built[name] = quantizers.build(layouts[name])
+        for key, tensor in quantizers.tensors(built[name]).items():
+            tensor.data.copy_(whole[key] if _is_a(key) else ranks.rows(whole[key]))
+    return Compressed(layouts, built, {}, compressed.input_scales)
+
+
+def _is_a(key: str) -> bool:
+    return key.endswith("lora_A")
 
 
 def packed(model: PreTrainedModel, compressed: Compressed) -> PreTrainedModel:
     """Turn the float `model` into the student with integer weights, ready to export."""
-    for name, weight in compressed.weights.items():
-        model.get_parameter(name).data = weight.float()
+    apply_weights(model, {name: weight.float() for name, weight in compressed.weights.items()})
     scale_inputs(model, compressed.input_scales)
-    return quantizers.pack(model, compressed.quantizers)
+    return quantizers.pack(model, compressed.quantizers) if compressed.quantizers else model

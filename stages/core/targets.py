@@ -1,5 +1,6 @@
 """The teacher artifact: its last hidden state at each scored position, and its head."""
 
+import fcntl
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core import artifacts, batches, heads, models
+from stages.core import artifacts, batches, heads, models, sharding
 from stages.core.errors import UserError
 from stages.core.examples import Examples, write_header
+from stages.core.ranks import ALONE, Ranks
 
 _HEAD = "head.safetensors"
 
@@ -29,29 +31,58 @@ class Targets:
 
 @torch.no_grad()
 def write(
-    folder: Path, teacher: PreTrainedModel, parts: dict[str, Examples], batch_size: int
+    folder: Path,
+    teacher: PreTrainedModel,
+    parts: dict[str, Examples],
+    batch_size: int,
+    ranks: Ranks = ALONE,
 ) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    head = heads.of_model(teacher, batches.collate(parts["train"], [0], teacher.device))
-    heads.save(head, folder / _HEAD)
-    shapes = {part: (int(e.scored.sum()), head.weight.shape[1]) for part, e in parts.items()}
+    """Each rank runs its share of the examples, and writes their rows into the same files."""
+
+    def save_head(model: PreTrainedModel) -> int:
+        head = heads.of_model(model, batches.collate(next(iter(parts.values())), [0], model.device))
+        if ranks.leads:
+            artifacts.clear(folder)
+            heads.save(head, folder / _HEAD)
+        return head.weight.shape[1]
+
+    width = sharding.run(teacher, save_head)
+    shapes = {part: (int(examples.scored.sum()), width) for part, examples in parts.items()}
     for part, examples in parts.items():
-        offsets, everything = examples.scored_offsets(), range(len(examples))
-        # Writing to the file, unlike through a memory map, keeps no finished rows in memory.
-        with (
-            (folder / f"{part}.npy").open("wb") as file,
-            tqdm(total=len(examples), desc=f"teacher: {part}", unit="seq") as progress,
-        ):
-            write_header(file, "<f2", shapes[part])
-            start = file.tell()
-            for batch in batches.by_length(examples, everything, batch_size, teacher.device):
-                hidden = _half(models.hidden_states(teacher, batch))
-                for index in batch.indices:
-                    rows, hidden = np.split(hidden, [offsets[index + 1] - offsets[index]])
-                    file.seek(start + int(offsets[index]) * rows.shape[1] * rows.itemsize)
-                    file.write(rows.tobytes())
-                progress.update(len(batch.indices))
-    artifacts.write_manifest(folder, shapes=shapes)
+        path = folder / f"{part}.npy"
+        if ranks.leads:
+            with path.open("wb") as file:
+                write_header(file, "<f2", shapes[part])
+        start = ranks.leaders(path.stat().st_size if ranks.leads else 0)
+        _write_rows(path, start, teacher, examples, batch_size, ranks)
+    ranks.wait()
+    if ranks.leads:
+        artifacts.write_manifest(folder, shapes=shapes)
+
+
+def _write_rows(
+    path: Path, start: int, teacher: PreTrainedModel, examples: Examples, size: int, ranks: Ranks
+) -> None:
+    offsets, everything = examples.scored_offsets(), range(len(examples))
+    share = batches.dealt(examples, everything, size, teacher.device, ranks.index, ranks.count)
+    own, title = len(everything[:: ranks.count]), f"teacher: {path.stem}"
+    # Writing to the file, unlike through a memory map, keeps no finished rows in memory.
+    with (
+        path.open("r+b") as file,
+        tqdm(total=own, desc=title, unit="seq", disable=not ranks.leads) as progress,
+    ):
+        for batch, counts in share:
+            hidden = _half(sharding.run(teacher, models.hidden_states, batch))
+            if ranks.count > 1:  # On NFS, only a lock keeps machines off each other's pages.
+                fcntl.lockf(file, fcntl.LOCK_EX)
+            for index in batch.indices if counts else ():
+                rows, hidden = np.split(hidden, [offsets[index + 1] - offsets[index]])
+                file.seek(start + int(offsets[index]) * rows.shape[1] * rows.itemsize)
+                file.write(rows.tobytes())
+            file.flush()
+            if ranks.count > 1:
+                fcntl.lockf(file, fcntl.LOCK_UN)
+            progress.update(len(batch.indices))
 
 
 def _half(hidden: Tensor) -> NDArray[np.float16]:

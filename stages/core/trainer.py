@@ -1,7 +1,10 @@
-"""The one training loop: accumulate, step, validate, keep the best, checkpoint, resume."""
+"""The one training loop: accumulate, step, validate, keep the best, checkpoint, resume.
+
+Every rank runs all of it, on its own share of each batch.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,13 +14,14 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core import batches, interrupts, models, optimizing
+from stages.core import allocator, batches, interrupts, models, optimizing, sharding
 from stages.core.checkpoints import Best, Checkpoints, Progress
 from stages.core.errors import UserError
 from stages.core.examples import Examples
 from stages.core.history import History
+from stages.core.learner import Learner
+from stages.core.ranks import ALONE, Ranks
 from stages.core.schema import Finetune
-from stages.core.student import Student
 
 Objective = Callable[[PreTrainedModel, batches.Batch], tuple[Tensor, int]]  # summed loss, tokens
 Similarity = Callable[[PreTrainedModel], float]
@@ -30,7 +34,7 @@ class Task:
 
 
 def train(
-    student: Student,
+    student: Learner,
     training: Task,
     validation: Task,
     settings: Finetune,
@@ -40,19 +44,23 @@ def train(
     similarity: Similarity | None = None,
     frozen_share: float = 0.0,
     checkpoints: Checkpoints | None = None,
+    steps: int | None = None,
 ) -> Best:
     """Returns the best validated state: by `similarity` if it is given, else by loss.
 
     The last `frozen_share` of the steps start from the best state so far, with its codes frozen.
+    `steps`, if it is given, stands in for the number of epochs.
     """
+    ranks = student.ranks
     if settings.gradient_checkpointing:
         student.enable_gradient_checkpointing()
-    plan = _plan(len(training.examples), settings, seed)
+    if student.model.device.type == "cpu":
+        allocator.keep_freed_memory()
+    plan = _plan(len(training.examples), settings, seed, steps)
     switch = round(len(plan) * (1 - frozen_share))
     epoch_ends = {epoch: step for step, epoch, _ in plan}
     validate = partial(_validate, student, validation, settings, history, similarity)
 
-    torch.manual_seed(seed)
     if at := checkpoints.load() if checkpoints else None:
         print(f"resuming after step {at.step} of {len(plan)}")
         for entry in at.history:
@@ -61,7 +69,7 @@ def train(
         at = Progress(0, validate(0, 0, None), None, {}, [])
 
     with (
-        tqdm(total=len(plan), initial=at.step, desc="finetune", unit="step") as bar,
+        tqdm(total=len(plan), initial=at.step, unit="step", disable=not ranks.leads) as bar,
         interrupts.watched(patient=checkpoints is not None) as interrupted,
     ):
         for frozen, first, end in [(False, 0, switch), (True, switch, len(plan))]:
@@ -77,6 +85,8 @@ def train(
             for step, epoch, indices in plan[at.step : end]:
                 factor = optimizing.rate_factor(step - 1 - first, end - first, settings)
                 optimizing.set_rates(optimizer, factor)
+                entropy = np.random.SeedSequence([seed, step, ranks.index])
+                torch.manual_seed(int(entropy.generate_state(1)[0]))
                 values = take_step(student, optimizer, training, indices, settings)
                 _require_finite(values["loss"], "loss", step)
                 _require_finite(values["grad_norm"], "gradient", step)
@@ -86,8 +96,8 @@ def train(
                 at.step, at.tensors = step, {}
                 if milestone := step in (switch, epoch_ends[epoch]):
                     at.best = validate(epoch, step, at.best)
-                stopping = interrupted()
-                if checkpoints and (milestone or stopping or checkpoints.due()):
+                stopping, due = ranks.any(interrupted(), bool(checkpoints and checkpoints.due()))
+                if checkpoints and (milestone or stopping or due):
                     tensors = optimizing.snapshot(optimizer)
                     checkpoints.save(replace(at, tensors=tensors, history=history.entries))
                     del tensors
@@ -97,7 +107,7 @@ def train(
 
 
 def _validate(
-    student: Student,
+    student: Learner,
     task: Task,
     settings: Finetune,
     history: History,
@@ -107,12 +117,13 @@ def _validate(
     best: Best | None,
 ) -> Best:
     """Returns the student's state if that is better than `best`."""
-    scores = {"loss": mean_loss(student.model, task, settings.microbatch_size)}
+    scores = {"loss": mean_loss(student.model, task, settings.microbatch_size, student.ranks)}
     _require_finite(scores["loss"], "validation loss", step)
     if settings.objective == "sft":
         scores["perplexity"] = math.exp(min(scores["loss"], 700))
     if similarity:
-        scores["similarity"] = similarity(student.model)
+        with torch.no_grad():
+            scores["similarity"] = student.ranks.leaders(sharding.run(student.model, similarity))
     history.record("validation", step, epoch, scores)
     tqdm.write(f"epoch {epoch}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items()))
     if best is None or _merit(scores) > _merit(best.scores):
@@ -120,18 +131,22 @@ def _validate(
     return best
 
 
-def _plan(count: int, settings: Finetune, seed: int) -> list[tuple[int, int, list[int]]]:
+def _plan(
+    count: int, settings: Finetune, seed: int, steps: int | None
+) -> list[tuple[int, int, list[int]]]:
     """Each step's number, its epoch and its examples."""
     plan: list[tuple[int, int, list[int]]] = []
-    for epoch in range(1, settings.epochs + 1):
+    starts = range(0, count, settings.batch_size)
+    epochs = settings.epochs if steps is None else math.ceil(steps / len(starts))
+    for epoch in range(1, epochs + 1):
         order = np.random.default_rng([seed, epoch]).permutation(count).tolist()
-        for start in range(0, count, settings.batch_size):
+        for start in starts:
             plan.append((len(plan) + 1, epoch, order[start : start + settings.batch_size]))
-    return plan
+    return plan[:steps]
 
 
 def take_step(
-    student: Student,
+    student: Learner,
     optimizer: torch.optim.Optimizer,
     task: Task,
     indices: Sequence[int],
@@ -139,8 +154,7 @@ def take_step(
 ) -> dict[str, float]:
     """One optimizer step on the examples `indices`. The model has the new weights afterwards."""
     loss = accumulate(student, task, indices, settings.microbatch_size)
-    trained = optimizing.trained(optimizer)
-    norm = torch.nn.utils.clip_grad_norm_(trained, settings.max_grad_norm or math.inf, foreach=True)
+    norm = optimizing.reduce_and_clip(optimizer, settings.max_grad_norm, student.ranks)
     optimizer.step()
     optimizer.zero_grad()
     student.refresh()
@@ -148,32 +162,37 @@ def take_step(
 
 
 def accumulate(
-    student: Student, task: Task, indices: Sequence[int], microbatch_size: int
+    student: Learner, task: Task, indices: Sequence[int], microbatch_size: int
 ) -> Tensor:
-    """The mean loss per token. Its gradient is left on what is tuned.
+    """The mean loss per token. This rank's part of its gradient is left on what is tuned.
 
     Nothing here waits for a GPU, so the next microbatch is prepared while it works on this one.
     """
-    device = student.model.device
+    model, ranks = student.model, student.ranks
     tokens = max(1, sum(int(task.examples[index].scored.sum()) for index in indices))
-    total = torch.zeros((), device=device)
-    for batch in batches.by_length(task.examples, indices, microbatch_size, device):
-        loss = task.objective(student.model, batch)[0] / tokens
-        loss.backward()
+    total = torch.zeros((), device=model.device)
+    for batch, counts in _share(task, indices, microbatch_size, model, ranks):
+        loss = sharding.run(model, task.objective, batch)[0] * counts / tokens
+        (loss * ranks.count if ranks.sharded else loss).backward()  # FSDP takes the ranks' mean.
         total += loss.detach()
     with models.tensor_cores():
         student.backpropagate()
-    return total
+    return ranks.total(total)
 
 
 @torch.no_grad()
-def mean_loss(model: PreTrainedModel, task: Task, batch_size: int) -> float:
-    everything = range(len(task.examples))
+def mean_loss(model: PreTrainedModel, task: Task, batch_size: int, ranks: Ranks = ALONE) -> float:
     total, tokens = torch.zeros((), device=model.device), 0
-    for batch in batches.by_length(task.examples, everything, batch_size, model.device):
-        loss, count = task.objective(model, batch)
-        total, tokens = total + loss, tokens + count
-    return float(total) / tokens
+    for batch, counts in _share(task, range(len(task.examples)), batch_size, model, ranks):
+        loss, count = sharding.run(model, task.objective, batch)
+        total, tokens = total + loss * counts, tokens + count * counts
+    return float(ranks.total(total)) / int(ranks.total(torch.tensor(tokens)))
+
+
+def _share(
+    task: Task, indices: Sequence[int], size: int, model: PreTrainedModel, ranks: Ranks
+) -> Iterator[tuple[batches.Batch, bool]]:
+    return batches.dealt(task.examples, indices, size, model.device, ranks.index, ranks.count)
 
 
 def _merit(scores: dict[str, float]) -> tuple[float, float]:
@@ -184,5 +203,5 @@ def _require_finite(value: float, what: str, step: int) -> None:
     if not math.isfinite(value):
         raise UserError(
             f"the {what} is {value} at step {step}, so training has stopped. "
-            "Lower lr and finetune.scale_lr, or set runtime.dtype to fp32."
+            "Lower lr and finetune.scale_lr (or rotate.lr), or set runtime.dtype to fp32."
         )
