@@ -34,6 +34,7 @@ stages:
       - finetune.processes
       - finetune.select_by
       - model
+      - rotate
       - runtime
       - selection.prompts
       - selection.samples
@@ -79,12 +80,14 @@ stages:
       - stages/core/schema.py
       - stages/core/textfiles.py
       - stages/core/vocabularies.py
+      - stages/core/wiring.py
       - stages/core/yamlfiles.py
     params:
       - data.samples
       - data.seqlen
       - data.source
       - finetune.objective
+      - rotate.method
     outs:
       - out/preflight
 
@@ -292,26 +295,65 @@ stages:
       - out/teacher_test
 
   rotate:
-    desc: Record the rotation that precedes quantization
+    desc: Draw or learn the rotations that precede quantization
     cmd: python -m stages.rotate
     deps:
       - out/pins/model.json
+      - out/teacher
+      - out/tokens
       - stages/rotate.py
       - stages/__init__.py
       - stages/core/__init__.py
+      - stages/core/allocator.py
       - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/cayley.py
+      - stages/core/checkpoints.py
+      - stages/core/compressed.py
       - stages/core/digests.py
+      - stages/core/distillation.py
       - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/grids.py
+      - stages/core/hadamard.py
+      - stages/core/heads.py
+      - stages/core/history.py
       - stages/core/interrupts.py
+      - stages/core/launching.py
+      - stages/core/layouts.py
+      - stages/core/learner.py
+      - stages/core/losses.py
+      - stages/core/models.py
+      - stages/core/optimizing.py
       - stages/core/params.py
       - stages/core/paths.py
       - stages/core/pins.py
+      - stages/core/processes.py
+      - stages/core/quantizers.py
+      - stages/core/ranks.py
+      - stages/core/resuming.py
+      - stages/core/rotating.py
+      - stages/core/rotations.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/sharding.py
+      - stages/core/simulation.py
+      - stages/core/snapshots.py
+      - stages/core/supervision.py
+      - stages/core/targets.py
+      - stages/core/tasks.py
       - stages/core/textfiles.py
+      - stages/core/trainer.py
+      - stages/core/vocabularies.py
+      - stages/core/wiring.py
       - stages/core/yamlfiles.py
     params:
-      - rotate.method
+      - compress.group_size
+      - compress.mode
+      - finetune.objective
+      - rotate
+      - runtime
+      - seed
     outs:
       - out/rotation
 
@@ -336,6 +378,7 @@ stages:
       - stages/core/examples.py
       - stages/core/gptq.py
       - stages/core/grids.py
+      - stages/core/hadamard.py
       - stages/core/heads.py
       - stages/core/interrupts.py
       - stages/core/layouts.py
@@ -345,12 +388,14 @@ stages:
       - stages/core/paths.py
       - stages/core/pins.py
       - stages/core/quantizers.py
+      - stages/core/rotations.py
       - stages/core/rounding.py
       - stages/core/running.py
       - stages/core/schema.py
       - stages/core/sensitivity.py
       - stages/core/textfiles.py
       - stages/core/twins.py
+      - stages/core/wiring.py
       - stages/core/yamlfiles.py
     params:
       - compress

@@ -28,8 +28,17 @@ teacher:
   batch_size: 8  # sequences in one forward pass
   sharding: auto  # ddp (a copy in each process) | fsdp (one, spread) | auto (spread if too big)
 
-rotate:
-  method: none  # none: the weights are quantized unrotated
+rotate:  # all but the method are for learned alone
+  method: none  # none | hadamard (random) | learned (SpinQuant); see docs/rotation.md
+  weight_bits: 4  # simulated while learning; 16 leaves them unrounded
+  activation_bits: 16  # the same for the inputs of linear layers
+  kv_bits: 16  # the same for the KV cache
+  steps: 64  # optimizer steps
+  lr: 1.0e-3  # peak learning rate, in radians
+  batch_size: 8  # sequences per optimizer step, over all processes
+  microbatch_size: 4  # sequences per forward pass
+  gradient_checkpointing: false  # recompute activations, to save memory
+  checkpoint_seconds: 300  # between checkpoints, besides one at each epoch; 0 for those alone
 
 compress:
   mode: int4_asym  # int4_asym | int4_sym | none (the model stays in float)

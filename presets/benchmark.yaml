@@ -17,6 +17,13 @@ teacher:
   model: null
 rotate:
   method: none
+  weight_bits: 4
+  activation_bits: 16
+  kv_bits: 16
+  steps: 64
+  batch_size: 8
+  microbatch_size: 4
+  gradient_checkpointing: false
 compress:
   mode: int4_asym
   group_size: 64

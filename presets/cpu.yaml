@@ -27,6 +27,15 @@ teacher:
   sharding: auto
 rotate:
   method: none
+  weight_bits: 4
+  activation_bits: 16
+  kv_bits: 16
+  steps: 64
+  lr: 1.0e-3
+  batch_size: 8
+  microbatch_size: 4
+  gradient_checkpointing: false
+  checkpoint_seconds: 300
 compress:
   mode: int4_asym
   group_size: 64

@@ -16,6 +16,13 @@ teacher:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 rotate:
   method: none
+  weight_bits: 4
+  activation_bits: 16
+  kv_bits: 16
+  steps: 100
+  batch_size: 8
+  microbatch_size: 4
+  gradient_checkpointing: false
 compress:
   mode: none
   group_size: 64

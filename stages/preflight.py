@@ -18,6 +18,7 @@ from stages.core import (
     pins,
     running,
     vocabularies,
+    wiring,
 )
 
 _DECODER_ONLY = "Set `{}` to a dense, decoder-only language model."
@@ -28,7 +29,10 @@ def main() -> None:
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     config = _float_config("model", checkpoint, p.data.seqlen)
     ir.require_exportable(config.model_type)
-    _require_matrices(_skeleton("model", config))
+    skeleton = _skeleton("model", config)
+    _require_matrices(skeleton)
+    if p.rotate.method != "none":
+        wiring.of(skeleton)
     tokenizer = encoding.load_tokenizer(checkpoint)
     _require_whole_weights(checkpoint)
 

@@ -16,7 +16,7 @@ from stages.core import (
     sources,
     wwb_package,
 )
-from stages.core.schema import Data, Runtime, Source
+from stages.core.schema import Data, Rotate, Runtime, Source
 
 
 def main() -> None:
@@ -25,6 +25,7 @@ def main() -> None:
         wwb_package.require()
     count = processes.count(p.finetune.processes, p.runtime, processes.visible_gpus())
     processes.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
+    _require_even_rotation(p.rotate, count)
 
     model = teacher = _pin_model("model", p.model, p.runtime)
     if p.teacher.model and p.finetune.objective == "sft":
@@ -49,6 +50,11 @@ def main() -> None:
     else:
         pins.write(paths.SELECTION_PROMPTS_PIN, pins.OFF)
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
+
+
+def _require_even_rotation(rotate: Rotate, count: int) -> None:
+    if rotate.method == "learned":
+        processes.require_even_split("rotate.batch_size", rotate.batch_size, count)
 
 
 def _pin_model(key: str, name: str, runtime: Runtime) -> pins.Pin:

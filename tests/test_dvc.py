@@ -77,7 +77,11 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository):
     assert ran("dvc repro") == {"resolve", "selection"}
 
     append("stages/core/trainer.py", "# an edit\n")
-    assert ran("dvc repro") == {"resolve", "finetune"}  # Equal state needs no new export.
+    assert ran("dvc repro") == {"resolve", "rotate", "finetune"}  # Equal state needs no new export.
+
+    repository.set({"rotate.method": "hadamard"})
+    assert ran("dvc repro references rotate") == {"resolve", "preflight", "rotate"}
+    repository.set({"rotate.method": "none"})
 
     repository.set({"wwb.samples": 3})
     assert ran("dvc repro finetune") == {"resolve"}

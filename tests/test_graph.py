@@ -66,7 +66,8 @@ def test_one_module_speaks_to_each_library(library, speaker):
 
 
 def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
-    assert [n for n, s in STAGES.items() if "stages/core/trainer.py" in s["deps"]] == ["finetune"]
+    training = [n for n, s in STAGES.items() if "stages/core/trainer.py" in s["deps"]]
+    assert training == ["rotate", "finetune"]
     upstream, waiting = set(), ["finetune"]
     while waiting:
         name = waiting.pop()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
 import torch.nn.functional as F
 from test_architectures import STAGES
 

@@ -10,7 +10,7 @@ from quantmill import cli
 from stages.core import params
 from stages.core.schema import Data, Params
 
-PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu"]
+PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "spinquant"]
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from stages.core.schema import Compress
 
+SMALLEST_FALLBACK_GROUP = 16  # for a width that the group size does not divide
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -74,5 +74,7 @@ def _describe(fault: ErrorDetails) -> str:
     if fault["type"] == "model_type":
         return f"{key or 'the file'} must hold `key: value` lines"
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if isinstance(fault["input"], dict) and fault["type"] == "value_error" and "." not in key:
+        return reason  # of a whole section
     value = "empty" if fault["input"] is None else reprlib.repr(fault["input"])
-    return f"{key} is {value}: {reason}" if key else reason
+    return f"{key} is {value}: {reason}"

@@ -28,12 +28,11 @@ from nncf.torch.quantization.quantize_functions import TuneRange
 from torch import Tensor, nn
 
 from stages.core.grids import TOP, Grid, Rounded
-from stages.core.layouts import Layout
+from stages.core.layouts import SMALLEST_FALLBACK_GROUP, Layout
 from stages.core.schema import Compress
 
 Quantizer = Any  # NNCF's AsymmetricLoraQuantizer or SymmetricLoraQuantizer
 ADAPTERS = ("lora_A", "lora_B")
-_SMALLEST_FALLBACK_GROUP = 16
 
 
 def fit(
@@ -60,7 +59,7 @@ def fit(
             advanced_parameters=AdvancedCompressionParameters(
                 lora_adapter_rank=1,
                 group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
-                min_adjusted_group_size=_SMALLEST_FALLBACK_GROUP,
+                min_adjusted_group_size=SMALLEST_FALLBACK_GROUP,
             ),
         )
     layouts, fitted, activation_scales = {}, {}, []

@@ -39,6 +39,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
 AutoShare = Annotated[Literal["auto"] | Share, _one_fault("use auto, or a share from 0 to 1")]
 Processes = Annotated[Literal["auto"] | PositiveInt, _one_fault("use auto, or a number from 1 up")]
+Bits = Annotated[int, Field(ge=2, le=16)]
 Format = Literal["auto", "text", "messages", "conversations", "question", "instruction", "prompt"]
 Columns = Annotated[
     Name | Annotated[tuple[Name, ...], Field(min_length=1, max_length=3)],
@@ -112,7 +113,28 @@ class Teacher(Section):
 
 
 class Rotate(Section):
-    method: Literal["none"] = "none"
+    method: Literal["none", "hadamard", "learned"] = "none"
+    weight_bits: Bits = 4
+    activation_bits: Bits = 16
+    kv_bits: Bits = 16
+    steps: PositiveInt = 64
+    lr: PositiveFloat = 1e-3
+    batch_size: PositiveInt = 8
+    microbatch_size: PositiveInt = 4
+    gradient_checkpointing: bool = False
+    checkpoint_seconds: NonNegativeFloat = 300.0
+
+    @model_validator(mode="after")
+    def _something_is_rounded(self) -> Self:
+        if (
+            self.method == "learned"
+            and self.weight_bits == self.activation_bits == self.kv_bits == 16
+        ):
+            raise ValueError(
+                "with 16 bits throughout there is nothing to learn: lower rotate.weight_bits, "
+                "activation_bits or kv_bits, or set rotate.method to hadamard"
+            )
+        return self
 
 
 class Compress(Section):
