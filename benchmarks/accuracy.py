@@ -3,25 +3,17 @@
 Results add up in the work folder, so `--only` can run a few contenders at a time.
 """
 
-import argparse
 import contextlib
 import importlib.util
-import json
 import multiprocessing
-import os
-import shutil
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from benchmarks import contenders
-from stages.core import errors, params
-
-ROOT = Path(__file__).resolve().parents[1]
-Results = dict[str, dict[str, float]]
+from benchmarks import contenders, protocol
+from benchmarks.protocol import Results
+from stages.core import errors
 
 
 @dataclass(frozen=True)
@@ -46,64 +38,20 @@ CONTENDERS = {
 
 
 def main() -> None:
-    options = _options()
-    folder = options.folder.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copytree(ROOT / "data", folder / "data", dirs_exist_ok=True)
-    shutil.copyfile(ROOT / "revisions.yaml", folder / "revisions.yaml")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
-
-    values = yaml.safe_load(options.preset.read_text(encoding="utf-8"))
-    values["data"]["source"] = str(options.train.resolve())
-    if options.model:
-        local = Path(options.model)
-        values["model"] = str(local.resolve()) if local.exists() else options.model
-    test = options.test.resolve()
-    protocol = [values["model"], values["data"], str(test), options.test_windows]
-
-    with contextlib.chdir(folder):
-        results = _earlier_results(protocol)
-        params.PARAMS_FILE.write_text(yaml.safe_dump(values))
-        if options.only and not results:  # Earlier results were made from the same tokens.
+    options = protocol.options(__doc__, CONTENDERS, "benchmark")
+    for package in ["matplotlib", *["auto_round"] * ("auto-round" in options.only)]:
+        if not importlib.util.find_spec(package):
+            raise errors.UserError(f"{package} is not installed. Run `make peers`.")
+    with protocol.entered(options) as work:
+        if options.only and not work.results:  # Earlier results were made from the same tokens.
             contenders.run_stages(
                 "resolve", "preflight", "corpus", "tokenize", "rotate", "selection"
             )
         for name in options.only:
-            results[name] = _measure(name, values, results, test, options.test_windows)
-            Path("results.json").write_text(json.dumps({"protocol": protocol, "results": results}))
-    print(f"\n{values['model']}\n\n{table(results)}")
-    plot(results, folder / "accuracy.svg")
-
-
-def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", type=Path, required=True, help="text to calibrate and tune on")
-    parser.add_argument("--test", type=Path, required=True, help="other text, to score on")
-    parser.add_argument("--test-windows", type=int, default=16)
-    parser.add_argument("--model", help="instead of the preset's")
-    parser.add_argument("--preset", type=Path, default=ROOT / "presets/benchmark.yaml")
-    parser.add_argument("--only", nargs="*", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--folder", type=Path, default=ROOT / "out/benchmark")
-    options = parser.parse_args()
-    for file in (options.train, options.test, options.preset):
-        if not file.is_file():
-            parser.error(f"{file} is not a file")
-    for package in ["matplotlib", *["auto_round"] * ("auto-round" in options.only)]:
-        if not importlib.util.find_spec(package):
-            parser.error(f"{package} is not installed. Run `make peers`.")
-    options.only = [name for name in CONTENDERS if name in options.only]
-    return options
-
-
-def _earlier_results(protocol: list[Any]) -> Results:
-    if not Path("results.json").exists():
-        return {}
-    earlier = json.loads(Path("results.json").read_text())
-    if earlier["protocol"] != protocol:
-        raise errors.UserError(
-            f"{Path.cwd()} holds results for another model or other data. Name another --folder."
-        )
-    return dict(earlier["results"])
+            found = _measure(name, work.values, work.results, options.test, options.test_windows)
+            work.record(name, found)
+    print(f"\n{work.values['model']}\n\n{table(work.results)}")
+    plot(work.results, options.folder / "accuracy.svg")
 
 
 def _measure(
@@ -114,11 +62,9 @@ def _measure(
     if contender.after and contender.after not in results:
         raise errors.UserError(f"{name} starts from {contender.after}. Add that to --only.")
     home = Path(contender.after or name)
-    for shared in ("pins", "tokens", "rotation", "selection"):
-        shutil.copytree(f"out/{shared}", home / "out" / shared, dirs_exist_ok=True)
     start = {"init": contender.init, "calibration_samples": max(1, contender.windows)}
     own = values | {"compress": values["compress"] | start}
-    (home / params.PARAMS_FILE).write_text(yaml.safe_dump(own))
+    protocol.branch(home, own, ("pins", "tokens", "rotation", "selection"))
     print(f"\n{contender.title}", flush=True)
     with (
         contextlib.chdir(home),

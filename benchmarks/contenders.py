@@ -61,21 +61,19 @@ def run(method: str, test_text: Path, test_windows: int) -> dict[str, float]:
         model = getattr(peers, method)(source, windows, p)
         seconds = time.perf_counter() - start
 
-    test = _spread_windows(checkpoint, test_text, test_windows)
-    found = fidelity.compare(
-        partial(_logits, model), partial(_logits, models.load(checkpoint)), test
-    )
+    test = spread_windows(checkpoint, test_text, test_windows)
+    found = fidelity.compare(partial(logits, model), partial(logits, models.load(checkpoint)), test)
     return {"seconds": seconds, "kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
 
 
-def _logits(model: Any, tokens: Tensor) -> Tensor:
+def logits(model: Any, tokens: Tensor) -> Tensor:
     if not isinstance(model, PreTrainedModel):
         return ir.logits(model, tokens)
     output: Tensor = model(input_ids=tokens.to(model.device), use_cache=False).logits
     return output[0].cpu()
 
 
-def _spread_windows(checkpoint: Path, text: Path, count: int) -> examples.Examples:
+def spread_windows(checkpoint: Path, text: Path, count: int) -> examples.Examples:
     tokens = encoding.encode_text(encoding.load_tokenizer(checkpoint), text.read_text("utf-8"))
     whole = len(tokens) // _TEST_WINDOW
     windows = np.array(tokens[: whole * _TEST_WINDOW], np.int32).reshape(whole, _TEST_WINDOW)

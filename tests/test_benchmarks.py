@@ -1,4 +1,4 @@
-"""The accuracy benchmark's contenders, on a tiny model."""
+"""The accuracy and rotation benchmarks, on a tiny model."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import pytest
 import tiny
 from test_step import no_compiler  # noqa: F401
 
-from benchmarks import accuracy, contenders
+from benchmarks import accuracy, contenders, protocol, rotation
 from stages.core.errors import UserError
 
 
@@ -21,6 +21,16 @@ def test_a_contender_is_timed_and_scored(project, monkeypatch, method):
 
 def test_results_of_another_protocol_are_not_mixed_in(project):
     Path("results.json").write_text('{"protocol": ["a"], "results": {"rtn": {"kl": 1}}}')
-    assert accuracy._earlier_results(["a"]) == {"rtn": {"kl": 1}}
+    assert protocol.earlier_results(["a"]) == {"rtn": {"kl": 1}}
     with pytest.raises(UserError, match="another --folder"):
-        accuracy._earlier_results(["b"])
+        protocol.earlier_results(["b"])
+
+
+def test_each_cut_in_bits_shows_in_its_column_of_the_rotation_table(project):
+    project.set({"rotate.method": "hadamard"})
+    project.run("resolve", "preflight", "corpus", "tokenize")
+    project.run("rotate", "compress", "export_initial")
+    found = rotation.score(Path("data/eval_prompts.txt"), 2)
+    assert 0 < found["kl"] < found["A8, KV4"] and found["A8, KV8"] < found["A8, KV4"]
+    assert found["kl"] != found["W4A8, simulated"] < found["W4A4, simulated"]
+    assert f"| rtn | hadamard | {found['kl']:.4f} |" in rotation.table({"hadamard-rtn": found})

@@ -67,6 +67,19 @@ def test_openvinos_settings_reach_the_runtime(exported):
         )
 
 
+@pytest.mark.parametrize("precision", ["u8", "u4"])
+def test_logits_pass_through_a_quantized_cache_as_they_do_in_generation(exported, precision):
+    model = ir.load(exported, Evaluate(kv_cache_precision=precision))
+    tokens, past, expected = torch.arange(5, 45)[None], None, []
+    for end in range(1, 41):
+        output = model(tokens[:, end - 1 : end], torch.ones_like(tokens[:, :end]), past)
+        past = output.past_key_values
+        expected.append(output.logits[0, 0].clone())
+    found, exact = ir.logits(model, tokens), ir.logits(ir.load(exported, ir.EXACT), tokens)
+    assert models.relative_error(found, torch.stack(expected)) < 1e-4
+    assert models.relative_error(found, exact) > 1e-3
+
+
 @pytest.mark.parametrize("engine", ["torch", "openvino"])
 def test_batched_answers_equal_those_generated_one_at_a_time(checkpoint, exported, engine):
     model = models.load(checkpoint) if engine == "torch" else ir.load(exported, ir.EXACT)

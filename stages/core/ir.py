@@ -88,8 +88,16 @@ def load(folder: Path, settings: Evaluate) -> OVModelForCausalLM:
 
 def logits(model: OVModelForCausalLM, tokens: Tensor) -> Tensor:
     """[length, vocabulary] for one sequence, [1, length]."""
-    output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens))
-    return torch.as_tensor(output.logits[0]).float()
+    # A first call attends to exact keys and values. Only later ones read theirs from the cache.
+    lossy = model.ov_config["KV_CACHE_PRECISION"] in ("u8", "u4") and tokens.shape[1] > 1
+    past, done, found = None, 0, []
+    for part in tokens.tensor_split([1] if lossy else [], dim=1):
+        done += part.shape[1]
+        mask = torch.ones_like(tokens[:, :done])
+        output = model(input_ids=part, attention_mask=mask, past_key_values=past)
+        past = output.past_key_values
+        found.append(torch.as_tensor(output.logits[0]).float())
+    return torch.cat(found)
 
 
 def four_bit_elements(folder: Path) -> int:
