@@ -8,13 +8,12 @@ export PATH := $(BIN):$(PATH)
 
 run: venv
 	"$(BIN)/dvc" repro
-	@cat metrics/eval.json
 
 test: venv
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
-	"$(BIN)/pytest"
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
 
 venv: .venv/installed
 

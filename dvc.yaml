@@ -11,6 +11,8 @@ stages:
       - stages/core/artifacts.py
       - stages/core/digests.py
       - stages/core/errors.py
+      - stages/core/extras.py
+      - stages/core/harness.py
       - stages/core/interrupts.py
       - stages/core/jsonfiles.py
       - stages/core/params.py
@@ -28,30 +30,18 @@ stages:
       - stages/core/wwb_package.py
       - stages/core/yamlfiles.py
     params:
-      - data
-      - finetune.batch_size
-      - finetune.objective
-      - finetune.processes
-      - finetune.select_by
-      - model
-      - rotate
-      - runtime
-      - selection.prompts
-      - selection.samples
-      - selection.similarity_model
-      - teacher.model
-      - wwb.engine
-      - wwb.prompts
-      - wwb.samples
-      - wwb.similarity_model
+      - params.yaml:
     outs:
       - out/pins/data.json
+      - out/pins/lm_eval.json
       - out/pins/model.json
       - out/pins/selection_encoder.json
       - out/pins/selection_prompts.json
       - out/pins/teacher.json
       - out/pins/wwb_encoder.json
       - out/pins/wwb_prompts.json
+      - out/settings/lm_eval.json
+      - out/settings/speed.json
 
   preflight:
     desc: Download the models, and refuse one that would fail later
@@ -308,6 +298,7 @@ stages:
       - stages/core/artifacts.py
       - stages/core/batches.py
       - stages/core/cayley.py
+      - stages/core/charts.py
       - stages/core/checkpoints.py
       - stages/core/compressed.py
       - stages/core/digests.py
@@ -343,6 +334,7 @@ stages:
       - stages/core/targets.py
       - stages/core/tasks.py
       - stages/core/textfiles.py
+      - stages/core/tracking.py
       - stages/core/trainer.py
       - stages/core/vocabularies.py
       - stages/core/wiring.py
@@ -480,6 +472,7 @@ stages:
       - stages/core/ranks.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/scores.py
       - stages/core/sharding.py
       - stages/core/tables.py
       - stages/core/targets.py
@@ -514,6 +507,7 @@ stages:
       - stages/core/artifacts.py
       - stages/core/attention.py
       - stages/core/batches.py
+      - stages/core/charts.py
       - stages/core/chats.py
       - stages/core/checkpoints.py
       - stages/core/compressed.py
@@ -554,6 +548,7 @@ stages:
       - stages/core/targets.py
       - stages/core/tasks.py
       - stages/core/textfiles.py
+      - stages/core/tracking.py
       - stages/core/trainer.py
       - stages/core/vocabularies.py
       - stages/core/wwb.py
@@ -580,15 +575,15 @@ stages:
           title: Validation loss
           y_label: Loss per token
 
-  export:
+  export_tuned:
     desc: Export the tuned model
-    cmd: python -m stages.export
+    cmd: python -m stages.export_tuned
     deps:
       - out/compressed
       - out/pins/model.json
       - out/tokens
       - out/tuned
-      - stages/export.py
+      - stages/export_tuned.py
       - stages/__init__.py
       - stages/core/__init__.py
       - stages/core/adapters.py
@@ -621,21 +616,19 @@ stages:
       - stages/core/yamlfiles.py
     outs:
       - out/float_model
-      - out/model
+      - out/tuned_model
 
-  evaluate:
-    desc: Score the tuned export, and write the metrics
-    cmd: python -m stages.evaluate
+  evaluate_tuned:
+    desc: Score the tuned export
+    cmd: python -m stages.evaluate_tuned
     deps:
-      - out/initial_evaluation
-      - out/model
       - out/pins/model.json
-      - out/pins/teacher.json
       - out/pins/wwb_encoder.json
       - out/references
       - out/teacher_test
       - out/tokens
-      - stages/evaluate.py
+      - out/tuned_model
+      - stages/evaluate_tuned.py
       - stages/__init__.py
       - stages/core/__init__.py
       - stages/core/answers.py
@@ -660,6 +653,7 @@ stages:
       - stages/core/ranks.py
       - stages/core/running.py
       - stages/core/schema.py
+      - stages/core/scores.py
       - stages/core/sharding.py
       - stages/core/tables.py
       - stages/core/targets.py
@@ -674,6 +668,223 @@ stages:
       - wwb
     outs:
       - out/evaluation
+
+  layers:
+    desc: Measure each layer's error
+    cmd: python -m stages.layers
+    deps:
+      - out/compressed
+      - out/pins/model.json
+      - out/rotation
+      - out/tokens
+      - out/tuned
+      - stages/layers.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/adapters.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/compressed.py
+      - stages/core/digests.py
+      - stages/core/drift.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/frozen.py
+      - stages/core/grids.py
+      - stages/core/hadamard.py
+      - stages/core/interrupts.py
+      - stages/core/layouts.py
+      - stages/core/learner.py
+      - stages/core/masters.py
+      - stages/core/models.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/quantizers.py
+      - stages/core/ranks.py
+      - stages/core/rotations.py
+      - stages/core/running.py
+      - stages/core/schema.py
+      - stages/core/sharding.py
+      - stages/core/student.py
+      - stages/core/textfiles.py
+      - stages/core/wiring.py
+      - stages/core/yamlfiles.py
+    outs:
+      - out/layers
+
+  export_original:
+    desc: Export the float model, to time it
+    cmd: python -m stages.export_original
+    deps:
+      - out/pins/model.json
+      - out/preflight
+      - out/settings/speed.json
+      - stages/export_original.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/batches.py
+      - stages/core/chats.py
+      - stages/core/digests.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/interrupts.py
+      - stages/core/ir.py
+      - stages/core/models.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/running.py
+      - stages/core/schema.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
+    outs:
+      - out/original_model
+
+  speed:
+    desc: Time the tuned export against the float one
+    cmd: python -m stages.speed
+    deps:
+      - out/original_model
+      - out/pins/model.json
+      - out/settings/speed.json
+      - out/tokens
+      - out/tuned_model
+      - stages/speed.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/digests.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/interrupts.py
+      - stages/core/ir.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/running.py
+      - stages/core/schema.py
+      - stages/core/textfiles.py
+      - stages/core/timing.py
+      - stages/core/yamlfiles.py
+    outs:
+      - out/speed
+    metrics:
+      - metrics/speed.json:
+          cache: false
+
+  lm_eval:
+    desc: Score the tuned export on tasks of lm-evaluation-harness, if there are any
+    cmd: python -m stages.lm_eval
+    deps:
+      - out/pins/lm_eval.json
+      - out/pins/model.json
+      - out/settings/lm_eval.json
+      - out/tuned_model
+      - stages/lm_eval.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/chats.py
+      - stages/core/digests.py
+      - stages/core/encoding.py
+      - stages/core/errors.py
+      - stages/core/examples.py
+      - stages/core/harness.py
+      - stages/core/interrupts.py
+      - stages/core/ir.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/running.py
+      - stages/core/schema.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
+    params:
+      - evaluate
+    outs:
+      - out/lm_eval
+    metrics:
+      - metrics/lm_eval.json:
+          cache: false
+
+  export:
+    desc: Put the tuned export and its model card together
+    cmd: python -m stages.export
+    deps:
+      - out/evaluation
+      - out/initial_evaluation
+      - out/lm_eval
+      - out/pins/model.json
+      - out/pins/teacher.json
+      - out/tuned_model
+      - stages/core/templates/base.md
+      - stages/core/templates/card.md
+      - stages/export.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/cards.py
+      - stages/core/digests.py
+      - stages/core/errors.py
+      - stages/core/interrupts.py
+      - stages/core/pages.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/running.py
+      - stages/core/schema.py
+      - stages/core/scores.py
+      - stages/core/textfiles.py
+      - stages/core/yamlfiles.py
+    params:
+      - compress
+      - data
+      - finetune
+      - lr
+      - model
+      - rotate
+      - seed
+      - teacher
+    outs:
+      - out/model
+
+  evaluate:
+    desc: Set all scores side by side, as metrics and as a report
+    cmd: python -m stages.evaluate
+    deps:
+      - metrics/loss.csv
+      - metrics/validation.csv
+      - out/evaluation
+      - out/initial_evaluation
+      - out/layers
+      - out/lm_eval
+      - out/model
+      - out/pins/model.json
+      - out/pins/teacher.json
+      - out/speed
+      - stages/core/templates/base.html
+      - stages/core/templates/report.html
+      - stages/evaluate.py
+      - stages/__init__.py
+      - stages/core/__init__.py
+      - stages/core/artifacts.py
+      - stages/core/charts.py
+      - stages/core/digests.py
+      - stages/core/errors.py
+      - stages/core/interrupts.py
+      - stages/core/pages.py
+      - stages/core/params.py
+      - stages/core/paths.py
+      - stages/core/pins.py
+      - stages/core/report.py
+      - stages/core/running.py
+      - stages/core/schema.py
+      - stages/core/scores.py
+      - stages/core/textfiles.py
+      - stages/core/tracking.py
+      - stages/core/yamlfiles.py
+    outs:
+      - out/report.html
     metrics:
       - metrics/eval.json:
           cache: false

@@ -85,3 +85,22 @@ wwb:
 evaluate:
   kv_cache_precision: f16  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring
   dynamic_quantization_group_size: 0  # OpenVINO's 8-bit activations, such as 32; 0 for off
+
+speed:  # tokens per second and time to first token, in metrics/speed.json
+  enabled: true  # false saves the float export that it compares with
+  prompt_tokens: 128  # length of the prompt
+  new_tokens: 32  # tokens generated in each run
+  runs: 3  # timed runs, after one to warm up
+
+lm_eval:  # lm-evaluation-harness on the export, in metrics/lm_eval.json; needs the lm-eval extra
+  tasks: []  # such as [arc_easy, hellaswag]; empty for none
+  folder: null  # your own task files and their data
+  limit: null  # items of each task, at most; empty for all
+  num_fewshot: null  # examples in each prompt; empty for the task's own number
+  chat: false  # put the items in the model's chat template
+  batch_size: 4  # items scored at once
+
+wandb:  # Weights & Biases; needs the wandb extra
+  project: null  # empty: nothing is logged
+  entity: null  # the team; empty for your default
+  offline: false  # log to logs/wandb alone, for a later `wandb sync`

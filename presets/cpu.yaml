@@ -77,3 +77,19 @@ wwb:
 evaluate:
   kv_cache_precision: f16
   dynamic_quantization_group_size: 0
+speed:
+  enabled: true
+  prompt_tokens: 128
+  new_tokens: 32
+  runs: 3
+lm_eval:
+  tasks: []
+  folder: null
+  limit: null
+  num_fewshot: null
+  chat: false
+  batch_size: 4
+wandb:
+  project: null
+  entity: null
+  offline: false

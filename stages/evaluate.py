@@ -1,17 +1,27 @@
-"""Scores the tuned export, and sets the untuned and the float model's figures beside it."""
+"""Sets all scores side by side: in the metrics file, in the report and in the terminal."""
 
-from stages.core import artifacts, evaluation, models, params, paths, pins, running
+from stages.core import artifacts, pages, params, paths, report, running, scores, tracking
 
 
 def main() -> None:
-    p = params.load()
-    initial = artifacts.read_manifest(paths.INITIAL_EVALUATION)
-    where = models.placement(p.runtime)
-    tuned = evaluation.evaluate(paths.EVALUATION, paths.MODEL, p.wwb, p.evaluate, where)
-    beside = {"initial": initial["metrics"], "original": tuned["original"]}
-    against = {"kl_against": pins.read(paths.TEACHER_PIN).name}
-    artifacts.write_json(paths.EVAL_METRICS, tuned["metrics"] | against | beside)
+    metrics = scores.gather(paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN)
+    curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
+    content = report.content(
+        metrics,
+        artifacts.read_manifest(paths.MODEL),
+        (paths.INITIAL_EVALUATION, paths.EVALUATION),
+        curves,
+        artifacts.read_manifest(paths.LAYERS),
+        artifacts.read_manifest(paths.SPEED),
+        artifacts.read_manifest(paths.LM_EVAL)["metrics"],
+    )
+    pages.write(paths.REPORT, paths.REPORT_TEMPLATE, **content)
+    artifacts.write_json(paths.EVAL_METRICS, metrics)
+    more = {"lm_eval": content["tasks"], "speed": content["speed"]["metrics"]}
+    tracking.conclude(params.wandb(), curves, metrics | more, paths.REPORT)
+    print(f"\n{pages.aligned(content['table'])}\n\n{content['verdict']}")
+    print(f"The model is in {paths.MODEL}, and the report in {paths.REPORT}.\n")
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")
+    running.run(main)

@@ -51,7 +51,7 @@ def _tune(
     start = artifacts.read_manifest(paths.COMPRESSED)
     plain_lora = not start["layouts"] and settings.trainable == "adapters"
     student: Learner
-    with resuming.run(inputs, settings, curves, where, ranks) as (saved, history):
+    with resuming.run(inputs, settings, curves, where, ranks, params.wandb()) as (saved, history):
         if plain_lora:
             from stages.core import lora  # PEFT takes seconds to import
 

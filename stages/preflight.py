@@ -34,6 +34,7 @@ def main() -> None:
     if p.rotate.method != "none":
         wiring.of(skeleton)
     tokenizer = encoding.load_tokenizer(checkpoint)
+    pins.notices(pins.read(paths.MODEL_PIN))  # The model card needs them, perhaps offline.
     _require_whole_weights(checkpoint)
 
     teacher = pins.fetch(pins.read(paths.TEACHER_PIN))

@@ -5,7 +5,10 @@ from itertools import islice
 from pathlib import Path
 
 from stages.core import (
+    artifacts,
     errors,
+    extras,
+    harness,
     params,
     paths,
     pinning,
@@ -16,16 +19,21 @@ from stages.core import (
     sources,
     wwb_package,
 )
-from stages.core.schema import Data, Rotate, Runtime, Source
+from stages.core.schema import Data, LmEval, Runtime, Source
 
 
 def main() -> None:
     p = params.load()
     if p.wwb.engine == "whowhatbench":
         wwb_package.require()
+    if p.wandb.project:
+        extras.require("wandb", "wandb.project")
+    _pin_tasks(p.lm_eval)
+    artifacts.write_record(paths.SPEED_SETTINGS, **p.speed.model_dump())
     count = processes.count(p.finetune.processes, p.runtime, processes.visible_gpus())
     processes.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
-    _require_even_rotation(p.rotate, count)
+    if p.rotate.method == "learned":
+        processes.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
 
     model = teacher = _pin_model("model", p.model, p.runtime)
     if p.teacher.model and p.finetune.objective == "sft":
@@ -52,13 +60,18 @@ def main() -> None:
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
 
 
-def _require_even_rotation(rotate: Rotate, count: int) -> None:
-    if rotate.method == "learned":
-        processes.require_even_split("rotate.batch_size", rotate.batch_size, count)
+def _pin_tasks(settings: LmEval) -> None:
+    pin = pins.OFF
+    if settings.tasks:
+        extras.require("lm_eval", "lm_eval.tasks")
+        if settings.folder:
+            pin = pinning.pin_folder("lm_eval.folder", settings.folder)
+        harness.manager(settings.tasks, harness.folder(pin))
+    pins.write(paths.LM_EVAL_PIN, pin)
+    artifacts.write_record(paths.LM_EVAL_SETTINGS, **settings.model_dump())
 
 
 def _pin_model(key: str, name: str, runtime: Runtime) -> pins.Pin:
-    """Takes the section whole: DVC refuses to track a key that a params.yaml leaves out."""
     return replace(pinning.pin_model(key, name), remote_code=runtime.trust_remote_code)
 
 

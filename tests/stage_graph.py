@@ -43,11 +43,15 @@ def _chains(file, root):
 
 
 def parameters(stage):
-    """A section that is passed on whole counts whole."""
+    """A section that is passed on whole counts whole. `resolve` checks the whole file."""
+    if stage == "resolve":
+        return {"params.yaml:"}
     keys = _chains(f"stages/{stage}.py", "p")
     return {key for key in keys if "." not in key or key.split(".")[0] not in keys}
 
 
 def artifacts(stage):
     names = {name for file in code(stage) for name in _chains(file, "paths") if name.isupper()}
-    return {getattr(paths, name).as_posix() for name in names}
+    found = {getattr(paths, name) for name in names}
+    bases = {file.with_stem("base") for file in found if file.parent.name == "templates"}
+    return {file.as_posix() for file in found | bases}

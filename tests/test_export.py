@@ -10,13 +10,13 @@ from stages.core import (
     batches,
     compression,
     encoding,
-    evaluation,
     exporting,
     fidelity,
     generation,
     ir,
     models,
     readers,
+    scores,
     student,
 )
 from stages.core.errors import UserError
@@ -123,5 +123,5 @@ def test_kl_top1_and_perplexity_equal_their_definitions(monkeypatch, unscored):
 
 
 def test_the_interval_is_students():
-    assert evaluation.half_interval([0.1, 0.2, 0.3, 0.4, 0.5]) == pytest.approx(0.1963, abs=1e-4)
-    assert evaluation.half_interval([0.5]) == 2
+    assert scores.half_interval([0.1, 0.2, 0.3, 0.4, 0.5]) == pytest.approx(0.1963, abs=1e-4)
+    assert scores.half_interval([0.5]) == 2

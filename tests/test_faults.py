@@ -39,7 +39,7 @@ def test_a_truncated_artifact_is_named(project):
         "out/tokens/manifest.json": "compress",
         "out/teacher/train.npy": "finetune",
         "out/compressed/quantizers.safetensors": "finetune",
-        "out/tuned/quantizers.safetensors": "export",
+        "out/tuned/quantizers.safetensors": "export_tuned",
     }
     for name, stage in readers.items():
         whole = project.read(name)

@@ -8,7 +8,7 @@ import stage_graph
 import yaml
 from stage_graph import ROOT
 
-from stages.core import params
+from stages.core import params, paths
 
 STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
 SOURCES = [file.relative_to(ROOT).as_posix() for file in (ROOT / "stages").rglob("*.py")]
@@ -19,13 +19,17 @@ def outputs(stage):
     return {entry if isinstance(entry, str) else next(iter(entry)) for entry in entries}
 
 
+def tracked(stage):
+    return {k if isinstance(k, str) else f"{next(iter(k))}:" for k in stage.get("params", [])}
+
+
 @pytest.mark.parametrize("name", STAGES)
 def test_a_stage_declares_exactly_what_it_uses(name):
     stage = STAGES[name]
     assert stage["cmd"] == f"python -m stages.{name}"
     used = stage_graph.code(name) | stage_graph.artifacts(name)
     assert set(stage["deps"]) | outputs(stage) == used
-    assert set(stage.get("params", [])) == stage_graph.parameters(name)
+    assert tracked(stage) == stage_graph.parameters(name)
 
 
 def test_every_stage_file_is_a_stage():
@@ -33,8 +37,11 @@ def test_every_stage_file_is_a_stage():
 
 
 def test_every_parameter_is_tracked_by_a_stage():
-    tracked = {key for stage in STAGES.values() for key in stage.get("params", [])}
-    assert [key for key in params.names() if not {key, key.split(".")[0]} & tracked] == []
+    keys = {key for stage in STAGES.values() for key in tracked(stage)}
+    keys |= {path.stem for path in (paths.SPEED_SETTINGS, paths.LM_EVAL_SETTINGS)}
+    keys |= {"wandb"}  # It changes no result.
+    keys |= {"model", "selection.prompts", "selection.similarity_model"}  # pinned
+    assert [key for key in params.names() if not {key, key.split(".")[0]} & keys] == []
 
 
 def test_no_parameter_has_a_name_that_the_run_cache_ignores():
@@ -55,6 +62,8 @@ def test_only_stage_files_read_parameters_and_nobody_imports_them():
         ("nncf", "quantizers"),
         ("openvino", "ir"),
         ("optimum", "ir"),
+        ("lm_eval", "harness"),
+        ("wandb", "tracking"),
         ("whowhatbench", "wwb_package"),
     ],
 )
@@ -78,7 +87,7 @@ def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
         assert not any(key.startswith("wwb") for key in STAGES[name].get("params", []))
 
 
-@pytest.mark.parametrize("name", ["resolve", "rotate", "selection", "teacher"])
+@pytest.mark.parametrize("name", ["resolve", "rotate", "selection", "teacher", "lm_eval"])
 def test_light_stages_import_no_torch(project, name):
     project.set({"finetune.objective": "sft"})
     project.run("resolve", "preflight")

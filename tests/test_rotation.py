@@ -197,7 +197,7 @@ def test_a_rotated_model_is_tuned_and_exported(project):
 
 def test_a_rotated_float_model_is_an_ordinary_checkpoint(project):
     project.set({"rotate.method": "hadamard", "compress.mode": "none", "finetune.epochs": 0})
-    project.run(*BEFORE, "selection", "finetune", "export")
+    project.run(*BEFORE, "selection", "finetune", "export_tuned")
     saved = transformers.AutoModelForCausalLM.from_pretrained("out/float_model").requires_grad_(
         False
     )

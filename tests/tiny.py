@@ -138,6 +138,7 @@ SMALL_RUN = {
     "selection.max_new_tokens": 6,
     "wwb.samples": 4,
     "wwb.max_new_tokens": 6,
+    "speed.enabled": False,
 }
 
 

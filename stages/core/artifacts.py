@@ -1,6 +1,7 @@
 """The JSON manifest that every artifact folder carries."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,22 @@ def clear(folder: Path) -> None:
     """DVC does this before a stage, but torchrun does not, and files may link into DVC's cache."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def link(source: Path, target: Path) -> dict[str, Any]:
+    """Gives `target` the files of `source`, in no more space if it can. Returns its manifest."""
+    fields = read_manifest(source)
+    clear(target)
+
+    def share(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copyfile(old, new)
+
+    unlisted = shutil.ignore_patterns(MANIFEST)
+    shutil.copytree(source, target, ignore=unlisted, copy_function=share, dirs_exist_ok=True)
+    return fields
 
 
 def write_manifest(folder: Path, **fields: Any) -> None:

@@ -15,7 +15,11 @@ _LARGE = 2**22
 def visible_files(folder: Path) -> list[Path]:
     """At any depth, in the order of their names, without hidden files and folders."""
     names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    return [folder / n for n in sorted(names) if not any(part[0] == "." for part in n.parts)]
+    return [folder / n for n in sorted(names) if not any(map(_is_hidden, n.parts))]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__pycache__"  # Running a task's code makes that.
 
 
 def of(path: Path) -> str:

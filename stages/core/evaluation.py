@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from scipy import stats
 from torch import Tensor
 
 from stages.core import (
@@ -22,6 +21,7 @@ from stages.core import (
     models,
     paths,
     pins,
+    scores,
     targets,
     wwb,
     wwb_package,
@@ -50,20 +50,27 @@ def evaluate(
     references = answers.read(references_file)
     prompts, length = references.prompts, judging.max_new_tokens
     if judging.engine == "whowhatbench":
-        given, scores = wwb_package.score(
+        given, scored = wwb_package.score(
             model, tokenizer, prompts, length, references_file, encoder
         )
     else:
         given = generation.answer(model, tokenizer, prompts, length, judging.batch_size)
-        scores = wwb.score(encoder, tokenizer, references.answers, given)
+        scored = wwb.score(encoder, tokenizer, references.answers, given)
     answers.write(folder / answers.FILE, answers.Answers(prompts, given))
-    _write_scores(folder / "scores.csv", references, given, scores)
+    _write_scores(folder / "scores.csv", references, given, scored)
+    rows = zip(prompts, references.answers, given, scored["similarity"], strict=True)
+    artifacts.write_record(
+        folder / scores.DETAILS,
+        prompts=[_described(tokenizer, *row) for row in rows],
+        kl=[round(value, 8) for value in found.kl_by_sequence],
+        loss=[round(value, 8) for value in found.loss_by_sequence],
+    )
 
-    means = {key.lower().replace(" ", "_"): statistics.fmean(row) for key, row in scores.items()}
+    means = {key.lower().replace(" ", "_"): statistics.fmean(row) for key, row in scored.items()}
     agreement = found.with_teacher.get("model", found)
     metrics = {
         "similarity": means.pop("similarity"),
-        "similarity_ci95": half_interval(scores["similarity"]),
+        "similarity_ci95": scores.half_interval(scored["similarity"]),
         "kl": agreement.kl,
         "loss": math.log(found.perplexity),
         "perplexity": found.perplexity,
@@ -83,13 +90,6 @@ def evaluate(
     artifacts.write_manifest(folder, **manifest)
     print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
     return manifest
-
-
-def half_interval(cosines: list[float]) -> float:
-    """Half the width of the mean's 95% confidence interval, by Student's t."""
-    if len(cosines) < 2:
-        return 2.0  # One prompt says nothing: the mean could be anywhere from -1 to 1.
-    return float(stats.t.ppf(0.975, len(cosines) - 1) * stats.sem(cosines))
 
 
 def _compare_logits(
@@ -112,13 +112,21 @@ def _teacher(test: Examples) -> fidelity.Teacher | None:
     return lambda batch, rows: head(stored.of(batch)[rows])
 
 
+def _described(
+    tokenizer: Any, prompt: str, reference: str, answer: str, similarity: float
+) -> dict[str, Any]:
+    texts = {"prompt": prompt, "reference": reference, "answer": answer}
+    parting = encoding.parting(tokenizer, reference, answer)
+    return {**texts, "similarity": round(similarity, 6), "parting": parting}
+
+
 def _write_scores(
-    path: Path, references: answers.Answers, given: list[str], scores: wwb.Scores
+    path: Path, references: answers.Answers, given: list[str], scored: wwb.Scores
 ) -> None:
-    columns = [[round(value, 6) for value in column] for column in scores.values()]
+    columns = [[round(value, 6) for value in column] for column in scored.values()]
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["prompt", "reference", "answer", *scores])
+        writer.writerow(["prompt", "reference", "answer", *scored])
         writer.writerows(zip(references.prompts, references.answers, given, *columns, strict=True))
 
 

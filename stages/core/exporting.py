@@ -26,7 +26,7 @@ def export(folder: Path, checkpoint: Path, compressed: Compressed, examples: Exa
     ir.write(folder, student.packed(models.load(checkpoint), compressed), tokenizer, half)
     gc.collect()  # NNCF's hooks hold the torch model in a cycle.
 
-    advice = "Run `make venv` to restore the pinned packages, or choose another architecture."
+    advice = "Install the packages in requirements.txt, or choose another architecture."
     weights = sum(math.prod(one.shape) for one in compressed.layouts.values() if one.bits == 4)
     if (stored := ir.four_bit_elements(folder)) < weights:
         raise UserError(

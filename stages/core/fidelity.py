@@ -31,6 +31,9 @@ class Fidelity(Agreement):
     perplexity: float
     original_perplexity: float
     with_teacher: dict[str, Agreement]  # of "model" and "original", if there is another teacher
+    # Each sequence's sum over the mean length, so that their mean is the figure of the whole.
+    kl_by_sequence: list[float]  # against the teacher, if there is one
+    loss_by_sequence: list[float]
 
 
 @torch.no_grad()
@@ -38,7 +41,7 @@ def compare(
     model: Logits, original: Logits, examples: Examples, teacher: Teacher | None = None
 ) -> Fidelity:
     sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-    positions = 0
+    positions, so_far = 0, [torch.zeros(2, dtype=torch.float64)]
     for index in tqdm(range(len(examples)), desc="comparing logits", unit="seq"):
         batch = batches.collate(examples, [index], torch.device("cpu"))
         logits = {"model": model(batch.tokens), "original": original(batch.tokens)}
@@ -56,6 +59,9 @@ def compare(
                 log_p = vocabularies.fitted(teacher(batch, rows), log_q.shape[-1]).log_softmax(-1)
                 for name, log_q in logs.items():
                     sums[name] += _agreement(log_p, log_q)
+        so_far.append(
+            torch.stack([sums["model" if teacher else "agreement"][0], sums["model loss"][0]])
+        )
     kl, top1 = (sums["agreement"] / positions).tolist()
     if not math.isfinite(kl):
         raise UserError(
@@ -64,7 +70,10 @@ def compare(
         )
     ours, theirs = (math.exp(torch.div(*sums[f"{name} loss"])) for name in logits)
     taught = {name: Agreement(*(sums[name] / positions).tolist()) for name in logits if teacher}
-    return Fidelity(kl, top1, ours, theirs, taught)
+    counts = torch.tensor([positions, sums["model loss"][1]]) / len(examples)
+    return Fidelity(
+        kl, top1, ours, theirs, taught, *(torch.stack(so_far).diff(dim=0) / counts).T.tolist()
+    )
 
 
 def _agreement(log_p: Tensor, log_q: Tensor) -> Tensor:

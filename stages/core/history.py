@@ -1,4 +1,4 @@
-"""Records the course of a training run: CSV files for DVC, and events for TensorBoard."""
+"""Records the course of a training run: CSV files for DVC, and events for dashboards."""
 
 import csv
 import os
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch.utils.tensorboard import SummaryWriter
 
-from stages.core import paths
+from stages.core import paths, tracking
 
 
 class Entry(NamedTuple):
@@ -22,12 +22,17 @@ class History:
     """Each row is on disk as soon as it is recorded, if this rank is `writing`."""
 
     def __init__(
-        self, loss_file: Path, validation_file: Path, writing: bool = True, suffix: str = ""
+        self,
+        loss_file: Path,
+        validation_file: Path,
+        writing: bool = True,
+        suffix: str = "",
+        run: tracking.Run | None = None,
     ) -> None:
         self._files = {"train": loss_file, "validation": validation_file}
         self._started: set[str] = set()
         self.entries: list[Entry] = []
-        self._board = None
+        self._board, self._run = None, run
         if not writing:
             return
         for file in self._files.values():
@@ -51,6 +56,8 @@ class History:
             writer.writerow([step, *(f"{value:.7g}" for value in values.values()), epoch])
         for key, value in values.items():
             self._board.add_scalar(f"{curve}/{key}", value, step)
+        if self._run:
+            tracking.log(self._run, curve, step, values | {"epoch": epoch})
 
     def close(self) -> None:
         if self._board is not None:

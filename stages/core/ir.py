@@ -6,9 +6,11 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import openvino
 import torch
 import transformers
+from numpy.typing import NDArray
 from optimum.exporters.openvino import convert
 from optimum.exporters.tasks import TasksManager
 from optimum.intel import OVConfig, OVModelForCausalLM
@@ -33,15 +35,15 @@ def require_exportable(model_type: str) -> None:
         raise UserError(
             f"the installed optimum-intel cannot export {model_type} models for text generation. "
             "Choose an architecture that it supports, such as Llama, Qwen or Mistral, "
-            "or pin a newer optimum-intel in requirements.txt and run `make venv`."
+            "or install a newer optimum-intel."
         ) from error
     for attribute, outside, bound in [("MIN", "<", "at least"), ("MAX", ">", "at most")]:
         limit = getattr(constructor.func, f"{attribute}_TRANSFORMERS_VERSION", None)
         if limit is not None and is_transformers_version(outside, str(limit)):
             raise UserError(
                 f"optimum-intel exports {model_type} models only with Transformers {bound} "
-                f"{limit}, and {transformers.__version__} is installed. Pin such a version in "
-                "requirements.txt and run `make venv`, or choose another model."
+                f"{limit}, and {transformers.__version__} is installed. Install such a version, "
+                "or choose another model."
             )
 
 
@@ -113,3 +115,23 @@ def four_bit_elements(folder: Path) -> int:
 
 def size_bytes(folder: Path) -> int:
     return (folder / "openvino_model.bin").stat().st_size
+
+
+def processor() -> str:
+    return str(openvino.Core().get_property("CPU", "FULL_DEVICE_NAME")).strip()
+
+
+def timed(
+    folder: Path, prompt: NDArray[np.int64], new_tokens: int, runs: int
+) -> list[tuple[float, float]]:
+    """For each run in GenAI, the milliseconds to the first token, and for each later one."""
+    import openvino_genai
+
+    pipeline = openvino_genai.LLMPipeline(folder, "CPU")
+    settings = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
+    found = []
+    for run in range(runs):  # GenAI would recall a prompt that it has seen.
+        tokens = openvino.Tensor(np.roll(prompt, run, axis=1))
+        measured = pipeline.generate(tokens, settings).perf_metrics
+        found.append((measured.get_ttft().mean, measured.get_tpot().mean))
+    return found

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from stages.core import errors, paths, yamlfiles
 from stages.core.errors import UserError
-from stages.core.schema import Params, Processes, Section, Source
+from stages.core.schema import Params, Processes, Section, Source, Wandb
 
 PARAMS_FILE = paths.parameters()
 _LOG_IN = "Remove it, since git tracks this file, and run `hf auth login` or set HF_TOKEN instead."
@@ -30,6 +30,12 @@ def ranks() -> tuple[Processes, bool]:
     """
     settings = load().finetune
     return settings.processes, settings.sharding == "fsdp"
+
+
+def wandb() -> tuple[Wandb, dict[str, Any]]:
+    """Where to log, which changes no result, and all the parameters to log."""
+    loaded = load()
+    return loaded.wandb, loaded.model_dump(mode="json")
 
 
 def parse(content: bytes | str, origin: str) -> Params:

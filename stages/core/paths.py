@@ -10,6 +10,10 @@ WWB_PROMPTS_PIN = Path("out/pins/wwb_prompts.json")
 WWB_ENCODER_PIN = Path("out/pins/wwb_encoder.json")
 SELECTION_PROMPTS_PIN = Path("out/pins/selection_prompts.json")
 SELECTION_ENCODER_PIN = Path("out/pins/selection_encoder.json")
+LM_EVAL_PIN = Path("out/pins/lm_eval.json")
+# DVC refuses to track a section that a params.yaml lacks, so `resolve` hands these on as files.
+SPEED_SETTINGS = Path("out/settings/speed.json")
+LM_EVAL_SETTINGS = Path("out/settings/lm_eval.json")
 
 PREFLIGHT = Path("out/preflight")
 CORPUS = Path("out/corpus")
@@ -23,13 +27,24 @@ COMPRESSED = Path("out/compressed")
 TUNED = Path("out/tuned")
 INITIAL_MODEL = Path("out/initial_model")
 INITIAL_EVALUATION = Path("out/initial_evaluation")
+TUNED_MODEL = Path("out/tuned_model")
+ORIGINAL_MODEL = Path("out/original_model")
 MODEL = Path("out/model")
 FLOAT_MODEL = Path("out/float_model")
 EVALUATION = Path("out/evaluation")
+LAYERS = Path("out/layers")
+SPEED = Path("out/speed")
+LM_EVAL = Path("out/lm_eval")
+REPORT = Path("out/report.html")
 
 EVAL_METRICS = Path("metrics/eval.json")
+SPEED_METRICS = Path("metrics/speed.json")
+LM_EVAL_METRICS = Path("metrics/lm_eval.json")
 LOSS_CURVE = Path("metrics/loss.csv")
 VALIDATION_CURVE = Path("metrics/validation.csv")
+
+CARD_TEMPLATE = Path("stages/core/templates/card.md")
+REPORT_TEMPLATE = Path("stages/core/templates/report.html")
 
 
 def workspace() -> Path:

@@ -35,9 +35,13 @@ def pin_source(key: str, name: str) -> Pin:
     """A file, a folder, or a data set on the hub."""
     if _on_hub(name):
         return _pin_hub(key, name, "dataset")
+    return pin_folder(key, name) if paths.locate(name).is_dir() else pin_file(key, name)
+
+
+def pin_folder(key: str, name: str) -> Pin:
     path = paths.locate(name)
     if not path.is_dir():
-        return pin_file(key, name)
+        raise UserError(f"{key}: {name} is no folder. Name one, relative to that of dvc.yaml.")
     if Path("out").resolve().is_relative_to(path.resolve()):
         raise UserError(f"{key}: {name} holds the pipeline's outputs. Name a folder of data alone.")
     return Pin("local", name, digests.of(path))

@@ -55,6 +55,16 @@ def fetch(pin: Pin) -> Path:
     return folder
 
 
+def notices(pin: Pin) -> Path | None:
+    """A folder with the model's card and licence files, if they can be had."""
+    if pin.kind == "local":
+        return paths.locate(pin.name)
+    try:
+        return _download(pin, ["README.md", "LICENSE*", "LICENCE*", "NOTICE*"])
+    except UserError:
+        return None
+
+
 def _download(pin: Pin, patterns: list[str]) -> Path:
     import httpx
     from huggingface_hub import snapshot_download

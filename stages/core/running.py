@@ -19,6 +19,7 @@ from stages.core import digests, errors, interrupts, paths, pins, yamlfiles
 from stages.core.errors import UserError
 
 _ROOT = Path(__file__).resolve().parents[2]
+_WHOLE_FILE = {"params.yaml": None}
 _OF_RANKS = ("finetune.processes", "finetune.sharding")
 
 
@@ -55,10 +56,13 @@ class Inputs:
 def inputs(stage: str) -> Inputs:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     declared = yaml.load((_ROOT / "dvc.yaml").read_bytes(), loader)["stages"][stage]
-    code = [name for name in declared["deps"] if name.endswith(".py")]
+    code = [name for name in declared["deps"] if name.startswith("stages/")]
     values: dict[str, Any] = {name: digests.of(_ROOT / name) for name in code}
     written = yamlfiles.load(paths.parameters()) if "params" in declared else None
-    for key in declared.get("params", []):
+    keys = declared.get("params", [])
+    if _WHOLE_FILE in keys:
+        keys = list(map(str, written)) if isinstance(written, dict) else []
+    for key in keys:
         value = reduce(_inside, key.split("."), written)
         values |= (
             {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}

@@ -195,6 +195,33 @@ class Evaluate(Section):
     dynamic_quantization_group_size: NonNegativeInt = 0
 
 
+class Speed(Section):
+    enabled: bool = True
+    prompt_tokens: PositiveInt = 128
+    new_tokens: Annotated[int, Field(ge=2)] = 32
+    runs: PositiveInt = 3
+
+
+class LmEval(Section):
+    tasks: tuple[Name, ...] = ()
+    folder: OptionalName = None
+    limit: PositiveInt | None = None
+    num_fewshot: NonNegativeInt | None = None
+    chat: bool = False
+    batch_size: PositiveInt = 4
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value or ()
+
+
+class Wandb(Section):
+    project: OptionalName = None
+    entity: OptionalName = None
+    offline: bool = False
+
+
 class Params(Section):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     lr: NonNegativeFloat = 2e-4
@@ -208,6 +235,9 @@ class Params(Section):
     selection: Selection = Selection()
     wwb: Wwb = Wwb()
     evaluate: Evaluate = Evaluate()
+    speed: Speed = Speed()
+    lm_eval: LmEval = LmEval()
+    wandb: Wandb = Wandb()
 
     @model_validator(mode="after")
     def _something_learns(self) -> Self:

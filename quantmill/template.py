@@ -1,0 +1,35 @@
+"""The repository's files that make up a pipeline folder. The wheel carries them as they are."""
+
+from pathlib import Path
+
+FOLDER = "pipeline"  # in the installed package
+_SHARED = [
+    ".gitignore",
+    ".dvcignore",
+    ".dvc/config",
+    ".dvc/.gitignore",
+    "requirements.txt",
+    "docs/*.*",
+    "stages/__init__.py",
+    "stages/core/*.py",
+    "stages/core/templates/*.*",
+]
+_OF_EACH = ["dvc.yaml", "params.yaml", "revisions.yaml", "presets/*.yaml", "data/README.md"]
+# A recipe's folder in the repository, its data in that folder, and its stages.
+RECIPES = {
+    "llm": (".", [f"data/{use}_prompts.txt" for use in ("train", "selection", "eval")], "stages"),
+}
+
+
+def files(recipe: str, root: Path | None = None) -> dict[Path, Path]:
+    """Each file's place in a new folder, and where to copy it from."""
+    package = Path(__file__).resolve().parent
+    root = root or (package / FOLDER if (package / FOLDER).is_dir() else package.parent)
+    home, data, stages = RECIPES[recipe]
+    wanted = [(root, [*_SHARED, f"{stages}/*.py"]), (root / home, _OF_EACH + data)]
+    return {
+        file.relative_to(base): file
+        for base, patterns in wanted
+        for pattern in patterns
+        for file in sorted(base.glob(pattern))
+    }
