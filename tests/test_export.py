@@ -7,6 +7,7 @@ import tiny
 import torch
 
 from stages.core import (
+    artifacts,
     batches,
     compression,
     encoding,
@@ -19,6 +20,7 @@ from stages.core import (
     scores,
     student,
 )
+from stages.core.compressed import Compressed
 from stages.core.errors import UserError
 from stages.core.schema import Compress, Evaluate
 
@@ -55,6 +57,14 @@ def test_an_export_in_float_fails(tmp_path, checkpoint, monkeypatch):
     monkeypatch.setattr(student, "packed", lambda model, how: student.Student(model, how).model)
     with pytest.raises(UserError, match="only 0 of 73,728 weights in 4 bits"):
         exporting.export(tmp_path, checkpoint, compressed(), DATA)
+
+
+def test_a_float_export_is_not_faulted_for_storing_fp16(tmp_path, checkpoint):
+    """A large part that all tokens share shifts the logits, and leaves fp16 few digits."""
+    name = "model.embed_tokens.weight"
+    weights = {name: tiny.model().get_parameter(name).data + 20}
+    exporting.export(tmp_path, checkpoint, Compressed({}, {}, weights, {}), DATA)
+    assert artifacts.read_manifest(tmp_path) == {"four_bit_weights": 0}
 
 
 def test_openvinos_settings_reach_the_runtime(exported):

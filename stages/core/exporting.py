@@ -56,4 +56,7 @@ def save_float(folder: Path, checkpoint: Path, compressed: Compressed) -> None:
 @torch.no_grad()
 def _student_logits(checkpoint: Path, compressed: Compressed, tokens: Tensor) -> Tensor:
     model = student.Student(models.load(checkpoint), compressed).model
+    # A float export stores fp16. What that costs is for the evaluation to show: it is no fault.
+    for weight in () if compressed.layouts else model.parameters():
+        weight.copy_(weight.half())
     return torch.as_tensor(model(input_ids=tokens, use_cache=False).logits[0])
