@@ -36,6 +36,7 @@ from stages.core.ranks import Ranks
 from stages.core.schema import Compress, Finetune, Params, Runtime
 from stages.core.student import Student
 from stages.core.supervision import Supervision
+from stages.core.tasks import Task
 
 RECIPES = {
     "adapters": "INT4, adapters",
@@ -116,7 +117,7 @@ def _learner(
 
 def _most_held(learner: Learner) -> int:
     count, settings, seen = learner.ranks.count, Finetune(), []
-    task = trainer.Task(_tokens(count), Supervision(None))
+    task = Task(_tokens(count), Supervision(None))
     optimizer = optimizing.make_optimizer(learner, settings, 1e-5)
     trainer.take_step(learner, optimizer, task, range(count), settings)  # makes AdamW's state
     backpropagate = learner.backpropagate

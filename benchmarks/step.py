@@ -40,6 +40,7 @@ from stages.core.distillation import Distillation
 from stages.core.schema import Compress, Finetune, Params, Runtime
 from stages.core.student import Student
 from stages.core.targets import Targets
+from stages.core.tasks import Task
 
 CONTENDERS = {
     "shipped": "Stock NNCF loop, as shipped",
@@ -104,7 +105,7 @@ def _ours(
     hidden = torch.cat([states.flatten(0, 1) for _, states in pairs]).half().cpu().numpy()
     head = heads.of_model(student.model, batches.collate(data, [0], WHERE.device))
     objective = Distillation(head, teacher_head, Targets(hidden, data.scored_offsets()))
-    task, tuning = trainer.Task(data, objective), Finetune(microbatch_size=microbatch_size)
+    task, tuning = Task(data, objective), Finetune(microbatch_size=microbatch_size)
     optimizer = optimizing.make_optimizer(student, tuning, LR)
     return lambda: trainer.take_step(student, optimizer, task, range(len(data)), tuning)["loss"]
 

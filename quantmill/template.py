@@ -15,9 +15,20 @@ _SHARED = [
     "stages/core/templates/*.*",
 ]
 _OF_EACH = ["dvc.yaml", "params.yaml", "revisions.yaml", "presets/*.yaml", "data/README.md"]
-# A recipe's folder in the repository, its data in that folder, and its stages.
+# A recipe's folder in the repository, its data in that folder, and its own code.
 RECIPES = {
-    "llm": (".", [f"data/{use}_prompts.txt" for use in ("train", "selection", "eval")], "stages"),
+    "llm": (".", [f"data/{use}_prompts.txt" for use in ("train", "selection", "eval")], ["stages"]),
+    "embed": (
+        "embed",
+        [
+            "data/triplets.csv",
+            "data/test_triplets.csv",
+            "data/pairs.csv",
+            "data/retrieval.jsonl",
+            "data/images/*.png",
+        ],
+        ["stages/embed", "stages/core/embedding"],
+    ),
 }
 
 
@@ -26,7 +37,10 @@ def files(recipe: str, root: Path | None = None) -> dict[Path, Path]:
     package = Path(__file__).resolve().parent
     root = root or (package / FOLDER if (package / FOLDER).is_dir() else package.parent)
     home, data, stages = RECIPES[recipe]
-    wanted = [(root, [*_SHARED, f"{stages}/*.py"]), (root / home, _OF_EACH + data)]
+    wanted = [
+        (root, [*_SHARED, *(f"{folder}/*.py" for folder in stages)]),
+        (root / home, _OF_EACH + data),
+    ]
     return {
         file.relative_to(base): file
         for base, patterns in wanted

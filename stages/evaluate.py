@@ -1,6 +1,6 @@
 """Sets all scores side by side: in the metrics file, in the report and in the terminal."""
 
-from stages.core import artifacts, pages, params, paths, report, running, scores, tracking
+from stages.core import artifacts, pages, params, paths, report, running, schema, scores, tracking
 
 
 def main() -> None:
@@ -18,9 +18,8 @@ def main() -> None:
     pages.write(paths.REPORT, paths.REPORT_TEMPLATE, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
     more = {"lm_eval": content["tasks"], "speed": content["speed"]["metrics"]}
-    tracking.conclude(params.wandb(), curves, metrics | more, paths.REPORT)
-    print(f"\n{pages.aligned(content['table'])}\n\n{content['verdict']}")
-    print(f"The model is in {paths.MODEL}, and the report in {paths.REPORT}.\n")
+    tracking.conclude(params.wandb(schema.Params), curves, metrics | more, paths.REPORT)
+    pages.announce(content, paths.MODEL, paths.REPORT)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from stages.core import (
 )
 from stages.core.learner import Learner
 from stages.core.ranks import Ranks
-from stages.core.schema import Finetune
+from stages.core.schema import Finetune, Params
 from stages.core.student import Student
 
 
@@ -51,7 +51,10 @@ def _tune(
     start = artifacts.read_manifest(paths.COMPRESSED)
     plain_lora = not start["layouts"] and settings.trainable == "adapters"
     student: Learner
-    with resuming.run(inputs, settings, curves, where, ranks, params.wandb()) as (saved, history):
+    with resuming.run(inputs, settings, curves, where, ranks, params.wandb(Params)) as (
+        saved,
+        history,
+    ):
         if plain_lora:
             from stages.core import lora  # PEFT takes seconds to import
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from stages.core import (
     artifacts,
@@ -54,7 +54,7 @@ def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
         raise errors.UserError(
             f"the {key} is already quantized. Set `{key}` to its float original."
         )
-    if type(config) in AutoModelForMaskedLM._model_mapping and not config.is_encoder_decoder:
+    if models.is_encoder(config):
         raise errors.UserError(
             f"{config.model_type} is an encoder model. {_DECODER_ONLY.format(key)}"
         )
@@ -67,14 +67,14 @@ def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
 
 
 def _skeleton(key: str, config: PreTrainedConfig) -> torch.nn.Module:
-    own_code = pins.may_run_code() and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    known = own_code or type(config) in AutoModelForCausalLM._model_mapping
-    if config.is_encoder_decoder or not known:
+    if not models.is_causal(config):
         raise errors.UserError(
             f"{config.model_type} is not a causal language model. {_DECODER_ONLY.format(key)}"
         )
     with torch.device("meta"):
-        made: torch.nn.Module = AutoModelForCausalLM.from_config(config, trust_remote_code=own_code)
+        made: torch.nn.Module = AutoModelForCausalLM.from_config(
+            config, trust_remote_code=pins.may_run_code()
+        )
     return made
 
 

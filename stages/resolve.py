@@ -1,6 +1,5 @@
 """Checks every parameter, and pins the models and data. It always runs, so it imports no torch."""
 
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from stages.core import (
     sources,
     wwb_package,
 )
-from stages.core.schema import Data, LmEval, Runtime, Source
+from stages.core.schema import Data, LmEval, Source
 
 
 def main() -> None:
@@ -35,11 +34,11 @@ def main() -> None:
     if p.rotate.method == "learned":
         processes.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
 
-    model = teacher = _pin_model("model", p.model, p.runtime)
+    model = teacher = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
     if p.teacher.model and p.finetune.objective == "sft":
         print("teacher.model is not used, since finetune.objective is sft")
     elif p.teacher.model:
-        teacher = _pin_model("teacher.model", p.teacher.model, p.runtime)
+        teacher = pinning.pin_model("teacher.model", p.teacher.model, model.remote_code)
     pins.write(paths.MODEL_PIN, model)
     pins.write(paths.TEACHER_PIN, teacher)
     reported = _pin_prompts(paths.WWB_PROMPTS_PIN, "wwb.prompts", p.wwb.prompts)[: p.wwb.samples]
@@ -69,10 +68,6 @@ def _pin_tasks(settings: LmEval) -> None:
         harness.manager(settings.tasks, harness.folder(pin))
     pins.write(paths.LM_EVAL_PIN, pin)
     artifacts.write_record(paths.LM_EVAL_SETTINGS, **settings.model_dump())
-
-
-def _pin_model(key: str, name: str, runtime: Runtime) -> pins.Pin:
-    return replace(pinning.pin_model(key, name), remote_code=runtime.trust_remote_code)
 
 
 def _pin_data(source: Source, data: Data, reported: list[str]) -> pins.Pin:

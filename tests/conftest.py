@@ -52,5 +52,19 @@ def project(tmp_path, monkeypatch, checkpoint, encoder):
     return made
 
 
+@pytest.fixture
+def embedding(tmp_path, monkeypatch, checkpoint):
+    """The current folder, with the shipped data and a tiny Llama."""
+    folder = tmp_path / "embedding"
+    shutil.copytree(tiny.ROOT / "embed/data", folder / "data")
+    shutil.copy(tiny.ROOT / "embed/params.yaml", folder)
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("DVC_ROOT", raising=False)
+    made = tiny.Project(folder)
+    made.set({"model": str(checkpoint), "runtime.device": "cpu", "lr": 5e-3, "lora.rank": 4})
+    made.set({"evaluate.every_steps": 3, "evaluate.interim_samples": 4, "export.group_size": 32})
+    return made
+
+
 def _not_shipped(_, names):
     return [name for name in names if not name.endswith("_prompts.txt")]

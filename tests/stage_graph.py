@@ -4,6 +4,7 @@ import ast
 from pathlib import Path
 
 from stages.core import paths
+from stages.core.embedding import paths as own
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -23,14 +24,20 @@ def imported_modules(file):
     return names
 
 
+def file_of(stage):
+    """`stage` is named as its module is within `stages`."""
+    return f"stages/{stage.replace('.', '/')}.py"
+
+
 def code(stage):
     """The stage's file, and every project file that it imports, directly or not."""
-    found, waiting = set(), [f"stages/{stage}.py", "stages/__init__.py", "stages/core/__init__.py"]
+    found, waiting = set(), [file_of(stage)]
     while waiting:
         file = waiting.pop()
         if file not in found and (ROOT / file).is_file():
             found.add(file)
             waiting += [name.replace(".", "/") + ".py" for name in imported_modules(file)]
+            waiting += [f"{folder}/__init__.py" for folder in Path(file).parents]
     return found
 
 
@@ -44,14 +51,19 @@ def _chains(file, root):
 
 def parameters(stage):
     """A section that is passed on whole counts whole. `resolve` checks the whole file."""
-    if stage == "resolve":
+    if stage.endswith("resolve"):
         return {"params.yaml:"}
-    keys = _chains(f"stages/{stage}.py", "p")
+    keys = _chains(file_of(stage), "p")
     return {key for key in keys if "." not in key or key.split(".")[0] not in keys}
 
 
 def artifacts(stage):
-    names = {name for file in code(stage) for name in _chains(file, "paths") if name.isupper()}
-    found = {getattr(paths, name) for name in names}
+    found = {
+        getattr(module, name)
+        for alias, module in {"paths": paths, "own": own}.items()
+        for file in code(stage)
+        for name in _chains(file, alias)
+        if name.isupper()
+    }
     bases = {file.with_stem("base") for file in found if file.parent.name == "templates"}
     return {file.as_posix() for file in found | bases}

@@ -15,6 +15,7 @@ from test_step import CPU, assert_same, gradients, student_and_task
 from stages.core import batches, chats, encoding, examples, losses, rows, splitting, trainer
 from stages.core.schema import Compress, Data
 from stages.core.supervision import Supervision
+from stages.core.tasks import Task
 
 EACH = "{% for m in messages %}"
 # Each template, and what it makes of a reply that is to be learnt.
@@ -181,7 +182,7 @@ def test_sft_equals_cross_entropy_on_full_logits(monkeypatch, microbatch_size):
     student, distilling = student_and_task(
         "gemma2", data, Compress(init="rtn", group_size=32, lora_rank=8)
     )
-    task = trainer.Task(replace(data, predicting=True), Supervision(distilling.objective.head))
+    task = Task(replace(data, predicting=True), Supervision(distilling.objective.head))
     loss = trainer.accumulate(student, task, range(5), microbatch_size)
     found = gradients(student)
     for tensor in student.compressed.tensors().values():

@@ -16,12 +16,12 @@ from stages.core import (
     models,
     optimizing,
     quantizers,
-    trainer,
     wwb,
 )
 from stages.core.errors import UserError
 from stages.core.schema import Finetune, Runtime
 from stages.core.student import Student
+from stages.core.tasks import Task
 
 BEFORE = ("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate", "compress")
 
@@ -90,7 +90,7 @@ def test_the_untuned_state_is_kept_if_nothing_beats_it(finetune, values):
 def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
     constant = {"finetune.schedule": "constant", "finetune.warmup": 0}
     losses = iter([3.0, 1.0, 3.0, 1.0, 2.0])
-    monkeypatch.setattr(trainer, "mean_loss", lambda *_: next(losses))
+    monkeypatch.setattr(Task, "scores", lambda *_: {"loss": next(losses)})
     finetune(constant | {"finetune.epochs": 1})
     after_one = tensors("tuned")
     kept = finetune({"finetune.epochs": 2})
@@ -114,7 +114,7 @@ def test_selection_by_similarity_overrules_the_loss(finetune, monkeypatch):
 
 def test_adapters_and_ranges_have_their_own_rates(finetune, monkeypatch):
     losses = iter(range(100, 0, -1))
-    monkeypatch.setattr(trainer, "mean_loss", lambda *_: next(losses))
+    monkeypatch.setattr(Task, "scores", lambda *_: {"loss": next(losses)})
     finetune({"lr": 1e-3, "finetune.scale_lr": 0})
     assert moved() == {"lora_A", "lora_B"}
     finetune({"lr": 0, "finetune.scale_lr": 1e-3, "finetune.weight_decay": 0.1})
@@ -135,7 +135,7 @@ def test_the_frozen_phase_starts_from_the_best_state(
     finetune, monkeypatch, after_adapters, kept_adapters
 ):
     losses = iter([2.0, after_adapters, 0.5, 0.4])
-    monkeypatch.setattr(trainer, "mean_loss", lambda *_: next(losses))
+    monkeypatch.setattr(Task, "scores", lambda *_: {"loss": next(losses)})
     finetune({"finetune.frozen_share": 2 / 3, "finetune.warmup": 0})
     assert column("validation", "step") == [0, 2, 3, 6]
     assert column("loss", "lr") == pytest.approx([2e-3, 1e-3, 2e-3, 1.5e-3, 1e-3, 5e-4])

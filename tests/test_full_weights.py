@@ -16,13 +16,14 @@ from stages.core.ranks import ALONE
 from stages.core.schema import Compress
 from stages.core.student import Student
 from stages.core.supervision import Supervision
+from stages.core.tasks import Task
 
 DATA = tiny.random_examples([20] * 4)
 TOKENS = batches.collate(DATA, range(4), models.CPU.device).tokens
 
 
 def accumulate(learner):
-    trainer.accumulate(learner, trainer.Task(DATA, Supervision(None)), range(4), 3)
+    trainer.accumulate(learner, Task(DATA, Supervision(None)), range(4), 3)
 
 
 def plain_gradients(model):

@@ -11,6 +11,8 @@ from stage_graph import ROOT
 from stages.core import params, paths
 
 STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
+EMBED = yaml.safe_load((ROOT / "embed/dvc.yaml").read_text())["stages"]
+ALL = STAGES | {f"embed.{name}": stage for name, stage in EMBED.items()}
 SOURCES = [file.relative_to(ROOT).as_posix() for file in (ROOT / "stages").rglob("*.py")]
 
 
@@ -23,9 +25,9 @@ def tracked(stage):
     return {k if isinstance(k, str) else f"{next(iter(k))}:" for k in stage.get("params", [])}
 
 
-@pytest.mark.parametrize("name", STAGES)
+@pytest.mark.parametrize("name", ALL)
 def test_a_stage_declares_exactly_what_it_uses(name):
-    stage = STAGES[name]
+    stage = ALL[name]
     assert stage["cmd"] == f"python -m stages.{name}"
     used = stage_graph.code(name) | stage_graph.artifacts(name)
     assert set(stage["deps"]) | outputs(stage) == used
@@ -34,6 +36,7 @@ def test_a_stage_declares_exactly_what_it_uses(name):
 
 def test_every_stage_file_is_a_stage():
     assert {file.stem for file in (ROOT / "stages").glob("[a-z]*.py")} == set(STAGES)
+    assert {file.stem for file in (ROOT / "stages/embed").glob("[a-z]*.py")} == set(EMBED)
 
 
 def test_every_parameter_is_tracked_by_a_stage():
@@ -49,7 +52,7 @@ def test_no_parameter_has_a_name_that_the_run_cache_ignores():
 
 
 def test_only_stage_files_read_parameters_and_nobody_imports_them():
-    forbidden = {f"stages.{name}" for name in STAGES}
+    forbidden = {f"stages.{name}" for name in ALL}
     for file in SOURCES:
         imported = stage_graph.imported_modules(file)
         assert not imported & forbidden, file
@@ -71,7 +74,9 @@ def test_one_module_speaks_to_each_library(library, speaker):
     def imports_it(file):
         return library in {name.split(".")[0] for name in stage_graph.imported_modules(file)}
 
-    assert list(filter(imports_it, SOURCES)) == [f"stages/core/{speaker}.py"]
+    # The embedding model is no causal one, and has its own way into and out of OpenVINO.
+    apart = {f"stages/core/embedding/{name}.py" for name in ("converting", "embedder")}
+    assert list(filter(imports_it, set(SOURCES) - apart)) == [f"stages/core/{speaker}.py"]
 
 
 def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():

@@ -105,7 +105,7 @@ def test_sigkill_in_steps_validation_and_writes(project, unbroken, steps):
     points = [
         "snapshots:write:2",  # the first checkpoint, half written
         "trainer:take_step:3",
-        "trainer:mean_loss:1",
+        "trainer:_validate:1",
         "snapshots:write:1",  # a new best state, half written
         "snapshots:flush:5",  # all tensors in place, and the progress not yet
         "trainer:take_step:4",

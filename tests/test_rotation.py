@@ -29,6 +29,7 @@ from stages.core.errors import UserError
 from stages.core.ranks import ALONE
 from stages.core.schema import Compress
 from stages.core.supervision import Supervision
+from stages.core.tasks import Task
 
 CPU = models.CPU.device
 DATA = tiny.random_examples([24] * 4)
@@ -101,7 +102,7 @@ def test_the_gradient_is_that_of_autograd_through_the_whole_model(architecture):
     for one in angles.values():
         one.data.normal_(std=0.02)
     learner.refresh()
-    trainer.accumulate(learner, trainer.Task(DATA, Supervision(None)), range(4), 3)
+    trainer.accumulate(learner, Task(DATA, Supervision(None)), range(4), 3)
 
     models.untie(plain)
     twins = {key: one.detach().clone().requires_grad_() for key, one in angles.items()}

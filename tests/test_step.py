@@ -22,6 +22,7 @@ from stages.core import (
 from stages.core.schema import Compress, Finetune
 from stages.core.student import Student
 from stages.core.targets import Targets
+from stages.core.tasks import Task
 
 CPU = torch.device("cpu")
 
@@ -49,7 +50,7 @@ def student_and_task(architecture, data, settings, where=models.CPU):
     objective = distillation.Distillation(
         heads.of_model(student.model, everything), heads.of_model(teacher, everything), targets
     )
-    return student, trainer.Task(data, objective)
+    return student, Task(data, objective)
 
 
 def gradients(student):

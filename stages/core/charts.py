@@ -7,6 +7,7 @@ from pathlib import Path
 Line = list[tuple[float, float]]
 _COLOURS = ["#1f5fbf", "#c2571a", "#2b8a57"]  # The last line gets the first.
 _MARKED_POINTS = 40
+_CHARTED = ("loss", "similarity", "spearman", "accuracy")
 
 
 def curve(file: Path) -> list[dict[str, float]]:
@@ -17,8 +18,11 @@ def curve(file: Path) -> list[dict[str, float]]:
 def losses(training: Path, validation: Path) -> list[str]:
     """A chart for the training loss, if there was a step, and one for each validated score."""
     steps, checks = curve(training), curve(validation)
-    keys = [key for key in checks[0] if key not in ("step", "epoch", "perplexity")]
-    wanted = [("Training loss", steps, "loss"), *((f"Validation {k}", checks, k) for k in keys)]
+    keys = [k for k in checks[0] if k in _CHARTED or k.endswith("recall_at_1")]
+    wanted = [
+        ("Training loss", steps, "loss"),
+        *((f"Validation: {k.replace('_', ' ')}", checks, k) for k in keys),
+    ]
     return [
         draw(title, "Step", {title: [(row["step"], row[key]) for row in rows]})
         for title, rows, key in wanted

@@ -1,4 +1,4 @@
-"""Plain LoRA on a float model, through PEFT."""
+"""Plain LoRA, through PEFT."""
 
 import peft
 import torch
@@ -17,6 +17,11 @@ def learner(
     """Takes over `model`, and tunes an adapter on each linear layer but the head."""
     torch.manual_seed(seed)
     _with_adapters(model, rank)
+    return of_adapters(model, where, ranks)
+
+
+def of_adapters(model: PreTrainedModel, where: models.Placement, ranks: Ranks) -> Learner:
+    """Takes over `model`, to which PEFT has added them."""
     starts = {name: ranks.rows(w.data) for name, w in model.named_parameters() if w.requires_grad}
     sharding.place(model, where, ranks)
     masters: dict[str, Tensor] = {

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     PreTrainedConfig,
     PreTrainedModel,
     masking_utils,
@@ -90,19 +92,22 @@ def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     return load(folder, Placement(CPU.device, dtype if stored == {"BF16"} else torch.float32))
 
 
-def load_as_saved(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
+def load_as_saved(
+    folder: Path, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, **options: Any
+) -> PreTrainedModel:
     transformers.utils.logging.disable_progress_bar()
     config = load_config(folder)
     # SDPA silently leaves out the soft cap on attention scores.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     advice = "Copy or download the model again."
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             folder,
             dtype=dtype,
             attn_implementation=attention,
             output_loading_info=True,
             trust_remote_code=pins.may_run_code(),
+            **options,
         )
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot load {folder} ({first_line(error)}). {advice}") from error
@@ -131,15 +136,25 @@ def untie(model: PreTrainedModel) -> None:
         model.all_tied_weights_keys = {}
 
 
+def is_encoder(config: PreTrainedConfig) -> bool:
+    return type(config) in AutoModelForMaskedLM._model_mapping and not config.is_encoder_decoder
+
+
+def is_causal(config: PreTrainedConfig) -> bool:
+    own_code = pins.may_run_code() and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    known = own_code or type(config) in AutoModelForCausalLM._model_mapping
+    return bool(known and not config.is_encoder_decoder and not is_encoder(config))
+
+
 def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def hidden_states(model: PreTrainedModel, batch: Batch) -> Tensor:
+def hidden_states(model: PreTrainedModel, batch: Batch, **inputs: Tensor) -> Tensor:
     """The last hidden states at the scored positions: [positions, width]."""
     # Transformers would wait for the device, to see whether a row packs several sequences.
     with mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None):
-        output = model.base_model(input_ids=batch.tokens, use_cache=False)
+        output = model.base_model(input_ids=batch.tokens, use_cache=False, **inputs)
     hidden: Tensor = output.last_hidden_state
     return hidden.flatten(0, 1).index_select(0, batch.scored)
 

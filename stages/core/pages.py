@@ -24,7 +24,13 @@ def write(file: Path, template: Path, **values: Any) -> None:
     file.write_text(text.replace("\0", "\ufffd"), encoding="utf-8", errors="replace")
 
 
-def aligned(table: list[list[str]]) -> str:
+def announce(content: dict[str, Any], model: Path, report: Path) -> None:
+    """The gist of a report, in the terminal."""
+    print(f"\n{_aligned(content['table'])}\n\n{content['verdict']}")
+    print(f"The model is in {model}, and the report in {report}.\n")
+
+
+def _aligned(table: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     return "\n".join(
         "   ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table

@@ -4,7 +4,7 @@ import difflib
 import re
 import reprlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -13,14 +13,19 @@ from stages.core import errors, paths, yamlfiles
 from stages.core.errors import UserError
 from stages.core.schema import Params, Processes, Section, Source, Wandb
 
+Recipe = TypeVar("Recipe", bound=Section)
 PARAMS_FILE = paths.parameters()
 _LOG_IN = "Remove it, since git tracks this file, and run `hf auth login` or set HF_TOKEN instead."
 
 
 def load(path: Path = PARAMS_FILE) -> Params:
+    return load_as(Params, path)
+
+
+def load_as(recipe: type[Recipe], path: Path = PARAMS_FILE) -> Recipe:
     if not path.exists():
         raise UserError(f"there is no {path} here. Run this in the folder that holds dvc.yaml.")
-    return parse(yamlfiles.read(path), str(path))
+    return _checked(recipe, yamlfiles.read(path), str(path))
 
 
 def ranks() -> tuple[Processes, bool]:
@@ -32,24 +37,28 @@ def ranks() -> tuple[Processes, bool]:
     return settings.processes, settings.sharding == "fsdp"
 
 
-def wandb() -> tuple[Wandb, dict[str, Any]]:
+def wandb(recipe: type[Section]) -> tuple[Wandb, dict[str, Any]]:
     """Where to log, which changes no result, and all the parameters to log."""
-    loaded = load()
-    return loaded.wandb, loaded.model_dump(mode="json")
+    values = load_as(recipe).model_dump(mode="json")
+    return Wandb(**values["wandb"]), values
 
 
 def parse(content: bytes | str, origin: str) -> Params:
+    return _checked(Params, content, origin)
+
+
+def _checked(recipe: type[Recipe], content: bytes | str, origin: str) -> Recipe:
     """Check every parameter, and report all the faults together."""
     values = yamlfiles.parse(content, origin)
     if errors.SECRET.search(str(values)):  # DVC would copy it into dvc.lock.
         raise UserError(f"{origin} holds an access token or a password. {_LOG_IN}")
     try:
-        return Params.model_validate(values)
+        return recipe.model_validate(values)
     except ValidationError as error:
         found = error.errors()
         # A list whose entries are at fault is also called too short.
         found = [one for one in found if one["type"] != "too_short" or not one["input"]]
-        faults = "".join(f"\n  {_describe(fault)}" for fault in found)
+        faults = "".join(f"\n  {_describe(fault, recipe)}" for fault in found)
         raise UserError(f"fix {origin}:{faults}") from error
 
 
@@ -62,7 +71,7 @@ def names(section: type[Section] = Params) -> list[str]:
     return found
 
 
-def _describe(fault: ErrorDetails) -> str:
+def _describe(fault: ErrorDetails, recipe: type[Section]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
         last = str(fault["loc"][-1]).lower()
@@ -70,8 +79,8 @@ def _describe(fault: ErrorDetails) -> str:
             return f"{key} is not a parameter. {_LOG_IN}"
         if key.startswith("data.source."):
             return f"{key} is not a key of a source; use {', '.join(Source.model_fields)}"
-        misplaced = [name for name in names() if name.split(".")[-1] == last]
-        known = [*names(), *Params.model_fields]
+        misplaced = [name for name in names(recipe) if name.split(".")[-1] == last]
+        known = [*names(recipe), *recipe.model_fields]
         near = misplaced or difflib.get_close_matches(key.lower(), known, n=1)
         advice = f"did you mean {' or '.join(near)}?" if near else "remove it"
         return f"{key} is not a parameter; {advice}"

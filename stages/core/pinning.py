@@ -1,6 +1,7 @@
 """Turns the names in the parameters into pins."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -47,10 +48,10 @@ def pin_folder(key: str, name: str) -> Pin:
     return Pin("local", name, digests.of(path))
 
 
-def pin_model(key: str, name: str) -> Pin:
+def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
     """A checkpoint folder, or a model on the hub."""
     if _on_hub(name):
-        return _pin_hub(key, name, "model")
+        return replace(_pin_hub(key, name, "model"), remote_code=remote_code)
     folder = paths.locate(name)
     if not (folder / "config.json").is_file():
         raise UserError(
@@ -63,7 +64,7 @@ def pin_model(key: str, name: str) -> Pin:
             f"{key}: {name} is an output of this pipeline, which the run would delete. "
             f"Copy it first, as with `cp -r {name} ../my-model`, and name the copy."
         )
-    return Pin("local", name, digests.of(folder))
+    return Pin("local", name, digests.of(folder), remote_code)
 
 
 def _on_hub(name: str) -> bool:

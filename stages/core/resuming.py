@@ -26,7 +26,7 @@ def run(
     shared = f", on {ranks.count} ranks with {'fsdp' if ranks.sharded else 'ddp'}"
     print(f"training on {where.device} in {where.dtype}{shared * (ranks.count > 1)}")
     name = inputs.fingerprint(str(where), *map(version, ("torch", "transformers", "nncf", "peft")))
-    suffix = "" if inputs.stage == "finetune" else f"-{inputs.stage}"
+    suffix = "" if inputs.stage.endswith("finetune") else f"-{inputs.stage}"
     with (
         checkpoints.claimed(paths.checkpoints(), name, settings.checkpoint_seconds, ranks) as saved,
         tracking.training(tracker if ranks.leads else None, curves) as logged,

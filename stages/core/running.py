@@ -54,8 +54,12 @@ class Inputs:
 
 
 def inputs(stage: str) -> Inputs:
+    """`stage` is its module's name within `stages`."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    declared = yaml.load((_ROOT / "dvc.yaml").read_bytes(), loader)["stages"][stage]
+    recipe, _, name = stage.rpartition(".")
+    # The repository has each further recipe in a folder. `quantmill init` writes one at the top.
+    file = next(f for f in (_ROOT / recipe / "dvc.yaml", _ROOT / "dvc.yaml") if f.exists())
+    declared = yaml.load(file.read_bytes(), loader)["stages"][name]
     code = [name for name in declared["deps"] if name.startswith("stages/")]
     values: dict[str, Any] = {name: digests.of(_ROOT / name) for name in code}
     written = yamlfiles.load(paths.parameters()) if "params" in declared else None
@@ -77,10 +81,12 @@ def _inside(section: Any, key: str) -> Any:
 def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.") -> None:
     """`main` is that of a stage file."""
 
+    file = Path(inspect.getfile(main)).resolve()
+
     def guarded() -> None:
         interrupts.stop_with_dvc()
         with interrupts.watched():
-            given = inputs(Path(inspect.getfile(main)).stem)
+            given = inputs(".".join(file.relative_to(_ROOT / "stages").with_suffix("").parts))
             given.require_pinned_content()
             main()
             given.require_unchanged()

@@ -49,11 +49,15 @@ def half_interval(values: list[float]) -> float:
 def paired(before: list[float], after: list[float], higher_is_better: bool) -> dict[str, Any]:
     """The mean change on the same items, and whether its 95% interval leaves out 0."""
     changes = [new - old for old, new in zip(before, after, strict=True)]
-    mean, half = statistics.fmean(changes), half_interval(changes) if len(changes) > 1 else None
-    if not any(changes):
+    half = half_interval(changes) if len(changes) > 1 else None
+    return judged(statistics.fmean(changes), half, len(changes), higher_is_better)
+
+
+def judged(change: float, half: float | None, count: int, higher_is_better: bool) -> dict[str, Any]:
+    if not change and not half:
         outcome = "unchanged"
-    elif half is None or abs(mean) <= half:
+    elif half is None or abs(change) <= half:
         outcome = "within noise"
     else:
-        outcome = "better" if (mean > 0) == higher_is_better else "worse"
-    return {"change": mean, "interval": half, "count": len(changes), "outcome": outcome}
+        outcome = "better" if (change > 0) == higher_is_better else "worse"
+    return {"change": change, "interval": half, "count": count, "outcome": outcome}

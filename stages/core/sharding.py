@@ -33,7 +33,8 @@ class _Root(nn.Module):
 def place(model: PreTrainedModel, where: Placement, ranks: Ranks) -> None:
     """`model` is on the host. If it is sharded, no device ever holds all of it."""
     for weight in model.parameters():  # Buffers keep their dtype: rotary frequencies need fp32.
-        weight.data = weight.data.to(where.dtype)
+        if weight.is_floating_point():
+            weight.data = weight.data.to(where.dtype)
     if not ranks.sharded:
         model.to(where.device)
         return

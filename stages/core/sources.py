@@ -58,11 +58,14 @@ def files(path: Path) -> list[Path]:
 
 
 def records(
-    path: Path, is_known: Callable[[set[str]], bool], expected: str
+    path: Path,
+    is_known: Callable[[set[str]], bool],
+    expected: str,
+    unnamed: tables.Unnamed | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """Each row of a structured file, and its place. `is_known` judges a row's names."""
     if textfiles.suffix(path) in _TABLES:
-        yield from tables.rows(path, is_known, expected)
+        yield from tables.rows(path, is_known, expected, unnamed)
     elif textfiles.suffix(path) in _JSON:
         for where, value in jsonfiles.rows(path):
             lists = []
@@ -72,8 +75,24 @@ def records(
                 yield from ((f"{where}, item {n}", one) for n, one in enumerate(lists[0], 1))
             else:
                 yield where, value
-    else:
+    elif textfiles.suffix(path) == ".parquet":
         yield from _parquet_rows(path)
+    else:
+        raise UserError(
+            f"{path} has no columns: its name ends in none of {', '.join(STRUCTURED)}. {expected}"
+        )
+
+
+def named_rows(
+    pin: pins.Pin, source: Source, is_known: Callable[[set[str]], bool], expected: str
+) -> Iterator[tuple[str, Any]]:
+    """`records` of a whole source. Beside structured files, those of plain text are left out."""
+    if pin.kind == "hub":
+        yield from _hub_rows(pin, source)
+        return
+    found = files(pins.fetch(pin))
+    for file in [one for one in found if textfiles.suffix(one) in STRUCTURED] or found:
+        yield from records(file, is_known, expected)
 
 
 def _holds_known_rows(items: list[Any], is_known: Callable[[set[str]], bool]) -> bool:

@@ -11,10 +11,12 @@ from stages.core.errors import UserError
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # A table of one column needs no quotes around commas.
 _HEADER_LINES = 20
+# Given a row of a table that needs no header, its columns' names. None for any other row.
+Unnamed = Callable[[list[str]], list[str] | None]
 
 
 def rows(
-    path: Path, is_header: Callable[[set[str]], bool], expected: str
+    path: Path, is_header: Callable[[set[str]], bool], expected: str, unnamed: Unnamed | None = None
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row's place, and its cells by their columns' plain names.
 
@@ -23,11 +25,11 @@ def rows(
     csv.field_size_limit(textfiles.MAX_ROW_CHARS)
     lines = textfiles.whole_lines(path, newline="")
     top = list(itertools.islice(lines, _HEADER_LINES))
-    above, delimiter, names = _find_header(path, top, is_header, expected)
+    above, delimiter, names, spaced = _find_header(path, top, is_header, expected, unnamed)
     reader = csv.reader(
         itertools.chain(top[above + 1 :], lines),
         delimiter=delimiter if len(names) > 1 else _NO_DELIMITER,
-        skipinitialspace=f"{delimiter} " in top[above],
+        skipinitialspace=spaced,
         strict=True,
     )
     blank = None if len(names) > 1 else _DELIMITERS + " "
@@ -61,9 +63,13 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _find_header(
-    path: Path, top: list[str], is_header: Callable[[set[str]], bool], expected: str
-) -> tuple[int, str, list[str]]:
-    """How many lines lie above the header, its delimiter and its names."""
+    path: Path,
+    top: list[str],
+    is_header: Callable[[set[str]], bool],
+    expected: str,
+    unnamed: Unnamed | None,
+) -> tuple[int, str, list[str], bool]:
+    """How many lines lie above the header, its delimiter, its names, and whether it is spaced."""
 
     def readings(number: int) -> list[tuple[int, str, list[str]]]:
         split = (csv.reader([top[number]], delimiter=d, skipinitialspace=True) for d in _DELIMITERS)
@@ -72,6 +78,9 @@ def _find_header(
 
     filled = [number for number, line in enumerate(top) if line.strip(_DELIMITERS + " \r\n")]
     for index, number in enumerate(filled):
+        for delimiter in _DELIMITERS if unnamed else ():
+            if unnamed and (names := unnamed(next(csv.reader(top[number:], delimiter=delimiter)))):
+                return number - 1, delimiter, names, False
         if not (found := readings(number)):
             continue
         # A title such as "Prompts" looks like a header of one column.
@@ -82,7 +91,7 @@ def _find_header(
             raise UserError(
                 f"{path}, line {best[0] + 1}: two columns are named {twice[0]!r}. Rename one."
             )
-        return best
+        return *best, f"{best[1]} " in top[best[0]]
     if not filled:
         raise UserError(f"{path} is empty. It needs a header and rows. {expected}")
     raise UserError(

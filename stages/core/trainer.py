@@ -5,8 +5,9 @@ Every rank runs all of it, on its own share of each batch.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,29 +15,35 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core import allocator, batches, interrupts, models, optimizing, sharding
+from stages.core import allocator, interrupts, models, optimizing, sharding
 from stages.core.checkpoints import Best, Checkpoints, Progress
 from stages.core.errors import UserError
-from stages.core.examples import Examples
 from stages.core.history import History
 from stages.core.learner import Learner
-from stages.core.ranks import ALONE, Ranks
+from stages.core.ranks import Ranks
 from stages.core.schema import Finetune
 
-Objective = Callable[[PreTrainedModel, batches.Batch], tuple[Tensor, int]]  # summed loss, tokens
 Similarity = Callable[[PreTrainedModel], float]
 
 
-@dataclass(frozen=True)
-class Task:
-    examples: Examples
-    objective: Objective
+class Work(Protocol):
+    """Items to learn from, with their objective. `size` is that of a microbatch."""
+
+    def __len__(self) -> int: ...
+
+    def losses(
+        self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
+    ) -> Iterator[Tensor]:
+        """This rank's parts of these items' mean loss. Each goes backward before the next."""
+
+    def scores(self, model: PreTrainedModel, size: int, ranks: Ranks) -> dict[str, float]:
+        """The mean `loss` of all items on all ranks, and whatever else is worth logging."""
 
 
 def train(
     student: Learner,
-    training: Task,
-    validation: Task,
+    training: Work,
+    validation: Work,
     settings: Finetune,
     lr: float,
     seed: int,
@@ -45,18 +52,20 @@ def train(
     frozen_share: float = 0.0,
     checkpoints: Checkpoints | None = None,
     steps: int | None = None,
+    every: int = 0,
 ) -> Best:
     """Returns the best validated state: by `similarity` if it is given, else by loss.
 
     The last `frozen_share` of the steps start from the best state so far, with its codes frozen.
-    `steps`, if it is given, stands in for the number of epochs.
+    `steps`, if it is given, stands in for the number of epochs. It validates at the end of each
+    epoch and phase, and `every` so many steps.
     """
     ranks = student.ranks
     if settings.gradient_checkpointing:
         student.enable_gradient_checkpointing()
     if student.model.device.type == "cpu":
         allocator.keep_freed_memory()
-    plan = _plan(len(training.examples), settings, seed, steps)
+    plan = _plan(len(training), settings, seed, steps)
     switch = round(len(plan) * (1 - frozen_share))
     epoch_ends = {epoch: step for step, epoch, _ in plan}
     validate = partial(_validate, student, validation, settings, history, similarity)
@@ -94,7 +103,9 @@ def train(
                 bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
                 bar.update()
                 at.step, at.tensors = step, {}
-                if milestone := step in (switch, epoch_ends[epoch]):
+                if milestone := step in (switch, epoch_ends[epoch]) or bool(
+                    every and not step % every
+                ):
                     at.best = validate(epoch, step, at.best)
                 stopping, due = ranks.any(interrupted(), bool(checkpoints and checkpoints.due()))
                 if checkpoints and (milestone or stopping or due):
@@ -108,7 +119,7 @@ def train(
 
 def _validate(
     student: Learner,
-    task: Task,
+    task: Work,
     settings: Finetune,
     history: History,
     similarity: Similarity | None,
@@ -117,7 +128,7 @@ def _validate(
     best: Best | None,
 ) -> Best:
     """Returns the student's state if that is better than `best`."""
-    scores = {"loss": mean_loss(student.model, task, settings.microbatch_size, student.ranks)}
+    scores = task.scores(student.model, settings.microbatch_size, student.ranks)
     _require_finite(scores["loss"], "validation loss", step)
     if settings.objective == "sft":
         scores["perplexity"] = math.exp(min(scores["loss"], 700))
@@ -125,7 +136,9 @@ def _validate(
         with torch.no_grad():
             scores["similarity"] = student.ranks.leaders(sharding.run(student.model, similarity))
     history.record("validation", step, epoch, scores)
-    tqdm.write(f"epoch {epoch}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items()))
+    tqdm.write(
+        f"epoch {epoch}, step {step}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items())
+    )
     if best is None or _merit(scores) > _merit(best.scores):
         return Best(epoch, scores, student.state(), step)
     return best
@@ -148,7 +161,7 @@ def _plan(
 def take_step(
     student: Learner,
     optimizer: torch.optim.Optimizer,
-    task: Task,
+    task: Work,
     indices: Sequence[int],
     settings: Finetune,
 ) -> dict[str, float]:
@@ -162,37 +175,20 @@ def take_step(
 
 
 def accumulate(
-    student: Learner, task: Task, indices: Sequence[int], microbatch_size: int
+    student: Learner, task: Work, indices: Sequence[int], microbatch_size: int
 ) -> Tensor:
-    """The mean loss per token. This rank's part of its gradient is left on what is tuned.
+    """The mean loss. This rank's part of its gradient is left on what is tuned.
 
     Nothing here waits for a GPU, so the next microbatch is prepared while it works on this one.
     """
     model, ranks = student.model, student.ranks
-    tokens = max(1, sum(int(task.examples[index].scored.sum()) for index in indices))
     total = torch.zeros((), device=model.device)
-    for batch, counts in _share(task, indices, microbatch_size, model, ranks):
-        loss = sharding.run(model, task.objective, batch)[0] * counts / tokens
+    for loss in task.losses(model, indices, microbatch_size, ranks):
         (loss * ranks.count if ranks.sharded else loss).backward()  # FSDP takes the ranks' mean.
         total += loss.detach()
     with models.tensor_cores():
         student.backpropagate()
     return ranks.total(total)
-
-
-@torch.no_grad()
-def mean_loss(model: PreTrainedModel, task: Task, batch_size: int, ranks: Ranks = ALONE) -> float:
-    total, tokens = torch.zeros((), device=model.device), 0
-    for batch, counts in _share(task, range(len(task.examples)), batch_size, model, ranks):
-        loss, count = sharding.run(model, task.objective, batch)
-        total, tokens = total + loss * counts, tokens + count * counts
-    return float(ranks.total(total)) / int(ranks.total(torch.tensor(tokens)))
-
-
-def _share(
-    task: Task, indices: Sequence[int], size: int, model: PreTrainedModel, ranks: Ranks
-) -> Iterator[tuple[batches.Batch, bool]]:
-    return batches.dealt(task.examples, indices, size, model.device, ranks.index, ranks.count)
 
 
 def _merit(scores: dict[str, float]) -> tuple[float, float]:
@@ -203,5 +199,5 @@ def _require_finite(value: float, what: str, step: int) -> None:
     if not math.isfinite(value):
         raise UserError(
             f"the {what} is {value} at step {step}, so training has stopped. "
-            "Lower lr and finetune.scale_lr (or rotate.lr), or set runtime.dtype to fp32."
+            "Lower lr and the other rates, or set runtime.dtype to fp32."
         )

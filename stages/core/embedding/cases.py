@@ -1,0 +1,76 @@
+"""All that an embedding model is scored on, as one artifact."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stages.core import artifacts, paths
+from stages.core.embedding.searches import Query, Search
+from stages.core.embedding.triplets import Triplet
+from stages.core.errors import UserError, first_line
+
+T = TypeVar("T")
+_FILE = "cases.json"
+
+
+@dataclass(frozen=True)
+class Cases:
+    pairs: list[tuple[str, str, float]] = field(default_factory=list)
+    triplets: list[Triplet] = field(default_factory=list)
+    searches: list[Search] = field(default_factory=list)
+    centre: bool = False
+
+    def images(self) -> list[str]:
+        return list(dict.fromkeys(name for search in self.searches for name in search.images()))
+
+
+def write(folder: Path, cases: Cases, digests: dict[str, str], **notes: Any) -> None:
+    """The images stay where they are. Their `digests` make this change when they do."""
+    artifacts.write_record(folder / _FILE, **asdict(cases))
+    artifacts.write_manifest(folder, images={n: digests[n] for n in cases.images()}, **notes)
+
+
+def read(folder: Path) -> Cases:
+    artifacts.read_manifest(folder)
+    found = artifacts.read_record(folder / _FILE)
+    searches = [
+        Search(**one | {"queries": [Query(**query) for query in one["queries"]]})
+        for one in found["searches"]
+    ]
+    triplets = [Triplet(*row) for row in found["triplets"]]
+    return Cases(
+        [(a, b, score) for a, b, score in found["pairs"]], triplets, searches, found["centre"]
+    )
+
+
+def require_readable(images: list[str]) -> None:
+    from PIL import Image
+
+    for name in images:
+        try:
+            with Image.open(paths.locate(name)) as image:
+                image.load()
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise UserError(
+                f"the image {name} is broken ({first_line(error)}). Replace it, or remove its rows."
+            ) from error
+
+
+def fewer(cases: Cases, count: int) -> Cases:
+    """So many of each kind, evenly spread. A gallery keeps their targets, and as many others."""
+    if not count:
+        return Cases()
+    searches = []
+    for search in cases.searches:
+        queries = _spread(search.queries, count)
+        targets = {target for query in queries for target in query.targets}
+        kept = sorted(targets.union(_spread(list(range(len(search.gallery))), count)))
+        moved = [replace(q, targets=[kept.index(t) for t in q.targets]) for q in queries]
+        searches.append(replace(search, gallery=[search.gallery[n] for n in kept], queries=moved))
+    return Cases(
+        _spread(cases.pairs, count), _spread(cases.triplets, count), searches, cases.centre
+    )
+
+
+def _spread(items: list[T], count: int) -> list[T]:
+    return items[:: max(1, len(items) // count)][:count]

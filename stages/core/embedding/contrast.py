@@ -1,0 +1,131 @@
+"""The contrastive objective: InfoNCE on cosines, with negatives from the whole global batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from stages.core import batches, models, sharding
+from stages.core.embedding.prompting import NO_NEGATIVE
+from stages.core.examples import Examples
+from stages.core.ranks import Ranks
+
+Share = list[tuple[batches.Batch, bool]]  # a rank's microbatches, and whether each counts
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A task for the trainer. Its items are triplets, and a microbatch is so many sentences."""
+
+    sentences: Examples
+    rows: NDArray[np.int64]  # [triplets, 3]: the numbers of anchor, positive and negative
+    temperature: float
+    batch_size: int  # of validation, since the loss grows with it
+    watch: Callable[[PreTrainedModel], dict[str, float]] | None = None  # more scores to log
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def losses(
+        self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
+    ) -> Iterator[Tensor]:
+        """Gradient caching (Gao et al., arXiv 2101.06983), if there are several microbatches.
+
+        A first pass without a graph gives the loss and its gradient on each embedding. A second
+        one, with the same dropout, carries that into the model a microbatch at a time.
+        """
+        rows = self.rows[list(indices)]
+        share = self._dealt(model, rows, size, ranks)
+        seeds = torch.randint(2**62, (len(share),)).tolist()
+
+        def embed(number: int) -> Tensor:
+            torch.manual_seed(seeds[number])
+            return sharding.run(model, models.hidden_states, share[number][0]).float()
+
+        with _dropout_in_adapters(model):
+            if len(share) == 1:
+                yield self._own_loss([embed(0)], share, rows, ranks) / len(rows)
+                return
+            with torch.no_grad():
+                cached = [embed(number).requires_grad_() for number in range(len(share))]
+            loss = self._own_loss(cached, share, rows, ranks) / len(rows)
+            for number, gradient in enumerate(torch.autograd.grad(loss, cached)):
+                carrier = (embed(number) * gradient).sum()
+                yield carrier - carrier.detach() + loss.detach() / len(share)
+
+    @torch.no_grad()
+    def scores(self, model: PreTrainedModel, size: int, ranks: Ranks) -> dict[str, float]:
+        total = torch.zeros((), device=model.device)
+        for rows in np.split(self.rows, range(self.batch_size, len(self), self.batch_size)):
+            share = self._dealt(model, rows, size, ranks)
+            vectors = [sharding.run(model, models.hidden_states, one).float() for one, _ in share]
+            total += self._own_loss(vectors, share, rows, ranks)
+        watched = sharding.run(model, self.watch) if self.watch else {}
+        return {"loss": float(ranks.total(total)) / len(self), **watched}
+
+    def _dealt(
+        self, model: PreTrainedModel, rows: NDArray[np.int64], size: int, ranks: Ranks
+    ) -> Share:
+        numbers = np.unique(rows[rows != NO_NEGATIVE]).tolist()
+        return list(
+            batches.dealt(self.sentences, numbers, size, model.device, ranks.index, ranks.count)
+        )
+
+    def _own_loss(
+        self, vectors: list[Tensor], share: Share, rows: NDArray[np.int64], ranks: Ranks
+    ) -> Tensor:
+        """Summed over this rank's anchors, each against the sentences of all ranks."""
+        numbers, device = np.unique(rows[rows != NO_NEGATIVE]), vectors[0].device
+
+        def places(wanted: Any) -> Tensor:
+            return batches.send(np.searchsorted(numbers, wanted), device)
+
+        own = torch.cat([one * counts for one, (_, counts) in zip(vectors, share, strict=True)])
+        slots = places([number for batch, _ in share for number in batch.indices])
+        everyone = _Gathered.apply(
+            own.new_zeros(len(numbers), own.shape[1]).index_add(0, slots, own), ranks
+        )
+        unit = functional.normalize(everyone, dim=1)
+
+        mine = rows[ranks.index :: ranks.count]
+        candidates = np.setdiff1d(rows[:, 1:], [NO_NEGATIVE])
+        logits = unit[places(mine[:, 0])] @ unit[places(candidates)].T / self.temperature
+        # The anchor itself is no negative, nor is a positive that it has in another row.
+        is_positive = rows[:, 1, None] == candidates
+        friends = (mine[:, :1] == rows[:, 0]) @ is_positive | (mine[:, :1] == candidates)
+        friends &= mine[:, 1:2] != candidates
+        logits = logits.masked_fill(batches.send(friends, device), -torch.inf)
+        right = batches.send(np.searchsorted(candidates, mine[:, 1]), device)
+        return functional.cross_entropy(logits, right, reduction="sum")
+
+
+class _Gathered(torch.autograd.Function):
+    """Each rank fills its own rows and leaves the rest 0. Gradients return from every rank."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, ranks: Ranks) -> Tensor:
+        context.ranks = ranks
+        return ranks.total(rows.clone())
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.ranks.total(gradient.contiguous().clone()), None
+
+
+@contextmanager
+def _dropout_in_adapters(model: nn.Module) -> Iterator[None]:
+    layers = [one for name, one in model.named_modules() if name.endswith("lora_dropout")]
+    try:
+        for layer in layers:
+            layer.train()
+        yield
+    finally:
+        for layer in layers:
+            layer.eval()

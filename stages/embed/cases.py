@@ -1,0 +1,34 @@
+"""Reads all that the model is scored on, and picks a part to score while it trains."""
+
+from stages.core import params, pins, running
+from stages.core.embedding import cases, schema, searches, triplets
+from stages.core.embedding import paths as own
+from stages.core.errors import UserError
+
+
+def main() -> None:
+    p = params.load_as(schema.Params)
+    settings = p.evaluate
+    pinned = {pin.name: pin for pin in pins.read_all(own.CASES_PIN)}
+    found = cases.Cases(centre=settings.centre)
+    if settings.pairs:
+        found.pairs.extend(triplets.scored_pairs(pinned[settings.pairs]))
+        if len({score for *_, score in found.pairs}) < 2:
+            raise UserError(f"{settings.pairs} has no two scores that differ. Add pairs to it.")
+    if settings.triplets:
+        found.triplets.extend(
+            one for one in triplets.read(pinned[settings.triplets]) if one.negative
+        )
+        if not found.triplets:
+            raise UserError(f"{settings.triplets} has no row with a negative. Add some to it.")
+    if settings.retrieval:
+        found.searches.extend(searches.read(settings.retrieval, settings.fashioniq_split)[0])
+    cases.require_readable(found.images())
+    digests = {name: pin.version for name, pin in pinned.items()}
+    cases.write(own.CASES, found, digests, batch_size=settings.batch_size)
+    interim = cases.fewer(found, settings.interim_samples)
+    cases.write(own.INTERIM_CASES, interim, digests, every_steps=settings.every_steps)
+
+
+if __name__ == "__main__":
+    running.run(main)
