@@ -17,7 +17,7 @@ test: venv
 
 venv: .venv/installed
 
-# What the accuracy benchmark needs besides, with the pinned packages held as they are.
+# What the benchmarks need besides, with the pinned packages held as they are.
 peers: venv
 	.venv/bin/uv pip install --python .venv/bin/python --compile-bytecode -c requirements.txt -r pyproject.toml --extra peers
 

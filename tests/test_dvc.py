@@ -12,16 +12,19 @@ import pytest
 import tiny
 import yaml
 
-AFTER_LR = {"resolve", "finetune", "export", "evaluate"}
+AFTER_LR = {"resolve", "finetune", "export_tuned", "evaluate_tuned", "layers", "speed", "lm_eval"}
+AFTER_LR |= {"export", "evaluate"}
 
 
-def shell(command):
+def shell(command, folder=None):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "DVC_SITE_CACHE_DIR": str(Path.cwd().parent / "site-cache"),
         "COLUMNS": "200",
     }
-    done = subprocess.run(command.split(), env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command.split(), cwd=folder, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -57,6 +60,15 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository):
     baseline = repository.read("metrics/eval.json")
     weights = repository.read("out/model/openvino_model.bin")
     assert ran("dvc repro") == {"resolve"}
+
+    # A second clone gets the model from a remote that holds no hidden states.
+    shell("git clone . ../laptop")
+    for folder, command in [(".", "dvc push"), ("../laptop", "dvc pull")]:
+        shell("dvc remote add --local --default store ../store", folder)
+        shell(command, folder)
+    assert Path("../laptop/out/model/openvino_model.bin").read_bytes() == weights
+    assert Path("../laptop/out/report.html").exists()
+    assert not Path("../laptop/out/teacher/train.npy").exists()
 
     assert ran("dvc exp run -S lr=5e-4") == AFTER_LR
     difference = json.loads(shell("dvc metrics diff --json"))["metrics/eval.json"]

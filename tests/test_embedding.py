@@ -20,6 +20,7 @@ from test_finetune import column
 from test_resume import crash, steps  # noqa: F401
 from tiny_embedding import STAGES
 
+from benchmarks import photographs
 from stages.core import examples, lora, models, trainer
 from stages.core.embedding import bases, embedder, prompting, schema
 from stages.core.embedding.contrast import Contrast
@@ -170,6 +171,9 @@ def test_a_model_goes_through_the_whole_pipeline(embedding, tmp_path, kind, base
             one.images(pictures, ["<image> a", "b"]) for one in (scope["embedder"], twin)
         )
         assert (ours * theirs).sum(1).min() > least
+        # Of two equal captions, only one can find its own picture first.
+        rows = photographs.table(dict.fromkeys(map(Path, pictures), "A shape.")).splitlines()[2:]
+        assert [row.split(" | ")[1:3] for row in rows] == [["0.50", "1.00"]] * 3
     graph = openvino.Core().read_model(f"out/model/{embedder.LANGUAGE}")
     types = {op.get_element_type() for op in graph.get_ops() if op.get_type_name() == "Constant"}
     assert (openvino.Type.u4 in types) == (weights == "int4")

@@ -21,6 +21,21 @@ def test_params_yaml_has_every_parameter_with_a_comment():
     params.parse(text, "params.yaml")
 
 
+def test_the_first_releases_file_is_read_whole_and_has_all_that_dvc_looks_up():
+    text = (ROOT / "tests/first_params.yaml").read_text()
+    written, read = yaml.safe_load(text), params.parse(text, "params.yaml").model_dump()
+    names = set(written)
+    for key, value in written.items():
+        if isinstance(value, dict):
+            assert value.items() <= read[key].items()
+            names |= {f"{key}.{inner}" for inner in value}
+        else:
+            assert value == read[key]
+    stages = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
+    del stages["resolve"]  # It tracks the whole file.
+    assert {name for stage in stages.values() for name in stage.get("params", [])} <= names
+
+
 @pytest.mark.parametrize("spelling", ["5e-4", "5e-04", "5.0e-4", "0.0005", "5E-4", "'5e-4'"])
 def test_every_spelling_of_a_rate_is_a_number(spelling):
     assert params.parse(f"lr: {spelling}", "f").lr == 5e-4

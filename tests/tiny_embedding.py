@@ -1,6 +1,5 @@
 """Tiny random vision-language models, for the embedding recipe."""
 
-
 import tiny
 import torch
 import transformers

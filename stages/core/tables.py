@@ -62,6 +62,16 @@ def _names(cells: list[str]) -> list[str]:
     return list(map(plain_name, cells))
 
 
+def _without_header(lines: list[str], unnamed: Unnamed) -> tuple[str, list[str]] | None:
+    """The delimiter under which the first row fits, and most others; and the columns' names."""
+    found = []
+    for delimiter in _DELIMITERS:
+        fits = [unnamed(cells) for cells in csv.reader(lines, delimiter=delimiter)]
+        if names := fits[0]:  # A comma loses a tie, since sentences and decimals hold them too.
+            found.append((sum(map(bool, fits)), delimiter != ",", delimiter, names))
+    return max(found)[2:] if found else None
+
+
 def _find_header(
     path: Path,
     top: list[str],
@@ -78,9 +88,8 @@ def _find_header(
 
     filled = [number for number, line in enumerate(top) if line.strip(_DELIMITERS + " \r\n")]
     for index, number in enumerate(filled):
-        for delimiter in _DELIMITERS if unnamed else ():
-            if unnamed and (names := unnamed(next(csv.reader(top[number:], delimiter=delimiter)))):
-                return number - 1, delimiter, names, False
+        if unnamed and (bare := _without_header(top[number:], unnamed)):
+            return number - 1, *bare, False
         if not (found := readings(number)):
             continue
         # A title such as "Prompts" looks like a header of one column.

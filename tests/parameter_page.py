@@ -1,0 +1,65 @@
+"""Writes docs/parameters.md from the schemas, params.yaml's comments and dvc.yaml."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from stages.core import schema
+from stages.core.embedding import schema as embedding
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs/parameters.md"
+_OPENING = """# Parameters
+
+Set them in `params.yaml`, or for one experiment with `dvc exp run -S NAME=VALUE`. A change reruns
+the stages beside it, and those after them whose inputs then differ. `resolve` checks them all, and
+hands some on as small files. This page is [generated](development.md).
+"""
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+_PINNED = ("model", "data.source", "data.prompts", "teacher.model")
+_TYPES = {"string": "text", "boolean": "true, false", "array": "list", "null": "empty"}
+
+
+def text():
+    recipes = [("Language models", ROOT, schema), ("Embeddings", ROOT / "embed", embedding)]
+    lines = [_OPENING]
+    for title, folder, module in recipes:
+        lines += [f"## {title}", "", "| Parameter | Shipped | Takes | Meaning | Stages |"]
+        lines += ["|---|---|---|---|---|", *_rows(folder, module.Params.model_json_schema()), ""]
+    return "\n".join(lines)
+
+
+def _rows(folder, described):
+    stages = yaml.safe_load((folder / "dvc.yaml").read_text("utf-8"))["stages"]
+    section = None
+    for line in (folder / "params.yaml").read_text("utf-8").splitlines():
+        if opened := re.fullmatch(r"(\w+):(  # .*)?", line):
+            section = opened[1]
+        elif line:
+            indent, key, value, meaning = re.fullmatch(r"( *)(\w+): (.+?)  # (.+)", line).groups()
+            name, owner = key, described
+            if indent:
+                name = f"{section}.{key}"
+                owner = described["$defs"][described["properties"][section]["$ref"].split("/")[-1]]
+            keys = (name, name.split(".")[0])
+            users = [n for n, s in stages.items() if any(k in s.get("params", []) for k in keys)]
+            cells = [f"`{name}`", f"`{value}`", _takes(owner["properties"][key])]
+            cells += [
+                meaning.replace("<", r"\<"),
+                ", ".join(["resolve"] * (name in _PINNED or not users) + users),
+            ]
+            yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _takes(field):
+    if "anyOf" in field:
+        return " or ".join(map(_takes, field["anyOf"]))
+    if "enum" in field or "const" in field:
+        return ", ".join(field.get("enum") or [field["const"]])
+    bounds = " and ".join(f"{s} {field[key]:.10g}" for key, s in _BOUNDS.items() if key in field)
+    return f"{_TYPES.get(field['type'], field['type'])} {bounds}".strip()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(text(), "utf-8")
