@@ -17,7 +17,7 @@ the stages beside it, and those after them whose inputs then differ. `resolve` c
 hands some on as small files. This page is [generated](development.md).
 """
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_PINNED = ("model", "data.source", "data.prompts", "teacher.model")
+_PINNED = re.compile(r".*model|.*\.prompts|data\.source|evaluate\.(pairs|triplets|retrieval)")
 _TYPES = {"string": "text", "boolean": "true, false", "array": "list", "null": "empty"}
 
 
@@ -45,10 +45,11 @@ def _rows(folder, described):
             keys = (name, name.split(".")[0])
             users = [n for n, s in stages.items() if any(k in s.get("params", []) for k in keys)]
             cells = [f"`{name}`", f"`{value}`", _takes(owner["properties"][key])]
-            cells += [
-                meaning.replace("<", r"\<"),
-                ", ".join(["resolve"] * (name in _PINNED or not users) + users),
-            ]
+            if cells[-1] == "list":  # One name stands for a list of one.
+                cells[-1] = "text or list"
+            if _PINNED.fullmatch(name) or not users:
+                users = ["resolve", *users]
+            cells += [meaning.replace("<", r"\<"), ", ".join(users)]
             yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 

@@ -111,7 +111,14 @@ def test_the_gradient_is_that_of_autograd_through_the_whole_model(architecture):
     for name, role in wired.roles.items():
         inner = rotations.within_block(plain.get_parameter(name), role, gains, matrices)
         exact = rotations.along_stream(inner, role, matrices["r1"])
-        weights[name] = learner.model.get_parameter(name).detach() + exact - exact.detach()
+        stored = learner.model.get_parameter(name).detach()
+        weights[name] = stored + exact - exact.detach()
+        if name.endswith("proj.weight"):  # A group's error grows with its length.
+            lengths = exact.reshape(-1, 32).norm(dim=1, keepdim=True)
+            error = (stored - exact.detach()).reshape(-1, 32)
+            weights[name] = weights[name] + (error * (lengths / lengths.detach() - 1)).view_as(
+                exact
+            )
     loss = torch.func.functional_call(plain, weights, TOKENS, {"labels": TOKENS}).loss
     (loss * 23 / 24).backward()
     assert_same(*({key: one.grad for key, one in both.items()} for both in (angles, twins)), 1e-3)
@@ -128,6 +135,16 @@ def test_simulated_weights_are_those_of_plain_rounding(mode, group_size):
         found = simulation.rounded_weight(weight, 4, group_size, mode == "int4_sym")
         expected = quantizers.quantize(fitted.quantizers[name], weight)
         assert (found - expected).norm() < 0.3 * (weight - expected).norm()
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+def test_rounding_sends_its_error_back_to_what_sets_the_step(smooth):
+    values = torch.tensor([[-1.0, 0.4, 2.0], [0.0, 0.0, 0.0]], requires_grad=True)
+    found = simulation.rounded(values, 2, smooth=smooth)
+    assert found.tolist() == [[-1, 0, 2], [0, 0, 0]]
+    found.sum().backward()
+    growth = values[0].detach() / 5.16 if smooth else torch.tensor([-1, 0, 1]) / 3
+    torch.testing.assert_close(values.grad, torch.stack([1 - 0.4 * growth, torch.ones(3)]))
 
 
 @pytest.mark.parametrize("kind", [0, 1], ids=["activations", "kv"])

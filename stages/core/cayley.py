@@ -14,6 +14,9 @@ from stages.core.learner import Learner, Named
 from stages.core.ranks import Ranks, Shared
 from stages.core.rotations import R1, Matrices
 
+# For the embeddings and the head, whose rows are as long after any rotation.
+_EIGHT_BITS = partial(simulation.rounded, bits=8)
+
 
 def learner(
     model: PreTrainedModel,
@@ -51,7 +54,7 @@ class Rotations:
             weight = model.get_parameter(name).requires_grad_()
             self._sources[name] = models.narrowest(ranks.rows(weight.data)).to(device), len(weight)
             if any(weight is one for one in eight_bit):
-                self._rounders[name] = partial(simulation.rounded, bits=8)
+                self._rounders[name] = _EIGHT_BITS
             elif weight.ndim == 2:
                 self._rounders[name] = round_matrix
 
@@ -65,16 +68,20 @@ class Rotations:
 
     @torch.enable_grad()
     def backpropagate(self, gradients: Iterable[Named]) -> None:
-        """Straight through the rounding. R1's part is written out, to spare its forward product."""
+        """Weight by weight, so that one weight's graph exists at a time."""
         matrices = self._matrices()
         leaves = {key: one.detach().requires_grad_(key != R1) for key, one in matrices.items()}
         r1, for_r1 = leaves[R1], torch.zeros_like(matrices[R1])
         for name, rows in gradients:
             role, inner = self._roles[name], self._within_block(name, leaves)
             gradient = rows.float()
+            if self._rounders.get(name, _EIGHT_BITS) is not _EIGHT_BITS:
+                turned = self._ranks.rows(rotations.along_stream(inner.detach(), role, r1))
+                turned.requires_grad_()
+                (gradient,) = torch.autograd.grad(self._rounders[name](turned), turned, gradient)
             if self._ranks.sharded:  # The other ranks add what comes through their rows.
-                gradient = torch.zeros_like(inner)
-                self._ranks.rows(gradient).copy_(rows)
+                own, gradient = gradient, torch.zeros_like(inner)
+                self._ranks.rows(gradient).copy_(own)
             plain, flat = (one.detach().view(len(one), -1) for one in (inner, gradient))
             if role.reads or role.writes:
                 for_r1.addmm_(*((plain.T, flat) if role.reads else (plain, flat.T)))

@@ -15,9 +15,13 @@ from stages.core import layouts
 FLOAT_BITS = 16  # stands for no rounding
 
 
-@torch.no_grad()
-def rounded(values: Tensor, bits: int, symmetric: bool = False) -> Tensor:
-    """To evenly spaced levels, 0 among them, that span each row of the last axis."""
+def rounded(values: Tensor, bits: int, symmetric: bool = False, smooth: bool = False) -> Tensor:
+    """To evenly spaced levels, 0 among them, that span each row of the last axis.
+
+    The gradient passes straight through the rounding, and also knows that the error grows with the
+    step. That is how a rotation learns to narrow the rows that matter. If `smooth`, the step counts
+    as growing with the row's length rather than with its two extremes, which is less noisy.
+    """
     if bits >= FLOAT_BITS:
         return values
     top, exact = 2**bits - 1, values.float()
@@ -28,7 +32,13 @@ def rounded(values: Tensor, bits: int, symmetric: bool = False) -> Tensor:
     else:
         step = (most - least).clamp(min=1e-20) / top
         low = (least / step).round()
-    return (exact / step).round_().clamp_(low, low + top).mul_(step).to(values.dtype)
+    with torch.no_grad():
+        result = (exact / step).round_().clamp_(low, low + top).mul_(step)
+    if exact.requires_grad and torch.is_grad_enabled():
+        size = exact.norm(dim=-1, keepdim=True).clamp(min=1e-20) if smooth else step
+        error = result - exact.detach()
+        result = result + (exact - exact.detach()) + error * (size / size.detach() - 1)
+    return result.to(values.dtype)
 
 
 def rounded_weight(weight: Tensor, bits: int, group_size: int, symmetric: bool) -> Tensor:
@@ -37,24 +47,24 @@ def rounded_weight(weight: Tensor, bits: int, group_size: int, symmetric: bool) 
     size = width if group_size == -1 else width & -width if width % group_size else group_size
     if size != group_size and size < layouts.SMALLEST_FALLBACK_GROUP:
         size, bits = width, max(bits, 8)
-    return rounded(weight.reshape(-1, size), bits, symmetric).view_as(weight)
+    return rounded(weight.reshape(-1, size), bits, symmetric, smooth=True).view_as(weight)
 
 
 @contextmanager
 def low_bits(model: PreTrainedModel, activation_bits: int, kv_bits: int) -> Iterator[None]:
     """Rounds each token's input to the blocks' linear layers, and its keys and values by head.
 
-    Gradients pass straight through. The backward pass belongs inside, as it may run blocks again.
+    The backward pass belongs inside, as it may run blocks again.
     """
 
     def attend(
         module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *a: Any, **k: Any
     ) -> Any:
-        cached = _straight_through(key, kv_bits), _straight_through(value, kv_bits)
+        cached = rounded(key, kv_bits), rounded(value, kv_bits)
         return sdpa_attention_forward(module, query, *cached, *a, **k)
 
     def round_input(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return _straight_through(inputs[0], activation_bits)
+        return rounded(inputs[0], activation_bits)
 
     with ExitStack() as stack:
         for layer in model.base_model.modules() if activation_bits < FLOAT_BITS else ():
@@ -64,7 +74,3 @@ def low_bits(model: PreTrainedModel, activation_bits: int, kv_bits: int) -> Iter
             ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
             stack.callback(ALL_ATTENTION_FUNCTIONS.__delitem__, "sdpa")
         yield
-
-
-def _straight_through(values: Tensor, bits: int) -> Tensor:
-    return rounded(values, bits) + (values - values.detach())
