@@ -26,7 +26,7 @@ lora:
   base: nf4  # nf4 (4 bits, with double quantization) | float
   rank: 16  # of the adapters
   alpha: 16  # an adapter counts alpha / rank times
-  dropout: 0.05  # on the adapters' inputs
+  dropout: 0.0  # on the adapters' inputs
   target_modules: all-linear  # of the language model, or a list such as [q_proj, v_proj]
 
 finetune:

@@ -15,7 +15,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Python would spend seconds at exit on collecting the objects that these libraries import.
 atexit.register(gc.freeze)
 
-# Importing NNCF and torchao makes these two warn of things that the pipeline never uses.
-for _name in ("torch.utils._pytree", "torch.utils.cpp_extension"):
+# Importing NNCF, torchao and bitsandbytes makes these warn of things that the pipeline never uses.
+for _name in ("torch.utils._pytree", "torch.utils.cpp_extension", "bitsandbytes.backends.cpu.ops"):
     logging.getLogger(_name).setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "Support for Transformers < .* is deprecated in PEFT")

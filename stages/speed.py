@@ -9,7 +9,7 @@ from stages.core.schema import Speed
 def main() -> None:
     settings = Speed(**artifacts.read_record(paths.SPEED_SETTINGS))
     found: dict[str, Any] = {}
-    notes = {}
+    notes: dict[str, Any] = {}
     if settings.enabled:
         from stages.core import timing
 

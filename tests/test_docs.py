@@ -26,7 +26,7 @@ def test_a_page_names_only_what_exists(page):
     sections = "|".join({name.split(".")[0] for name in NAMES if "." in name})
     named = set(re.findall(rf"(?:`|-S '?)((?:{sections})\.\w+)[`=:]", text))
     assert {name for name in named - NAMES if not name.endswith((".py", ".json"))} == set()
-    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+    for file, anchor in re.findall(r"\]\((?!https:|\")([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:

@@ -63,10 +63,11 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository):
 
     # A second clone gets the model from a remote that holds no hidden states.
     shell("git clone . ../laptop")
-    for folder, command in [(".", "dvc push"), ("../laptop", "dvc pull")]:
+    for folder, command in [(".", "dvc push"), ("../laptop", "dvc pull out/model")]:
         shell("dvc remote add --local --default store ../store", folder)
         shell(command, folder)
     assert Path("../laptop/out/model/openvino_model.bin").read_bytes() == weights
+    shell("dvc pull --allow-missing", "../laptop")
     assert Path("../laptop/out/report.html").exists()
     assert not Path("../laptop/out/teacher/train.npy").exists()
 

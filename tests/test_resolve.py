@@ -127,7 +127,7 @@ def test_a_missing_whowhatbench_says_how_to_get_it(project, monkeypatch):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "doge"}, "cannot export doge models.*pin a newer optimum-intel"),
+        ({"model_type": "doge"}, "cannot export doge models.*install a newer optimum-intel"),
         ({"model_type": "bert"}, "bert is an encoder model"),
         ({"model_type": "not_a_type"}, "built into it"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantized"),
@@ -147,7 +147,7 @@ def test_an_architecture_capped_below_the_installed_transformers_is_refused(monk
     from optimum.exporters.openvino.model_configs import Gemma2OpenVINOConfig
 
     monkeypatch.setattr(Gemma2OpenVINOConfig, "MAX_TRANSFORMERS_VERSION", "4.57.6")
-    message = f"at most 4.57.6, and {transformers.__version__} is installed.*requirements.txt"
+    message = f"at most 4.57.6, and {transformers.__version__} is installed. Install such a version"
     with pytest.raises(UserError, match=message):
         ir.require_exportable("gemma2")
 

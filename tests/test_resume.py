@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -167,6 +168,7 @@ def test_state_from_anything_else_is_not_picked_up(project, unbroken, steps, mon
         shutil.copy(tiny.ROOT / "dvc.yaml", ".")
         Path("stages/core/losses.py").write_text("# edited")
         monkeypatch.setattr(running, "_ROOT", Path.cwd())
+        monkeypatch.setattr(running, "inspect", Mock(getfile=lambda _: "stages/finetune.py"))
     finished(project)
     assert steps.taken == 9 and len(list(SAVED.iterdir())) == 1
 

@@ -23,7 +23,7 @@ lora:
   base: nf4
   rank: 16
   alpha: 16
-  dropout: 0.05
+  dropout: 0.0
   target_modules: all-linear
 finetune:
   temperature: 0.05

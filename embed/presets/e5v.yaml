@@ -15,6 +15,7 @@ lora:
   base: nf4
   rank: 64
   alpha: 16
+  dropout: 0.05
 finetune:
   epochs: 1
   batch_size: 768

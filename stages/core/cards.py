@@ -16,7 +16,7 @@ _NOTICES = ("license", "licence", "notice")
 
 def recipe(**parameters: Any) -> dict[str, Any]:
     """By their dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in parameters.items():
         if isinstance(value, Section):
             flat |= {f"{name}.{key}": one for key, one in value.model_dump(mode="json").items()}

@@ -88,7 +88,7 @@ class Rotations:
             if inner.requires_grad:
                 inner.backward(rotations.along_stream(gradient, role, r1.T))
         found = [for_r1 if key == R1 else leaf.grad for key, leaf in leaves.items()]
-        torch.autograd.backward(list(matrices.values()), found)  # type: ignore[arg-type]
+        torch.autograd.backward(list(matrices.values()), found)
         self._shared.scatter_gradients()
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
@@ -109,4 +109,5 @@ def _turned(start: Tensor, angles: Tensor) -> Tensor:
     """In fp64, so that it is orthogonal to the last digit of fp32 whatever the angles."""
     skew = (angles - angles.T).double() / 2
     one = torch.eye(len(skew), dtype=skew.dtype, device=skew.device)
-    return (start.double() @ torch.linalg.solve(one - skew, one + skew)).float().contiguous()
+    turn: Tensor = torch.linalg.solve(one - skew, one + skew)
+    return (start.double() @ turn).float().contiguous()

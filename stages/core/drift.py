@@ -39,7 +39,7 @@ def errors(
 
 
 def _share(error: Tensor, reference: Tensor) -> Tensor:
-    return (error.norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-12)).flatten()
+    return torch.flatten(error.norm(dim=-1) / reference.norm(dim=-1).clamp(min=1e-12))
 
 
 @torch.no_grad()

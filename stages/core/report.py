@@ -25,9 +25,9 @@ def content(
 ) -> dict[str, Any]:
     """For the template. `model` is the deliverable's manifest; the untuned evaluation is first."""
     before, after = (artifacts.read_record(folder / scores.DETAILS) for folder in evaluations)
-    similarities = ([row["similarity"] for row in one["prompts"]] for one in (before, after))
+    old, new = ([row["similarity"] for row in one["prompts"]] for one in (before, after))
     gains = [
-        ("Similarity", "prompts", scores.paired(*similarities, higher_is_better=True)),
+        ("Similarity", "prompts", scores.paired(old, new, higher_is_better=True)),
         ("KL divergence", "test sequences", scores.paired(before["kl"], after["kl"], False)),
         ("Cross-entropy", "test sequences", scores.paired(before["loss"], after["loss"], False)),
     ]
@@ -52,7 +52,7 @@ def _layer_charts(layers: dict[str, Any]) -> list[str]:
     titles = {"own": "Each layer's own error, %", "accumulated": "Accumulated error, %"}
     drawn = []
     for kind, title in titles.items():
-        lines = {
+        lines: dict[str, charts.Line] = {
             name: [(block, 100 * error) for block, error in enumerate(found[kind])]
             for name, found in layers.items()
         }

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -32,7 +33,7 @@ class Job:
     checkpoint: Path
     settings: Rotate
     seed: int
-    objective: str
+    objective: Literal["distill", "sft"]
     group_size: int
     symmetric: bool
 
@@ -61,12 +62,20 @@ def learn(job: Job, inputs: Inputs, where: models.Placement, ranks: Ranks) -> No
         model = models.load_on_host(job.checkpoint, where.dtype)
         start = rotations.random(wiring.of(model), job.seed)
         learner = cayley.learner(model, start, rounding, where, ranks)
-        parts = tasks.of(learner, job.objective)
+        train, check = tasks.of(learner, job.objective)
         with simulation.low_bits(model, own.activation_bits, own.kv_bits):
             best = trainer.train(
-                learner, *parts, settings, own.lr, job.seed, history, None, 0, saved, own.steps
+                learner,
+                train,
+                check,
+                settings,
+                own.lr,
+                job.seed,
+                history,
+                checkpoints=saved,
+                steps=own.steps,
             )
-        del model, learner, parts
+        del model, learner, train, check
         matrices = ranks.collect(best.state.weights)
         if ranks.leads:
             _write(job, _checked(job, matrices, where.device), step=best.step, **best.scores)

@@ -33,7 +33,7 @@ def rounded(values: Tensor, bits: int, symmetric: bool = False, smooth: bool = F
         step = (most - least).clamp(min=1e-20) / top
         low = (least / step).round()
     with torch.no_grad():
-        result = (exact / step).round_().clamp_(low, low + top).mul_(step)
+        result: Tensor = (exact / step).round_().clamp_(low, low + top).mul_(step)
     if exact.requires_grad and torch.is_grad_enabled():
         size = exact.norm(dim=-1, keepdim=True).clamp(min=1e-20) if smooth else step
         error = result - exact.detach()

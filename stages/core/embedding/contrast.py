@@ -18,6 +18,7 @@ from stages.core.examples import Examples
 from stages.core.ranks import Ranks
 
 Share = list[tuple[batches.Batch, bool]]  # a rank's microbatches, and whether each counts
+_CPU_GROUP = 12  # sentences of like length: on a CPU, padding costs more than further passes do
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Contrast:
         """
         rows = self.rows[list(indices)]
         share = self._dealt(model, rows, size, ranks)
+        fits = len(share) == 1
+        if fits and model.device.type == "cpu" and not ranks.sharded:
+            share = self._dealt(model, rows, _CPU_GROUP, ranks)
         seeds = torch.randint(2**62, (len(share),)).tolist()
 
         def embed(number: int) -> Tensor:
@@ -50,8 +54,9 @@ class Contrast:
             return sharding.run(model, models.hidden_states, share[number][0]).float()
 
         with _dropout_in_adapters(model):
-            if len(share) == 1:
-                yield self._own_loss([embed(0)], share, rows, ranks) / len(rows)
+            if fits:
+                vectors = [embed(number) for number in range(len(share))]
+                yield self._own_loss(vectors, share, rows, ranks) / len(rows)
                 return
             with torch.no_grad():
                 cached = [embed(number).requires_grad_() for number in range(len(share))]

@@ -47,11 +47,11 @@ def content(
         scored = [score for *_, score in cases.pairs]
         gains.append(("Spearman", "pairs", _resampled(before["cosines"], after["cosines"], scored)))
     if cases.triplets:
-        right = ([float(margin > 0) for margin in one["margins"]] for one in (before, after))
-        gains.append(("Accuracy", "triplets", scores.paired(*right, higher_is_better=True)))
+        old, new = ([float(margin > 0) for margin in one["margins"]] for one in (before, after))
+        gains.append(("Accuracy", "triplets", scores.paired(old, new, higher_is_better=True)))
     for name in after["ranks"]:
-        hits = ([float(rank == 1) for rank in one["ranks"][name]] for one in (before, after))
-        gain = scores.paired(*hits, higher_is_better=True)
+        old, new = ([float(rank == 1) for rank in one["ranks"][name]] for one in (before, after))
+        gain = scores.paired(old, new, higher_is_better=True)
         gains.append((_name(f"{name}_recall_at_1"), "queries", gain))
     outcome = gains[0][2]["outcome"] if gains else ""
     wrong = sorted(row for row in zip(after["margins"], cases.triplets, strict=True) if row[0] <= 0)

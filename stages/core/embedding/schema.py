@@ -56,7 +56,7 @@ class Lora(Section):
     base: Literal["nf4", "float"] = "nf4"
     rank: PositiveInt = 16
     alpha: PositiveFloat = 16.0
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     target_modules: Names = ("all-linear",)
 
 
