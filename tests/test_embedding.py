@@ -115,9 +115,8 @@ def test_two_ranks_give_the_gradient_of_one_large_batch(embedding, base, shardin
     assert (found[1] - adapter).norm() < 2e-3 * adapter.norm()
 
 
-    embedding.set({"lora.dropout": 0.1})
 def test_a_stopped_run_ends_as_an_unbroken_one(embedding, steps):  # noqa: F811
-    embedding.set({"finetune.microbatch_size": 20})
+    embedding.set({"finetune.microbatch_size": 20, "lora.dropout": 0.1})
     embedding.run(*STAGES[:3], "embed.finetune")
     curves, adapter = result()
     steps.taken, steps.before = 0, {4: crash}
