@@ -13,7 +13,8 @@ from typing import Any
 
 from benchmarks import contenders, protocol
 from benchmarks.protocol import Results
-from stages.core import errors
+from stages.core.base import errors
+from stages.core.runner import failures
 
 
 @dataclass(frozen=True)
@@ -106,4 +107,4 @@ def plot(results: Results, file: Path) -> None:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    failures.run(main)

@@ -15,19 +15,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from benchmarks import peers
-from stages.core import (
-    batches,
-    compressed,
-    encoding,
-    examples,
-    fidelity,
-    ir,
-    models,
-    params,
-    paths,
-    pins,
-)
-from stages.core.student import Student
+from stages.core.base import paths, pins
+from stages.core.data import batches, examples, tokenization
+from stages.core.export import openvino_ir, openvino_runtime
+from stages.core.model import devices, loading
+from stages.core.quant import artifact
+from stages.core.runner import params
+from stages.core.scoring import fidelity
+from stages.core.train.student import Student
 
 _TEST_WINDOW = 256
 
@@ -47,34 +42,40 @@ def run(method: str, test_text: Path, test_windows: int) -> dict[str, float]:
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     if method in ("compress", "finetune"):
         seconds = run_stages(*(["compress"] if method == "compress" else ["teacher", "finetune"]))
-        state = compressed.read(paths.COMPRESSED, paths.TUNED if method == "finetune" else None)
-        model: Any = Student(models.load(checkpoint), state).model
+        state = artifact.read(paths.COMPRESSED, paths.TUNED if method == "finetune" else None)
+        model: Any = Student(loading.load(checkpoint), state).model
     else:
         source = checkpoint
         if method == "nncf_on_ir":
             source = Path("out/float_model")
-            ir.write(source, models.load(checkpoint), encoding.load_tokenizer(checkpoint))
+            openvino_ir.write(
+                source, loading.load(checkpoint), tokenization.load_tokenizer(checkpoint)
+            )
         train = examples.read(paths.TOKENS, "train")
         chosen = range(min(p.compress.calibration_samples, len(train)))
-        windows = batches.collate(train, chosen, models.CPU.device).tokens
+        windows = batches.collate(train, chosen, devices.CPU.device).tokens
         start = time.perf_counter()
         model = getattr(peers, method)(source, windows, p)
         seconds = time.perf_counter() - start
 
     test = spread_windows(checkpoint, test_text, test_windows)
-    found = fidelity.compare(partial(logits, model), partial(logits, models.load(checkpoint)), test)
+    found = fidelity.compare(
+        partial(logits, model), partial(logits, loading.load(checkpoint)), test
+    )
     return {"seconds": seconds, "kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
 
 
 def logits(model: Any, tokens: Tensor) -> Tensor:
     if not isinstance(model, PreTrainedModel):
-        return ir.logits(model, tokens)
+        return openvino_runtime.logits(model, tokens)
     output: Tensor = model(input_ids=tokens.to(model.device), use_cache=False).logits
     return output[0].cpu()
 
 
 def spread_windows(checkpoint: Path, text: Path, count: int) -> examples.Examples:
-    tokens = encoding.encode_text(encoding.load_tokenizer(checkpoint), text.read_text("utf-8"))
+    tokens = tokenization.encode_text(
+        tokenization.load_tokenizer(checkpoint), text.read_text("utf-8")
+    )
     whole = len(tokens) // _TEST_WINDOW
     windows = np.array(tokens[: whole * _TEST_WINDOW], np.int32).reshape(whole, _TEST_WINDOW)
     chosen = windows[:: max(1, whole // count)][:count]

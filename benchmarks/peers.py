@@ -10,8 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from benchmarks import stock
-from stages.core import encoding, ir, models
-from stages.core.schema import Params
+from stages.core.data import tokenization
+from stages.core.export import openvino_runtime
+from stages.core.model import devices, loading
+from stages.core.runner.settings import Params
 
 _STOCK_LR = 1e-4
 _AUTO_ROUND = {"iters": 200, "batch_size": 4}
@@ -21,10 +23,10 @@ def auto_round(checkpoint: Path, windows: Tensor, p: Params) -> PreTrainedModel:
     """It leaves the embeddings and head in float."""
     from auto_round import AutoRound
 
-    device = models.placement(p.runtime).device
+    device = devices.placement(p.runtime).device
     model, _ = AutoRound(
-        models.load(checkpoint),
-        encoding.load_tokenizer(checkpoint),
+        loading.load(checkpoint),
+        tokenization.load_tokenizer(checkpoint),
         bits=4,
         group_size=p.compress.group_size,
         sym=p.compress.mode == "int4_sym",
@@ -41,7 +43,7 @@ def auto_round(checkpoint: Path, windows: Tensor, p: Params) -> PreTrainedModel:
 
 def nncf_on_ir(float_export: Path, windows: Tensor, p: Params) -> OVModelForCausalLM:
     """AWQ, scale estimation and GPTQ, which NNCF offers together only for an OpenVINO model."""
-    model = ir.load(float_export, ir.EXACT)
+    model = openvino_runtime.load(float_export, openvino_runtime.EXACT)
     inputs = [
         {
             "input_ids": tokens,
@@ -67,8 +69,8 @@ def nncf_on_ir(float_export: Path, windows: Tensor, p: Params) -> OVModelForCaus
 
 def stock_loop(checkpoint: Path, windows: Tensor, p: Params) -> PreTrainedModel:
     """One epoch of NNCF's tuning recipe from plain rounding. Its adapters are fp32 on a CPU."""
-    where = models.placement(p.runtime)
-    model = models.load(checkpoint, where)
+    where = devices.placement(p.runtime)
+    model = loading.load(checkpoint, where)
     micro = windows.to(where.device).split(p.finetune.microbatch_size)
     pairs = [(t, model.base_model(t, use_cache=False).last_hidden_state) for t in micro]
     tuned = stock.compress(model, micro[0], p.compress, fp32_adapters=where.device.type == "cpu")

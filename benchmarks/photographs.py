@@ -10,12 +10,13 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from stages.core import artifacts, errors, models, paths, pins
-from stages.core.embedding import bases, judging, prompting
-from stages.core.embedding import paths as own
+from stages.core.base import artifacts, errors, paths, pins
+from stages.core.base.settings import Runtime
+from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.embedder import Embedder
 from stages.core.embedding.torch_embedder import TorchEmbedder
-from stages.core.schema import Runtime
+from stages.core.model import devices
+from stages.core.runner import failures
 
 CAPTIONS = {
     "astronaut.png": "An astronaut in an orange suit smiles in front of a flag.",
@@ -58,22 +59,25 @@ def table(captions: dict[Path, str]) -> str:
     for name, embedder in _embedders():
         plain = embedder.texts(list(captions.values())), embedder.images(list(captions))
         rows.append([name])
-        for queries, gallery in (plain, map(judging.centred, plain)):
-            places = judging.places(queries, gallery, targets)
+        for queries, gallery in (plain, map(evaluation.centred, plain)):
+            places = evaluation.target_ranks(queries, gallery, targets)
             rows[-1] += [f"{statistics.fmean(one <= k for one in places):.2f}" for k in (1, 10)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _embedders() -> Iterator[tuple[str, Embedder]]:
-    checkpoint, where = pins.fetch(pins.read(paths.MODEL_PIN)), models.placement(Runtime())
-    prompter = prompting.read_prompter(own.PROMPTER)
+    checkpoint, where = pins.fetch(pins.read(paths.MODEL_PIN)), devices.placement(Runtime())
+    prompter = prompt_tokens.read_prompter(paths.PROMPTER)
     if not prompter.sees:
         raise errors.UserError("this run's model cannot see. Set `model` to a LLaVA or a SmolVLM.")
-    base = artifacts.read_manifest(own.ADAPTER)["base"]
-    yield "Untuned", TorchEmbedder(bases.load(checkpoint, base, where).to(where.device), prompter)
-    yield "Adapter", TorchEmbedder(bases.tuned(checkpoint, own.ADAPTER, where), prompter)
+    base = artifacts.read_manifest(paths.ADAPTER)["base"]
+    yield (
+        "Untuned",
+        TorchEmbedder(base_models.load(checkpoint, base, where).to(where.device), prompter),
+    )
+    yield "Adapter", TorchEmbedder(base_models.tuned(checkpoint, paths.ADAPTER, where), prompter)
     yield "Export", Embedder(paths.MODEL, trust_remote_code=pins.may_run_code())
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    failures.run(main)

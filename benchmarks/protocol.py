@@ -12,7 +12,8 @@ from typing import Any
 
 import yaml
 
-from stages.core import errors, params
+from stages.core.base import errors
+from stages.core.runner import params
 
 ROOT = Path(__file__).resolve().parents[1]
 Results = dict[str, dict[str, float]]

@@ -13,9 +13,15 @@ from torch import Tensor
 
 from benchmarks import contenders, protocol
 from benchmarks.protocol import Results, Work
-from stages.core import compressed, errors, fidelity, ir, models, paths, pins, simulation
-from stages.core.schema import Evaluate
-from stages.core.student import Student
+from stages.core.base import paths, pins
+from stages.core.export import openvino_ir, openvino_runtime
+from stages.core.export.settings import Evaluate
+from stages.core.model import loading
+from stages.core.quant import artifact, fake_quant
+from stages.core.rotation import low_bit_forward
+from stages.core.runner import failures
+from stages.core.scoring import fidelity
+from stages.core.train.student import Student
 
 METHODS = ("none", "hadamard", "learned")
 ROWS = {f"{method}-{init}": (method, init) for init in ("rtn", "gptq") for method in METHODS}
@@ -57,19 +63,19 @@ def score(text: Path, windows: int) -> dict[str, float]:
     """Of the untuned student in the current folder, and of its export."""
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     test = contenders.spread_windows(checkpoint, text, windows)
-    original = _remembered(functools.partial(contenders.logits, models.load(checkpoint)))
+    original = _remembered(functools.partial(contenders.logits, loading.load(checkpoint)))
 
     def compare(model: object) -> fidelity.Fidelity:
         return fidelity.compare(functools.partial(contenders.logits, model), original, test)
 
-    exact = compare(ir.load(paths.INITIAL_MODEL, ir.EXACT))
+    exact = compare(openvino_runtime.load(paths.INITIAL_MODEL, openvino_runtime.EXACT))
     found = {"kl": exact.kl, "perplexity": exact.perplexity}
-    found["size_mb"] = ir.size_bytes(paths.INITIAL_MODEL) / 1e6
+    found["size_mb"] = openvino_ir.size_bytes(paths.INITIAL_MODEL) / 1e6
     for column, settings in DEPLOYED.items():
-        found[column] = compare(ir.load(paths.INITIAL_MODEL, settings)).kl
-    student = Student(models.load(checkpoint), compressed.read(paths.COMPRESSED)).model
+        found[column] = compare(openvino_runtime.load(paths.INITIAL_MODEL, settings)).kl
+    student = Student(loading.load(checkpoint), artifact.read(paths.COMPRESSED)).model
     for column, bits in SIMULATED.items():
-        with simulation.low_bits(student, bits, simulation.FLOAT_BITS):
+        with low_bit_forward.low_bits(student, bits, fake_quant.FLOAT_BITS):
             found[column] = compare(student).kl
     return found
 
@@ -100,4 +106,4 @@ def table(results: Results) -> str:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    failures.run(main)

@@ -17,7 +17,10 @@ from pathlib import Path
 
 import yaml
 
-from stages.core import encoding, errors, models, params, pinning, pins
+from stages.core.base import pins
+from stages.core.data import tokenization
+from stages.core.model import loading
+from stages.core.runner import failures, params, pinning
 
 ROOT = Path(__file__).resolve().parents[1]
 MEASURED = ("tokenize", "teacher", "finetune")
@@ -64,11 +67,11 @@ def main() -> None:
 def _first_blocks(checkpoint: Path, count: int | None) -> Path:
     if count is None:
         return checkpoint
-    model = models.load(checkpoint)
+    model = loading.load(checkpoint)
     del model.base_model.layers[count:]
     model.config.num_hidden_layers = count
     model.save_pretrained("model")
-    encoding.load_tokenizer(checkpoint).save_pretrained("model")
+    tokenization.load_tokenizer(checkpoint).save_pretrained("model")
     return Path("model").resolve()
 
 
@@ -94,4 +97,4 @@ def _measure(stage: str) -> tuple[float, int]:
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    failures.run(main)

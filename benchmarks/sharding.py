@@ -17,26 +17,22 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
-from stages.core import (
-    compressed,
-    compression,
-    errors,
-    examples,
-    lora,
-    models,
-    optimizing,
-    pinning,
-    pins,
-    processes,
-    sharding,
-    trainer,
-)
-from stages.core.learner import Learner
-from stages.core.ranks import Ranks
-from stages.core.schema import Compress, Finetune, Params, Runtime
-from stages.core.student import Student
-from stages.core.supervision import Supervision
-from stages.core.tasks import Task
+from stages.core.base import pins
+from stages.core.base.settings import Runtime
+from stages.core.data import examples
+from stages.core.distributed import fsdp, world_size
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import devices, loading
+from stages.core.quant import artifact, compression
+from stages.core.quant.settings import Compress
+from stages.core.runner import failures, pinning
+from stages.core.runner.settings import Params
+from stages.core.train import loop, optimizers
+from stages.core.train.learner import Learner
+from stages.core.train.objectives import CrossEntropy, TokenObjective
+from stages.core.train.settings import Finetune
+from stages.core.train.student import Student
+from stages.core.train.trainable import peft_lora
 
 RECIPES = {
     "adapters": "INT4, adapters",
@@ -57,10 +53,10 @@ def main() -> None:
     if options.processes < 2:
         parser.error("--processes must be 2 or more")
     runtime = Runtime(device=options.device)
-    count = processes.count(options.processes, runtime, torch.cuda.device_count())
+    count = world_size.count(options.processes, runtime, torch.cuda.device_count())
     checkpoint = pins.fetch(pinning.pin_model("--model", options.model))
     held = measure(checkpoint, options.only, count, runtime)
-    print(f"\n{options.model}, {models.placement(runtime).dtype}\n")
+    print(f"\n{options.model}, {devices.placement(runtime).dtype}\n")
     print(f"| Recipe | One process, MB | Fullest of {count} ranks, MB | Ratio |\n|---|---|---|---|")
     for name, (one, each) in held.items():
         print(f"| {RECIPES[name]} | {one / 1e6:,.0f} | {each / 1e6:,.0f} | {each / one:.2f} |")
@@ -72,8 +68,8 @@ def measure(
     """The bytes in one process, and in the fullest of `count` ranks."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        fitted, _ = compression.compress(models.load(checkpoint), _tokens(1), _SETTINGS, seed=0)
-        compressed.write(folder, fitted)
+        fitted, _ = compression.compress(loading.load(checkpoint), _tokens(1), _SETTINGS, seed=0)
+        artifact.write(folder, fitted)
         for size in (1, count):
             spawn(_rank, (size, folder, checkpoint, recipes, runtime), size)
 
@@ -92,7 +88,7 @@ def _tokens(count: int) -> examples.Examples:
 def _rank(
     index: int, count: int, folder: Path, checkpoint: Path, recipes: list[str], runtime: Runtime
 ) -> None:
-    where, ranks = models.placement(runtime), Ranks(index, count, count > 1)
+    where, ranks = devices.placement(runtime), Ranks(index, count, count > 1)
     if cuda := where.device.type == "cuda":
         torch.cuda.set_device(index)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -106,20 +102,20 @@ def _rank(
 
 
 def _learner(
-    recipe: str, checkpoint: Path, folder: Path, where: models.Placement, ranks: Ranks
+    recipe: str, checkpoint: Path, folder: Path, where: devices.Placement, ranks: Ranks
 ) -> Learner:
-    model = models.load_on_host(checkpoint, where.dtype)
+    model = loading.load_on_host(checkpoint, where.dtype)
     if recipe == "float-adapters":
-        return lora.learner(model, _SETTINGS.lora_rank, 0, where, ranks)
-    start = compressed.Compressed({}, {}, {}, {}) if "float" in recipe else compressed.read(folder)
+        return peft_lora.learner(model, _SETTINGS.lora_rank, 0, where, ranks)
+    start = artifact.Compressed({}, {}, {}, {}) if "float" in recipe else artifact.read(folder)
     return Student(model, start, where, ranks, full="full" in recipe)
 
 
 def _most_held(learner: Learner) -> int:
     count, settings, seen = learner.ranks.count, Finetune(), []
-    task = Task(_tokens(count), Supervision(None))
-    optimizer = optimizing.make_optimizer(learner, settings, 1e-5)
-    trainer.take_step(learner, optimizer, task, range(count), settings)  # makes AdamW's state
+    task = TokenObjective(_tokens(count), CrossEntropy(None))
+    optimizer = optimizers.make_optimizer(learner, settings, 1e-5)
+    loop.take_step(learner, optimizer, task, range(count), settings)  # makes AdamW's state
     backpropagate = learner.backpropagate
 
     def watched() -> None:
@@ -128,7 +124,7 @@ def _most_held(learner: Learner) -> int:
         seen.append(_live_bytes(learner.model.device))
 
     with mock.patch.object(learner, "backpropagate", watched):
-        trainer.take_step(learner, optimizer, task, range(count), settings)
+        loop.take_step(learner, optimizer, task, range(count), settings)
     return max(seen)
 
 
@@ -136,11 +132,9 @@ def _live_bytes(device: torch.device) -> int:
     gc.collect()
     tensors = [one for one in gc.get_objects() if issubclass(type(one), Tensor)]
     tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
-    storages = (
-        sharding.local(t).untyped_storage() for t in tensors if t.device.type == device.type
-    )
+    storages = (fsdp.local(t).untyped_storage() for t in tensors if t.device.type == device.type)
     return sum({one.data_ptr(): one.nbytes() for one in storages}.values())
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    failures.run(main)

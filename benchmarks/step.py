@@ -22,25 +22,19 @@ import torch
 from torch import Tensor
 
 from benchmarks import stock
-from stages.core import (
-    allocator,
-    batches,
-    compression,
-    encoding,
-    errors,
-    examples,
-    heads,
-    models,
-    optimizing,
-    pinning,
-    pins,
-    trainer,
-)
-from stages.core.distillation import Distillation
-from stages.core.schema import Compress, Finetune, Params, Runtime
-from stages.core.student import Student
-from stages.core.targets import Targets
-from stages.core.tasks import Task
+from stages.core.base import pins
+from stages.core.base.settings import Runtime
+from stages.core.data import batches, examples, tokenization
+from stages.core.model import devices, forward, heads, loading
+from stages.core.quant import compression
+from stages.core.quant.settings import Compress
+from stages.core.runner import failures, pinning
+from stages.core.runner.settings import Params
+from stages.core.teacher.cache import HiddenStates
+from stages.core.train import loop, optimizers
+from stages.core.train.objectives import Distillation, TokenObjective
+from stages.core.train.settings import Finetune
+from stages.core.train.student import Student
 
 CONTENDERS = {
     "shipped": "Stock NNCF loop, as shipped",
@@ -50,7 +44,7 @@ CONTENDERS = {
     "frozen": "Ours, codes frozen",
 }
 LR = 1e-4
-WHERE = models.placement(Runtime())
+WHERE = devices.placement(Runtime())
 CUDA = WHERE.device.type == "cuda"
 _steps: list[Callable[[], float]] = []  # in a worker: its one contender
 
@@ -58,17 +52,19 @@ _steps: list[Callable[[], float]] = []  # in a worker: its one contender
 def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> None:
     """Build the contender on the same tokens and targets as the others, and warm it up."""
     count = options.microbatches * options.microbatch_size
-    tokenizer = encoding.load_tokenizer(checkpoint)
-    text = encoding.encode_text(tokenizer, Path(Params().data.prompts).read_text(encoding="utf-8"))
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    text = tokenization.encode_text(
+        tokenizer, Path(Params().data.prompts).read_text(encoding="utf-8")
+    )
     tokens = np.resize(np.array(text, np.int32), (count, options.seqlen))
     data = examples.join(examples.Example(row, np.ones(len(row), bool)) for row in tokens)
     settings = Compress(init="rtn", lora_rank=options.rank)
 
-    model = models.load(checkpoint, WHERE)
+    model = loading.load(checkpoint, WHERE)
     micro = list(batches.in_order(data, range(count), options.microbatch_size, WHERE.device))
-    pairs = [(b.tokens, models.hidden_states(model, b).view(*b.tokens.shape, -1)) for b in micro]
+    pairs = [(b.tokens, forward.hidden_states(model, b).view(*b.tokens.shape, -1)) for b in micro]
     if contender in ("adapters", "frozen"):
-        teacher_head = heads.of_model(model, micro[0])
+        teacher_head = heads.verified(model, micro[0])
         student = _student(checkpoint, data, settings, frozen=contender == "frozen")
         if options.gradient_checkpointing:
             student.enable_gradient_checkpointing()
@@ -79,7 +75,7 @@ def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> No
         step = _stock(model, pairs, settings, fp32_adapters=contender == "stock")
     del model
     if contender not in ("shipped", "stock") or options.tune_stock_allocator:
-        allocator.keep_freed_memory()
+        devices.keep_freed_memory()
     step()  # Compilation and the optimizer's state belong to no timed step.
     _steps.append(step)
     _reset_peak()
@@ -88,8 +84,8 @@ def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> No
 def _student(
     checkpoint: Path, data: examples.Examples, settings: Compress, frozen: bool
 ) -> Student:
-    compressed, _ = compression.compress(models.load(checkpoint), data, settings, seed=0)
-    student = Student(models.load(checkpoint), compressed, WHERE)
+    compressed, _ = compression.compress(loading.load(checkpoint), data, settings, seed=0)
+    student = Student(loading.load(checkpoint), compressed, WHERE)
     if frozen:
         student.freeze_codes(student.state())
     return student
@@ -103,11 +99,11 @@ def _ours(
     microbatch_size: int,
 ) -> Callable[[], float]:
     hidden = torch.cat([states.flatten(0, 1) for _, states in pairs]).half().cpu().numpy()
-    head = heads.of_model(student.model, batches.collate(data, [0], WHERE.device))
-    objective = Distillation(head, teacher_head, Targets(hidden, data.scored_offsets()))
-    task, tuning = Task(data, objective), Finetune(microbatch_size=microbatch_size)
-    optimizer = optimizing.make_optimizer(student, tuning, LR)
-    return lambda: trainer.take_step(student, optimizer, task, range(len(data)), tuning)["loss"]
+    head = heads.verified(student.model, batches.collate(data, [0], WHERE.device))
+    objective = Distillation(head, teacher_head, HiddenStates(hidden, data.scored_offsets()))
+    task, tuning = TokenObjective(data, objective), Finetune(microbatch_size=microbatch_size)
+    optimizer = optimizers.make_optimizer(student, tuning, LR)
+    return lambda: loop.take_step(student, optimizer, task, range(len(data)), tuning)["loss"]
 
 
 def _stock(
@@ -210,10 +206,10 @@ def main() -> None:
 
 
 def _with_vocabulary(checkpoint: Path, size: int, folder: Path) -> Path:
-    model = models.load(checkpoint)
+    model = loading.load(checkpoint)
     model.resize_token_embeddings(size, mean_resizing=False)
     model.save_pretrained(folder)
-    encoding.load_tokenizer(checkpoint).save_pretrained(folder)
+    tokenization.load_tokenizer(checkpoint).save_pretrained(folder)
     return folder
 
 
@@ -237,4 +233,4 @@ def _take_turns(
 
 
 if __name__ == "__main__":
-    errors.run(main)
+    failures.run(main)

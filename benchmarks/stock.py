@@ -13,8 +13,8 @@ from nncf.torch.function_hook.wrapper import get_hook_storage
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core import quantizers
-from stages.core.schema import Compress
+from stages.core.quant import fq_lora
+from stages.core.quant.settings import Compress
 
 
 def compress(
@@ -40,8 +40,8 @@ def compress(
 
 
 def make_optimizer(tuned: dict[str, nn.Module], lr: float) -> torch.optim.Optimizer:
-    adapters = [getattr(q, key) for q in tuned.values() for key in quantizers.ADAPTERS]
-    ranges = [tensor for q in tuned.values() for tensor in quantizers.ranges(q).values()]
+    adapters = [getattr(q, key) for q in tuned.values() for key in fq_lora.ADAPTERS]
+    ranges = [tensor for q in tuned.values() for tensor in fq_lora.ranges(q).values()]
     return torch.optim.AdamW([{"params": adapters, "lr": lr}, {"params": ranges, "lr": lr / 10}])
 
 

@@ -1,17 +1,17 @@
 """Merges a preset into params.yaml, and keeps that file's comments."""
 
 import io
-import json
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 _UNSET = "(unset)"
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 class PresetError(Exception):
@@ -49,11 +49,10 @@ def use(folder: Path, name: str) -> list[str]:
 
 
 def _text(path: Path) -> str:
-    content = path.read_bytes()
-    for encoding in (json.detect_encoding(content), "cp1252"):
-        with suppress(UnicodeError):
-            return content.decode(encoding)
-    raise PresetError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    match = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1).best()
+    if match is None:
+        raise PresetError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    return str(match)
 
 
 def _read(yaml: YAML, path: Path) -> dict[str, Any]:

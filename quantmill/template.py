@@ -11,7 +11,7 @@ _SHARED = [
     "requirements.txt",
     "docs/*.*",
     "stages/__init__.py",
-    "stages/core/*.py",
+    "stages/core/**/*.py",
     "stages/core/templates/*.*",
 ]
 _OF_EACH = ["dvc.yaml", "params.yaml", "revisions.yaml", "presets/*.yaml", "data/README.md"]
@@ -27,7 +27,7 @@ RECIPES = {
             "data/retrieval.jsonl",
             "data/images/*.png",
         ],
-        ["stages/embed", "stages/core/embedding"],
+        ["stages/embed"],
     ),
 }
 

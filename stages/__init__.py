@@ -18,4 +18,5 @@ atexit.register(gc.freeze)
 # Importing NNCF, torchao and bitsandbytes makes these warn of things that the pipeline never uses.
 for _name in ("torch.utils._pytree", "torch.utils.cpp_extension", "bitsandbytes.backends.cpu.ops"):
     logging.getLogger(_name).setLevel(logging.ERROR)
+logging.getLogger("huggingface_hub.repocard").setLevel(logging.ERROR)  # for a card with no metadata
 warnings.filterwarnings("ignore", "Support for Transformers < .* is deprecated in PEFT")

@@ -4,22 +4,13 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from stages.core import (
-    artifacts,
-    encoding,
-    generation,
-    models,
-    params,
-    paths,
-    pins,
-    readers,
-    rows,
-    running,
-    sources,
-    splitting,
-)
-from stages.core.errors import UserError
-from stages.core.schema import Data, Runtime
+from stages.core.base import artifacts, paths, pins
+from stages.core.base.errors import UserError
+from stages.core.base.settings import Runtime
+from stages.core.data import corpus, prompt_files, sources, splits, tokenization
+from stages.core.data.settings import Data
+from stages.core.model import devices, generation, loading
+from stages.core.runner import params, stage
 
 
 def main() -> None:
@@ -29,19 +20,19 @@ def main() -> None:
     wanted, pinned, shares = (
         p.data.sources(),
         pins.read_all(paths.DATA_PIN),
-        splitting.shares(p.data),
+        splits.shares(p.data),
     )
     names = [p.data.prompts if one.source == "self" else one.source for one in wanted]
     if names != [pin.name for pin in pinned]:
         raise UserError("data.source changed after it was pinned. Run `dvc repro` again.")
 
     piles = {
-        number: splitting.Pile(one.source, sources.read(pinned[number], one), shares[number])
+        number: splits.SourceSplit(one.source, sources.read(pinned[number], one), shares[number])
         for number, one in enumerate(wanted)
         if one.source != "self"
     }
-    measure = partial(encoding.measure, encoding.load_tokenizer(checkpoint), p.data.seqlen)
-    splitting.deal(list(piles.values()), measure, p.data, p.seed)
+    measure = partial(tokenization.measure, tokenization.load_tokenizer(checkpoint), p.data.seqlen)
+    splits.assign(list(piles.values()), measure, p.data, p.seed)
     dropped: Counter[str] = Counter()
     for pile in piles.values():
         dropped += pile.dropped
@@ -54,7 +45,7 @@ def main() -> None:
         else _written_by_model(checkpoint, pin, shares[number], p.data, p.seed, p.runtime)
         for number, pin in enumerate(pinned)
     ]
-    rows.write(paths.CORPUS, parts, shares, dropped)
+    corpus.write(paths.CORPUS, parts, shares, dropped)
 
 
 def _written_by_model(
@@ -64,16 +55,18 @@ def _written_by_model(
     data: Data,
     seed: int,
     runtime: Runtime,
-) -> dict[str, list[rows.Row]]:
-    tokenizer = encoding.load_tokenizer(checkpoint)
-    prompts = readers.prompts(pins.fetch(source))
-    usable = [one for one in prompts if len(encoding.encode_prompt(tokenizer, one)) < data.seqlen]
+) -> dict[str, list[corpus.Row]]:
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    prompts = prompt_files.read(pins.fetch(source))
+    usable = [
+        one for one in prompts if len(tokenization.encode_prompt(tokenizer, one)) < data.seqlen
+    ]
     if dropped := len(prompts) - len(usable):
         print(f"{dropped} prompts leave no room for an answer in data.seqlen, and are left out")
-    parts = splitting.split_prompts(usable, sizes, data.split_seed, seed)
+    parts = splits.split_prompts(usable, sizes, data.split_seed, seed)
     prose_count = round(data.prose_share * sizes["train"])
     del parts["train"][sizes["train"] - prose_count :]
-    model = models.load(checkpoint, models.placement(runtime))
+    model = loading.load(checkpoint, devices.placement(runtime))
     written = {}
     for part, asked in parts.items():
         part_seed = seed if part == "train" else data.split_seed
@@ -86,8 +79,8 @@ def _written_by_model(
         model, tokenizer, prose_count, data.seqlen, data.batch_size, data.temperature, seed
     )
     kinds = [written["train"], [{"prose": text} for text in prose]]
-    return written | {"train": list(rows.blend([(kind, len(kind)) for kind in kinds]))}
+    return written | {"train": list(corpus.blend([(kind, len(kind)) for kind in kinds]))}
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower data.batch_size or data.seqlen.")
+    stage.run(main, "Lower data.batch_size or data.seqlen.")

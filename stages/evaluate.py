@@ -1,12 +1,16 @@
 """Sets all scores side by side: in the metrics file, in the report and in the terminal."""
 
-from stages.core import artifacts, pages, params, paths, report, running, schema, scores, tracking
+from stages.core.base import artifacts, paths
+from stages.core.reporting import language_model, pages, summary
+from stages.core.runner import params, stage
+from stages.core.runner.settings import Params
+from stages.core.train import wandb_logging
 
 
 def main() -> None:
-    metrics = scores.gather(paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN)
+    metrics = summary.gather(paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN)
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
-    content = report.content(
+    content = language_model.content(
         metrics,
         artifacts.read_manifest(paths.MODEL),
         (paths.INITIAL_EVALUATION, paths.EVALUATION),
@@ -18,9 +22,9 @@ def main() -> None:
     pages.write(paths.REPORT, paths.REPORT_TEMPLATE, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
     more = {"lm_eval": content["tasks"], "speed": content["speed"]["metrics"]}
-    tracking.conclude(params.wandb(schema.Params), curves, metrics | more, paths.REPORT)
+    wandb_logging.conclude(params.wandb(Params), curves, metrics | more, paths.REPORT)
     pages.announce(content, paths.MODEL, paths.REPORT)
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

@@ -1,11 +1,13 @@
 """Puts the deliverable together: the tuned export and its model card."""
 
-from stages.core import artifacts, cards, params, paths, pins, running, scores
+from stages.core.base import artifacts, paths, pins
+from stages.core.reporting import model_card, summary
+from stages.core.runner import params, stage
 
 
 def main() -> None:
     p = params.load()
-    recipe = cards.recipe(
+    recipe = model_card.recipe(
         model=p.model,
         lr=p.lr,
         seed=p.seed,
@@ -15,14 +17,14 @@ def main() -> None:
         compress=p.compress,
         finetune=p.finetune,
     )
-    metrics = scores.gather(paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN)
+    metrics = summary.gather(paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN)
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
-    base = cards.write(
+    base = model_card.write(
         paths.MODEL,
         paths.CARD_TEMPLATE,
         pins.read(paths.MODEL_PIN),
         recipe,
-        table=scores.table(metrics),
+        table=summary.table(metrics),
         kl_against=metrics["kl_against"],
         tasks=artifacts.read_manifest(paths.LM_EVAL)["metrics"],
     )
@@ -30,4 +32,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

@@ -5,86 +5,89 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from stages.core import (
-    artifacts,
-    compressed,
-    launching,
-    models,
-    params,
-    paths,
-    pins,
-    processes,
-    resuming,
-    running,
-    selecting,
-    tasks,
-    trainer,
-)
-from stages.core.learner import Learner
-from stages.core.ranks import Ranks
-from stages.core.schema import Finetune, Params
-from stages.core.student import Student
+from stages.core.base import artifacts, paths, pins
+from stages.core.base.errors import UserText
+from stages.core.distributed import world_size
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import devices, loading
+from stages.core.quant import artifact
+from stages.core.runner import params, stage, torchrun
+from stages.core.runner.settings import Params
+from stages.core.scoring import selection
+from stages.core.train import loop, objectives, session
+from stages.core.train.learner import Learner
+from stages.core.train.settings import Finetune
+from stages.core.train.student import Student
 
 
 def main() -> None:
-    inputs = running.inputs("finetune")
+    inputs = stage.inputs("finetune")
     p = params.load()
     for folder in (paths.TOKENS, paths.TEACHER, paths.COMPRESSED, paths.SELECTION):
         artifacts.read_manifest(folder)
     settings = p.finetune
-    work = partial(_tune, inputs, settings, p.lr, p.seed, p.compress.lora_rank)
-    launching.run("finetune", work, settings.processes, settings.sharding == "fsdp", p.runtime)
+    work = partial(
+        _tune, inputs, settings, p.lr, p.seed, p.compress.lora_rank, p.selection.batch_size
+    )
+    torchrun.run("finetune", work, settings.processes, settings.sharding == "fsdp", p.runtime)
 
 
 def _tune(
-    inputs: running.Inputs,
+    inputs: stage.Inputs,
     settings: Finetune,
     lr: float,
     seed: int,
     lora_rank: int,
-    where: models.Placement,
+    answers_at_once: int,
+    where: devices.Placement,
     ranks: Ranks,
 ) -> None:
-    processes.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
+    world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
     start = artifacts.read_manifest(paths.COMPRESSED)
     plain_lora = not start["layouts"] and settings.trainable == "adapters"
     student: Learner
-    with resuming.run(inputs, settings, curves, where, ranks, params.wandb(Params)) as (
+    with session.run(inputs, settings, curves, where, ranks, params.wandb(Params)) as (
         saved,
         history,
     ):
         if plain_lora:
-            from stages.core import lora  # PEFT takes seconds to import
+            from stages.core.train.trainable import peft_lora  # PEFT takes seconds to import
 
-            student = lora.learner(_float(checkpoint, where), lora_rank, seed, where, ranks)
+            student = peft_lora.learner(_float(checkpoint, where), lora_rank, seed, where, ranks)
         else:
-            model, full = models.load_on_host(checkpoint, where.dtype), settings.trainable == "full"
-            student = Student(model, compressed.read(paths.COMPRESSED), where, ranks, full)
-        training, validation = tasks.of(
+            model, full = (
+                loading.load_on_host(checkpoint, where.dtype),
+                settings.trainable == "full",
+            )
+            student = Student(model, artifact.read(paths.COMPRESSED), where, ranks, full)
+        training, validation = objectives.build(
             student, settings.objective, settings.temperature, settings.ce_weight
         )
-        similarity = selecting.similarity_measure(paths.SELECTION, checkpoint)
+        similarity = selection.similarity_measure(paths.SELECTION, checkpoint, answers_at_once)
         frozen = _frozen_share(settings, start.get("init")) if start["layouts"] else 0.0
-        best = trainer.train(
+        best = loop.train(
             student, training, validation, settings, lr, seed, history, similarity, frozen, saved
         )
-        tensors, weights = ranks.collect(best.state.quantizers), ranks.collect(best.state.weights)
+        tensors, weights = (
+            ranks.gather_to_leader(best.state.quantizers),
+            ranks.gather_to_leader(best.state.weights),
+        )
         if ranks.leads:
             if plain_lora:
-                weights = lora.merged(_float(checkpoint, models.CPU), lora_rank, weights)
+                weights = peft_lora.merged(_float(checkpoint, devices.CPU), lora_rank, weights)
             artifacts.clear(paths.TUNED)
-            state = compressed.State(tensors, weights)
-            compressed.write_state(paths.TUNED, state, epoch=best.epoch, validation=best.scores)
-    kept = f"the state after epoch {best.epoch}" if best.epoch else "the untuned state"
+            state = artifact.State(tensors, weights)
+            artifact.write_state(paths.TUNED, state, epoch=best.epoch, validation=best.scores)
+    kept: UserText = f"the state after epoch {best.epoch}" if best.epoch else "the untuned state"
     print(f"kept {kept}, the best by {settings.select_by}")
 
 
-def _float(checkpoint: Path, where: models.Placement) -> PreTrainedModel:
-    model = models.load_on_host(checkpoint, where.dtype)
-    weights = compressed.read(paths.COMPRESSED).weights
-    compressed.apply_weights(model, {name: one.to(model.dtype) for name, one in weights.items()})
+def _float(checkpoint: Path, where: devices.Placement) -> PreTrainedModel:
+    model = loading.load_on_host(checkpoint, where.dtype)
+    weights = artifact.read(paths.COMPRESSED).weights
+    artifact.apply_weights(model, {name: one.to(model.dtype) for name, one in weights.items()})
     return model
 
 
@@ -100,7 +103,7 @@ def _frozen_share(settings: Finetune, init: str | None) -> float:
 
 
 if __name__ == "__main__":
-    running.run(
+    stage.run(
         main,
         "Lower finetune.microbatch_size, set finetune.gradient_checkpointing to true, lower "
         "data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to fsdp.",

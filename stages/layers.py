@@ -1,18 +1,12 @@
 """Measures the error of each block of the untuned and the tuned student, for the report."""
 
-from stages.core import (
-    artifacts,
-    batches,
-    compressed,
-    drift,
-    examples,
-    models,
-    paths,
-    pins,
-    rotations,
-    running,
-)
-from stages.core.student import Student
+from stages.core.base import artifacts, paths, pins
+from stages.core.data import batches, examples
+from stages.core.model import devices, loading
+from stages.core.quant import artifact
+from stages.core.rotation import fusion
+from stages.core.runner import stage
+from stages.core.scoring import layer_error
 
 _SEQUENCES, _TOKENS = 4, 256
 
@@ -20,19 +14,19 @@ _SEQUENCES, _TOKENS = 4, 256
 def main() -> None:
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     test = examples.read(paths.TOKENS, "test")
-    chosen = batches.in_order(test, range(min(_SEQUENCES, len(test))), 1, models.CPU.device)
+    chosen = batches.in_order(test, range(min(_SEQUENCES, len(test))), 1, devices.CPU.device)
     sequences = [batch.tokens[:, :_TOKENS] for batch in chosen]
     rotated = artifacts.read_manifest(paths.ROTATION)["method"] != "none"
-    turn = rotations.read(paths.ROTATION)[rotations.R1] if rotated else None
-    expected = drift.trace(models.load(checkpoint), sequences, turn)
+    turn = fusion.read(paths.ROTATION)[fusion.R1] if rotated else None
+    expected = layer_error.trace(loading.load(checkpoint), sequences, turn)
     found = {}
     for name, tuned in {"untuned": None, "tuned": paths.TUNED}.items():
-        state = compressed.read(paths.COMPRESSED, tuned)
-        student = Student(models.load(checkpoint), state).model
-        found[name] = drift.errors(student, sequences, expected)
+        state = artifact.read(paths.COMPRESSED, tuned)
+        student = artifact.dequantize_into(loading.load(checkpoint), state)
+        found[name] = layer_error.errors(student, sequences, expected)
         del student, state
     artifacts.write_manifest(paths.LAYERS, **found)
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

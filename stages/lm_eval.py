@@ -1,24 +1,26 @@
 """Scores the tuned export on tasks of lm-evaluation-harness, or writes a marker."""
 
-from stages.core import artifacts, harness, params, paths, pins, running
-from stages.core.schema import LmEval
+from stages.core.base import artifacts, paths, pins
+from stages.core.runner import params, stage
+from stages.core.scoring import lm_eval_harness
 
 
 def main() -> None:
     p = params.load()
-    settings = LmEval(**artifacts.read_record(paths.LM_EVAL_SETTINGS))
+    settings = p.lm_eval
     found = {}
     if settings.tasks:
-        from stages.core import encoding, ir
+        from stages.core.data import tokenization
+        from stages.core.export import openvino_runtime
 
         artifacts.read_manifest(paths.TUNED_MODEL)
-        model = ir.load(paths.TUNED_MODEL, p.evaluate)
-        tokenizer = encoding.load_tokenizer(paths.TUNED_MODEL)
-        own = harness.folder(pins.read(paths.LM_EVAL_PIN))
-        found = harness.score(model, tokenizer, settings, own)
+        model = openvino_runtime.load(paths.TUNED_MODEL, p.evaluate)
+        tokenizer = tokenization.load_tokenizer(paths.TUNED_MODEL)
+        own = lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN))
+        found = lm_eval_harness.score(model, tokenizer, settings, own)
     artifacts.write_manifest(paths.LM_EVAL, metrics=found)
     artifacts.write_json(paths.LM_EVAL_METRICS, found)
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower lm_eval.batch_size.")
+    stage.run(main, "Lower lm_eval.batch_size.")

@@ -6,59 +6,52 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from stages.core import (
-    artifacts,
-    disk,
-    encoding,
-    errors,
-    ir,
-    models,
-    params,
-    paths,
-    pins,
-    running,
-    vocabularies,
-    wiring,
-)
+from stages.core.base import artifacts, errors, paths, pins
+from stages.core.base.errors import UserText
+from stages.core.data import tokenization
+from stages.core.export import openvino_ir
+from stages.core.model import loading, vocabulary
+from stages.core.rotation import residual_roles
+from stages.core.runner import checks, params, stage
 
-_DECODER_ONLY = "Set `{}` to a dense, decoder-only language model."
+_DECODER_ONLY: UserText = "Set `{}` to a dense, decoder-only language model."
 
 
 def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     config = _float_config("model", checkpoint, p.data.seqlen)
-    ir.require_exportable(config.model_type)
+    openvino_ir.require_exportable(config.model_type)
     skeleton = _skeleton("model", config)
     _require_matrices(skeleton)
     if p.rotate.method != "none":
-        wiring.of(skeleton)
-    tokenizer = encoding.load_tokenizer(checkpoint)
+        residual_roles.find(skeleton)
+    tokenizer = tokenization.load_tokenizer(checkpoint)
     pins.notices(pins.read(paths.MODEL_PIN))  # The model card needs them, perhaps offline.
     _require_whole_weights(checkpoint)
 
     teacher = pins.fetch(pins.read(paths.TEACHER_PIN))
     if teacher != checkpoint:
         _skeleton("teacher.model", _float_config("teacher.model", teacher, p.data.seqlen))
-        vocabularies.require_same(tokenizer, encoding.load_tokenizer(teacher))
+        vocabulary.require_same(tokenizer, tokenization.load_tokenizer(teacher))
         _require_whole_weights(teacher)
     if p.data.source == "self" and p.finetune.objective == "distill":
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
-        disk.require_room_for_teacher(teacher, p.data.samples * p.data.seqlen // 2)
+        checks.require_room_for_teacher(teacher, p.data.samples * p.data.seqlen // 2)
     artifacts.write_manifest(paths.PREFLIGHT)
 
 
 def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
-    config = models.load_config(checkpoint)
+    config = loading.load_config(checkpoint)
     if getattr(config, "quantization_config", None):
         raise errors.UserError(
             f"the {key} is already quantized. Set `{key}` to its float original."
         )
-    if models.is_encoder(config):
+    if loading.is_encoder(config):
         raise errors.UserError(
             f"{config.model_type} is an encoder model. {_DECODER_ONLY.format(key)}"
         )
-    context = models.context_length(config)
+    context = loading.context_length(config)
     if context and seqlen > context:
         raise errors.UserError(
             f"data.seqlen is {seqlen}, beyond the {key}'s context. Lower it to {context}."
@@ -67,7 +60,7 @@ def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
 
 
 def _skeleton(key: str, config: PreTrainedConfig) -> torch.nn.Module:
-    if not models.is_causal(config):
+    if not loading.is_causal(config):
         raise errors.UserError(
             f"{config.model_type} is not a causal language model. {_DECODER_ONLY.format(key)}"
         )
@@ -88,7 +81,7 @@ def _require_matrices(skeleton: torch.nn.Module) -> None:
 
 
 def _require_whole_weights(checkpoint: Path) -> None:
-    advice = "Copy or download the model again."
+    advice: UserText = "Copy or download the model again."
     files = sorted(checkpoint.glob("model*.safetensors"))
     if not files and not any(checkpoint.glob("pytorch_model*.bin")):
         raise errors.UserError(f"{checkpoint} has no model.safetensors. {advice}")
@@ -100,4 +93,4 @@ def _require_whole_weights(checkpoint: Path) -> None:
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

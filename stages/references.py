@@ -1,29 +1,21 @@
 """Records the float model's greedy answers to the evaluation prompts."""
 
-from stages.core import (
-    answers,
-    artifacts,
-    encoding,
-    generation,
-    models,
-    params,
-    paths,
-    pins,
-    readers,
-    running,
-    wwb_package,
-)
+from stages.core.base import artifacts, paths, pins
+from stages.core.data import prompt_files, tokenization
+from stages.core.model import devices, generation, loading
+from stages.core.runner import params, stage
+from stages.core.scoring import answers, wwb_package
 
 
 def main() -> None:
     p = params.load()
     artifacts.read_manifest(paths.PREFLIGHT)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    prompts = readers.prompts(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
+    prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
     if len(prompts) < p.wwb.samples:
         print(f"wwb.samples is {p.wwb.samples}, and wwb.prompts has {len(prompts)}: using them all")
-    model = models.load(checkpoint, models.placement(p.runtime))
-    tokenizer = encoding.load_tokenizer(checkpoint)
+    model = loading.load(checkpoint, devices.placement(p.runtime))
+    tokenizer = tokenization.load_tokenizer(checkpoint)
     if p.wwb.engine == "whowhatbench":
         given = wwb_package.answer(model, tokenizer, prompts, p.wwb.max_new_tokens)
     else:
@@ -33,4 +25,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower wwb.batch_size or wwb.max_new_tokens.")
+    stage.run(main, "Lower wwb.batch_size or wwb.max_new_tokens.")

@@ -1,24 +1,19 @@
-"""Checks every parameter, and pins the models and data. It always runs, so it imports no torch."""
+"""Checks every parameter, pins the models and data, and writes each stage's key.
+
+It always runs, so it imports no torch.
+"""
 
 from itertools import islice
 from pathlib import Path
 
-from stages.core import (
-    artifacts,
-    errors,
-    extras,
-    harness,
-    params,
-    paths,
-    pinning,
-    pins,
-    processes,
-    readers,
-    running,
-    sources,
-    wwb_package,
-)
-from stages.core.schema import Data, LmEval, Source
+from stages.core.base import artifacts, errors, paths, pins
+from stages.core.base.errors import UserText
+from stages.core.data import prompt_files, sources
+from stages.core.data.settings import Data, Source
+from stages.core.distributed import world_size
+from stages.core.runner import checks, keys, params, pinning, stage
+from stages.core.scoring import lm_eval_harness, wwb_package
+from stages.core.scoring.settings import LmEval
 
 
 def main() -> None:
@@ -26,13 +21,13 @@ def main() -> None:
     if p.wwb.engine == "whowhatbench":
         wwb_package.require()
     if p.wandb.project:
-        extras.require("wandb", "wandb.project")
+        checks.require_extra("wandb", "wandb.project")
     _pin_tasks(p.lm_eval)
     artifacts.write_record(paths.SPEED_SETTINGS, **p.speed.model_dump())
-    count = processes.count(p.finetune.processes, p.runtime, processes.visible_gpus())
-    processes.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
+    count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
+    world_size.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":
-        processes.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
+        world_size.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
 
     model = teacher = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
     if p.teacher.model and p.finetune.objective == "sft":
@@ -50,22 +45,23 @@ def main() -> None:
     if p.finetune.select_by == "similarity":
         key = "selection.prompts"
         selecting = _pin_prompts(paths.SELECTION_PROMPTS_PIN, key, p.selection.prompts)
-        if shared := readers.shared_prompts(selecting[: p.selection.samples], reported):
+        if shared := prompt_files.shared_prompts(selecting[: p.selection.samples], reported):
             raise errors.UserError(_overlap(key, shared))
         encoder = pinning.pin_model("selection.similarity_model", p.selection.similarity_model)
         pins.write(paths.SELECTION_ENCODER_PIN, encoder)
     else:
         pins.write(paths.SELECTION_PROMPTS_PIN, pins.OFF)
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
+    keys.write_all("resolve", p)
 
 
 def _pin_tasks(settings: LmEval) -> None:
     pin = pins.OFF
     if settings.tasks:
-        extras.require("lm_eval", "lm_eval.tasks")
+        checks.require_extra("lm_eval", "lm_eval.tasks")
         if settings.folder:
             pin = pinning.pin_folder("lm_eval.folder", settings.folder)
-        harness.manager(settings.tasks, harness.folder(pin))
+        lm_eval_harness.manager(settings.tasks, lm_eval_harness.folder(pin))
     pins.write(paths.LM_EVAL_PIN, pin)
     artifacts.write_record(paths.LM_EVAL_SETTINGS, **settings.model_dump())
 
@@ -73,7 +69,7 @@ def _pin_tasks(settings: LmEval) -> None:
 def _pin_data(source: Source, data: Data, reported: list[str]) -> pins.Pin:
     if source.source == "self":
         pin = pinning.pin_file("data.prompts", data.prompts)
-        if shared := readers.shared_prompts(readers.prompts(pins.fetch(pin)), reported):
+        if shared := prompt_files.shared_prompts(prompt_files.read(pins.fetch(pin)), reported):
             print(f"warning: {_overlap('data.prompts', shared)}")
         return pin
     pin = pinning.pin_source("data.source", source.source)
@@ -86,10 +82,10 @@ def _pin_data(source: Source, data: Data, reported: list[str]) -> pins.Pin:
 def _pin_prompts(destination: Path, key: str, name: str) -> list[str]:
     pin = pinning.pin_file(key, name)
     pins.write(destination, pin)
-    return readers.prompts(pins.fetch(pin))
+    return prompt_files.read(pins.fetch(pin))
 
 
-def _overlap(key: str, shared: list[str]) -> str:
+def _overlap(key: str, shared: list[str]) -> UserText:
     return (
         f"{key} shares {len(shared)} of its prompts with wwb.prompts, such as {shared[0]!r}, "
         "which flatters the reported similarity. Remove them from one of the two files."
@@ -97,4 +93,4 @@ def _overlap(key: str, shared: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

@@ -2,30 +2,33 @@
 
 from functools import partial
 
-from stages.core import artifacts, params, paths, pins, running
+from stages.core.base import artifacts, paths, pins
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    inputs = running.inputs("rotate")
+    inputs = stage.inputs("rotate")
     p = params.load()
     settings = p.rotate
     if settings.method == "none":
         artifacts.write_manifest(paths.ROTATION, method=settings.method)
         return
 
-    from stages.core import launching, models, rotating
+    from stages.core.model import devices
+    from stages.core.rotation import spinquant
+    from stages.core.runner import torchrun
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     grouping = p.compress.group_size, p.compress.mode == "int4_sym"
-    job = rotating.Job(checkpoint, settings, p.seed, p.finetune.objective, *grouping)
+    job = spinquant.Job(checkpoint, settings, p.seed, p.finetune.objective, *grouping)
     if settings.method == "hadamard":
-        rotating.draw(job, models.placement(p.runtime).device)
+        spinquant.draw(job, devices.placement(p.runtime).device)
     else:
-        launching.run("rotate", partial(rotating.learn, job, inputs), *params.ranks(), p.runtime)
+        torchrun.run("rotate", partial(spinquant.learn, job, inputs), *params.ranks(), p.runtime)
 
 
 if __name__ == "__main__":
-    running.run(
+    stage.run(
         main,
         "Lower rotate.microbatch_size, set rotate.gradient_checkpointing to true, lower "
         "data.seqlen, or with several GPUs set finetune.sharding to fsdp.",

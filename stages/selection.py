@@ -2,7 +2,10 @@
 
 from dataclasses import asdict
 
-from stages.core import answers, artifacts, params, paths, pins, readers, running
+from stages.core.base import artifacts, paths, pins
+from stages.core.data import prompt_files
+from stages.core.runner import params, stage
+from stages.core.scoring import answers
 
 
 def main() -> None:
@@ -13,13 +16,14 @@ def main() -> None:
         artifacts.write_manifest(paths.SELECTION, enabled=False)
         return
 
-    from stages.core import encoding, generation, models
+    from stages.core.data import tokenization
+    from stages.core.model import devices, generation, loading
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    prompts = readers.prompts(pins.fetch(source), p.selection.samples)
+    prompts = prompt_files.read(pins.fetch(source), p.selection.samples)
     given = generation.answer(
-        models.load(checkpoint, models.placement(p.runtime)),
-        encoding.load_tokenizer(checkpoint),
+        loading.load(checkpoint, devices.placement(p.runtime)),
+        tokenization.load_tokenizer(checkpoint),
         prompts,
         p.selection.max_new_tokens,
         p.selection.batch_size,
@@ -36,4 +40,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower selection.batch_size or selection.max_new_tokens.")
+    stage.run(main, "Lower selection.batch_size or selection.max_new_tokens.")

@@ -2,22 +2,24 @@
 
 from typing import Any
 
-from stages.core import artifacts, examples, paths, running
-from stages.core.schema import Speed
+from stages.core.base import artifacts, paths
+from stages.core.data import examples
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    settings = Speed(**artifacts.read_record(paths.SPEED_SETTINGS))
+    p = params.load()
+    settings = p.speed
     found: dict[str, Any] = {}
     notes: dict[str, Any] = {}
     if settings.enabled:
-        from stages.core import timing
+        from stages.core.scoring import throughput
 
         text = examples.read(paths.TOKENS, "test").tokens
-        found, notes = timing.compare(paths.TUNED_MODEL, paths.ORIGINAL_MODEL, text, settings)
+        found, notes = throughput.compare(paths.TUNED_MODEL, paths.ORIGINAL_MODEL, text, settings)
     artifacts.write_manifest(paths.SPEED, metrics=found, **notes)
     artifacts.write_json(paths.SPEED_METRICS, found)
 
 
 if __name__ == "__main__":
-    running.run(main, "Set speed.enabled to false.")
+    stage.run(main, "Set speed.enabled to false.")

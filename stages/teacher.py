@@ -2,7 +2,9 @@
 
 from functools import partial
 
-from stages.core import artifacts, disk, examples, params, paths, pins, running
+from stages.core.base import artifacts, paths, pins
+from stages.core.data import examples
+from stages.core.runner import checks, params, stage
 
 
 def main() -> None:
@@ -18,16 +20,17 @@ def main() -> None:
         wanted[paths.TEACHER_TEST] = ["test"]
     folders = {f: {n: examples.read(paths.TOKENS, n) for n in names} for f, names in wanted.items()}
     positions = sum(int(one.scored.sum()) for parts in folders.values() for one in parts.values())
-    disk.require_room_for_teacher(checkpoint, positions)
+    checks.require_room_for_teacher(checkpoint, positions)
 
-    from stages.core import launching, teaching
+    from stages.core.runner import torchrun
+    from stages.core.teacher import inference
 
-    work = partial(teaching.cache, checkpoint, folders, p.teacher)
-    launching.run("teacher", work, params.ranks()[0], False, p.runtime)
+    work = partial(inference.run, checkpoint, folders, p.teacher)
+    torchrun.run("teacher", work, params.ranks()[0], False, p.runtime)
 
 
 if __name__ == "__main__":
-    running.run(
+    stage.run(
         main,
         "Lower teacher.batch_size or data.seqlen, or on several GPUs set teacher.sharding to fsdp.",
     )

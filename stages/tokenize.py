@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator
 
-from stages.core import disk, encoding, examples, params, paths, pins, rows, running
+from stages.core.base import paths, pins
+from stages.core.data import corpus, examples, tokenization
+from stages.core.runner import checks, params, stage
 
 
 def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    tokenizer = encoding.load_tokenizer(checkpoint)
-    shares = rows.shares(paths.CORPUS)
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    shares = corpus.shares(paths.CORPUS)
 
     def encoded(part: str, source: int) -> Iterator[examples.Example]:
-        return encoding.encode_rows(tokenizer, rows.read(paths.CORPUS, part, source), p.data.seqlen)
+        return tokenization.encode_rows(
+            tokenizer, corpus.read(paths.CORPUS, part, source), p.data.seqlen
+        )
 
     parts = {
-        part: rows.blend([(encoded(part, n), share[part]) for n, share in enumerate(shares)])
+        part: corpus.blend([(encoded(part, n), share[part]) for n, share in enumerate(shares)])
         for part in shares[0]
     }
     counts = examples.write(paths.TOKENS, parts)
@@ -23,8 +27,8 @@ def main() -> None:
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
     if p.finetune.objective == "distill":  # Now, since costly stages may come before `teacher`.
         positions = counts["train"]["scored"] + counts["validation"]["scored"]
-        disk.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)
+        checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower data.seqlen.")
+    stage.run(main, "Lower data.seqlen.")

@@ -7,8 +7,11 @@ import pytest
 import tiny
 import torch
 import yaml
+from nncf.torch.quantization import quantize_functions
+from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 
-from stages.core.schema import Params
+from stages.core.runner.settings import Params
+from stages.core.train import loop
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=50, deadline=None, database=None
@@ -68,3 +71,27 @@ def embedding(tmp_path, monkeypatch, checkpoint):
 
 def _not_shipped(_, names):
     return [name for name in names if not name.endswith("_prompts.txt")]
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Counts steps, and calls what the test puts in `before` ahead of the step of that number."""
+
+    def counted(*args):
+        counted.taken += 1
+        counted.before.pop(counted.taken, lambda: None)()
+        return real(*args)
+
+    real, counted.taken, counted.before = loop.take_step, 0, {}
+    monkeypatch.setattr(loop, "take_step", counted)
+    return counted
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """Run the stock loop as NNCF does on a machine with no compiler, which saves minutes."""
+    monkeypatch.setattr(
+        quantize_functions, "QuantizedFunctionsCPU", vars(ReferenceQuantizedFunctions)
+    )
+    with torch.compiler.set_stance("force_eager"):
+        yield

@@ -8,10 +8,13 @@ import socket
 import tempfile
 from pathlib import Path
 
-from stages.core import errors
+from stages.core.base import errors
+from stages.core.runner import failures
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["stages.core.student", "stages.core.lora", "stages.core.tasks"])
+_CONTEXT.set_forkserver_preload(
+    [f"stages.core.train.{name}" for name in ("student", "trainable.peft_lora", "objectives")]
+)
 
 
 def free_port():
@@ -43,18 +46,18 @@ def run(stage, count=2, killed_before_step=None):
             rank.join(180)
             rank.kill()
         codes = [rank.exitcode for rank in ranks]
-        return errors.first_fault(Path(faults)) or (codes if codes != [0] * count else None)
+        return failures.first_fault(Path(faults)) or (codes if codes != [0] * count else None)
 
 
 def _rank(stage, folder, environment, killed_before_step):
     import torch
 
-    from stages.core import trainer
+    from stages.core.train import loop
 
     os.chdir(folder)
     os.environ.update(environment, LOCAL_RANK=environment["RANK"])
     torch.set_num_threads(1)
-    take_step, taken = trainer.take_step, []
+    take_step, taken = loop.take_step, []
 
     def mortal(*args):
         taken.append(None)
@@ -62,5 +65,5 @@ def _rank(stage, folder, environment, killed_before_step):
             os.kill(os.getpid(), signal.SIGKILL)
         return take_step(*args)
 
-    trainer.take_step = mortal
+    loop.take_step = mortal
     runpy.run_module(f"stages.{stage}", run_name="__main__")

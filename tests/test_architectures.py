@@ -6,9 +6,8 @@ import math
 import openvino_genai
 import pytest
 import tiny
-import yaml
+from runs import STAGES
 
-STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
 CONTRACT = {"similarity", "similarity_ci95", "kl", "perplexity", "top1", "size_mb"}
 # Between them they cover both modes, every start, both sources and both phases of tuning.
 GPTQ = {"compress.init": "gptq", "compress.calibration_samples": 32, "lr": 3e-4}

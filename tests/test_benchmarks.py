@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 import tiny
-from test_step import no_compiler  # noqa: F401
 
 from benchmarks import accuracy, contenders, protocol, rotation
-from stages.core.errors import UserError
+from stages.core.base.errors import UserError
 
 
+@pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("method", ["stock_loop", "nncf_on_ir", "compress"])
 def test_a_contender_is_timed_and_scored(project, monkeypatch, method):
     monkeypatch.setenv("PYTHONPATH", str(tiny.ROOT))

@@ -7,11 +7,12 @@ import pytest
 import yaml
 from parameter_page import ROOT
 
-from stages.core import params, schema
-from stages.core.embedding import schema as embedding
+from stages.core.embedding import settings as embedding
+from stages.core.runner import params
+from stages.core.runner.settings import Params
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NAMES = {*params.names(schema.Params), *params.names(embedding.Params)}
+NAMES = {*params.names(Params), *params.names(embedding.Params)}
 
 
 def test_the_page_of_parameters_is_current_and_whole():

@@ -11,7 +11,7 @@ import torch
 import transformers
 import yaml
 
-from stages.core import examples
+from stages.core.data import examples
 
 ROOT = Path(__file__).resolve().parents[1]
 VOCABULARY = 384

@@ -1,1 +1,5 @@
-"""What the stages share, one job a file."""
+"""What the stages share, in packages by subject. docs/architecture.md has the map."""
+
+from stages.core.compat import finder
+
+finder.install()

@@ -1,15 +1,16 @@
 """Reads all that the model is scored on, and picks a part to score while it trains."""
 
-from stages.core import params, pins, running
-from stages.core.embedding import cases, schema, searches, triplets
-from stages.core.embedding import paths as own
-from stages.core.errors import UserError
+from stages.core.base import paths, pins
+from stages.core.base.errors import UserError
+from stages.core.embedding import cases, retrieval, triplets
+from stages.core.embedding.settings import Params
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    p = params.load_as(schema.Params)
+    p = params.load_as(Params)
     settings = p.evaluate
-    pinned = {pin.name: pin for pin in pins.read_all(own.CASES_PIN)}
+    pinned = {pin.name: pin for pin in pins.read_all(paths.CASES_PIN)}
     found = cases.Cases(centre=settings.centre)
     if settings.pairs:
         found.pairs.extend(triplets.scored_pairs(pinned[settings.pairs]))
@@ -22,13 +23,13 @@ def main() -> None:
         if not found.triplets:
             raise UserError(f"{settings.triplets} has no row with a negative. Add some to it.")
     if settings.retrieval:
-        found.searches.extend(searches.read(settings.retrieval, settings.fashioniq_split)[0])
+        found.searches.extend(retrieval.read(settings.retrieval, settings.fashioniq_split)[0])
     cases.require_readable(found.images())
     digests = {name: pin.version for name, pin in pinned.items()}
-    cases.write(own.CASES, found, digests, batch_size=settings.batch_size)
+    cases.write(paths.CASES, found, digests, batch_size=settings.batch_size)
     interim = cases.fewer(found, settings.interim_samples)
-    cases.write(own.INTERIM_CASES, interim, digests, every_steps=settings.every_steps)
+    cases.write(paths.INTERIM_CASES, interim, digests, every_steps=settings.every_steps)
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

@@ -1,21 +1,24 @@
 """Sets all scores side by side: in the metrics file, in the report and in the terminal."""
 
-from stages.core import artifacts, pages, params, paths, running, tracking
-from stages.core.embedding import cases, report, schema
-from stages.core.embedding import paths as own
+from stages.core.base import artifacts, paths
+from stages.core.embedding import cases, report
+from stages.core.embedding.settings import Params
+from stages.core.reporting import pages
+from stages.core.runner import params, stage
+from stages.core.train import wandb_logging
 
 
 def main() -> None:
-    metrics = report.gather(paths.EVALUATION, own.ADAPTER_EVALUATION, paths.INITIAL_EVALUATION)
+    metrics = report.gather(paths.EVALUATION, paths.ADAPTER_EVALUATION, paths.INITIAL_EVALUATION)
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
     evaluations = paths.INITIAL_EVALUATION, paths.EVALUATION
     model = artifacts.read_manifest(paths.MODEL)
-    content = report.content(metrics, model, evaluations, curves, cases.read(own.CASES))
-    pages.write(paths.REPORT, own.EMBEDDING_REPORT_TEMPLATE, **content)
+    content = report.content(metrics, model, evaluations, curves, cases.read(paths.CASES))
+    pages.write(paths.REPORT, paths.EMBEDDING_REPORT_TEMPLATE, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
-    tracking.conclude(params.wandb(schema.Params), curves, metrics, paths.REPORT)
+    wandb_logging.conclude(params.wandb(Params), curves, metrics, paths.REPORT)
     pages.announce(content, paths.MODEL, paths.REPORT)
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

@@ -1,18 +1,20 @@
 """Scores the base with its adapter, in torch."""
 
-from stages.core import models, params, paths, pins, running
-from stages.core.embedding import bases, judging, prompting, schema
-from stages.core.embedding import paths as own
+from stages.core.base import paths, pins
+from stages.core.embedding import base_models, evaluation, prompt_tokens
+from stages.core.embedding.settings import Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
+from stages.core.model import devices
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    p = params.load_as(schema.Params)
+    p = params.load_as(Params)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    model = bases.tuned(checkpoint, own.ADAPTER, models.placement(p.runtime))
-    embedder = TorchEmbedder(model, prompting.read_prompter(own.PROMPTER))
-    judging.evaluate(own.ADAPTER_EVALUATION, embedder, own.CASES)
+    model = base_models.tuned(checkpoint, paths.ADAPTER, devices.placement(p.runtime))
+    embedder = TorchEmbedder(model, prompt_tokens.read_prompter(paths.PROMPTER))
+    evaluation.evaluate(paths.ADAPTER_EVALUATION, embedder, paths.CASES, p.evaluate.batch_size)
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower evaluate.batch_size.")
+    stage.run(main, "Lower evaluate.batch_size.")

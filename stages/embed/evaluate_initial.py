@@ -1,18 +1,22 @@
 """Scores the untuned base in torch, once for a whole sweep."""
 
-from stages.core import models, params, paths, pins, running
-from stages.core.embedding import bases, judging, prompting, schema
-from stages.core.embedding import paths as own
+from stages.core.base import paths, pins
+from stages.core.embedding import base_models, evaluation, prompt_tokens
+from stages.core.embedding.settings import Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
+from stages.core.model import devices
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    p = params.load_as(schema.Params)
-    where = models.placement(p.runtime)
-    model = bases.load(pins.fetch(pins.read(paths.MODEL_PIN)), p.lora.base, where).to(where.device)
-    embedder = TorchEmbedder(model, prompting.read_prompter(own.PROMPTER))
-    judging.evaluate(paths.INITIAL_EVALUATION, embedder, own.CASES)
+    p = params.load_as(Params)
+    where = devices.placement(p.runtime)
+    model = base_models.load(pins.fetch(pins.read(paths.MODEL_PIN)), p.lora.base, where).to(
+        where.device
+    )
+    embedder = TorchEmbedder(model, prompt_tokens.read_prompter(paths.PROMPTER))
+    evaluation.evaluate(paths.INITIAL_EVALUATION, embedder, paths.CASES, p.evaluate.batch_size)
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower evaluate.batch_size.")
+    stage.run(main, "Lower evaluate.batch_size.")

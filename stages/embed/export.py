@@ -1,13 +1,15 @@
 """Puts the deliverable together: the export and its model card."""
 
-from stages.core import artifacts, cards, params, paths, pins, running
-from stages.core.embedding import paths as own
-from stages.core.embedding import report, schema
+from stages.core.base import artifacts, paths, pins
+from stages.core.embedding import report
+from stages.core.embedding.settings import Params
+from stages.core.reporting import model_card
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    p = params.load_as(schema.Params)
-    recipe = cards.recipe(
+    p = params.load_as(Params)
+    recipe = model_card.recipe(
         model=p.model,
         lr=p.lr,
         seed=p.seed,
@@ -19,13 +21,15 @@ def main() -> None:
         export=p.export,
     )
     table = report.table(
-        report.gather(paths.EVALUATION, own.ADAPTER_EVALUATION, paths.INITIAL_EVALUATION)
+        report.gather(paths.EVALUATION, paths.ADAPTER_EVALUATION, paths.INITIAL_EVALUATION)
     )
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
     pin = pins.read(paths.MODEL_PIN)
-    base = cards.write(paths.MODEL, own.EMBEDDING_CARD_TEMPLATE, pin, recipe, table=table, **facts)
+    base = model_card.write(
+        paths.MODEL, paths.EMBEDDING_CARD_TEMPLATE, pin, recipe, table=table, **facts
+    )
     artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

@@ -3,19 +3,22 @@
 import shutil
 from pathlib import Path
 
-from stages.core import artifacts, params, paths, pins, running
-from stages.core.embedding import bases, converting, embedder, prompting, schema
-from stages.core.embedding import paths as own
+from stages.core.base import artifacts, paths, pins
+from stages.core.embedding import base_models, embedder, openvino_export, prompt_tokens
+from stages.core.embedding.settings import Params
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    p = params.load_as(schema.Params)
-    model = bases.merged(pins.fetch(pins.read(paths.MODEL_PIN)), own.ADAPTER)
-    artifacts.link(own.PROMPTER, paths.TUNED_MODEL)
-    converting.write(paths.TUNED_MODEL, model, prompting.read_prompter(own.PROMPTER), p.export)
+    p = params.load_as(Params)
+    model = base_models.merged(pins.fetch(pins.read(paths.MODEL_PIN)), paths.ADAPTER)
+    artifacts.link(paths.PROMPTER, paths.TUNED_MODEL)
+    openvino_export.write(
+        paths.TUNED_MODEL, model, prompt_tokens.read_prompter(paths.PROMPTER), p.export
+    )
     shutil.copyfile(embedder.__file__, paths.TUNED_MODEL / Path(embedder.__file__).name)
     artifacts.write_manifest(paths.TUNED_MODEL, sees=hasattr(model.config, "vision_config"))
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

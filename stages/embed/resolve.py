@@ -1,17 +1,22 @@
-"""Checks every parameter, and pins the model and data. It always runs, so it imports no torch."""
+"""Checks every parameter, pins the model and data, and writes each stage's key.
+
+It always runs, so it imports no torch.
+"""
 
 from itertools import islice
 
-from stages.core import extras, params, paths, pinning, pins, processes, running
-from stages.core.embedding import paths as own
-from stages.core.embedding import schema, searches, triplets
+from stages.core.base import paths, pins
+from stages.core.distributed import world_size
+from stages.core.embedding import retrieval, triplets
+from stages.core.embedding.settings import Params
+from stages.core.runner import checks, keys, params, pinning, stage
 
 
 def main() -> None:
-    p = params.load_as(schema.Params)
+    p = params.load_as(Params)
     if p.wandb.project:
-        extras.require("wandb", "wandb.project")
-    processes.count(p.finetune.processes, p.runtime, processes.visible_gpus())
+        checks.require_extra("wandb", "wandb.project")
+    world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
     model = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
     pins.write(paths.MODEL_PIN, model)
     data = [pinning.pin_source("data.source", name) for name in p.data.source]
@@ -21,11 +26,12 @@ def main() -> None:
 
     named = [("evaluate.pairs", p.evaluate.pairs), ("evaluate.triplets", p.evaluate.triplets)]
     if p.evaluate.retrieval:
-        found, files = searches.read(p.evaluate.retrieval, p.evaluate.fashioniq_split)
+        found, files = retrieval.read(p.evaluate.retrieval, p.evaluate.fashioniq_split)
         images = dict.fromkeys(name for search in found for name in search.images())
         named += [("evaluate.retrieval", name) for name in (*files, *images)]
-    pins.write_all(own.CASES_PIN, [pinning.pin_file(key, name) for key, name in named if name])
+    pins.write_all(paths.CASES_PIN, [pinning.pin_file(key, name) for key, name in named if name])
+    keys.write_all("embed.resolve", p)
 
 
 if __name__ == "__main__":
-    running.run(main)
+    stage.run(main)

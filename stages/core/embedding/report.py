@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from stages.core import artifacts, charts, scores
-from stages.core.embedding import judging
+from stages.core.base import artifacts, paths
+from stages.core.embedding import evaluation
 from stages.core.embedding.cases import Cases
+from stages.core.reporting import charts
+from stages.core.scoring import intervals
 
 _RESAMPLES, _WORST = 1000, 8
 _SENTENCES = {
@@ -41,17 +43,19 @@ def content(
     cases: Cases,
 ) -> dict[str, Any]:
     """For the template. The evaluations are the untuned model's and the export's."""
-    before, after = (artifacts.read_record(folder / scores.DETAILS) for folder in evaluations)
+    before, after = (artifacts.read_record(folder / paths.DETAILS) for folder in evaluations)
     gains = []
     if cases.pairs:
         scored = [score for *_, score in cases.pairs]
         gains.append(("Spearman", "pairs", _resampled(before["cosines"], after["cosines"], scored)))
     if cases.triplets:
         old, new = ([float(margin > 0) for margin in one["margins"]] for one in (before, after))
-        gains.append(("Accuracy", "triplets", scores.paired(old, new, higher_is_better=True)))
+        gains.append(
+            ("Accuracy", "triplets", intervals.paired_change(old, new, higher_is_better=True))
+        )
     for name in after["ranks"]:
         old, new = ([float(rank == 1) for rank in one["ranks"][name]] for one in (before, after))
-        gain = scores.paired(old, new, higher_is_better=True)
+        gain = intervals.paired_change(old, new, higher_is_better=True)
         gains.append((_name(f"{name}_recall_at_1"), "queries", gain))
     outcome = gains[0][2]["outcome"] if gains else ""
     wrong = sorted(row for row in zip(after["margins"], cases.triplets, strict=True) if row[0] <= 0)
@@ -77,8 +81,8 @@ def _resampled(before: list[float], after: list[float], scored: list[float]) -> 
 
     def change(chosen: Any) -> float:
         old, new, right = columns[:, chosen]
-        return judging.spearman(new, right) - judging.spearman(old, right)
+        return evaluation.spearman(new, right) - evaluation.spearman(old, right)
 
     draws = np.random.default_rng(0).integers(len(scored), size=(_RESAMPLES, len(scored)))
     half = 1.96 * float(np.std([change(chosen) for chosen in draws]))
-    return scores.judged(change(slice(None)), half, len(scored), higher_is_better=True)
+    return intervals.verdict(change(slice(None)), half, len(scored), higher_is_better=True)

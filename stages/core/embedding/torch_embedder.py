@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from stages.core import batches, examples, models
-from stages.core.embedding import prompting
+from stages.core.data import batches, examples
+from stages.core.embedding import prompt_tokens
 from stages.core.embedding.embedder import Embedder, Prompter, Vectors
+from stages.core.model import forward
 
 
 class TorchEmbedder(Embedder):
@@ -16,9 +17,9 @@ class TorchEmbedder(Embedder):
 
     @torch.no_grad()
     def _embed(self, rows: list[list[int]], pixels: Vectors | None) -> Any:
-        model, joined = self._model, examples.join(map(prompting.example, rows))
+        model, joined = self._model, examples.join(map(prompt_tokens.example, rows))
         batch = batches.collate(joined, range(len(rows)), model.device)
         seen = {}
         if pixels is not None:
             seen["pixel_values"] = torch.from_numpy(pixels).to(model.device, model.dtype)
-        return models.hidden_states(model, batch, **seen).float().cpu().numpy()
+        return forward.hidden_states(model, batch, **seen).float().cpu().numpy()

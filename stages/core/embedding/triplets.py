@@ -5,20 +5,22 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from stages.core import pins, shapes, sources
-from stages.core.embedding.schema import Data
-from stages.core.errors import UserError
-from stages.core.schema import Source
+from stages.core.base import pins
+from stages.core.base.errors import UserError, UserText
+from stages.core.data import row_formats, sources
+from stages.core.data.settings import Source
+from stages.core.embedding.settings import Data
+from stages.core.files import records
 
 _TRIPLETS = [("sent0", "sent1"), ("anchor", "positive")]
 _NEGATIVES = ("hard_neg", "negative")
 _PAIRS = [("sentence1", "sentence2"), ("sent0", "sent1"), ("text1", "text2")]
 _SCORES = ("score", "similarity", "label")
-_NAME_TRIPLETS = (
+_NAME_TRIPLETS: UserText = (
     "Name the columns sent0, sent1 and hard_neg, or anchor, positive and negative. "
     "The third may be left out."
 )
-_NAME_PAIRS = "Give it the columns sentence1, sentence2 and score."
+_NAME_PAIRS: UserText = "Give it the columns sentence1, sentence2 and score."
 
 
 class Triplet(NamedTuple):
@@ -33,7 +35,7 @@ def read(pin: pins.Pin, config: str | None = None, split: str = "train") -> Iter
         if row := filled(value, where, _NAME_TRIPLETS):
             negative = next((row[name] for name in _NEGATIVES if name in row), None)
             first, second = _both(row, _TRIPLETS, where, _NAME_TRIPLETS)
-            yield Triplet(first, second, shapes.text(negative, where).strip())
+            yield Triplet(first, second, row_formats.text(negative, where).strip())
 
 
 def scored_pairs(pin: pins.Pin) -> Iterator[tuple[str, str, float]]:
@@ -45,7 +47,7 @@ def scored_pairs(pin: pins.Pin) -> Iterator[tuple[str, str, float]]:
     def unnamed(cells: list[str]) -> list[str] | None:
         return [*_PAIRS[0], _SCORES[0]] if len(cells) == 3 and _is_number(cells[2]) else None
 
-    for where, value in sources.records(pins.fetch(pin), is_known, _NAME_PAIRS, unnamed):
+    for where, value in records.read(pins.fetch(pin), is_known, _NAME_PAIRS, unnamed):
         if row := filled(value, where, _NAME_PAIRS):
             first, second = _both(row, _PAIRS, where, _NAME_PAIRS)
             score = str(next((row[name] for name in _SCORES if name in row), ""))
@@ -58,8 +60,8 @@ def filled(value: Any, where: str, advice: str) -> dict[str, Any] | None:
     """The row with plain names, unless it is empty."""
     if not isinstance(value, dict):
         raise UserError(f"{where}: the row has no named columns. {advice}")
-    row = shapes.fields(value, where)
-    return None if all(map(shapes.is_empty, row.values())) else row
+    row = records.fields(value, where)
+    return None if all(map(row_formats.is_empty, row.values())) else row
 
 
 def _is_triplet(names: set[str]) -> bool:
@@ -77,7 +79,7 @@ def _both(row: dict[str, Any], known: list[tuple[str, str]], where: str, advice:
     names = next((pair for pair in known if row.keys() >= set(pair)), None)
     if names is None:
         raise UserError(f"{where}: the row has {', '.join(row)[:200]}. {advice}")
-    texts = [shapes.text(row[name], where).strip() for name in names]
+    texts = [row_formats.text(row[name], where).strip() for name in names]
     if not all(texts):
         raise UserError(f"{where}: {names[texts.index('')]} is empty. Fill it, or delete the row.")
     return texts

@@ -1,0 +1,109 @@
+"""The JSON manifest that every artifact folder carries."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stages.core.base.errors import UserError, UserText
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def write_record(path: Path, **fields: Any) -> None:
+    write_json(path, {"format": FORMAT, **fields})
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The fields that `write_record` was given."""
+    try:
+        record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        version = record.pop("format")
+    except FileNotFoundError as error:
+        raise UserError(f"{path} is missing. Run `dvc repro` to make it.") from error
+    except (ValueError, KeyError, AttributeError, TypeError) as error:
+        raise UserError(f"{path} is truncated or damaged. {_remedy(path.parent)}") from error
+    if version != FORMAT:
+        raise UserError(
+            f"{path} has format {version}, and this version reads format {FORMAT}. "
+            "Upgrade Quantmill, or remake it with `dvc repro --force`."
+        )
+    return record
+
+
+def clear(folder: Path) -> None:
+    """DVC does this before a stage, but torchrun does not, and files may link into DVC's cache."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def link(source: Path, target: Path) -> dict[str, Any]:
+    """Gives `target` the files of `source`, in no more space if it can. Returns its manifest."""
+    fields = read_manifest(source)
+    clear(target)
+
+    def share(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copyfile(old, new)
+
+    unlisted = shutil.ignore_patterns(MANIFEST)
+    shutil.copytree(source, target, ignore=unlisted, copy_function=share, dirs_exist_ok=True)
+    return fields
+
+
+def write_manifest(folder: Path, **fields: Any) -> None:
+    """Call it last: a folder without a manifest counts as unfinished."""
+    files = sorted(file for file in folder.glob("*") if file.is_file() and file.name != MANIFEST)
+    write_record(folder / MANIFEST, **fields, bytes={f.name: f.stat().st_size for f in files})
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The fields that `write_manifest` was given, once the folder's files are seen to be whole."""
+    fields = read_record(folder / MANIFEST)
+    for name, expected in fields.pop("bytes", {}).items():
+        file = folder / name
+        if (found := file.stat().st_size if file.exists() else 0) < expected:
+            fault: UserText = (
+                f"truncated: it has {found:,} of {expected:,} bytes" if file.exists() else "missing"
+            )
+            raise UserError(f"{file} is {fault}. {_remedy(folder)}")
+    return fields
+
+
+def _remedy(folder: Path) -> UserText:
+    """The file may be a link into DVC's cache, where DVC trusts whatever is read-only."""
+    return f"Run `chmod -R u+w {folder}`, so that DVC checks it, and then `dvc repro`."
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. Once that is whole and on disk, it replaces `path` in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        yield draft
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,9 @@
+"""Reads the CSV files in which training records its curves."""
+
+import csv
+from pathlib import Path
+
+
+def read(file: Path) -> list[dict[str, float]]:
+    with file.open(encoding="utf-8", newline="") as rows:
+        return [{key: float(cell) for key, cell in row.items()} for row in csv.DictReader(rows)]

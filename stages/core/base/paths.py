@@ -1,0 +1,77 @@
+"""Where the pipeline keeps things, relative to the folder that holds dvc.yaml."""
+
+import os
+from pathlib import Path
+
+PARAMS = Path("params.yaml")
+
+MODEL_PIN = Path("out/pins/model.json")
+TEACHER_PIN = Path("out/pins/teacher.json")
+DATA_PIN = Path("out/pins/data.json")
+WWB_PROMPTS_PIN = Path("out/pins/wwb_prompts.json")
+WWB_ENCODER_PIN = Path("out/pins/wwb_encoder.json")
+SELECTION_PROMPTS_PIN = Path("out/pins/selection_prompts.json")
+SELECTION_ENCODER_PIN = Path("out/pins/selection_encoder.json")
+LM_EVAL_PIN = Path("out/pins/lm_eval.json")
+KEYS = Path("out/keys")
+SPEED_SETTINGS = Path("out/settings/speed.json")
+LM_EVAL_SETTINGS = Path("out/settings/lm_eval.json")
+
+PREFLIGHT = Path("out/preflight")
+CORPUS = Path("out/corpus")
+TOKENS = Path("out/tokens")
+TEACHER = Path("out/teacher")
+TEACHER_TEST = Path("out/teacher_test")
+REFERENCES = Path("out/references")
+SELECTION = Path("out/selection")
+ROTATION = Path("out/rotation")
+COMPRESSED = Path("out/compressed")
+TUNED = Path("out/tuned")
+INITIAL_MODEL = Path("out/initial_model")
+INITIAL_EVALUATION = Path("out/initial_evaluation")
+TUNED_MODEL = Path("out/tuned_model")
+ORIGINAL_MODEL = Path("out/original_model")
+MODEL = Path("out/model")
+FLOAT_MODEL = Path("out/float_model")
+EVALUATION = Path("out/evaluation")
+LAYERS = Path("out/layers")
+SPEED = Path("out/speed")
+LM_EVAL = Path("out/lm_eval")
+REPORT = Path("out/report.html")
+DETAILS = "details.json"  # in an evaluation's folder: the scores of each prompt and sequence
+
+EVAL_METRICS = Path("metrics/eval.json")
+SPEED_METRICS = Path("metrics/speed.json")
+LM_EVAL_METRICS = Path("metrics/lm_eval.json")
+LOSS_CURVE = Path("metrics/loss.csv")
+VALIDATION_CURVE = Path("metrics/validation.csv")
+
+CARD_TEMPLATE = Path("stages/core/templates/card.md")
+REPORT_TEMPLATE = Path("stages/core/templates/report.html")
+
+# Of the embedding pipeline alone.
+CASES_PIN = Path("out/pins/cases.json")
+CASES = Path("out/cases")
+INTERIM_CASES = Path("out/interim_cases")
+PROMPTER = Path("out/prompter")
+ADAPTER = Path("out/adapter")
+ADAPTER_EVALUATION = Path("out/adapter_evaluation")
+
+EMBEDDING_CARD_TEMPLATE = Path("stages/core/templates/embedding_card.md")
+EMBEDDING_REPORT_TEMPLATE = Path("stages/core/templates/embedding_report.html")
+
+
+def workspace() -> Path:
+    """The user's own checkout, also while `dvc exp run --temp` or `--queue` works in a copy."""
+    return Path(os.environ.get("DVC_ROOT", "."))
+
+
+def checkpoints() -> Path:
+    """Not an output, which DVC would delete before the stage runs again."""
+    return workspace() / "out/checkpoints"
+
+
+def locate(name: str) -> Path:
+    """A path from the parameters. An experiment's copy lacks untracked and outside files."""
+    path = Path(name).expanduser()
+    return path if path.exists() else workspace() / path

@@ -1,0 +1,84 @@
+"""A pin names one exact version of an input: a content hash, or a commit on the hub."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from stages.core.base import artifacts, paths
+from stages.core.base.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class Pin:
+    kind: Literal["local", "hub", "off"]
+    name: str = ""
+    version: str = ""
+    remote_code: bool = False  # A model's own Python files may run.
+
+
+OFF = Pin("off")
+
+
+def write(path: Path, pin: Pin) -> None:
+    artifacts.write_record(path, **asdict(pin))
+
+
+def read(path: Path) -> Pin:
+    return Pin(**artifacts.read_record(path))
+
+
+def write_all(path: Path, blend: list[Pin]) -> None:
+    if len(blend) == 1:
+        write(path, blend[0])
+    else:
+        artifacts.write_record(path, blend=[asdict(pin) for pin in blend])
+
+
+def read_all(path: Path) -> list[Pin]:
+    record = artifacts.read_record(path)
+    return [Pin(**fields) for fields in record.get("blend", [record])]
+
+
+def may_run_code() -> bool:
+    """Whether the user has allowed the models' own code, in `runtime.trust_remote_code`."""
+    return paths.MODEL_PIN.exists() and read(paths.MODEL_PIN).remote_code
+
+
+def fetch(pin: Pin) -> Path:
+    """The pinned file or model folder on this machine, downloaded if need be."""
+    if pin.kind == "local":
+        return paths.locate(pin.name)
+    code = ["*.py", "*.tiktoken"] if pin.remote_code else []
+    folder = _download(pin, ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors", *code])
+    if not any(folder.glob("*.safetensors")):
+        _download(pin, ["pytorch_model*.bin"])
+    return folder
+
+
+def notices(pin: Pin) -> Path | None:
+    """A folder with the model's card and licence files, if they can be had."""
+    if pin.kind == "local":
+        return paths.locate(pin.name)
+    try:
+        return _download(pin, ["README.md", "LICENSE*", "LICENCE*", "NOTICE*"])
+    except UserError:
+        return None
+
+
+def _download(pin: Pin, patterns: list[str]) -> Path:
+    import httpx
+    from huggingface_hub import snapshot_download
+
+    # Many repositories also hold the weights in other layouts.
+    copies = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
+    try:
+        return Path(
+            snapshot_download(
+                pin.name, revision=pin.version, allow_patterns=patterns, ignore_patterns=copies
+            )
+        )
+    except (OSError, httpx.HTTPError) as error:
+        raise UserError(
+            f"cannot download {pin.name} at {pin.version} ({first_line(error)}). Check the "
+            "connection; for a gated model, accept its terms and run `hf auth login`."
+        ) from error

@@ -1,0 +1,45 @@
+"""The folder in which a stage keeps unfinished work, so that the same command can go on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from filelock import FileLock, Timeout
+
+from stages.core.base.errors import UserError
+
+
+class RunInputs(Protocol):
+    """All that a running stage was given. The runner implements it."""
+
+    @property
+    def stage(self) -> str:
+        """The stage's module name within `stages`."""
+
+    def fingerprint(self, *more: str) -> str:
+        """Returns a digest that is equal only for runs that would give the same result."""
+
+    def require_unchanged(self) -> None:
+        """Raises `UserError` if the inputs were edited since the stage began."""
+
+
+@contextmanager
+def lock(parent: Path, fingerprint: str, activity: str = "training") -> Iterator[None]:
+    """Keeps other processes out of `parent / fingerprint`. The lock ends with its process."""
+    parent.mkdir(parents=True, exist_ok=True)
+    file = parent / f"{fingerprint}.lock"
+    try:
+        held = FileLock(file, timeout=0).acquire()
+    except Timeout:
+        raise UserError(
+            f"another process is {activity} with the same parameters and data in {parent}. "
+            "Wait for it to end, or stop it; the same command then carries on."
+        ) from None
+    with held:
+        if others := [one for one in parent.iterdir() if one.is_dir() and one.name != fingerprint]:
+            print(f"{parent} holds {len(others)} other unfinished runs; delete those you gave up")
+        try:
+            yield
+        finally:
+            file.unlink(missing_ok=True)

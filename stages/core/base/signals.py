@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM: both stop a stage, and neither can be lost."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from stages.core.base import errors
+
+_PR_SET_PDEATHSIG = 1  # from prctl.h
+
+
+@contextmanager
+def handled(*, patient: bool = False) -> Iterator[Callable[[], bool]]:
+    """A signal raises KeyboardInterrupt, and again at the end if a library has swallowed that.
+
+    If `patient`, the first signal only makes the yielded function true, so that the caller can
+    stop at a good point.
+    """
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        if not patient or len(received) > 1:
+            raise KeyboardInterrupt
+
+    heeded = [
+        one for one in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(one) != signal.SIG_IGN
+    ]
+    before = {one: signal.signal(one, note) for one in heeded}
+    try:
+        yield lambda: bool(received)
+    finally:
+        for one, handler in before.items():
+            signal.signal(one, handler)
+    if received:
+        raise KeyboardInterrupt
+
+
+def stop_with_dvc() -> None:
+    """A DVC that is killed would leave its stage running, and a stage that is killed its ranks."""
+    if sys.platform == "linux" and ("DVC_STAGE" in os.environ or errors.FAULTS in os.environ):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))

@@ -1,0 +1,1 @@
+"""Keeps the Python names of earlier releases working. Nothing in the pipeline itself uses them."""

@@ -1,0 +1,78 @@
+"""Examples as padded tensors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stages.core.data.examples import Examples
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Padding is on the right, where causal attention never looks, so it needs no mask."""
+
+    indices: Sequence[int]  # of the examples
+    tokens: Tensor  # [examples, longest]
+    scored: Tensor  # [positions], indices into the flattened tokens
+    following: Tensor  # [positions], the token after each, or -1 at the end of its example
+
+
+def collate(examples: Examples, indices: Sequence[int], device: torch.device) -> Batch:
+    chosen = [examples[index] for index in indices]
+    shape = len(chosen), max(len(example.tokens) for example in chosen)
+    tokens, scored = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    following = np.full(shape, -1, np.int64)
+    for row, example in enumerate(chosen):
+        tokens[row, : len(example.tokens)] = example.tokens
+        scored[row, : len(example.tokens)] = example.scored
+        following[row, : len(example.tokens) - 1] = example.tokens[1:]
+    arrays = tokens, np.flatnonzero(scored), following[scored]
+    return Batch(indices, *(to_device(array, device) for array in arrays))
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A copy to a GPU goes from pinned memory, so the host does not wait for earlier work."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def in_order(
+    examples: Examples, indices: Sequence[int], size: int, device: torch.device
+) -> Iterator[Batch]:
+    """Batches of `size`, then one of the remainder."""
+    for start in range(0, len(indices), size):
+        yield collate(examples, indices[start : start + size], device)
+
+
+def by_length(
+    examples: Examples, indices: Sequence[int], size: int, device: torch.device
+) -> Iterator[Batch]:
+    """The same examples with the least padding."""
+    return in_order(examples, _longest_first(examples, indices), size, device)
+
+
+def for_rank(
+    examples: Examples,
+    indices: Sequence[int],
+    size: int,
+    device: torch.device,
+    rank: int,
+    ranks: int,
+) -> Iterator[tuple[Batch, bool]]:
+    """One rank's share of `by_length`, and whether each batch counts.
+
+    Ranks wait for each other in every pass, so one that has run out gets a batch that does not.
+    """
+    ordered = _longest_first(examples, indices)
+    for start in range(0, len(ordered[::ranks]), size):
+        own = ordered[rank::ranks][start : start + size]
+        yield collate(examples, own or ordered[-1:], device), bool(own)
+
+
+def _longest_first(examples: Examples, indices: Sequence[int]) -> list[int]:
+    return sorted(indices, key=lambda index: -len(examples[index].tokens))

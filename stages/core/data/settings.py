@@ -1,0 +1,67 @@
+"""The `data` section of the parameters."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AliasChoices,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+
+from stages.core.base.settings import Name, OptionalName, Section, Seed, Share, one_fault
+
+Format = Literal["auto", "text", "messages", "conversations", "question", "instruction", "prompt"]
+Columns = Annotated[
+    Name | Annotated[tuple[Name, ...], Field(min_length=1, max_length=3)],
+    one_fault("use one column's name, or a list of [user, assistant] or [system, user, assistant]"),
+]
+
+
+class Source(Section):
+    """One entry of a blend. What it does not set, it takes from the `data` section."""
+
+    source: Annotated[Name, Field(validation_alias=AliasChoices("source", "path"))]
+    weight: Annotated[float, Field(gt=0, le=1e12)] = 1.0
+    config: OptionalName = None
+    split: Name = "train"
+    format: Format = "auto"
+    column: Columns = "text"
+
+
+_BLEND = TypeAdapter(Annotated[tuple[Source, ...], Field(min_length=1)])
+
+
+class Data(Section):
+    source: Name | tuple[Source, ...] = "self"
+    samples: PositiveInt = 160
+    seqlen: Annotated[int, Field(ge=8)] = 128
+    validation_samples: PositiveInt = 16
+    test_samples: PositiveInt = 32
+    split_seed: Seed = 0
+    config: OptionalName = None
+    split: Name = "train"
+    format: Format = "auto"
+    column: Columns = "text"
+    prompts: Name = "data/train_prompts.txt"
+    prose_share: Share = 0.0  # A params.yaml without this key asks for answers alone.
+    temperature: PositiveFloat = 0.8
+    batch_size: PositiveInt = 64
+
+    @field_validator("source", mode="wrap")
+    @classmethod
+    def _name_or_blend(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, list | tuple):
+            entries = [{"source": one} if isinstance(one, str) else one for one in value]
+            return _BLEND.validate_python(entries)
+        if not value or not isinstance(value, str):
+            raise ValueError("use self, a file, a folder, a hub id, or a list of these")
+        return check(value)
+
+    def sources(self) -> list[Source]:
+        entries = [Source(source=self.source)] if isinstance(self.source, str) else self.source
+        shared = {key: getattr(self, key) for key in ("config", "split", "format", "column")}
+        return [Source(**shared | one.model_dump(exclude_unset=True)) for one in entries]

@@ -1,0 +1,61 @@
+"""Puts a model on its device: whole, or sharded over the ranks block by block with FSDP2."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from stages.core.base.errors import UserError
+from stages.core.distributed.ranks import Ranks, mesh
+from stages.core.model import blocks
+from stages.core.model.devices import Placement
+
+T = TypeVar("T")
+_ROOT = "sharded_root"
+
+
+class _Root(nn.Module):
+    """FSDP gathers what lies outside the blocks for as long as this module's `forward` runs."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def place(model: PreTrainedModel, where: Placement, ranks: Ranks) -> None:
+    """`model` is on the host. If it is sharded, no device ever holds all of it."""
+    for weight in model.parameters():  # Buffers keep their dtype: rotary frequencies need fp32.
+        if weight.is_floating_point():
+            weight.data = weight.data.to(where.dtype)
+    if not ranks.sharded:
+        model.to(where.device)
+        return
+    if not (found := blocks.find_all(model)):
+        raise UserError("the model has no blocks to shard. Set sharding to ddp.")
+    root = vars(model)[_ROOT] = _Root(model)  # An attribute would make it its own child's child.
+    for module in [*found.values(), root]:
+        fully_shard(module, mesh=mesh(where.device.type))
+
+
+def run(model: PreTrainedModel, function: Callable[..., T], *arguments: Any) -> T:
+    """`function(model, *arguments)`. All use of a model that may be sharded goes through this."""
+    work = partial(function, model, *arguments)
+    if (root := vars(model).get(_ROOT)) is None:
+        return work()
+    result: T = root(work)
+    if not torch.is_grad_enabled():  # Otherwise the backward pass does it.
+        root.reshard()
+    return result
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows of a weight or its gradient, in the same memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]

@@ -1,0 +1,134 @@
+"""The processes that work on one stage together, and what they exchange."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+T = TypeVar("T")
+_BUCKET_ELEMENTS = 2**24
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among them. All must call the methods in the same order.
+
+    If `sharded`, each holds some rows of every weight, the same rows as FSDP gives it. Otherwise
+    each holds all, and so "its rows" are the whole tensor.
+    """
+
+    index: int = 0
+    count: int = 1
+    sharded: bool = False
+
+    @property
+    def leads(self) -> bool:
+        """The leader prints, and writes what only one may write."""
+        return self.index == 0
+
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(()))
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks, in place."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [bool(votes) for votes in self.all_reduce(torch.tensor(flags, dtype=torch.int32))]
+
+    def broadcast(self, value: T) -> T:
+        box = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
+        return box[0]
+
+    def all_reduce_many(self, tensors: Sequence[Tensor]) -> None:
+        """`total` for many tensors, in few messages."""
+        for bucket in _buckets(tensors) if self.count > 1 else ():
+            summed = self.all_reduce(torch.cat([tensor.flatten() for tensor in bucket]))
+            for tensor, part in zip(bucket, summed.split([t.numel() for t in bucket]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+    def rows(self, whole: Tensor) -> Tensor:
+        """A view."""
+        if not self.sharded:
+            return whole
+        each = -(-len(whole) // self.count)
+        return whole[self.index * each : (self.index + 1) * each]
+
+    def whole(self, rows: Tensor, length: int) -> Tensor:
+        """The tensor of `length` rows, of which each rank has its own."""
+        return _distributed(rows, length).full_tensor() if self.sharded else rows
+
+    def as_dtensors(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Each rank's rows, as tensors that know their place in the whole. Scalars stay plain."""
+        if not self.sharded:
+            return dict(tensors)
+        split = {key: tensor for key, tensor in tensors.items() if tensor.ndim}
+        lengths = self.all_reduce(torch.tensor([len(tensor) for tensor in split.values()])).tolist()
+        pairs = zip(split.items(), lengths, strict=True)
+        return tensors | {key: _distributed(rows, length) for (key, rows), length in pairs}
+
+    def gather_to_leader(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The whole tensors for the leader, and none for the others."""
+        collected = {}
+        for key, tensor in self.as_dtensors(tensors).items():
+            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            if self.leads:
+                collected[key] = whole
+        return collected
+
+
+ALONE = Ranks()
+
+
+class Shared:
+    """Tuned tensors that every rank needs whole. Each rank still optimises only its own rows."""
+
+    def __init__(self, wholes: Sequence[Tensor], ranks: Ranks) -> None:
+        self._pairs = [(w, nn.Parameter(ranks.rows(w.data))) for w in wholes if ranks.sharded]
+        self._ranks = ranks
+        self.parts: list[Tensor] = [part for _, part in self._pairs] or list(wholes)
+
+    def gather(self) -> None:
+        for whole, part in self._pairs:
+            whole.data.copy_(self._ranks.whole(part.data, len(whole)))
+
+    def scatter_gradients(self) -> None:
+        """Each whole has the gradient that comes through this rank's rows of the weights."""
+        found = [(whole.grad, whole, part) for whole, part in self._pairs if whole.grad is not None]
+        self._ranks.all_reduce_many([gradient for gradient, _, _ in found])
+        for gradient, whole, part in found:
+            whole.grad, part.grad = None, self._ranks.rows(gradient).clone()
+
+
+@functools.cache
+def mesh(device_type: str) -> DeviceMesh:
+    assert dist.group.WORLD is not None
+    return DeviceMesh.from_group(dist.group.WORLD, device_type)
+
+
+def _distributed(rows: Tensor, length: int) -> DTensor:
+    whole = torch.empty(length, *rows.shape[1:], device="meta")
+    return DTensor.from_local(
+        rows.detach(), mesh(rows.device.type), [Shard(0)], shape=whole.shape, stride=whole.stride()
+    )
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, size = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        if (size := size + tensor.numel()) >= _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket

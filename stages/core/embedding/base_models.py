@@ -1,0 +1,137 @@
+"""Loads the model that embeds, in NF4 or in float, and gives its language model adapters."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.pytorch_utils import Conv1D
+
+from stages.core.base import artifacts, pins
+from stages.core.base.errors import UserError
+from stages.core.embedding.settings import Lora
+from stages.core.model import devices, loading
+
+# Each kind of vision-language model, and its language model.
+_LANGUAGE_MODELS = {"llava": "language_model", "idefics3": "text_model", "smolvlm": "text_model"}
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """Without weights. It refuses a model that this recipe cannot use."""
+    if getattr(config, "quantization_config", None):
+        raise UserError("the model is already quantized. Set `model` to its float original.")
+    causal = loading.is_causal(config) and not hasattr(config, "vision_config")
+    if not causal and config.model_type not in _LANGUAGE_MODELS:
+        raise UserError(
+            f"{config.model_type} models cannot be tuned here. "
+            "Set `model` to a causal language model, a LLaVA or a SmolVLM."
+        )
+    with torch.device("meta"):
+        return _kind(config).from_config(config, trust_remote_code=pins.may_run_code())
+
+
+def language_model(model: PreTrainedModel) -> PreTrainedModel:
+    return model.base_model.get_submodule(_LANGUAGE_MODELS.get(model.config.model_type, ""))
+
+
+def load(checkpoint: Path, base: str, where: devices.Placement) -> PreTrainedModel:
+    """A float model is on the host, and an NF4 one on the device. Only language layers are NF4."""
+    config = loading.load_config(checkpoint)
+    if base == "float":
+        return loading.load_as_saved(checkpoint, where.dtype, _kind(config))
+    empty = skeleton(config)
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=where.dtype,
+        llm_int8_skip_modules=sorted(_linear(empty, empty).keys() - _language_layers(empty).keys()),
+    )
+    options = {"quantization_config": quantization, "device_map": {"": where.device}}
+    model = loading.load_as_saved(checkpoint, where.dtype, _kind(config), **options)
+    for layer in _language_layers(model).values():
+        # On some CPUs it would repack its weight for inference, in a form that has no gradient.
+        layer.support_avx512bf16_for_cpu = False
+    return model
+
+
+def with_adapters(model: PreTrainedModel, settings: Lora) -> peft.PeftModel:
+    """Changes `model` in place."""
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=targets(model, settings.target_modules),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+    )
+    return peft.get_peft_model(model, config).eval()
+
+
+def targets(model: PreTrainedModel, wanted: tuple[str, ...]) -> str:
+    """A pattern for PEFT, since a vision tower's layers have the same last names."""
+    known = sorted({name.rpartition(".")[2] for name in _language_layers(model)})
+    if unknown := [name for name in wanted if name not in (*known, "all-linear")]:
+        raise UserError(
+            f"lora.target_modules: the language model has no {unknown[0]}. "
+            f"Use all-linear, or some of {', '.join(known)}."
+        )
+    prefix = next(name for name, one in model.named_modules() if one is language_model(model))
+    return rf"{re.escape(prefix)}\.(.*\.)?({'|'.join(known if 'all-linear' in wanted else wanted)})"
+
+
+def write_adapter(
+    folder: Path, wrapped: peft.PeftModel, weights: dict[str, Tensor], pin: pins.Pin, **notes: Any
+) -> None:
+    """`weights` are named as in the model inside `wrapped`."""
+    config = wrapped.peft_config["default"]
+    config.base_model_name_or_path = pin.name
+    config.revision = pin.version if pin.kind == "hub" else None
+    artifacts.clear(folder)
+    named = {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    wrapped.save_pretrained(folder, state_dict=named, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
+    artifacts.write_manifest(folder, **notes)
+
+
+def tuned(checkpoint: Path, adapter: Path, where: devices.Placement) -> PreTrainedModel:
+    """On the device, with the adapter on the base that it was tuned on."""
+    model = load(checkpoint, artifacts.read_manifest(adapter)["base"], where)
+    peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu").eval()
+    return model.to(where.device)
+
+
+def merged(checkpoint: Path, adapter: Path) -> PreTrainedModel:
+    """In fp32. An adapter makes up for NF4's rounding, so it is merged into the rounded weights."""
+    model = load(checkpoint, "float", devices.CPU)
+    if artifacts.read_manifest(adapter)["base"] == "nf4":
+        from bitsandbytes.functional import dequantize_4bit
+
+        for name, layer in _language_layers(load(checkpoint, "nf4", devices.CPU)).items():
+            plain = model.get_submodule(name)
+            weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
+            plain.weight.data = weight.T.contiguous() if isinstance(plain, Conv1D) else weight
+    wrapped = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    return loading.with_linear_layers(wrapped.merge_and_unload()).eval()
+
+
+def _kind(config: PreTrainedConfig) -> Any:
+    sees = config.model_type in _LANGUAGE_MODELS
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
+
+
+def _language_layers(model: PreTrainedModel) -> dict[str, Any]:
+    return _linear(model, language_model(model))
+
+
+def _linear(model: PreTrainedModel, part: nn.Module) -> dict[str, Any]:
+    inside = {layer for layer in part.modules() if isinstance(layer, nn.Linear | Conv1D)}
+    return {name: layer for name, layer in model.named_modules() if layer in inside}

@@ -1,0 +1,127 @@
+"""Scores an embedder: Spearman on pairs, accuracy on triplets, and recall in searches."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from stages.core.base import artifacts, paths
+from stages.core.base.errors import UserError
+from stages.core.embedding.cases import Cases, read
+from stages.core.embedding.embedder import Embedder, Vectors
+from stages.core.embedding.retrieval import Search
+
+DEPTHS = (1, 10, 50)
+Details = dict[str, Any]  # the outcome of each case
+
+
+def evaluate(
+    folder: Path,
+    embedder: Embedder,
+    cases_folder: Path,
+    batch_size: int | None = None,
+    **more: float,
+) -> None:
+    cases = read(cases_folder)
+    details = outcomes(
+        embedder, cases, batch_size or artifacts.read_manifest(cases_folder)["batch_size"]
+    )
+    metrics = {key: round(value, 6) for key, value in (summary(details, cases) | more).items()}
+    artifacts.write_record(folder / paths.DETAILS, **details)
+    artifacts.write_manifest(folder, metrics=metrics)
+    print(", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
+
+
+def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
+    """A language model leaves out the searches for images."""
+    searches = [one for one in cases.searches if embedder.prompter.sees or not one.of_images]
+    texts = [text for row in cases.pairs for text in row[:2]]
+    texts += [text for row in cases.triplets for text in row]
+    for search in searches:
+        texts += [text for query in search.queries if not query.image for text in query.captions]
+        texts += [] if search.of_images else search.gallery
+    texts = list(dict.fromkeys(texts))
+    said = dict(zip(texts, _finite(embedder.texts(texts, batch_size)), strict=True))
+    images = list(dict.fromkeys(name for one in searches if one.of_images for name in one.gallery))
+    seen = dict(
+        zip(images, _finite(embedder.images([paths.locate(n) for n in images])), strict=True)
+    )
+
+    def cosine(first: str, second: str) -> float:
+        return round(float(said[first] @ said[second]), 7)
+
+    ranks = {}
+    for search in searches:
+        gallery = np.stack([(seen if search.of_images else said)[one] for one in search.gallery])
+        queries = _queries(embedder, search, said)
+        if cases.centre and search.of_images:
+            queries, gallery = centred(queries), centred(gallery)
+        ranks[search.name] = target_ranks(queries, gallery, [one.targets for one in search.queries])
+    return {
+        "cosines": [cosine(first, second) for first, second, _ in cases.pairs],
+        "margins": [round(cosine(a, p) - cosine(a, n), 7) for a, p, n in cases.triplets],
+        "ranks": ranks,
+    }
+
+
+def summary(details: Details, cases: Cases) -> dict[str, float]:
+    found = {}
+    if cases.pairs:
+        found["spearman"] = spearman(details["cosines"], [score for *_, score in cases.pairs])
+    if cases.triplets:
+        found["accuracy"] = statistics.fmean(margin > 0 for margin in details["margins"])
+    for name, ranks in details["ranks"].items():
+        found |= {f"{name}_recall_at_{k}": statistics.fmean(r <= k for r in ranks) for k in DEPTHS}
+    # FashionIQ is reported as the mean of its categories.
+    categories = [
+        one.name
+        for one in cases.searches
+        if one.subject == one.name and one.name in details["ranks"]
+    ]
+    for k in DEPTHS if categories else ():
+        each = (found[f"{name}_recall_at_{k}"] for name in categories)
+        found[f"composed_recall_at_{k}"] = statistics.fmean(each)
+    return found
+
+
+def spearman(cosines: Any, scored: Any) -> float:
+    """0 where either is constant."""
+    varies = np.ptp(cosines) and np.ptp(scored)
+    return float(stats.spearmanr(cosines, scored).statistic) if varies else 0.0
+
+
+def target_ranks(queries: Vectors, gallery: Vectors, targets: list[list[int]]) -> list[int]:
+    """Where each query ranks its best target, from 1. A tie counts against it."""
+    found = []
+    for query, right in zip(queries, targets, strict=True):
+        products = gallery @ query
+        found.append(1 + int((np.delete(products, right) >= products[right].max()).sum()))
+    return found
+
+
+def centred(vectors: Vectors) -> Vectors:
+    """Without what they all share, which for texts and images lies far apart."""
+    if len(vectors) == 1:
+        return vectors
+    apart = vectors - vectors.mean(0)
+    return np.asarray(apart / np.linalg.norm(apart, axis=1, keepdims=True).clip(1e-12))
+
+
+def _queries(embedder: Embedder, search: Search, said: dict[str, NDArray[Any]]) -> Vectors:
+    sums = []
+    for query in search.queries:
+        if query.image:
+            pictures = [paths.locate(query.image)] * len(query.captions)
+            sums.append(_finite(embedder.images(pictures, query.captions, search.subject)).sum(0))
+        else:
+            sums.append(np.sum([said[caption] for caption in query.captions], axis=0))
+    return np.stack([one / np.linalg.norm(one) for one in sums])
+
+
+def _finite(vectors: Vectors) -> Vectors:
+    if not np.isfinite(vectors).all():
+        raise UserError("an embedding is not finite. Set runtime.dtype to fp32, or lower lr.")
+    return vectors

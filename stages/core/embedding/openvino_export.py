@@ -1,0 +1,136 @@
+"""Writes an embedding model as OpenVINO IR, and proves that the IR is that model."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import nncf
+import numpy as np
+import openvino
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from stages.core.base.errors import UserError, first_line
+from stages.core.embedding import base_models, embedder
+from stages.core.embedding.embedder import Prompter
+from stages.core.embedding.settings import Export
+from stages.core.embedding.torch_embedder import TorchEmbedder
+from stages.core.quant import layouts
+
+_LEAST_COSINE = 0.999
+_TEXTS = ["A kite.", "Three swimmers wait on their blocks for the start of the race."]
+
+
+class _Language(nn.Module):
+    """The last token's hidden state, wherever the padding is. Image tokens take the features."""
+
+    def __init__(self, model: PreTrainedModel, image_token_id: int | None) -> None:
+        super().__init__()
+        self.body = base_models.language_model(model)
+        self.image_token_id = -1 if image_token_id is None else image_token_id
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, image_features: Tensor) -> Tensor:
+        is_image = input_ids == self.image_token_id
+        numbers = (is_image.flatten().long().cumsum(0) - 1).clamp(min=0).view_as(input_ids)
+        words = self.body.get_input_embeddings()(input_ids)
+        counts = attention_mask.cumsum(1)
+        visible = (counts[:, :, None] >= counts[:, None, :]) & (attention_mask[:, None, :] > 0)
+        hidden: Tensor = self.body(
+            inputs_embeds=torch.where(is_image[..., None], image_features[numbers], words),
+            attention_mask=torch.where(visible, 0.0, -1e9)[:, None],
+            position_ids=(counts - 1).clamp(min=0),
+            use_cache=False,
+        ).last_hidden_state
+        last = (counts == counts[:, -1:]) & (attention_mask > 0)
+        return (hidden * last[..., None]).sum(1)
+
+
+class _Vision(nn.Module):
+    """One image's pixels to a feature for each of its tokens."""
+
+    def __init__(self, model: PreTrainedModel, pixels: Tensor) -> None:
+        super().__init__()
+        self.body = model.base_model
+        self.positions = None
+        if hasattr(self.body, "connector"):  # SmolVLM finds them by operations that have no IR.
+            layer = self.body.vision_model.embeddings
+            kept: list[Tensor] = []
+            with layer.position_embedding.register_forward_hook(lambda *seen: kept.append(seen[2])):
+                self.body.get_image_features(pixel_values=pixels)
+            self.positions = kept[0]
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        if self.positions is None:
+            return torch.as_tensor(
+                self.body.get_image_features(
+                    pixel_values=pixel_values, return_dict=True
+                ).pooler_output[0]
+            )
+        tower = self.body.vision_model
+        patches = tower.embeddings.patch_embedding(pixel_values[0]).flatten(2).transpose(1, 2)
+        hidden = tower.encoder(inputs_embeds=patches + self.positions).last_hidden_state
+        return torch.as_tensor(self.body.connector(tower.post_layernorm(hidden))[0])
+
+
+class _Checked(embedder.Embedder):
+    def __init__(self, graphs: dict[str, Any], prompter: Prompter) -> None:
+        self.prompter = prompter
+        self._parts = {
+            n: openvino.compile_model(g, "CPU", embedder.EXACT) for n, g in graphs.items()
+        }
+
+
+@torch.no_grad()
+def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Export) -> None:
+    """`model` is in fp32 on the host. The vision tower and the token embeddings get 8 bits."""
+    width, tokens = prompter.settings["width"], torch.tensor([prompter.text(_TEXTS[1])] * 2)
+    example = tokens, torch.ones_like(tokens), torch.zeros(3, width)
+    language = _Language(model, prompter.settings["image_token_id"])
+    graphs = {embedder.LANGUAGE: _traced(language, example, [[-1, -1], [-1, -1], [-1, width]])}
+    picture = Image.radial_gradient("L").rotate(20, translate=(40, 0))
+    if prompter.sees:
+        pixels = torch.from_numpy(prompter.image(picture, None, "")[1])
+        graphs[embedder.VISION] = _traced(_Vision(model, pixels), [pixels], [list(pixels.shape)])
+
+    ours, theirs = (
+        np.concatenate([one.texts(_TEXTS), one.images([picture] * prompter.sees)])
+        for one in (_Checked(graphs, prompter), TorchEmbedder(model, prompter))
+    )
+    if not (cosine := (ours * theirs).sum(1).min()) >= _LEAST_COSINE:
+        raise _refusal(f"its embeddings have a cosine of only {cosine:.4f} with torch's")
+
+    nncf.set_log_level(logging.WARNING)
+    for name, graph in graphs.items():
+        options = {}
+        if name == embedder.LANGUAGE and settings.weights == "int4":
+            fallback = nncf.AdvancedCompressionParameters(
+                group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
+                min_adjusted_group_size=layouts.SMALLEST_FALLBACK_GROUP,
+            )
+            options = {
+                "mode": nncf.CompressWeightsMode.INT4_ASYM,
+                "group_size": settings.group_size,
+                "advanced_parameters": fallback,
+            }
+        small = nncf.compress_weights(graph, **options)
+        openvino.save_model(small, folder / name, compress_to_fp16=False)
+
+
+def _traced(module: nn.Module, example: Sequence[Tensor], shapes: list[list[int]]) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The tracer warns of every branch.
+            script = torch.jit.trace(module.eval(), tuple(example), check_trace=False)
+            return openvino.convert_model(script, example_input=tuple(example), input=shapes)
+    except (RuntimeError, openvino.frontend.OpConversionFailure) as error:
+        raise _refusal(first_line(error)) from error
+
+
+def _refusal(reason: str) -> UserError:
+    return UserError(
+        f"this model does not convert to OpenVINO ({reason}). The adapter in out/adapter is whole. "
+        "Install the packages in requirements.txt, or choose another architecture."
+    )

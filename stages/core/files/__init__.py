@@ -1,0 +1,1 @@
+"""Readers for users' files: text, CSV, JSON, YAML and Parquet."""

@@ -1,0 +1,1 @@
+"""Loads a Transformers model, finds its blocks and head, and generates with it."""

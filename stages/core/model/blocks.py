@@ -1,0 +1,133 @@
+"""A Transformers model taken apart, so that its blocks can be run one at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from stages.core.base.errors import UserError
+from stages.core.data.batches import Batch
+from stages.core.model import forward, wrappers
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the model passes to a block beside the hidden states: masks, positions and so on."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, block: nn.Module, hidden: Tensor) -> Tensor:
+        args, kwargs = wrappers.map_tensors(
+            lambda tensor: tensor.to(hidden.device), (self.args, self.kwargs)
+        )
+        return hidden_states_of(block(hidden, *args, **kwargs))
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    module: nn.Module
+    calls: list[Call]  # one for each batch
+
+
+@dataclass(frozen=True)
+class Stack:
+    blocks: list[Block]
+    inputs: list[Tensor]  # of the first block, one for each batch
+    finish: Callable[[int, Tensor], Tensor]  # a batch's number and last output, to `hidden_states`
+
+
+def hidden_states_of(output: Any) -> Tensor:
+    """Some modules return their hidden states first in a tuple."""
+    return torch.as_tensor(output[0] if isinstance(output, tuple | list) else output)
+
+
+def find(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the model's transformer blocks by their names: its largest list of modules."""
+    lists = [item for item in model.named_modules() if isinstance(item[1], nn.ModuleList)]
+    if not lists:
+        return {}
+    prefix, modules = max(lists, key=lambda item: sum(p.numel() for p in item[1].parameters()))
+    return {f"{prefix}.{index}": module for index, module in enumerate(modules)}
+
+
+def find_all(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the blocks of every tower, such as a vision encoder's and a language model's."""
+    named = model.named_modules()
+    return {n: one for n, one in named if isinstance(one, GradientCheckpointingLayer)} or find(
+        model
+    )
+
+
+def capture(model: PreTrainedModel, batches: list[Batch]) -> Stack:
+    """Runs only what lies outside the blocks, once it is seen that they form a plain chain."""
+    blocks = [Block(name, module, []) for name, module in find(model).items()]
+    if not blocks:
+        raise _refusal(model)
+    modules = [block.module for block in blocks]
+
+    tokens = batches[0].tokens[:1, :16]
+    probe = Batch([0], tokens, torch.arange(tokens.numel()), torch.full_like(tokens[0], -1))
+    outputs: list[Any] = []
+    with modules[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
+        expected = forward.hidden_states(model, probe)
+    extras = outputs[0][1:] if isinstance(outputs[0], tuple | list) else None
+
+    def run(batch: Batch, last: Tensor | None = None) -> tuple[Tensor, list[Tensor], list[Call]]:
+        seen, calls = [], []
+
+        def record(_: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            seen.append(hidden_states)
+            calls.append(Call(args, kwargs))
+            given = hidden_states if last is None else last
+            return given if extras is None else (given, *extras)
+
+        with wrappers.wrapping(model, {block.name: record for block in blocks}):
+            return forward.hidden_states(model, batch), seen, calls
+
+    _, (hidden, *_), calls = run(probe)
+    for module, call in zip(modules, calls, strict=False):
+        hidden = call(module, hidden)
+    if len(calls) != len(blocks) or forward.relative_error(run(probe, hidden)[0], expected) > 1e-3:
+        raise _refusal(model)
+
+    inputs = []
+    for batch in batches:
+        _, seen, calls = run(batch)
+        inputs.append(seen[0])
+        for block, call in zip(blocks, calls, strict=True):
+            block.calls.append(call)
+    return Stack(blocks, inputs, lambda index, last: run(batches[index], last)[0])
+
+
+def _refusal(model: PreTrainedModel) -> UserError:
+    return UserError(
+        f"the blocks of this {model.config.model_type} model cannot be run one at a time, "
+        "as GPTQ needs. Set compress.init to awq."
+    )
+
+
+def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+    return {name: one for name, one in module.named_modules() if isinstance(one, nn.Linear)}
+
+
+@contextmanager
+def forward_hooks(
+    modules: dict[str, Any], see: Callable[[str, Tensor | None, Tensor], None]
+) -> Iterator[None]:
+    """Calls `see` with each module's name, positional input and output as it finishes."""
+
+    def hook(name: str, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        see(name, args[0] if args else None, hidden_states_of(output))
+
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            stack.enter_context(module.register_forward_hook(partial(hook, name)))
+        yield

@@ -1,0 +1,72 @@
+"""Chooses the device and dtype to compute in, and manages their memory."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stages.core.base.errors import UserError
+from stages.core.base.settings import Runtime
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+
+
+CPU = Placement(torch.device("cpu"), torch.float32)
+
+
+def placement(runtime: Runtime) -> Placement:
+    """`auto` is CUDA with bf16 where the machine has them, else the CPU with fp32."""
+    cuda = runtime.device != "cpu" and torch.cuda.is_available()
+    if runtime.device == "cuda" and not cuda:
+        raise UserError(
+            "runtime.device is cuda, but torch sees no GPU. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or set runtime.device to auto."
+        )
+    fast_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    bf16 = runtime.dtype == "bf16" or (runtime.dtype == "auto" and fast_bf16)
+    return Placement(
+        torch.device("cuda" if cuda else "cpu"), torch.bfloat16 if bf16 else torch.float32
+    )
+
+
+@contextmanager
+def tensor_cores() -> Iterator[None]:
+    """Let a GPU multiply fp32 matrices as TF32. It has no effect on a CPU."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+def lossless_half(tensor: Tensor) -> Tensor:
+    """A copy in 16 bits if that loses nothing, as with most checkpoints; else a plain copy."""
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = tensor.to(dtype, copy=True)
+        if torch.equal(narrow.to(tensor.dtype), tensor):
+            return narrow
+    return tensor.clone()
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """For the rest of the process, on glibc.
+
+    By default it hands each large block back to the kernel, which must then zero every page again.
+    Training frees and allocates the same gradients and logits in every step.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,97 @@
+"""A model's output head, apart from the model: last hidden states in, fp32 logits out."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stages.core.base.errors import UserError
+from stages.core.data.batches import Batch
+from stages.core.model import devices, forward
+
+_CHECKED_POSITIONS = 64
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # [vocabulary, width], fp32
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float = 0.0  # 0: none
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        logits = torch.nn.functional.linear(hidden.float(), self.weight, self.bias)
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits
+
+    def to(self, device: torch.device) -> "Head":
+        bias = None if self.bias is None else self.bias.to(device)
+        return Head(self.weight.to(device), bias, self.scale, self.softcap)
+
+
+def current(model: PreTrainedModel) -> Head:
+    """The model's head as it is now. Gradients go through it to the model's weights."""
+    layer, config = model.get_output_embeddings(), model.config
+    multiplier = getattr(config, "logit_scale", None) or 1.0
+    divisor = getattr(config, "logits_scaling", None) or 1.0
+    return Head(
+        layer.weight.float(),
+        None if layer.bias is None else layer.bias.float(),
+        multiplier / divisor,
+        getattr(config, "final_logit_softcapping", None) or 0.0,
+    )
+
+
+def verified(model: PreTrainedModel, batch: Batch) -> Head:
+    """The model's head as a constant, once it is seen to reproduce its logits on `batch`."""
+    head = current(model)
+    head = replace(head, weight=head.weight.detach())
+    if head.bias is not None:
+        head = replace(head, bias=head.bias.detach())
+    _check(head, model, batch)
+    return head
+
+
+@torch.no_grad()
+def _check(head: Head, model: PreTrainedModel, batch: Batch) -> None:
+    tokens = batch.tokens[:, :_CHECKED_POSITIONS]
+    expected = model(input_ids=tokens, use_cache=False).logits
+    if not expected.isfinite().all():
+        raise UserError("the model's logits are not finite. Check its weights for NaN or infinity.")
+    hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+    same_width = hidden.shape[-1] == head.weight.shape[1]
+    error = forward.relative_error(head(hidden), expected) if same_width else float("inf")
+    if not error <= (1e-4 if model.dtype == torch.float32 else 5e-2):
+        raise UserError(
+            f"the last hidden states and the head of this {model.config.model_type} model do not "
+            f"reproduce its logits (relative error {error:.2g}), so distillation would learn the "
+            "wrong target. Add its transform of the logits to stages/core/heads.py, "
+            "or choose another model."
+        )
+
+
+def save(head: Head, path: Path) -> None:
+    tensors = {"weight": devices.lossless_half(head.weight).cpu()}
+    if head.bias is not None:
+        tensors["bias"] = head.bias.cpu()
+    tensors["scale"] = torch.tensor(head.scale, dtype=torch.float64)
+    tensors["softcap"] = torch.tensor(head.softcap, dtype=torch.float64)
+    save_file(tensors, path)
+
+
+def load(path: Path, device: torch.device) -> Head:
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return Head(
+            file.get_tensor("weight").to(device, torch.float32),
+            file.get_tensor("bias").to(device) if "bias" in names else None,
+            file.get_tensor("scale").item(),
+            file.get_tensor("softcap").item(),
+        )

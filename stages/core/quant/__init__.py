@@ -1,0 +1,1 @@
+"""Weight quantization: round-to-nearest, AWQ and GPTQ, and the artifact that holds the result."""

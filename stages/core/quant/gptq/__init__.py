@@ -1,0 +1,1 @@
+"""GPTQ aimed at the KL divergence of the whole model."""

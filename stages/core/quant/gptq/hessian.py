@@ -1,0 +1,58 @@
+"""Second moments of activations and gradients, and their LDL factors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LDL:
+    """A second moment, reordered and factored as `upper · diag(pivots) · upperᵀ`."""
+
+    order: Tensor  # channels in the order of rounding
+    upper: Tensor  # unit upper triangular: [a, b] is the share of a's error that b makes up for
+    pivots: Tensor  # the cost of an error in each channel once that is done, in the channels' order
+
+
+def ldl(moment: Tensor, damping: float, order_weights: Tensor | None = None) -> LDL:
+    """Channels whose errors cost most go first, while most others are left to make up for them."""
+    cost = moment.diagonal() if order_weights is None else moment.diagonal() * order_weights
+    last_first = cost.argsort(stable=True)
+    lower = cholesky(permuted(moment, last_first, last_first), damping)
+    pivots = torch.empty_like(cost).index_copy_(0, last_first, lower.diagonal().square())
+    return LDL(last_first.flip(0), (lower / lower.diagonal()).flip(0, 1), pivots)
+
+
+def cholesky(moment: Tensor, damping: float) -> Tensor:
+    """Of `moment` plus a share of its mean diagonal, raised until the sum is positive definite."""
+    unit = float(moment.diagonal().mean()) or 1.0
+    while True:
+        damped = moment.clone()
+        damped.diagonal().add_(damping * unit)
+        lower, failed = torch.linalg.cholesky_ex(damped)
+        if not failed or damping > 1e3:
+            return torch.as_tensor(lower)
+        damping = max(10 * damping, 1e-6)
+
+
+def permuted(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    return matrix.index_select(0, rows).gather(1, columns.expand_as(matrix))
+
+
+_STRIP = {"cpu": 192, "cuda": 2048}
+
+
+class SecondMoment:
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._lower = torch.zeros(width, width, device=device)
+
+    def add(self, rows: Tensor) -> None:
+        strip = _STRIP[rows.device.type]
+        for start in range(0, len(self._lower), strip):
+            stop = start + strip
+            self._lower[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
+
+    def total(self) -> Tensor:
+        """`rowsᵀ · rows` over all that were added."""
+        return self._lower.tril() + self._lower.tril(-1).T

@@ -1,0 +1,51 @@
+"""How each weight is quantized, and which weights could not be done as asked."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stages.core.quant.settings import Compress
+
+SMALLEST_FALLBACK_GROUP = 16  # for a width that the group size does not divide
+
+
+@dataclass(frozen=True)
+class Layout:
+    bits: int
+    symmetric: bool
+    shape: list[int]  # of the weight
+    grouped_shape: list[int]  # the same, with its input axis split into [groups, group size]
+    scale_shape: list[int]  # `grouped_shape` with 1 for the group size
+    rank: int
+
+    @property
+    def group_size(self) -> int:
+        return math.prod(self.shape) // math.prod(self.scale_shape)
+
+    @property
+    def trainable(self) -> bool:
+        """8-bit weights lose too little to be worth their gradients."""
+        return self.bits == 4
+
+
+def report(
+    layouts: dict[str, Layout], matrices: list[str], embeddings: set[str], asked: Compress
+) -> dict[str, list[str]]:
+    """The model's weight matrices, listed under a description of what became of them."""
+    fates = defaultdict(list)
+    for name in matrices:
+        layout = layouts.get(name)
+        if layout is None:
+            fate = "left in float: NNCF does not compress the operation that uses them"
+        elif name in embeddings and not layout.trainable:
+            fate = "8-bit, frozen: embeddings and head"
+        elif not layout.trainable:
+            fate = f"8-bit, frozen: no usable group size divides their width, {layout.group_size}"
+        else:
+            fate = f"4-bit, group size {layout.group_size}, rank {layout.rank}"
+            if asked.group_size not in (-1, layout.group_size):
+                fate += f"; {asked.group_size} does not divide their width"
+            if layout.rank != asked.lora_rank:
+                fate += f"; too narrow for rank {asked.lora_rank}"
+        fates[fate].append(name)
+    return dict(fates)

@@ -1,0 +1,71 @@
+"""What the report says about a language model."""
+
+from pathlib import Path
+from typing import Any
+
+from stages.core.base import artifacts, paths
+from stages.core.reporting import charts, summary
+from stages.core.scoring import intervals
+
+_WORST = 8
+_SENTENCES = {
+    "better": "Tuning lowered the {} by more than noise.",
+    "worse": "Tuning raised the {} on the test data by more than noise.",
+    "within noise": "Tuning changed the {} by no more than noise.",
+    "unchanged": "Tuning left the {} as it was.",
+}
+
+
+def content(
+    metrics: dict[str, Any],
+    model: dict[str, Any],
+    evaluations: tuple[Path, Path],
+    curves: tuple[Path, Path],
+    layers: dict[str, Any],
+    speed: dict[str, Any],
+    tasks: dict[str, Any],
+) -> dict[str, Any]:
+    """For the template. `model` is the deliverable's manifest; the untuned evaluation is first."""
+    before, after = (artifacts.read_record(folder / paths.DETAILS) for folder in evaluations)
+    old, new = ([row["similarity"] for row in one["prompts"]] for one in (before, after))
+    gains = [
+        ("Similarity", "prompts", intervals.paired_change(old, new, higher_is_better=True)),
+        (
+            "KL divergence",
+            "test sequences",
+            intervals.paired_change(before["kl"], after["kl"], False),
+        ),
+        (
+            "Cross-entropy",
+            "test sequences",
+            intervals.paired_change(before["loss"], after["loss"], False),
+        ),
+    ]
+    sft = model["recipe"]["finetune.objective"] == "sft"
+    aim, (_, _, gain) = ("cross-entropy", gains[2]) if sft else ("KL divergence", gains[1])
+    return {
+        "model": model,
+        "metrics": metrics,
+        "table": summary.table(metrics),
+        "gains": gains,
+        "verdict": _SENTENCES[gain["outcome"]].format(aim),
+        "outcome": gain["outcome"],
+        "curves": charts.losses(*curves),
+        "layers": _layer_charts(layers),
+        "worst": sorted(after["prompts"], key=lambda row: row["similarity"])[:_WORST],
+        "speed": speed,
+        "tasks": tasks,
+    }
+
+
+def _layer_charts(layers: dict[str, Any]) -> list[str]:
+    titles = {"own": "Each layer's own error, %", "accumulated": "Accumulated error, %"}
+    drawn = []
+    for kind, title in titles.items():
+        lines: dict[str, charts.Line] = {
+            name: [(block, 100 * error) for block, error in enumerate(found[kind])]
+            for name, found in layers.items()
+        }
+        if all(lines.values()):
+            drawn.append(charts.draw(title, "Layer", lines, from_zero=True))
+    return drawn

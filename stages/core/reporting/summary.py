@@ -1,0 +1,34 @@
+"""The original, the untuned and the tuned model's scores, side by side."""
+
+from pathlib import Path
+from typing import Any
+
+from stages.core.base import artifacts, pins
+
+_ROWS = {
+    "similarity": ("Similarity", ".3f"),
+    "kl": ("KL divergence", ".4f"),
+    "perplexity": ("Perplexity", ".3f"),
+    "top1": ("Top-1 agreement", ".1%"),
+    "size_mb": ("Size, MB", ",.1f"),
+}
+
+
+def gather(tuned: Path, untuned: Path, teacher_pin: Path) -> dict[str, Any]:
+    """The content of metrics/eval.json."""
+    last, first = artifacts.read_manifest(tuned), artifacts.read_manifest(untuned)
+    beside = {"initial": first["metrics"], "original": last["original"]}
+    return {**last["metrics"], "kl_against": pins.read(teacher_pin).name, **beside}
+
+
+def table(metrics: dict[str, Any]) -> list[list[str]]:
+    """With its header. The original is its own reference, unless there is another teacher."""
+    itself = {"similarity": 1.0, "kl": 0.0, "top1": 1.0}
+    columns = itself | metrics["original"], metrics["initial"], metrics
+
+    def cell(column: dict[str, float], key: str, form: str) -> str:
+        interval = column.get(f"{key}_ci95")
+        return f"{column[key]:{form}}" + ("" if interval is None else f" ± {interval:{form}}")
+
+    rows = [[name, *(cell(c, key, form) for c in columns)] for key, (name, form) in _ROWS.items()]
+    return [["", "Original", "Untuned", "Tuned"], *rows]

@@ -1,0 +1,99 @@
+"""Merges rotations into a model's weights, after SpinQuant (Liu et al., arXiv 2405.16406).
+
+R1 turns the residual stream `h` into `h·R1`, and each block's R2 does so to each of its value
+heads. An RMSNorm without its weight does not notice, so the model computes what it did before.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stages.core.base import artifacts
+from stages.core.model import forward, loading
+from stages.core.rotation import hadamard, residual_roles
+from stages.core.rotation.residual_roles import ResidualRoles, Role
+
+Matrices = dict[str, Tensor]  # R1 as "r1", and block N's R2 as "r2.N"
+R1 = "r1"
+_FILE = "rotations.safetensors"
+_TOLERANCE = 1e-3
+_CHECKED_TOKENS = 64
+
+
+def random(wired: ResidualRoles, seed: int) -> Matrices:
+    generator = torch.Generator().manual_seed(seed)
+    orders = {R1: wired.width} | {f"r2.{n}": width for n, width in enumerate(wired.head_widths)}
+    return {key: hadamard.random(order, generator).float() for key, order in orders.items()}
+
+
+@torch.no_grad()
+def take_gains(model: PreTrainedModel, wired: ResidualRoles) -> dict[str, Tensor]:
+    """Each norm's factors on the channels, in fp32. The norms are left with factors of 1."""
+    gains = {}
+    for name in wired.norms:
+        norm = model.get_submodule(name)
+        weight, norm.weight.data = norm.weight.data, torch.zeros_like(norm.weight)
+        offset = float(norm(torch.ones_like(weight)).any())  # Gemma's factor is 1 + its weight.
+        gains[name] = weight.float() + offset
+        norm.weight.fill_(1 - offset)
+    return gains
+
+
+def within_block(weight: Tensor, role: Role, gains: dict[str, Tensor], given: Matrices) -> Tensor:
+    """With its norm folded in, and its value heads turned by R2."""
+    weight = weight.float() * gains[role.norm] if role.norm else weight.float()
+    if role.block is None:
+        return weight
+    r2 = given[f"r2.{role.block}"]
+    if not role.value_rows:
+        return (weight.reshape(-1, len(r2)) @ r2).view_as(weight)
+    others, values = weight.split([len(weight) - role.value_rows, role.value_rows])
+    turned = r2.T @ values.reshape(len(values) // len(r2), len(r2), -1)
+    return torch.cat([others, turned.view_as(values)])
+
+
+def along_stream(weight: Tensor, role: Role, r1: Tensor) -> Tensor:
+    return weight @ r1 if role.reads else r1.T @ weight if role.writes else weight
+
+
+@torch.no_grad()
+def fuse(model: PreTrainedModel, matrices: Matrices, device: torch.device) -> dict[str, Tensor]:
+    """Rotates the fp32 `model`, which stays on the host. Returns the weights that have changed."""
+    wired = residual_roles.find(model)
+    loading.untie(model)  # The head takes in the last norm, and the embeddings do not.
+    gains = {name: gain.to(device) for name, gain in take_gains(model, wired).items()}
+    matrices = {key: matrix.to(device) for key, matrix in matrices.items()}
+    for name, role in wired.roles.items():
+        weight = model.get_parameter(name)
+        inner = within_block(weight.to(device), role, gains, matrices)
+        weight.data = along_stream(inner, role, matrices[R1]).cpu()
+    changed = [*wired.roles, *(f"{norm}.weight" for norm in wired.norms)]
+    return {name: model.get_parameter(name).data for name in changed}
+
+
+@torch.no_grad()
+def check(
+    model: PreTrainedModel, matrices: Matrices, tokens: Tensor, device: torch.device
+) -> float:
+    """Merges them, and returns the relative error of the logits, if that is only rounding."""
+    inputs = {"input_ids": tokens[:, :_CHECKED_TOKENS], "use_cache": False}
+    expected = model(**inputs).logits
+    fuse(model, matrices, device)
+    if not (error := forward.relative_error(model(**inputs).logits, expected)) <= _TOLERANCE:
+        raise residual_roles.refusal(model, f"its logits would change (relative error {error:.2g})")
+    return error
+
+
+def write(folder: Path, matrices: Matrices, **notes: Any) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({key: one.contiguous().cpu() for key, one in matrices.items()}, folder / _FILE)
+    artifacts.write_manifest(folder, **notes)
+
+
+def read(folder: Path) -> Matrices:
+    artifacts.read_manifest(folder)
+    return load_file(folder / _FILE)

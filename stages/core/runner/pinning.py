@@ -1,0 +1,117 @@
+"""Turns the names in the parameters into pins."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import yaml
+
+from stages.core.base import artifacts, digests, paths
+from stages.core.base.errors import UserError, first_line
+from stages.core.base.pins import Pin
+
+REVISIONS = Path("revisions.yaml")
+_REVISIONS_HEADER = (
+    "# The hub commit that each model and data set is held at. `resolve` adds missing lines.\n"
+    "# Delete a line to move to the newest commit, or write another commit in its place.\n"
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_NAME = re.compile(
+    r".*\.(txt|text|raw|md|csv|tsv|jsonl?|ndjson|markdown|parquet|gz|ya?ml)", re.IGNORECASE
+)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+RepoType = Literal["model", "dataset"]
+
+
+def pin_file(key: str, name: str) -> Pin:
+    path = paths.locate(name)
+    if not path.is_file():
+        fault = "is a folder" if path.is_dir() else "does not exist"
+        raise UserError(f"{key}: {name} {fault}. Name a file, relative to the folder of dvc.yaml.")
+    return Pin("local", name, digests.of(path))
+
+
+def pin_source(key: str, name: str) -> Pin:
+    """A file, a folder, or a data set on the hub."""
+    if _on_hub(name):
+        return _pin_hub(key, name, "dataset")
+    return pin_folder(key, name) if paths.locate(name).is_dir() else pin_file(key, name)
+
+
+def pin_folder(key: str, name: str) -> Pin:
+    path = paths.locate(name)
+    if not path.is_dir():
+        raise UserError(f"{key}: {name} is no folder. Name one, relative to that of dvc.yaml.")
+    if Path("out").resolve().is_relative_to(path.resolve()):
+        raise UserError(f"{key}: {name} holds the pipeline's outputs. Name a folder of data alone.")
+    return Pin("local", name, digests.of(path))
+
+
+def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
+    """A checkpoint folder, or a model on the hub."""
+    if _on_hub(name):
+        return replace(_pin_hub(key, name, "model"), remote_code=remote_code)
+    folder = paths.locate(name)
+    if not (folder / "config.json").is_file():
+        raise UserError(
+            f"{key}: {name} is not a folder with a config.json. "
+            "Name a hub id, or a folder that `save_pretrained` wrote."
+        )
+    outputs = {(root / "out").resolve() for root in (Path(), paths.workspace())}
+    if folder.resolve().parent in outputs and (folder / artifacts.MANIFEST).exists():
+        raise UserError(
+            f"{key}: {name} is an output of this pipeline, which the run would delete. "
+            f"Copy it first, as with `cp -r {name} ../my-model`, and name the copy."
+        )
+    return Pin("local", name, digests.of(folder), remote_code)
+
+
+def _on_hub(name: str) -> bool:
+    looks_like_id = _HUB_ID.fullmatch(name) and not _FILE_NAME.fullmatch(name)
+    return bool(looks_like_id) and not paths.locate(name).exists()
+
+
+def _pin_hub(key: str, name: str, repo_type: RepoType) -> Pin:
+    revisions = _read_revisions()
+    entry = name if repo_type == "model" else f"datasets/{name}"
+    if entry not in revisions:
+        revisions[entry] = _newest_commit(key, name, repo_type)
+        REVISIONS.write_text(_REVISIONS_HEADER + yaml.safe_dump(revisions), encoding="utf-8")
+    return Pin("hub", name, revisions[entry])
+
+
+def _read_revisions() -> dict[str, str]:
+    if not REVISIONS.exists():
+        return {}
+    try:
+        revisions = yaml.load(REVISIONS.read_bytes(), yaml.BaseLoader) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{REVISIONS} is not valid YAML: {error}") from error
+    if not isinstance(revisions, dict):
+        raise UserError(f"{REVISIONS} must hold `hub id: commit` lines. Mend it or delete it.")
+    for name, commit in revisions.items():
+        if not _COMMIT.fullmatch(str(commit)):
+            raise UserError(
+                f"{REVISIONS}: {name} is at {commit!r}, which is not a 40-digit commit. "
+                "Write the commit in full, or delete the line to take the newest."
+            )
+    return revisions
+
+
+def _newest_commit(key: str, name: str, repo_type: RepoType) -> str:
+    """Ask the hub, or failing that the local cache of it."""
+    import httpx
+    from huggingface_hub import HfApi, snapshot_download
+
+    try:
+        return str(HfApi().repo_info(name, repo_type=repo_type, timeout=20).sha)
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        try:
+            return Path(snapshot_download(name, repo_type=repo_type, local_files_only=True)).name
+        except (OSError, ValueError):
+            raise UserError(
+                f"{key}: {name} is not a local path, and the hub gave no {repo_type} of that name "
+                f"({first_line(error)}). Check the spelling and the connection; "
+                "for a private or gated one, run `hf auth login`."
+            ) from error

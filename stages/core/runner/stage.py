@@ -1,0 +1,98 @@
+"""Runs a stage, and fails it if what it was given changed meanwhile.
+
+DVC records a stage's dependencies when the stage ends. After an edit it would file the result
+under inputs that did not make it, and restore it from the run cache ever after.
+"""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stages.core.base import artifacts, digests, paths, pins, signals
+from stages.core.base.errors import UserError, UserText
+from stages.core.base.settings import Section
+from stages.core.runner import failures, keys, params
+from stages.core.runner.keys import Key
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A stage's key, and what dvc.yaml declares for it besides, as they were at one moment."""
+
+    stage: str
+    values: dict[str, Any]  # each entry of the key, and the digest of each template
+    artifacts: list[Path]
+
+    def require_unchanged(self) -> None:
+        """Raises `UserError` if a parameter, the code or a pinned file was edited since."""
+        self.require_pinned_content()
+        try:
+            now = inputs(self.stage).values
+        except UserError:  # Half an edit is no reason to lose this result. `resolve` will name it.
+            return
+        if edited := sorted(k for k in self.values | now if self.values.get(k) != now.get(k)):
+            raise UserError(
+                f"{', '.join(edited)} changed while {self.stage} ran, so its result is not "
+                "recorded. Run `dvc repro` again, with the new values or the old."
+            )
+
+    def require_pinned_content(self) -> None:
+        """Raises `UserError` if a local model or data file no longer has its pinned digest."""
+        files = [path for path in self.artifacts if path.parent.name == "pins"]
+        for pin in (pin for file in files for pin in pins.read_all(file)):
+            if pin.kind == "local" and digests.of(paths.locate(pin.name)) != pin.version:
+                raise UserError(f"{pin.name} changed after it was pinned. Run `dvc repro` again.")
+
+    def fingerprint(self, *more: str) -> str:
+        """Returns a digest of the key, the input artifacts' content, and `more`."""
+        content = [self.values, [digests.of(path) for path in self.artifacts], more]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def inputs(stage: str) -> Inputs:
+    """Returns the present inputs of `stage`, which is its module's name within `stages`."""
+    return _inputs(stage, keys.of(stage, _parameters(stage)))
+
+
+def run(main: Callable[[], None], to_save_memory: UserText = "Choose a smaller model.") -> None:
+    """Runs a stage file's `main`. `to_save_memory` is the advice if memory runs out."""
+    file = Path(inspect.getfile(main)).resolve()
+
+    def guarded() -> None:
+        signals.stop_with_dvc()
+        stage = ".".join(file.relative_to(keys.ROOT / "stages").with_suffix("").parts)
+        with signals.handled():
+            key = keys.of(stage, _parameters(stage))
+            _renew(stage, key)
+            given = _inputs(stage, key)
+            given.require_pinned_content()
+            main()
+            given.require_unchanged()
+
+    failures.run(guarded, to_save_memory)
+
+
+def _inputs(stage: str, key: Key) -> Inputs:
+    deps = [Path(name) for name in keys.declared(stage)[stage].get("deps", [])]
+    templates = [path for path in deps if path.parts[0] == "stages"]
+    values = {name: value for part in key.values() for name, value in part.items()}
+    values |= {path.as_posix(): digests.of(keys.ROOT / path) for path in templates}
+    return Inputs(stage, values, [one for one in deps if one not in (*templates, keys.file(stage))])
+
+
+def _parameters(stage: str) -> Section:
+    if not stage.startswith("embed."):
+        return params.load()
+    from stages.core.embedding.settings import Params
+
+    return params.load_as(Params)
+
+
+def _renew(stage: str, key: Key) -> None:
+    """Brings the key's file up to date, for a stage that is run without `resolve` before it."""
+    if keys.file(stage).exists() and artifacts.read_record(keys.file(stage)) != key:
+        keys.write(stage, key)

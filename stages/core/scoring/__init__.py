@@ -1,0 +1,1 @@
+"""Measures of an export: KL divergence, WhoWhatBench, lm-eval and speed."""

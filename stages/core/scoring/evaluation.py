@@ -1,0 +1,132 @@
+"""Scores one export against the float model, and against the teacher if that is another."""
+
+import csv
+import math
+import statistics
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from stages.core.base import artifacts, paths, pins
+from stages.core.data import examples, tokenization
+from stages.core.data.examples import Examples
+from stages.core.export import openvino_ir, openvino_runtime
+from stages.core.export.settings import Evaluate
+from stages.core.model import devices, generation, loading
+from stages.core.scoring import answers, fidelity, intervals, text_diff, wwb, wwb_package
+from stages.core.scoring.settings import Wwb
+from stages.core.teacher import cache
+
+
+def evaluate(
+    folder: Path,
+    export: Path,
+    judging: Wwb,
+    settings: Evaluate,
+    where: devices.Placement,
+) -> dict[str, Any]:
+    """Writes the answers and their scores to `folder`. Returns its manifest."""
+    artifacts.read_manifest(export)
+    artifacts.read_manifest(paths.REFERENCES)
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    encoder = pins.fetch(pins.read(paths.WWB_ENCODER_PIN))
+    model = openvino_runtime.load(export, settings)
+    found = _compare_logits(model, checkpoint, examples.read(paths.TOKENS, "test"), where)
+
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    references_file = paths.REFERENCES / answers.FILE
+    references = answers.read(references_file)
+    prompts, length = references.prompts, judging.max_new_tokens
+    if judging.engine == "whowhatbench":
+        given, scored = wwb_package.score(
+            model, tokenizer, prompts, length, references_file, encoder
+        )
+    else:
+        given = generation.answer(model, tokenizer, prompts, length, judging.batch_size)
+        scored = wwb.score(encoder, tokenizer, references.answers, given)
+    answers.write(folder / answers.FILE, answers.Answers(prompts, given))
+    _write_scores(folder / "scores.csv", references, given, scored)
+    rows = zip(prompts, references.answers, given, scored["similarity"], strict=True)
+    artifacts.write_record(
+        folder / paths.DETAILS,
+        prompts=[_described(tokenizer, *row) for row in rows],
+        kl=[round(value, 8) for value in found.kl_by_sequence],
+        loss=[round(value, 8) for value in found.loss_by_sequence],
+    )
+
+    means = {key.lower().replace(" ", "_"): statistics.fmean(row) for key, row in scored.items()}
+    agreement = found.with_teacher.get("model", found)
+    metrics = {
+        "similarity": means.pop("similarity"),
+        "similarity_ci95": intervals.half_width(scored["similarity"]),
+        "kl": agreement.kl,
+        "loss": math.log(found.perplexity),
+        "perplexity": found.perplexity,
+        "top1": agreement.top1,
+        "size_mb": openvino_ir.size_bytes(export) / 1e6,
+        **means,
+    }
+    original = {
+        "loss": math.log(found.original_perplexity),
+        "perplexity": found.original_perplexity,
+        "size_mb": _size_bytes(checkpoint) / 1e6,
+    }
+    if found.with_teacher:
+        metrics["kl_to_original"] = found.kl
+        original |= asdict(found.with_teacher["original"])
+    manifest = {"metrics": _rounded(metrics), "original": _rounded(original)}
+    artifacts.write_manifest(folder, **manifest)
+    print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
+    return manifest
+
+
+def _compare_logits(
+    model: Any, checkpoint: Path, test: Examples, where: devices.Placement
+) -> fidelity.Fidelity:
+    original = loading.load(checkpoint, where)
+
+    def original_logits(tokens: Tensor) -> Tensor:
+        logits: Tensor = original(input_ids=tokens.to(where.device), use_cache=False).logits
+        return logits[0].cpu()
+
+    return fidelity.compare(
+        partial(openvino_runtime.logits, model), original_logits, test, _teacher(test)
+    )
+
+
+def _teacher(test: Examples) -> fidelity.Teacher | None:
+    if not artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True):
+        return None
+    stored = cache.read(paths.TEACHER_TEST, "test", test)
+    head = cache.read_head(paths.TEACHER_TEST, devices.CPU.device)
+    return lambda batch, rows: head(stored.of(batch)[rows])
+
+
+def _described(
+    tokenizer: Any, prompt: str, reference: str, answer: str, similarity: float
+) -> dict[str, Any]:
+    texts = {"prompt": prompt, "reference": reference, "answer": answer}
+    parting = text_diff.first_differing_spans(tokenizer, reference, answer)
+    return {**texts, "similarity": round(similarity, 6), "parting": parting}
+
+
+def _write_scores(
+    path: Path, references: answers.Answers, given: list[str], scored: wwb.Scores
+) -> None:
+    columns = [[round(value, 6) for value in column] for column in scored.values()]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["prompt", "reference", "answer", *scored])
+        writer.writerows(zip(references.prompts, references.answers, given, *columns, strict=True))
+
+
+def _size_bytes(checkpoint: Path) -> int:
+    files = list(checkpoint.glob("model*.safetensors")) or checkpoint.glob("pytorch_model*.bin")
+    return sum(file.stat().st_size for file in files)
+
+
+def _rounded(values: dict[str, float]) -> dict[str, float]:
+    return {key: round(value, 6) for key, value in values.items()}

@@ -1,0 +1,35 @@
+"""Confidence intervals, and whether a change is more than noise."""
+
+import statistics
+from typing import Any
+
+
+def half_width(values: list[float]) -> float:
+    """Half the width of the mean's 95% confidence interval, by Student's t."""
+    from scipy import special
+
+    if len(values) < 2:
+        return 2.0  # One prompt says nothing: a mean cosine could be anywhere from -1 to 1.
+    standard_error = statistics.stdev(values) / len(values) ** 0.5
+    return float(special.stdtrit(len(values) - 1, 0.975) * standard_error)
+
+
+def paired_change(
+    before: list[float], after: list[float], higher_is_better: bool
+) -> dict[str, Any]:
+    """The mean change on the same items, and whether its 95% interval leaves out 0."""
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    half = half_width(changes) if len(changes) > 1 else None
+    return verdict(statistics.fmean(changes), half, len(changes), higher_is_better)
+
+
+def verdict(
+    change: float, half: float | None, count: int, higher_is_better: bool
+) -> dict[str, Any]:
+    if not change and not half:
+        outcome = "unchanged"
+    elif half is None or abs(change) <= half:
+        outcome = "within noise"
+    else:
+        outcome = "better" if (change > 0) == higher_is_better else "worse"
+    return {"change": change, "interval": half, "count": count, "outcome": outcome}

@@ -1,0 +1,39 @@
+"""WWB similarity of the student while it trains, for `select_by: similarity`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+
+from transformers import PreTrainedModel
+
+from stages.core.base import artifacts, pins
+from stages.core.data import tokenization
+from stages.core.model import generation
+from stages.core.scoring import answers
+
+
+def similarity_measure(
+    folder: Path, checkpoint: Path, batch_size: int | None = None
+) -> Callable[[PreTrainedModel], float] | None:
+    """A function that scores a model on the selection prompts, or None if selection is by loss."""
+    manifest = artifacts.read_manifest(folder)
+    if not manifest["enabled"]:
+        return None
+
+    from stages.core.scoring import wwb  # sentence-transformers takes seconds to import
+
+    references = answers.read(folder / answers.FILE)
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    encoder = wwb.load_encoder(pins.fetch(pins.Pin(**manifest["encoder"])))
+
+    def measure(model: PreTrainedModel) -> float:
+        given = generation.answer(
+            model,
+            tokenizer,
+            references.prompts,
+            manifest["max_new_tokens"],
+            batch_size or manifest["batch_size"],
+        )
+        return fmean(wwb.similarity(encoder, references.answers, given))
+
+    return measure

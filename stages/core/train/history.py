@@ -1,0 +1,65 @@
+"""Records the course of a training run: CSV files for DVC, and events for dashboards."""
+
+import csv
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from torch.utils.tensorboard import SummaryWriter
+
+from stages.core.base import paths
+from stages.core.train import wandb_logging
+
+
+class Entry(NamedTuple):
+    curve: str
+    step: int
+    epoch: int
+    values: dict[str, float]
+
+
+class History:
+    """Each row is on disk as soon as it is recorded, if this rank is `writing`."""
+
+    def __init__(
+        self,
+        loss_file: Path,
+        validation_file: Path,
+        writing: bool = True,
+        suffix: str = "",
+        run: wandb_logging.Run | None = None,
+    ) -> None:
+        self._files = {"train": loss_file, "validation": validation_file}
+        self._started: set[str] = set()
+        self.entries: list[Entry] = []
+        self._board, self._run = None, run
+        if not writing:
+            return
+        for file in self._files.values():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text("step,loss\n")  # what stays if there is no step
+        # Events live outside DVC's outputs, so that runs and experiments add up side by side.
+        name = (os.environ.get("DVC_EXP_NAME") or "workspace") + suffix
+        folder = paths.workspace() / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+        self._board = SummaryWriter(str(folder), flush_secs=10)
+
+    def record(self, curve: str, step: int, epoch: int, values: dict[str, float]) -> None:
+        self.entries.append(Entry(curve, step, epoch, values))
+        if self._board is None:
+            return
+        first = curve not in self._started
+        self._started.add(curve)
+        with self._files[curve].open("w" if first else "a", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            if first:
+                writer.writerow(["step", *values, "epoch"])
+            writer.writerow([step, *(f"{value:.7g}" for value in values.values()), epoch])
+        for key, value in values.items():
+            self._board.add_scalar(f"{curve}/{key}", value, step)
+        if self._run:
+            wandb_logging.log(self._run, curve, step, values | {"epoch": epoch})
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()

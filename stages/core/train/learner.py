@@ -1,0 +1,97 @@
+"""A plain Transformers model, and what is tuned behind its weights.
+
+The weights change only when the optimizer steps, so they are computed per step, not per microbatch:
+
+1. `refresh` writes them into the model, with no gradient.
+2. Microbatches run through the model, and sum their gradients on those weights.
+3. `backpropagate` sends each sum back to what is tuned, and frees it.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from stages.core.base.errors import UserError
+from stages.core.distributed import fsdp
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import blocks
+from stages.core.model.wrappers import Wrapper
+from stages.core.quant.artifact import State
+
+Named = tuple[str, Tensor]  # a weight's name in the model, and this rank's rows of a tensor
+
+
+class Parametrization(Protocol):
+    """All of it is fp32, and each rank has its own rows of every parameter and of the state."""
+
+    def weights(self) -> Iterator[Named]: ...
+
+    def backpropagate(self, gradients: Iterable[Named]) -> None: ...
+
+    def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]: ...
+
+    def state(self) -> State: ...
+
+
+class Learner:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tuned: Parametrization,
+        ranks: Ranks,
+        input_scales: dict[str, Tensor] | None = None,
+    ) -> None:
+        """`model` is in its place, and the weights that `tuned` makes require gradients."""
+        self.model = model
+        self.ranks = ranks
+        self._tuned = tuned
+        self._input_scales = input_scales or {}
+        self.refresh()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for name, weight in self._tuned.weights():
+            rows = fsdp.local(self.model.get_parameter(name))
+            rows.copy_(scaled(weight, self._input_scales.get(name)))
+
+    @torch.no_grad()
+    def backpropagate(self) -> None:
+        self._tuned.backpropagate(self._gradients())
+
+    def _gradients(self) -> Iterator[Named]:
+        for name, weight in self.model.named_parameters():
+            gradient, weight.grad = weight.grad, None
+            if gradient is not None:
+                yield name, scaled(fsdp.local(gradient), self._input_scales.get(name))
+
+    def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
+        return self._tuned.parameter_groups(lr, scale_lr)
+
+    @torch.no_grad()
+    def state(self) -> State:
+        return self._tuned.state()
+
+    def freeze_codes(self, start: State) -> None:
+        raise TypeError("only a quantized student has codes")
+
+    def enable_gradient_checkpointing(self) -> None:
+        """Makes each block recompute its activations in the backward pass.
+
+        Transformers' own switch works only in training mode, which would turn dropout on.
+        """
+        if not (found := blocks.find_all(self.model)):
+            raise UserError(
+                "the model has no blocks to checkpoint. Set gradient_checkpointing to false."
+            )
+        for name, block in found.items():
+            self.model.set_submodule(name, Wrapper(block, partial(checkpoint, use_reentrant=False)))
+
+
+def scaled(weight: Tensor, input_scale: Tensor | None) -> Tensor:
+    """Scaling a layer's input equals scaling its weight, which needs no hook."""
+    return weight if input_scale is None else weight * input_scale

@@ -1,0 +1,153 @@
+"""The per-token objectives: `sft` (cross-entropy) and `distill` (KL from a teacher)."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stages.core.base import paths
+from stages.core.data import batches, examples
+from stages.core.data.batches import Batch
+from stages.core.data.examples import Examples
+from stages.core.distributed import fsdp
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import forward, heads, vocabulary
+from stages.core.model.heads import Head
+from stages.core.teacher import cache
+from stages.core.teacher.cache import HiddenStates
+from stages.core.train import chunked_loss
+from stages.core.train.learner import Learner
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """For examples that are `predicting`, in which a token follows every scored position."""
+
+    head: Head | None  # the student's, or None to take it from the model at each call
+
+    def __call__(self, model: PreTrainedModel, batch: Batch) -> tuple[Tensor, int]:
+        hidden, head = forward.hidden_states(model, batch), self.head or heads.current(model)
+        total = chunked_loss.summed(
+            hidden, head, cross_entropy(batch), chunked_loss.chunk_size(head)
+        )
+        return total, len(hidden)
+
+
+def cross_entropy(batch: Batch) -> chunked_loss.ChunkLoss:
+    """A position that no token follows adds nothing."""
+    labels, known = batch.following.clamp(min=0)[:, None], (batch.following >= 0)[:, None]
+
+    def loss(log_q: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        right = log_q.gather(1, labels[rows])
+        slope = log_q.exp_().scatter_(1, labels[rows], torch.expm1(right))
+        return -(right * known[rows]).sum(), slope.mul_(known[rows])
+
+    return loss
+
+
+@dataclass(frozen=True)
+class Distillation:
+    head: Head | None  # the student's, or None to take it from the model at each call
+    teacher_head: Head
+    targets: HiddenStates
+    temperature: float = 1.0
+    ce_weight: float = 0.0
+
+    def __call__(self, model: PreTrainedModel, batch: Batch) -> tuple[Tensor, int]:
+        hidden, head = forward.hidden_states(model, batch), self.head or heads.current(model)
+        loss = kl_divergence(self.targets.of(batch), self.teacher_head, self.temperature)
+        if self.ce_weight:
+            loss = _mixed(loss, cross_entropy(batch), self.ce_weight)
+        return chunked_loss.summed(hidden, head, loss, chunked_loss.chunk_size(head)), len(hidden)
+
+
+def kl_divergence(
+    teacher_hidden: Tensor, teacher_head: Head, temperature: float
+) -> chunked_loss.ChunkLoss:
+    """At the temperature, and times its square, as in Hinton et al., arXiv 1503.02531."""
+
+    def kl(log_q: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        log_p = vocabulary.resize_logits(teacher_head(teacher_hidden[rows]), log_q.shape[-1])
+        if temperature != 1:
+            log_p, log_q = log_p.div_(temperature), log_q.div_(temperature).log_softmax(-1)
+        log_p = log_p.log_softmax(-1)
+        p = log_p.exp()
+        # The derivative of KL(p ‖ q) by the logits of q is q - p.
+        value, slope = log_p.sub_(log_q).mul_(p).sum(), log_q.exp_().sub_(p)
+        return value * temperature**2, slope if temperature == 1 else slope.mul_(temperature)
+
+    return kl
+
+
+def _mixed(
+    first: chunked_loss.ChunkLoss, second: chunked_loss.ChunkLoss, share: float
+) -> chunked_loss.ChunkLoss:
+    def mixture(log_q: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        (value, slope), (other, other_slope) = first(log_q.clone(), rows), second(log_q, rows)
+        return value.lerp(other, share), slope.lerp_(other_slope, share)
+
+    return mixture
+
+
+BatchLoss = Callable[[PreTrainedModel, batches.Batch], tuple[Tensor, int]]  # summed loss, tokens
+
+
+@dataclass(frozen=True)
+class TokenObjective:
+    """The trainer's `Work`, for an objective that is a mean over tokens."""
+
+    examples: Examples
+    objective: BatchLoss
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def losses(
+        self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
+    ) -> Iterator[Tensor]:
+        tokens = max(1, sum(int(self.examples[index].scored.sum()) for index in indices))
+        return (loss / tokens for loss, _ in self._sums(model, indices, size, ranks))
+
+    @torch.no_grad()
+    def scores(self, model: PreTrainedModel, size: int, ranks: Ranks) -> dict[str, float]:
+        total, tokens = torch.zeros((), device=model.device), 0
+        for loss, count in self._sums(model, range(len(self)), size, ranks):
+            total, tokens = total + loss, tokens + count
+        return {
+            "loss": float(ranks.all_reduce(total)) / int(ranks.all_reduce(torch.tensor(tokens)))
+        }
+
+    def _sums(
+        self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
+    ) -> Iterator[tuple[Tensor, int]]:
+        share = batches.for_rank(
+            self.examples, indices, size, model.device, ranks.index, ranks.count
+        )
+        for batch, counts in share:
+            loss, count = fsdp.run(model, self.objective, batch)
+            yield loss * counts, count * counts
+
+
+def build(
+    learner: Learner, objective: str, temperature: float = 1.0, ce_weight: float = 0.0
+) -> list[TokenObjective]:
+    """For training, and for validation."""
+    model, device = learner.model, learner.model.device
+    parts = {part: examples.read(paths.TOKENS, part) for part in ("train", "validation")}
+    with torch.no_grad():
+        checked = fsdp.run(model, heads.verified, batches.collate(parts["train"], [0], device))
+    changing = learner.ranks.sharded or model.get_output_embeddings().weight.requires_grad
+    head = None if changing else checked
+    if objective == "sft":
+        return [
+            TokenObjective(replace(one, predicting=True), CrossEntropy(head))
+            for one in parts.values()
+        ]
+    teacher_head = cache.read_head(paths.TEACHER, device)
+    stored = {part: cache.read(paths.TEACHER, part, one) for part, one in parts.items()}
+    return [
+        TokenObjective(one, Distillation(head, teacher_head, stored[part], temperature, ce_weight))
+        for part, one in parts.items()
+    ]

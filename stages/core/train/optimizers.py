@@ -1,0 +1,68 @@
+"""The optimizer of one phase of training: its rates at each step, and its state as tensors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from stages.core.distributed.ranks import Ranks
+from stages.core.train.learner import Learner
+from stages.core.train.settings import Finetune
+
+
+def make_optimizer(student: Learner, settings: Finetune, lr: float) -> torch.optim.Optimizer:
+    groups = [g | {"peak": g["lr"]} for g in student.parameter_groups(lr, settings.scale_lr)]
+    return torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+
+
+def rate_factor(done: int, total: int, settings: Finetune) -> float:
+    """The share of the full rates for the step after `done` steps. No step gets 0."""
+    warmup = round(settings.warmup * total)
+    if done < warmup:
+        return (done + 1) / warmup
+    progress = (done - warmup) / max(1, total - warmup)
+    decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
+    return decays.get(settings.schedule, 1.0)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak"] * factor
+
+
+def trained(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def reduce_and_clip(optimizer: torch.optim.Optimizer, max_norm: float, ranks: Ranks) -> Tensor:
+    """Returns the norm of the whole batch's gradient, before clipping. 0 is no limit."""
+    gradients = [tensor.grad for tensor in trained(optimizer) if tensor.grad is not None]
+    if not ranks.sharded:  # FSDP has summed them in the backward passes.
+        ranks.all_reduce_many(gradients)
+    norm = torch.nn.utils.get_total_norm([one for one in gradients if one.numel()], foreach=True)
+    if ranks.sharded:
+        norm = ranks.all_reduce(norm.square()).sqrt()
+    if max_norm:
+        torch.nn.utils.clip_grads_with_norm_(trained(optimizer), max_norm, norm, foreach=True)
+    return norm
+
+
+def snapshot(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """What is tuned, and its moments."""
+    tensors: dict[str, Tensor] = {}
+    for number, tensor in enumerate(trained(optimizer)):
+        state = optimizer.state.get(tensor, {}) | {"value": tensor}
+        tensors |= {f"{number}/{key}": one for key, one in state.items()}
+    return tensors
+
+
+@torch.no_grad()
+def restore(optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
+    """Takes the tensors out of the snapshot, so that they are not held twice."""
+    for number, tensor in enumerate(trained(optimizer)):
+        tensor.copy_(tensors.pop(f"{number}/value"))
+    states: dict[int, dict[str, Tensor]] = {}
+    for name in list(tensors):
+        owner, _, key = name.partition("/")
+        states.setdefault(int(owner), {})[key] = tensors.pop(name)
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": states})

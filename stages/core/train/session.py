@@ -1,0 +1,38 @@
+"""What surrounds a stage's training: its claim on the checkpoints, its curves, and its end."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from stages.core.base import paths
+from stages.core.base.errors import UserText
+from stages.core.base.resuming import RunInputs
+from stages.core.distributed.ranks import Ranks
+from stages.core.model.devices import Placement
+from stages.core.train import checkpoints, wandb_logging
+from stages.core.train.history import History
+from stages.core.train.settings import Finetune
+
+
+@contextmanager
+def run(
+    inputs: RunInputs,
+    settings: Finetune,
+    curves: tuple[Path, Path],
+    where: Placement,
+    ranks: Ranks,
+    tracker: wandb_logging.Tracker | None = None,
+) -> Iterator[tuple[checkpoints.Checkpoints, History]]:
+    """Write the result inside it. The checkpoints are deleted only if all has gone well."""
+    shared: UserText = f", on {ranks.count} ranks with {'fsdp' if ranks.sharded else 'ddp'}"
+    print(f"training on {where.device} in {where.dtype}{shared * (ranks.count > 1)}")
+    name = inputs.fingerprint(str(where))
+    suffix = "" if inputs.stage.endswith("finetune") else f"-{inputs.stage}"
+    with (
+        checkpoints.claim(paths.checkpoints(), name, settings.checkpoint_seconds, ranks) as saved,
+        wandb_logging.training(tracker if ranks.leads else None, curves) as logged,
+        closing(History(*curves, ranks.leads, suffix, logged)) as history,
+    ):
+        yield saved, history
+        inputs.require_unchanged()  # If this fails, undoing the edit finds the finished run.
+        saved.discard()

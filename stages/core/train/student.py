@@ -1,0 +1,118 @@
+"""The model that `compress` describes: it runs on quantized weights, where it has quantizers."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stages.core.base.errors import UserError
+from stages.core.distributed import fsdp
+from stages.core.distributed.ranks import ALONE, Ranks
+from stages.core.model import devices
+from stages.core.quant import fq_lora
+from stages.core.quant.artifact import Compressed, State, apply_weights
+from stages.core.train.learner import Learner, Parametrization, scaled
+from stages.core.train.trainable.full_weights import FullWeights, master_weight
+from stages.core.train.trainable.quantized_lora import QuantizedLora
+from stages.core.train.trainable.scales import FrozenCodes
+
+
+class Student(Learner):
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        compressed: Compressed,
+        where: devices.Placement = devices.CPU,
+        ranks: Ranks = ALONE,
+        full: bool = False,
+    ) -> None:
+        """Takes over `model`, which is on the host and has the checkpoint's weights unrounded.
+
+        It tunes the adapters and ranges, or if `full` every weight and the ranges.
+        """
+        own_memory = {n: w.clone() for n, w in compressed.weights.items() if w.dtype == where.dtype}
+        apply_weights(model, compressed.weights | own_memory)  # `refresh` writes into them.
+        self.compressed = _own_rows(compressed, ranks) if ranks.sharded else compressed
+        body = set(model.base_model.parameters())
+        self._vector_names = [n for n, w in model.named_parameters() if w.ndim == 1 and w in body]
+        sources = {}
+        for name, weight in model.named_parameters():
+            layout = compressed.layouts.get(name)
+            weight.requires_grad_(full or bool(layout and layout.trainable))
+            if weight.requires_grad or name in self._vector_names:
+                sources[name] = ranks.rows(weight.data)
+            elif layout:
+                quantized = fq_lora.quantize(compressed.quantizers[name], weight.data)
+                weight.data = scaled(quantized, compressed.input_scales.get(name))
+        fsdp.place(model, where, ranks)
+
+        own = {n: q.to(where.device) for n, q in self.compressed.quantizers.items() if n in sources}
+        sizes = {name: fq_lora.mean_range(compressed.quantizers[name]) for name in own}
+        # The weights before their quantizers, and those of norms and biases.
+        self._sources: dict[str, Tensor] = {}
+        for name in list(sources):
+            source = sources.pop(name)
+            if full:
+                twin = None if name in own else model.get_parameter(name)
+                self._sources[name] = master_weight(source, where.device, twin)
+            else:
+                self._sources[name] = devices.lossless_half(source).to(where.device)
+        tuned: Parametrization = (
+            FullWeights(self._sources, own, sizes)
+            if full
+            else QuantizedLora(own, self._sources, sizes, ranks)
+        )
+        self._kept: dict[str, Tensor] = {}  # weights that were tuned before the codes froze
+        input_scales = {k: v.to(where.device) for k, v in compressed.input_scales.items()}
+        super().__init__(model, tuned, ranks, input_scales)
+
+    @torch.no_grad()
+    def freeze_codes(self, start: State) -> None:
+        """From now on the codes are those of `start`, a state from before this call."""
+        for key, tensor in self.compressed.tensors().items():
+            rows = start.quantizers[key]
+            tensor.copy_(self.ranks.whole(rows, len(tensor)) if _is_a(key) else rows)
+        for name, weight in start.weights.items():
+            self._sources[name].copy_(weight)
+        if start.weights:
+            self.refresh()
+        four_bit = [name for name, layout in self.compressed.layouts.items() if layout.trainable]
+        matrices = {name: self._sources.pop(name) for name in four_bit}
+        vectors = {
+            name: self._sources[name].detach().float().clone() for name in self._vector_names
+        }
+        self._sources.clear()
+        self._kept = {n: w for n, w in start.weights.items() if n not in matrices | vectors}
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(name in matrices or name in vectors)
+        self._tuned = FrozenCodes(self.compressed, matrices, vectors)
+        self.refresh()
+
+    @torch.no_grad()
+    def state(self) -> State:
+        weights = self._kept | self._tuned.state().weights  # It may set the quantizers' ranges.
+        tensors = self.compressed.state().quantizers.items()
+        return State({k: self.ranks.rows(v) if _is_a(k) else v for k, v in tensors}, weights)
+
+
+def _own_rows(compressed: Compressed, ranks: Ranks) -> Compressed:
+    """Quantizers for this rank's rows. No group crosses a row, and only `A` is needed whole."""
+    layouts, built = {}, {}
+    for name, layout in compressed.layouts.items():
+        shapes = {key: getattr(layout, key) for key in ("shape", "grouped_shape", "scale_shape")}
+        whole = fq_lora.tensors(compressed.quantizers[name])
+        rows = len(ranks.rows(whole["lora_B"]))
+        if not rows or len({shape[0] for shape in shapes.values()}) > 1:
+            raise UserError(f"the rows of {name} cannot be shared out. Set sharding to ddp.")
+        own: dict[str, Any] = {key: [rows, *shape[1:]] for key, shape in shapes.items()}
+        layouts[name] = replace(layout, **own)
+        built[name] = fq_lora.build(layouts[name])
+        for key, tensor in fq_lora.tensors(built[name]).items():
+            tensor.data.copy_(whole[key] if _is_a(key) else ranks.rows(whole[key]))
+    return Compressed(layouts, built, {}, compressed.input_scales)
+
+
+def _is_a(key: str) -> bool:
+    return key.endswith("lora_A")

@@ -1,0 +1,1 @@
+"""What the loop can tune. Each module holds one `Parametrization`."""

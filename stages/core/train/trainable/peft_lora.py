@@ -1,0 +1,49 @@
+"""Plain LoRA, through PEFT."""
+
+import peft
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stages.core.distributed import fsdp
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import devices
+from stages.core.train.learner import Learner
+from stages.core.train.trainable.full_weights import FullWeights, master_weight
+
+
+def learner(
+    model: PreTrainedModel, rank: int, seed: int, where: devices.Placement, ranks: Ranks
+) -> Learner:
+    """Takes over `model`, and tunes an adapter on each linear layer but the head."""
+    torch.manual_seed(seed)
+    _with_adapters(model, rank)
+    return of_adapters(model, where, ranks)
+
+
+def of_adapters(model: PreTrainedModel, where: devices.Placement, ranks: Ranks) -> Learner:
+    """Takes over `model`, to which PEFT has added them."""
+    starts = {name: ranks.rows(w.data) for name, w in model.named_parameters() if w.requires_grad}
+    fsdp.place(model, where, ranks)
+    masters: dict[str, Tensor] = {
+        name: master_weight(start, where.device, model.get_parameter(name))
+        for name, start in starts.items()
+    }
+    return Learner(model, FullWeights(masters, {}, {}), ranks)
+
+
+@torch.no_grad()
+def merged(model: PreTrainedModel, rank: int, adapters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The weights that `adapters`, the state of a `learner`, change in the fp32 `model`."""
+    wrapped = _with_adapters(model, rank)
+    for name, tensor in adapters.items():
+        model.get_parameter(name).copy_(tensor)
+    model = wrapped.merge_and_unload()
+    changed = sorted({name.partition(".lora_")[0] + ".weight" for name in adapters})
+    return {name: model.get_parameter(name).data for name in changed}
+
+
+def _with_adapters(model: PreTrainedModel, rank: int) -> peft.PeftModel:
+    """Changes `model` in place. With alpha equal to the rank, a weight is `W + B·A`."""
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
+    return peft.get_peft_model(model, config).eval()

@@ -1,0 +1,83 @@
+"""Logs a run to Weights & Biases, which is an optional extra. A fault there stops no stage."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from stages.core.base import curve_files, digests, paths
+from stages.core.base.errors import first_line
+from stages.core.train.settings import Wandb
+
+Curves = tuple[Path, Path]  # of training and validation
+Run = Any
+Tracker = tuple[Wandb, dict[str, Any]]  # where to log, and the parameters
+
+
+@contextmanager
+def training(tracker: Tracker | None, curves: Curves) -> Iterator[Run | None]:
+    """Leaves a note by which `conclude` finds this run from its curves."""
+    with _opened(tracker, None) as run:
+        yield run
+        if run:
+            _note(curves).write_text(run.id)
+
+
+def log(run: Run, curve: str, step: int, values: dict[str, float]) -> None:
+    run.log({"step": step} | {f"{curve}/{key}": value for key, value in values.items()})
+
+
+def conclude(tracker: Tracker, curves: Curves, scores: dict[str, Any], page: Path) -> None:
+    """Adds to the run that made these curves, or else to a new one that gets them too."""
+    earlier = _note(curves).read_text() if _note(curves).exists() else None
+    with _opened(tracker, earlier) as run:
+        if not run:
+            return
+        import wandb
+
+        for curve, file in () if earlier else zip(("train", "validation"), curves, strict=True):
+            for row in curve_files.read(file):
+                log(run, curve, int(row.pop("step")), row)
+        run.summary.update(scores)
+        run.log({"report": wandb.Html(page.read_text("utf-8"), inject=False)})
+
+
+def _note(curves: Curves) -> Path:
+    return paths.workspace() / "logs/wandb" / f"{''.join(digests.of(f)[:8] for f in curves)}.id"
+
+
+@contextmanager
+def _opened(tracker: Tracker | None, earlier: str | None) -> Iterator[Run | None]:
+    settings, config = tracker or (Wandb(), {})
+    if not settings.project:
+        yield None
+        return
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    import wandb
+
+    (folder := paths.workspace() / "logs").mkdir(parents=True, exist_ok=True)
+    try:
+        run = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            mode="offline" if settings.offline else None,
+            name=None if earlier else os.environ.get("DVC_EXP_NAME"),
+            id=earlier,
+            resume="allow" if earlier and not settings.offline else None,
+            config=None if earlier else config,
+            dir=folder,
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=1),
+        )
+    except wandb.Error as error:
+        print(
+            f"warning: nothing is logged to Weights & Biases ({first_line(error)}). "
+            "Run `wandb login`, or set wandb.offline to true."
+        )
+        run = None
+    if run is None:
+        yield None
+        return
+    with run:
+        run.define_metric("*", step_metric="step")
+        yield run

@@ -1,0 +1,205 @@
+"""The embedding recipe: its gradient, its ranks, and whole runs."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import loopback
+import numpy as np
+import openvino
+import peft
+import pytest
+import tiny
+import tiny_embedding
+import torch
+import transformers
+from runs import column, crash
+from safetensors.torch import load_file
+from tiny_embedding import STAGES
+
+from benchmarks import photographs
+from stages.core.data import examples
+from stages.core.distributed.ranks import ALONE
+from stages.core.embedding import base_models, embedder, prompt_tokens
+from stages.core.embedding.infonce import InfoNCE
+from stages.core.embedding.settings import Lora
+from stages.core.embedding.torch_embedder import TorchEmbedder
+from stages.core.model import devices, forward
+from stages.core.train import loop
+from stages.core.train.trainable import peft_lora
+
+SENTENCES = examples.join(
+    prompt_tokens.example(one.tokens.tolist()) for one in tiny.random_examples(range(5, 19))
+)
+# One row lacks a negative, two share an anchor, and one's negative is another's positive.
+ROWS = np.array([[0, 1, 2], [3, 4, -1], [5, 6, 7], [5, 8, 9], [10, 11, 1], [12, 13, 0]])
+TASK = InfoNCE(SENTENCES, ROWS, temperature=0.05, batch_size=6)
+
+
+def learner(dropout=0.0):
+    model = tiny.model()
+    base_models.with_adapters(model, Lora(rank=4, dropout=dropout))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.05)
+    return peft_lora.of_adapters(model, devices.CPU, ALONE)
+
+
+def gradient(student):
+    tuned = [one for group in student.parameter_groups(1, 1) for one in group["params"]]
+    return torch.cat([one.grad.flatten() for one in tuned])
+
+
+def plain_loss(model):
+    """A sentence at a time, with no padding."""
+    tokens = (torch.tensor(one.tokens)[None].long() for one in SENTENCES)
+    vectors = [model.model(one).last_hidden_state[0, -1] for one in tokens]
+    total = 0
+    for anchor, positive, _ in ROWS:
+        false_negatives = {anchor, *(row[1] for row in ROWS if row[0] == anchor)}
+        others = sorted(set(ROWS[:, 1:].flatten()) - false_negatives - {-1})
+        cosines = [
+            torch.cosine_similarity(vectors[anchor], vectors[n], 0) for n in [positive, *others]
+        ]
+        total = total - (torch.stack(cosines) / 0.05).log_softmax(0)[0]
+    return total / len(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("size", "checkpointing"), [(99, False), (4, False), (1, False), (4, True)]
+)
+def test_gradient_caching_gives_the_gradient_of_one_large_batch(size, checkpointing):
+    plain, student = learner(), learner()
+    expected = plain_loss(plain.model)
+    expected.backward()
+    plain.backpropagate()
+    if checkpointing:
+        student.enable_gradient_checkpointing()
+    found = loop.accumulate(student, TASK, range(6), size)
+    assert float(found) == pytest.approx(expected.item(), rel=1e-5)
+    assert TASK.scores(student.model, size, ALONE)["loss"] == pytest.approx(float(found), rel=1e-5)
+    assert (gradient(student) - gradient(plain)).norm() < 1e-4 * gradient(plain).norm()
+
+
+def test_both_passes_drop_the_same_inputs_and_validation_none(monkeypatch):
+    student, seen, real = learner(dropout=0.5), [], forward.hidden_states
+    monkeypatch.setattr(forward, "hidden_states", lambda *a: seen.append(real(*a)) or seen[-1])
+    loop.accumulate(student, TASK, range(6), 7)
+    replace(TASK, batch_size=6).scores(student.model, 7, ALONE)
+    first, _, second, _, validated, _ = seen
+    assert torch.allclose(first, second, atol=1e-6) and not torch.allclose(
+        first, validated, atol=0.01
+    )
+
+
+def result():
+    found = column("loss", "loss") + column("loss", "grad_norm") + column("validation", "loss")
+    adapter = load_file("out/adapter/adapter_model.safetensors")
+    for folder in ("out/adapter", "metrics"):
+        shutil.rmtree(folder)
+    return found, torch.cat([adapter[name].flatten() for name in sorted(adapter)])
+
+
+@pytest.mark.parametrize(
+    ("base", "sharding", "size"), [("nf4", "ddp", 5), ("float", "ddp", 99), ("float", "fsdp", 5)]
+)
+def test_two_ranks_give_the_gradient_of_one_large_batch(embedding, base, sharding, size):
+    """The last step has one triplet, so that a rank has no anchor."""
+    embedding.set({"lora.base": base, "lora.dropout": 0, "data.samples": 15, "lr": 1e-3})
+    embedding.set({"finetune.batch_size": 7, "finetune.sharding": sharding})
+    embedding.run(*STAGES[:3], "embed.finetune")
+    curves, adapter = result()
+    embedding.set({"finetune.microbatch_size": size})
+    assert loopback.run("embed.finetune") is None
+    found = result()
+    assert found[0] == pytest.approx(curves, rel=1e-3, abs=1e-5)
+    assert (found[1] - adapter).norm() < 2e-3 * adapter.norm()
+
+
+def test_a_stopped_run_ends_as_an_unbroken_one(embedding, steps):
+    embedding.set({"finetune.microbatch_size": 20, "lora.dropout": 0.1})
+    embedding.run(*STAGES[:3], "embed.finetune")
+    curves, adapter = result()
+    steps.taken, steps.before = 0, {4: crash}
+    with pytest.raises(SystemExit, match="crash"):
+        embedding.run("embed.finetune")
+    embedding.run("embed.finetune")
+    found = result()
+    assert steps.taken == 5 and found[0] == curves and torch.equal(found[1], adapter)
+
+
+@pytest.mark.parametrize(
+    ("kind", "base", "weights"),
+    [
+        ("llava", "nf4", "int8"),
+        ("smolvlm", "nf4", "int8"),
+        ("qwen3", "float", "int4"),
+        ("gpt2", "nf4", "int8"),
+    ],
+)
+def test_a_model_goes_through_the_whole_pipeline(embedding, tmp_path, kind, base, weights):
+    checkpoint, sees = tiny_embedding.save(tmp_path / kind, kind), kind in ("llava", "smolvlm")
+    embedding.set({"model": str(checkpoint), "lora.base": base, "export.weights": weights})
+    embedding.set({"finetune.epochs": 2, "finetune.gradient_checkpointing": True})
+    embedding.run(*STAGES)
+
+    metrics = json.loads(embedding.read("metrics/eval.json"))
+    kinds = ["text_to_text", *(["text_to_image", "composed"] * sees)]
+    keys = {"spearman", "accuracy", *(f"{n}_recall_at_{k}" for n in kinds for k in (1, 10, 50))}
+    assert metrics["initial"].keys() == metrics["torch"].keys() == keys < metrics.keys()
+    assert (
+        column("validation", "step") == [0, 3, 4, 6, 8]
+        and len(column("validation", "spearman")) == 5
+    )
+    assert min(column("validation", "loss")) < column("validation", "loss")[0]
+    assert f"{metrics['spearman']:.3f}" in embedding.read("out/report.html").decode()
+
+    names = load_file("out/adapter/adapter_model.safetensors")
+    assert names and not any(re.search("vision|connector|projector|head", name) for name in names)
+    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    opened = peft.PeftModel.from_pretrained(loader.from_pretrained(checkpoint), "out/adapter")
+    assert all(one.any() for name, one in opened.named_parameters() if "lora_B" in name)
+
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", Path("out/model/README.md").read_text(), re.S)[1], scope)
+    model = base_models.tuned(checkpoint, Path("out/adapter"), devices.CPU)
+    twin = TorchEmbedder(model, prompt_tokens.read_prompter(Path("out/prompter")))
+    least = 0.995 if weights == "int8" else 0.8
+    assert (scope["texts"] * twin.texts(["A red circle.", "A blue square."])).sum(1).min() > least
+    if sees:
+        pictures = ["data/images/red-circle.png", "data/images/blue-square.png"]
+        ours, theirs = (
+            one.images(pictures, ["<image> a", "b"]) for one in (scope["embedder"], twin)
+        )
+        assert (ours * theirs).sum(1).min() > least
+        # Of two equal captions, only one can find its own picture first.
+        rows = photographs.table(dict.fromkeys(map(Path, pictures), "A shape.")).splitlines()[2:]
+        assert [row.split(" | ")[1:3] for row in rows] == [["0.50", "1.00"]] * 3
+    graph = openvino.Core().read_model(f"out/model/{embedder.LANGUAGE}")
+    types = {op.get_element_type() for op in graph.get_ops() if op.get_type_name() == "Constant"}
+    assert (openvino.Type.u4 in types) == (weights == "int4")
+
+    run, features = openvino.compile_model(graph, "CPU", embedder.EXACT), np.zeros((1, 64), "f")
+    tokens = np.array([[5, 6, 7, 0, 0], [0, 0, 5, 6, 7], [0, 5, 6, 7, 0]])
+    padded = run([tokens, (tokens > 0).astype(int), features])[0]
+    assert np.allclose(padded, run([tokens[:1, :3], np.ones((1, 3), int), features])[0], atol=1e-4)
+
+
+def test_a_sentence_is_cut_and_its_prompt_is_not(embedding):
+    embedding.set({"data.seqlen": 3})
+    embedding.run(*STAGES[:3])
+    prompter = prompt_tokens.read_prompter(Path("out/prompter"))
+    assert prompter.tokenizer.decode(prompter.text("What is the</s> rest of it?")) == (
+        "<s>user\nWhat is the\nSummary above sentence in one word:</s>\n<s>assistant\n"
+    )
+
+
+@pytest.mark.gpu
+def test_a_run_in_nf4_on_a_gpu(embedding, tmp_path):
+    embedding.set(
+        {"model": str(tiny_embedding.save(tmp_path / "m", "llava")), "runtime.device": "cuda"}
+    )
+    embedding.run(*STAGES)
+    assert min(column("validation", "loss")) < column("validation", "loss")[0]

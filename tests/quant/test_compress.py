@@ -1,0 +1,122 @@
+import pytest
+import tiny
+import torch
+
+from stages.core.base import artifacts
+from stages.core.base.errors import UserError
+from stages.core.data import batches
+from stages.core.export import openvino_ir
+from stages.core.model import forward, loading
+from stages.core.quant import artifact, compression
+from stages.core.quant.settings import Compress
+from stages.core.train import student
+
+DATA = tiny.random_examples([32] * 4)
+TOKENS = batches.collate(DATA, range(4), torch.device("cpu")).tokens
+
+
+def compress(model, **settings):
+    return compression.compress(model, DATA, Compress(**{"init": "rtn"} | settings), seed=0)
+
+
+def with_outliers(architecture, **overrides):
+    """A model with a few loud channels before each MLP's output, which AWQ then rescales."""
+    if architecture == "gpt2":
+        overrides["activation_function"] = "gelu"  # AWQ does not recognise its default.
+    model = loading.with_linear_layers(tiny.model(architecture, **overrides))
+    for name, weight in model.named_parameters():
+        if name.endswith(("up_proj.weight", "c_fc.weight")):
+            weight[::16] *= 8
+        elif name.endswith("up_proj.bias"):
+            weight.normal_()
+    return model
+
+
+@pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
+def test_plain_rounding_gives_16_levels_within_half_a_step(mode):
+    result, _ = compress(tiny.model(), mode=mode, group_size=32)
+    name = "model.layers.0.mlp.down_proj.weight"
+    original = tiny.model().get_parameter(name).view(-1, 32)
+    rounded = student.Student(tiny.model(), result).model.get_parameter(name).view(-1, 32)
+    assert max(len(group.unique()) for group in rounded) <= 16
+    step = original.abs().amax(1, keepdim=True) / 7.5
+    assert ((rounded - original).abs() / step).mean() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("architecture", "scales_inputs"), [("llama", False), ("phi3", True), ("gpt2", True)]
+)
+def test_awq_survives_saving_and_packing_and_beats_rounding(tmp_path, architecture, scales_inputs):
+    def error(result):
+        logits = student.Student(with_outliers(architecture), result).model(TOKENS).logits
+        return forward.relative_error(logits.detach(), with_outliers(architecture)(TOKENS).logits)
+
+    result, _ = compress(with_outliers(architecture), init="awq", group_size=32)
+    assert result.weights and bool(result.input_scales) == scales_inputs
+    artifact.write(tmp_path, result)
+    loaded = artifact.read(tmp_path)
+    assert error(loaded) == error(result) < error(compress(with_outliers(architecture))[0])
+
+    with torch.no_grad():
+        expected = student.Student(with_outliers(architecture), loaded).model(TOKENS).logits
+        packed = openvino_ir.packed(with_outliers(architecture), loaded)(TOKENS).logits
+    assert forward.relative_error(packed, expected) < 5e-3
+
+
+def test_gpt2_computes_the_same_with_linear_layers(tmp_path):
+    loaded = loading.load(tiny.save(tmp_path, "gpt2"))
+    assert type(loaded.transformer.h[0].mlp.c_fc) is torch.nn.Linear
+    torch.testing.assert_close(loaded(TOKENS).logits, tiny.model("gpt2")(TOKENS).logits)
+
+
+def test_awq_is_refused_where_it_would_change_the_float_model():
+    with pytest.raises(UserError, match=r"compress\.init to gptq or rtn"):
+        compress(with_outliers("llama", mlp_bias=True), init="awq", group_size=32)
+
+
+@pytest.mark.parametrize(
+    ("width", "fate"),
+    [
+        (96, "4-bit, group size 32, rank 48; 64 does not divide their width"),
+        (100, "8-bit, frozen: no usable group size divides their width, 100"),
+    ],
+)
+def test_awkward_layers_are_quantized_and_reported(project, tmp_path, capsys, width, fate):
+    project.set({"compress.init": "gptq"})
+    model = tiny.save(tmp_path / "awkward", intermediate_size=width)
+    project.set({"model": str(model), "compress.group_size": 64, "compress.lora_rank": 48})
+    project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "compress")
+
+    report = artifacts.read_manifest(project.folder / "out/compressed")["report"]
+    layers = {key: {name.split(".")[-2] for name in names} for key, names in report.items()}
+    assert layers == {
+        "8-bit, frozen: embeddings and head": {"embed_tokens"},
+        "4-bit, group size 64, rank 48": {"q_proj", "o_proj", "gate_proj", "up_proj"},
+        "4-bit, group size 64, rank 32; too narrow for rank 48": {"k_proj", "v_proj"},
+        fate: {"down_proj"},
+    }
+    assert fate in capsys.readouterr().out
+    project.run("export_initial")  # which fails unless the export equals the student
+
+
+def test_a_group_size_that_fits_no_layer_is_refused():
+    model = tiny.model(hidden_size=40, intermediate_size=72)
+    with pytest.raises(UserError, match="fits none"):
+        compress(model, group_size=64)
+
+
+def test_a_dead_layer_stays_zero():
+    def dead():
+        model = tiny.model()
+        model.model.layers[0].mlp.down_proj.weight.zero_()
+        return model
+
+    model = student.Student(dead(), compress(dead())[0]).model
+    assert not model.model.layers[0].mlp.down_proj.weight.any()
+    assert model(TOKENS).logits.isfinite().all()
+
+
+def test_an_artifact_from_a_newer_release_is_named(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format": 99}')
+    with pytest.raises(UserError, match=r"format 99.*Upgrade"):
+        artifact.read(tmp_path)

@@ -1,0 +1,117 @@
+"""GPTQ's arithmetic against its slow twins."""
+
+import pytest
+import torch
+
+from stages.core.model import heads
+from stages.core.quant import grids
+from stages.core.quant.gptq import hessian, ldlq
+from stages.core.quant.gptq.fisher import fisher_gradient
+from stages.core.quant.gptq.hessian import SecondMoment, ldl
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def moment(width, samples=300):
+    rows = torch.randn(samples, width).double() @ torch.randn(width, width).double()
+    return rows.T @ rows
+
+
+def fast(weight, inputs, outputs):
+    step, low = torch.full_like(weight, 0.4), torch.full_like(weight, -8)
+    return ldlq.round_with_feedback(weight, step, low, inputs, outputs)
+
+
+def nearest(values):
+    return (values / 0.4).round().clamp(-8, 7)
+
+
+@pytest.mark.parametrize("shape", [(5, 100), (40, 64), (1, 7)])
+def test_without_output_statistics_it_is_the_papers_gptq(shape):
+    weight, hessian = torch.randn(shape).double(), moment(shape[1])
+    found = fast(weight, ldl(hessian, 0.01), ldl(torch.eye(shape[0]).double(), 0))
+
+    inverse = (hessian + 0.01 * hessian.diag().mean() * torch.eye(shape[1])).inverse()
+    for column in hessian.diag().argsort(descending=True):
+        codes = nearest(weight[:, column])
+        assert torch.equal(found[:, column], codes)
+        shares = inverse[column] / inverse[column, column]
+        weight = weight - torch.outer(weight[:, column] - 0.4 * codes, shares)
+        inverse = inverse - torch.outer(inverse[:, column], shares)
+
+
+@pytest.mark.parametrize("shape", [(37, 70), (16, 32), (50, 20)])
+def test_tiles_equal_rounding_one_element_at_a_time(shape):
+    weight = torch.randn(shape).double()
+    outputs, inputs = (hessian.ldl(moment(width), 0.01) for width in shape)
+    band = torch.arange(shape[0]) // -(-shape[0] // ldlq._BANDS)
+    down = (outputs.upper.T * (band[:, None] == band)).inverse() @ outputs.upper.T
+
+    ordered = weight[outputs.order][:, inputs.order]
+    codes, errors = torch.zeros(2, *shape).double()
+    for row in range(shape[0]):
+        for column in range(shape[1]):
+            passed = down[row] @ errors @ inputs.upper[:, column]
+            codes[row, column] = nearest(ordered[row, column] + passed)
+            errors[row, column] = ordered[row, column] - 0.4 * codes[row, column]
+    assert torch.equal(fast(weight, inputs, outputs)[outputs.order][:, inputs.order], codes)
+
+
+def test_each_side_lowers_the_loss():
+    weight, g, h = 0.7 * torch.randn(64, 64).double(), moment(64), moment(64)
+
+    def loss(outputs, inputs):
+        codes = fast(weight, hessian.ldl(inputs, 0.01), hessian.ldl(outputs, 0.01))
+        error = weight - 0.4 * codes
+        return (error.T @ g @ error @ h).trace()
+
+    plain = torch.eye(64).double()
+    assert loss(g, h) < 0.7 * loss(plain, h) < 0.49 * loss(plain, plain)
+
+
+@pytest.mark.parametrize("damping", [0, 0.01])
+@pytest.mark.parametrize("rank", [0, 1, 5])
+def test_singular_moments_give_codes_in_range(rank, damping):
+    singular = moment(32, samples=rank).float()
+    singular[3] = singular[:, 3] = 0
+    feedback = hessian.ldl(singular, damping)
+    weight = torch.randn(32, 32)
+    codes = fast(weight, feedback, feedback)
+    assert codes.min() >= -8 and codes.max() <= 7
+    assert codes[3, 3] == nearest(weight[3, 3])  # A dead channel is rounded plainly.
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_search_spends_its_levels_on_the_costly_columns(symmetric):
+    groups = torch.randn(200, 2, 32)
+    groups[0], groups[1], groups[2] = 0, groups[1].abs(), -groups[2].abs()
+    costs = torch.ones(2, 32)
+    costs[:, :4] = 100
+
+    def error(grid):
+        assert torch.equal(grid.step, grid.step.half().float()) and (grid.step > 0).all()
+        assert set(grid.low.unique().tolist()) <= set([-8, -7] if symmetric else range(-15, 1))
+        levels = (groups / grid.step).round().clamp(grid.low, grid.low + 15) * grid.step
+        return ((levels - groups).square() * costs).sum()
+
+    unaware = grids.search(groups, torch.ones(2, 32), symmetric)
+    assert error(grids.search(groups, costs, symmetric)) < 0.8 * error(unaware)
+
+
+@pytest.mark.parametrize("width", [7, 192, 400])
+def test_the_second_moment_equals_the_plain_product(width):
+    rows, total = torch.randn(50, width), SecondMoment(width, torch.device("cpu"))
+    for part in rows.split(20):
+        total.add(part)
+    torch.testing.assert_close(total.total(), rows.T @ rows)
+
+
+def test_the_random_gradient_has_the_fisher_information_as_its_covariance():
+    head, hidden = heads.Head(torch.randn(12, 4), softcap=3.0), torch.randn(4)
+    p = head(hidden).softmax(-1)
+    fisher = torch.autograd.functional.hessian(lambda h: -p @ head(h).log_softmax(-1), hidden)
+    drawn = fisher_gradient(hidden.expand(40_000, 4), head)
+    assert (drawn.T @ drawn / len(drawn) - fisher).norm() < 0.05 * fisher.norm()

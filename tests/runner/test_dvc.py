@@ -1,0 +1,140 @@
+"""Real `dvc` on a tiny model: what reruns, what is restored, and what is left alone."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+
+AFTER_LR = {"resolve", "finetune", "export_tuned", "evaluate_tuned", "layers", "speed", "lm_eval"}
+AFTER_LR |= {"export", "evaluate"}
+
+
+def shell(command, folder=None):
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "DVC_SITE_CACHE_DIR": str(Path.cwd().parent / "site-cache"),
+        "COLUMNS": "200",
+    }
+    done = subprocess.run(
+        command.split(), cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def ran(command):
+    return set(re.findall(r"Running stage '(\w+)'", shell(command)))
+
+
+def append(name, text):
+    with Path(name).open("a") as file:
+        file.write(text)
+
+
+@pytest.fixture
+def repository(project, tmp_path):
+    shutil.copytree(tiny.ROOT / "stages", "stages")
+    Path(".dvc").mkdir()
+    for name in ["dvc.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"]:
+        shutil.copy(tiny.ROOT / name, name)
+    # A relative path out of the repository, which an experiment's own copy does not have.
+    shutil.copy("data/train_prompts.txt", tmp_path / "text.txt")
+    project.set({"data.source": "../text.txt"})
+    shell("git init")
+    shell("git config user.name Test")
+    shell("git config user.email test@example.com")
+    return project
+
+
+def edit(name, old, new):
+    text = Path(name).read_text()
+    assert old in text
+    Path(name).write_text(text.replace(old, new))
+
+
+def assert_the_rules_of_keys(repository, monkeypatch):
+    """Each stage that reruns here gives what it gave before, so that no later one follows."""
+    edit("stages/core/train/loop.py", "The one training loop", "The loop")
+    edit("stages/core/train/loop.py", "so training has stopped", "so it ends")
+    append("stages/core/base/paths.py", "# a comment\n")
+    assert ran("dvc repro") == {"resolve"}
+
+    repository.set({"finetune.microbatch_size": 2, "finetune.gradient_checkpointing": True})
+    repository.set({"finetune.processes": 2, "finetune.sharding": "fsdp", "teacher.batch_size": 3})
+    repository.set({"finetune.checkpoint_seconds": 9, "wwb.batch_size": 2})
+    assert ran("dvc repro") == {"resolve"}
+    shell("git checkout params.yaml")
+
+    append("stages/core/train/loop.py", "LOGIC = True\n")
+    assert set(json.loads(shell("dvc status --json"))) <= {
+        "resolve",
+        "selection",
+    }  # It cannot see that yet.
+    assert ran("dvc repro") == {"resolve", "rotate", "finetune"}
+
+    upgrade = Path("../site/matplotlib-99.dist-info")
+    upgrade.mkdir(parents=True)
+    (upgrade / "METADATA").write_text("Metadata-Version: 2.1\nName: matplotlib\nVersion: 99\n")
+    monkeypatch.setenv("PYTHONPATH", str(upgrade.parent.resolve()))
+    assert ran("dvc repro") == {"resolve", "evaluate"}
+
+    Path("../cpuinfo").write_text("model name\t: Another processor\n")
+    edit("stages/core/runner/keys.py", "/proc/cpuinfo", "../cpuinfo")
+    assert ran("dvc repro") == {"resolve", "speed"}
+
+
+def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatch):
+    assert ran("dvc repro") == set(yaml.safe_load(repository.read("dvc.yaml"))["stages"])
+    shell("git add --all")
+    shell("git commit -m baseline")
+    baseline = repository.read("metrics/eval.json")
+    weights = repository.read("out/model/openvino_model.bin")
+    assert ran("dvc repro") == {"resolve"}
+
+    # A second clone gets the model from a remote that holds no hidden states.
+    shell("git clone . ../laptop")
+    for folder, command in [(".", "dvc push"), ("../laptop", "dvc pull out/model")]:
+        shell("dvc remote add --local --default store ../store", folder)
+        shell(command, folder)
+    assert Path("../laptop/out/model/openvino_model.bin").read_bytes() == weights
+    shell("dvc pull --allow-missing", "../laptop")
+    assert Path("../laptop/out/report.html").exists()
+    assert not Path("../laptop/out/teacher/train.npy").exists()
+
+    assert ran("dvc exp run -S lr=5e-4") == AFTER_LR
+    difference = json.loads(shell("dvc metrics diff --json"))["metrics/eval.json"]
+    assert difference["kl"]["diff"] != 0 and "initial.kl" not in difference
+    plots = json.loads(shell("dvc plots diff --json"))
+    assert plots["data"].keys() == {"metrics/loss.csv", "metrics/validation.csv"}
+    assert not plots.get("errors")
+
+    assert ran(f"dvc exp run -S lr={tiny.SMALL_RUN['lr']}") == {"resolve"}
+    assert repository.read("metrics/eval.json") == baseline
+    assert repository.read("out/model/openvino_model.bin") == weights
+
+    # The same experiment in a copy of the workspace, as `--queue` runs it, is found in the cache.
+    assert ran("dvc exp run --temp -S lr=5e-4") == {"resolve"}
+    shell("git checkout .")
+
+    repository.set({"selection.samples": 2})  # Selection is off, so its marker stays the same.
+    assert ran("dvc repro") == {"resolve", "selection"}
+
+    assert_the_rules_of_keys(repository, monkeypatch)
+
+    repository.set({"rotate.method": "hadamard"})
+    assert ran("dvc repro references rotate") == {"resolve", "preflight", "rotate"}
+    repository.set({"rotate.method": "none"})
+
+    repository.set({"wwb.samples": 3})
+    assert ran("dvc repro finetune") == {"resolve"}
+    assert "references" in json.loads(shell("dvc status --json"))
+
+    append("../text.txt", "One more line of text, long enough to count as a new one.\n")
+    assert ran("dvc repro corpus") == {"resolve", "corpus"}

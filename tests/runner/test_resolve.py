@@ -1,0 +1,161 @@
+"""What `resolve` pins, and what it and `preflight` refuse."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import huggingface_hub
+import pytest
+import tiny
+import transformers
+
+from stages.core.base.errors import UserError
+from stages.core.export import openvino_ir
+from stages.core.runner import pinning
+
+
+def all_pins(project):
+    project.run("resolve")
+    return {file.stem: file.read_bytes() for file in Path("out/pins").iterdir()}
+
+
+def changed(before, after):
+    return {name for name in before if before[name] != after[name]}
+
+
+def test_a_pin_changes_with_its_content_and_with_nothing_else(project, checkpoint):
+    shutil.copytree(checkpoint, "model")
+    project.set({"model": "model"})
+    first = all_pins(project)
+
+    os.utime("model/config.json", (1, 1))
+    Path("model/.DS_Store").write_text("litter")
+    project.set({"lr": 0.5, "seed": 7, "selection.prompts": "unused.txt"})
+    assert all_pins(project) == first
+
+    Path("model/generation_config.json").write_text("{}")
+    second = all_pins(project)
+    assert changed(first, second) == {"model", "teacher"}
+
+    Path("data/train_prompts.txt").write_text("other text")
+    assert changed(second, all_pins(project)) == {"data"}
+
+
+def test_an_edit_that_keeps_a_large_files_size_and_date_is_seen(project):
+    big = Path("big.txt")
+    big.write_bytes(b"a" * 2**22)
+    first, status = pinning.pin_file("key", "big.txt"), big.stat()
+    assert pinning.pin_file("key", "big.txt") == first
+    big.write_bytes(b"b" * 2**22)
+    os.utime(big, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert pinning.pin_file("key", "big.txt") != first
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A hub whose newest commit the test sets. With None it cannot be reached."""
+    state = SimpleNamespace(sha="1" * 40)
+
+    def repo_info(*_, **__):
+        if state.sha is None:
+            raise httpx.ConnectError("no route")
+        return state
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", repo_info)
+    return state
+
+
+def test_a_hub_revision_moves_only_on_request(project, hub):
+    project.set({"model": "maker/model", "data.source": "maker/text"})
+    first = all_pins(project)
+    for hub.sha in ["2" * 40, None]:
+        assert all_pins(project) == first
+
+    hub.sha = "2" * 40
+    kept = [line for line in pinning.REVISIONS.read_text().splitlines() if "/model" not in line]
+    pinning.REVISIONS.write_text("\n".join(kept))
+    second = all_pins(project)
+    assert changed(first, second) == {"model", "teacher"}
+    assert json.loads(second["model"])["version"] == "2" * 40
+
+
+def test_offline_a_new_id_is_pinned_from_the_hubs_cache(project, hub, tmp_path, monkeypatch):
+    hub.sha = None
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match=r"not a local path.*Check the spelling"):
+        pinning.pin_model("model", "maker/model")
+
+    cached = tmp_path / "models--maker--model"
+    (cached / "snapshots" / ("3" * 40)).mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("3" * 40)
+    assert pinning.pin_model("model", "maker/model").version == "3" * 40
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"lr": "abc"}, "lr is 'abc'"),
+        ({"model": "./missing"}, "not a folder with a config.json"),
+        ({"data.source": "data/missing.txt"}, "data.source: data/missing.txt does not exist"),
+        ({"data.source": "."}, "holds the pipeline's outputs"),
+        ({"wwb.prompts": "data"}, "is a folder"),
+        ({"wwb.prompts": "missing"}, "wwb.prompts: missing does not exist"),
+        (
+            {"finetune.select_by": "similarity", "selection.prompts": "data/eval_prompts.txt"},
+            "shares 3 of its prompts with wwb.prompts",
+        ),
+        ({"data.seqlen": 257}, "Lower it to 256"),
+    ],
+)
+def test_bad_parameters_are_refused(project, values, message):
+    project.set(values)
+    with pytest.raises(SystemExit, match=message):
+        project.run("resolve", "preflight")
+
+
+def test_a_missing_whowhatbench_says_how_to_get_it(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "whowhatbench", None)
+    project.set({"wwb.engine": "whowhatbench"})
+    with pytest.raises(SystemExit, match=r"who_what_benchmark.*builtin"):
+        project.run("resolve")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "doge"}, "cannot export doge models.*install a newer optimum-intel"),
+        ({"model_type": "bert"}, "bert is an encoder model"),
+        ({"model_type": "not_a_type"}, "built into it"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantized"),
+        ({"model_type": "mixtral", "num_hidden_layers": 1}, "stacked experts"),
+        ({"model_type": "llama"}, "no tokenizer"),
+    ],
+)
+def test_unusable_models_are_refused_before_anything_costly(project, config, message):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(config))
+    project.set({"model": "model"})
+    with pytest.raises(SystemExit, match=message):
+        project.run("resolve", "preflight")
+
+
+def test_an_architecture_capped_below_the_installed_transformers_is_refused(monkeypatch):
+    from optimum.exporters.openvino.model_configs import Gemma2OpenVINOConfig
+
+    monkeypatch.setattr(Gemma2OpenVINOConfig, "MAX_TRANSFORMERS_VERSION", "4.57.6")
+    message = f"at most 4.57.6, and {transformers.__version__} is installed. Install such a version"
+    with pytest.raises(UserError, match=message):
+        openvino_ir.require_exportable("gemma2")
+
+
+def test_a_checkpoint_that_lacks_weights_is_not_filled_with_noise(project):
+    tiny.save(Path("model"), num_hidden_layers=1)
+    tiny.model().config.save_pretrained("model")
+    project.set({"model": "model"})
+    with pytest.raises(SystemExit, match=r"lacks 9 weights"):
+        project.run("resolve", "preflight", "references")

@@ -1,0 +1,43 @@
+"""A tiny student with its objective, and the comparison of gradients."""
+
+import tiny
+import torch
+
+from stages.core.data import batches
+from stages.core.model import devices, forward, heads
+from stages.core.quant import compression
+from stages.core.teacher.cache import HiddenStates
+from stages.core.train import objectives
+from stages.core.train.objectives import TokenObjective
+from stages.core.train.student import Student
+
+CPU = torch.device("cpu")
+
+
+def student_and_task(architecture, data, settings, where=devices.CPU):
+    """A student whose adapters are far from 0, so that every tensor has a gradient."""
+    teacher = tiny.model(architecture)
+    everything = batches.collate(data, range(len(data)), CPU)
+    targets = HiddenStates(
+        forward.hidden_states(teacher, everything).numpy(), data.scored_offsets()
+    )
+    compressed, _ = compression.compress(tiny.model(architecture), data, settings, seed=0)
+    for name, layout in compressed.layouts.items():
+        if layout.trainable:
+            compressed.quantizers[name].lora_B.data.normal_(std=0.02)
+    student = Student(tiny.model(architecture), compressed, where)
+    objective = objectives.Distillation(
+        heads.verified(student.model, everything), heads.verified(teacher, everything), targets
+    )
+    return student, TokenObjective(data, objective)
+
+
+def gradients(student):
+    tensors = student.compressed.tensors()
+    return {key: tensor.grad for key, tensor in tensors.items() if tensor.requires_grad}
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert found.keys() == expected.keys()
+    for key, gradient in expected.items():
+        assert (found[key] - gradient).norm() <= tolerance * gradient.norm(), key

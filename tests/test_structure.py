@@ -1,0 +1,118 @@
+"""The import rules, and dvc.yaml against the code."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from tiny import ROOT
+
+from stages.core.base import paths
+from stages.core.compat import names
+from stages.core.runner import code_digests, keys
+
+STAGES = keys.declared("resolve")
+ALL = STAGES | keys.declared("embed.resolve")
+IMPORTS = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts): code_digests.imports(file.read_bytes())
+    for file in (ROOT / "stages").rglob("*.py")
+}
+# What each package of stages.core may import, besides `base` and itself.
+MAY_IMPORT = {
+    "base": "",
+    "files": "",
+    "data": "files",
+    "model": "data",
+    "distributed": "model",
+    "quant": "data model",
+    "teacher": "data model distributed",
+    "train": "data model distributed quant teacher",
+    "rotation": "data model distributed quant train",
+    "export": "data model quant",
+    "scoring": "files data model teacher export",
+    "reporting": "scoring",
+    "embedding": "files data model distributed quant train scoring reporting",
+    "runner": "files model distributed settings compat.names",
+    "compat": "data model quant teacher train rotation export scoring",
+}
+
+
+def outputs(stage):
+    entries = [entry for kind in ("outs", "metrics", "plots") for entry in stage.get(kind, [])]
+    return {entry if isinstance(entry, str) else next(iter(entry)) for entry in entries}
+
+
+def test_imports_follow_the_rules():
+    broken = []
+    for module, imported in IMPORTS.items():
+        package = [*module.split("."), ""][2] if module.startswith("stages.core.") else None
+        for name in imported:
+            target = name.removeprefix("stages.core.")
+            if name.removeprefix("stages.") in ALL or names.is_released(name):
+                broken.append((module, name))
+            elif name in IMPORTS and package in MAY_IMPORT:
+                allowed = {"base", package, *MAY_IMPORT[package].split()}
+                if not allowed & {target, target.split(".")[0], target.split(".")[-1]}:
+                    broken.append((module, name))
+    assert broken == []
+    assert {one.parent.name for one in ROOT.glob("stages/core/*/__init__.py")} == set(MAY_IMPORT)
+
+
+def test_no_folder_grows_past_twenty_files():
+    folders = {file.parent for file in (ROOT / "stages/core").rglob("*.py")}
+    assert [one for one in folders if len(list(one.glob("*.py"))) > 20] == []
+
+
+def test_no_library_is_patched():
+    tools = {"unittest", "unittest.mock", "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS"}
+    waiting = ["stages.core.export.openvino_ir", "stages.core.quant.fq_lora"]
+    assert sorted(module for module, imported in IMPORTS.items() if imported & tools) == waiting
+
+
+@pytest.mark.parametrize(
+    ("library", "place"),
+    [
+        ("nncf", "quant"),
+        ("openvino", "export"),
+        ("optimum", "export"),
+        ("lm_eval", "scoring.lm_eval_harness"),
+        ("wandb", "train.wandb_logging"),
+        ("whowhatbench", "scoring.wwb_package"),
+    ],
+)
+def test_one_place_speaks_to_each_large_library(library, place):
+    users = {m for m, found in IMPORTS.items() if library in {n.split(".")[0] for n in found}}
+    # The embedding model is no causal one, and has its own way into and out of OpenVINO.
+    allowed = tuple(f"stages.core.{name}" for name in (place, "embedding", "compat"))
+    assert users and [module for module in users if not module.startswith(allowed)] == []
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if not name.endswith("resolve")])
+def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
+    stage, source = ALL[name], b"".join(keys.modules(name).values()).decode()
+    named = {getattr(paths, one) for one in re.findall(r"\bpaths\.([A-Z_]+)\b", source)}
+    used = {one.parent if one.parent.name == "templates" else one for one in named} - {paths.PARAMS}
+    assert stage["cmd"] == f"python -m stages.{name}" and "params" not in stage
+    assert stage["deps"][0] == keys.file(name).as_posix()
+    assert {*stage["deps"][1:], *outputs(stage)} == {
+        one.as_posix() for one in used if one.parts[1:]
+    }
+
+
+@pytest.mark.parametrize("folder", ["stages", "stages/embed"])
+def test_every_stage_file_is_a_stage_of_a_short_dvc_yaml(folder):
+    recipe = folder.removeprefix("stages").strip("/")
+    files = {f"{recipe}.{file.stem}".lstrip(".") for file in (ROOT / folder).glob("[a-z]*.py")}
+    assert files == set(keys.declared(f"{recipe}.resolve".lstrip(".")))
+    assert len((ROOT / recipe / "dvc.yaml").read_text().splitlines()) <= 180
+
+
+@pytest.mark.parametrize("name", ["resolve", "rotate", "selection", "teacher", "lm_eval"])
+def test_light_stages_import_no_torch(project, name):
+    project.set({"finetune.objective": "sft"})
+    project.run("resolve", "preflight")
+    script = (
+        f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r}); "
+        f"runpy.run_module('stages.{name}', run_name='__main__'); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,206 @@
+import itertools
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from runs import BEFORE, column
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from stages.core.base import artifacts
+from stages.core.base.errors import UserError
+from stages.core.base.settings import Runtime
+from stages.core.model import devices, heads
+from stages.core.quant import artifact, fq_lora
+from stages.core.scoring import wwb
+from stages.core.train import objectives, optimizers
+from stages.core.train.objectives import TokenObjective
+from stages.core.train.settings import Finetune
+from stages.core.train.student import Student
+
+
+@pytest.fixture
+def finetune(project):
+    """Runs the stage with some parameters changed, and returns its manifest."""
+    project.run(*BEFORE)
+
+    def run(values):
+        project.set(values)
+        project.run("resolve", "selection", "finetune")
+        return artifacts.read_manifest(Path("out/tuned"))
+
+    return run
+
+
+def tensors(artifact):
+    return load_file(f"out/{artifact}/quantizers.safetensors")
+
+
+def moved():
+    """The kinds of tensor that tuning changed."""
+    start, end = tensors("compressed"), tensors("tuned")
+    return {key.rpartition(".")[2] for key in start if not torch.equal(start[key], end[key])}
+
+
+def test_every_example_is_used_once_an_epoch_whatever_the_remainders(finetune, monkeypatch):
+    seen, call = [], objectives.Distillation.__call__
+
+    def watched(self, model, batch):
+        if torch.is_grad_enabled():
+            seen.extend(batch.indices)
+        return call(self, model, batch)
+
+    monkeypatch.setattr(objectives.Distillation, "__call__", watched)
+    finetune({"finetune.batch_size": 7, "finetune.microbatch_size": 3})
+    assert sorted(seen[:24]) == sorted(seen[24:]) == list(range(24)) and seen[:24] != seen[24:]
+    assert column("loss", "step") == list(range(1, 9))
+    assert column("validation", "step") == [0, 4, 8]
+
+    events = EventAccumulator(str(next(Path("logs").iterdir()))).Reload()
+    logged = [event.value for event in events.Scalars("train/loss")]
+    assert logged == pytest.approx(column("loss", "loss"), rel=1e-5)
+
+
+def test_equal_runs_give_equal_files(finetune, project):
+    def files():
+        finetune({})
+        return project.read("out/tuned/quantizers.safetensors"), project.read("metrics/loss.csv")
+
+    assert files() == files()
+
+
+@pytest.mark.parametrize("values", [{"finetune.epochs": 0}, {"lr": 1.0}])
+def test_the_untuned_state_is_kept_if_nothing_beats_it(finetune, values):
+    assert finetune(values)["epoch"] == 0
+    assert moved() == set()
+
+
+def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
+    constant = {"finetune.schedule": "constant", "finetune.warmup": 0}
+    losses = iter([3.0, 1.0, 3.0, 1.0, 2.0])
+    monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
+    finetune(constant | {"finetune.epochs": 1})
+    after_one = tensors("tuned")
+    kept = finetune({"finetune.epochs": 2})
+    assert (kept["epoch"], kept["validation"]) == (1, {"loss": 1.0})
+    torch.testing.assert_close(tensors("tuned"), after_one, rtol=0, atol=0)
+
+
+def test_selection_by_similarity_overrules_the_loss(finetune, monkeypatch):
+    real, bonuses = wwb.similarity, iter([0, 10, 5])
+
+    def favour_the_first_epoch(encoder, references, answers):
+        assert len(references) == len(answers) == 3
+        bonus = next(bonuses)
+        return [score + bonus for score in real(encoder, references, answers)]
+
+    monkeypatch.setattr(wwb, "similarity", favour_the_first_epoch)
+    values = {"finetune.select_by": "similarity", "finetune.gradient_checkpointing": True}
+    assert finetune(values)["epoch"] == 1
+    assert 0 < column("validation", "similarity")[0] <= 1.00001
+
+
+def test_adapters_and_ranges_have_their_own_rates(finetune, monkeypatch):
+    losses = iter(range(100, 0, -1))
+    monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
+    finetune({"lr": 1e-3, "finetune.scale_lr": 0})
+    assert moved() == {"lora_A", "lora_B"}
+    finetune({"lr": 0, "finetune.scale_lr": 1e-3, "finetune.weight_decay": 0.1})
+    assert moved() == {"input_low", "input_range"}
+
+
+@pytest.mark.parametrize(("init", "frozen"), [("gptq", True), ("rtn", False)])
+def test_codes_are_frozen_by_default_after_gptq_alone(finetune, project, init, frozen):
+    project.set({"compress.init": init})
+    project.run("compress")
+    assert finetune({"lr": 3e-4})["epoch"] > 0
+    assert ("lora_B" not in moved()) == frozen
+    assert bool(load_file("out/tuned/weights.safetensors")) == frozen
+
+
+@pytest.mark.parametrize(("after_adapters", "kept_adapters"), [(1.0, True), (9.0, False)])
+def test_the_frozen_phase_starts_from_the_best_state(
+    finetune, monkeypatch, after_adapters, kept_adapters
+):
+    losses = iter([2.0, after_adapters, 0.5, 0.4])
+    monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
+    finetune({"finetune.frozen_share": 2 / 3, "finetune.warmup": 0})
+    assert column("validation", "step") == [0, 2, 3, 6]
+    assert column("loss", "lr") == pytest.approx([2e-3, 1e-3, 2e-3, 1.5e-3, 1e-3, 5e-4])
+
+    name = "model.layers.0.mlp.up_proj.weight"
+    start, end = (artifact.read(Path("out/compressed"), t) for t in (None, Path("out/tuned")))
+    before = fq_lora.rounded(start.quantizers[name], tiny.model().get_parameter(name))
+    after = fq_lora.rounded(end.quantizers[name], end.weights[name])
+    assert torch.equal(before.codes, after.codes) != kept_adapters
+
+
+def test_a_tuned_artifact_with_no_weights_file_opens(finetune):
+    finetune({})
+    Path("out/tuned/weights.safetensors").unlink()
+    artifacts.write_manifest(Path("out/tuned"), epoch=2, validation={"loss": 0.1})
+    opened = artifact.read(Path("out/compressed"), Path("out/tuned"))
+    torch.testing.assert_close(opened.state().quantizers, tensors("tuned"), rtol=0, atol=0)
+
+
+def test_gradients_are_clipped(finetune, monkeypatch):
+    norms, step = [], torch.optim.AdamW.step
+
+    def watched(optimizer):
+        trained = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        norms.append(float(torch.nn.utils.get_total_norm([tensor.grad for tensor in trained])))
+        return step(optimizer)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", watched)
+    finetune({"finetune.max_grad_norm": 1e-2})
+    assert norms == pytest.approx([1e-2] * 6, rel=1e-3) and min(column("loss", "grad_norm")) > 0.02
+
+
+@pytest.mark.parametrize(("poisoned_step", "what"), [(0, "validation loss"), (2, "loss")])
+def test_a_non_finite_loss_stops_the_run(finetune, monkeypatch, poisoned_step, what):
+    refresh, steps = Student.refresh, itertools.count(0)
+
+    def poisoned(student):
+        refresh(student)
+        if next(steps) == max(0, poisoned_step - 1):
+            student.model.model.layers[0].mlp.down_proj.weight.data[0, 0] = torch.nan
+
+    monkeypatch.setattr(Student, "refresh", poisoned)
+    monkeypatch.setattr(heads, "_check", lambda *_: None)
+    with pytest.raises(SystemExit, match=f"the {what} is nan at step {poisoned_step}.*Lower lr"):
+        finetune({})
+    assert not Path("out/tuned").exists()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "decay"),
+    [("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.854, 0.5, 0.146]), ("constant", [1] * 4)],
+)
+def test_rates_warm_up_and_decay(schedule, decay):
+    settings = Finetune(schedule=schedule, warmup=1 / 3)
+    factors = [optimizers.rate_factor(done, 6, settings) for done in range(6)]
+    assert factors == pytest.approx([0.5, 1, *decay], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "bf16", "runtime", "expected"),
+    [
+        (False, False, Runtime(), ("cpu", torch.float32)),
+        (True, True, Runtime(), ("cuda", torch.bfloat16)),
+        (True, False, Runtime(), ("cuda", torch.float32)),
+        (True, True, Runtime(device="cpu"), ("cpu", torch.float32)),
+        (True, True, Runtime(dtype="fp32"), ("cuda", torch.float32)),
+    ],
+)
+def test_the_choice_of_device(monkeypatch, gpu, bf16, runtime, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: bf16)
+    where = devices.placement(runtime)
+    assert (where.device.type, where.dtype) == expected
+
+
+def test_asking_for_a_missing_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="no GPU"):
+        devices.placement(Runtime(device="cuda"))

@@ -1,0 +1,106 @@
+"""Tuning every weight, and tuning a model that stays in float."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from runs import STAGES
+from students import assert_same
+
+from stages.core.data import batches, examples
+from stages.core.distributed.ranks import ALONE
+from stages.core.export import openvino_runtime
+from stages.core.model import devices, forward
+from stages.core.quant import artifact, compression
+from stages.core.quant.settings import Compress
+from stages.core.train import loop
+from stages.core.train.objectives import CrossEntropy, TokenObjective
+from stages.core.train.student import Student
+from stages.core.train.trainable import peft_lora
+
+DATA = tiny.random_examples([20] * 4)
+TOKENS = batches.collate(DATA, range(4), devices.CPU.device).tokens
+
+
+def accumulate(learner):
+    loop.accumulate(learner, TokenObjective(DATA, CrossEntropy(None)), range(4), 3)
+
+
+def plain_gradients(model):
+    model(TOKENS, labels=TOKENS).loss.mul(19 / 20).backward()  # The last position adds nothing.
+    return {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
+
+
+def test_float_gradients_are_those_of_transformers():
+    student = Student(tiny.model(), artifact.Compressed({}, {}, {}, {}), full=True)
+    accumulate(student)
+    found = {name: master.grad for name, master in student._sources.items()}
+    assert_same(found, plain_gradients(tiny.model().requires_grad_(True)))
+
+
+def test_gradients_pass_straight_through_the_quantizers():
+    start, _ = compression.compress(tiny.model(), DATA, Compress(init="rtn", group_size=32), 0)
+    student = Student(tiny.model(), start, full=True)
+    accumulate(student)
+    rounded = tiny.model()
+    rounded.load_state_dict(student.model.state_dict())
+    for name, expected in plain_gradients(rounded.requires_grad_(True)).items():
+        found = student._sources[name].grad
+        inside = found != 0  # A weight beyond its group's range gets none.
+        assert inside.float().mean() > 0.95, name
+        assert (found - expected)[inside].norm() <= 1e-4 * expected.norm(), name
+
+
+def test_merged_adapters_equal_unmerged_ones():
+    learner = peft_lora.learner(tiny.model(), 4, 0, devices.CPU, ALONE)
+    for tensor in learner.parameter_groups(0, 0)[0]["params"]:
+        tensor.data.normal_(std=0.1)
+    learner.refresh()
+    merged = tiny.model()
+    artifact.apply_weights(merged, peft_lora.merged(tiny.model(), 4, learner.state().weights))
+    with torch.no_grad():
+        expected = learner.model(TOKENS).logits
+    assert forward.relative_error(merged(TOKENS).logits, expected) < 1e-5
+    assert forward.relative_error(tiny.model()(TOKENS).logits, expected) > 0.1
+
+
+@pytest.mark.parametrize(("architecture", "trainable"), [("llama", "full"), ("gpt2", "adapters")])
+def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architecture, trainable):
+    project.set({"model": str(tiny.save(tmp_path / "first", architecture)), "data.samples": 64})
+    project.set({"compress.mode": "none", "finetune.objective": "sft"})
+    project.set({"finetune.trainable": trainable})
+    project.run(*STAGES)
+    metrics = json.loads(project.read("metrics/eval.json"))
+    assert metrics["initial"]["kl"] < 1e-5 and metrics["loss"] < 0.99 * metrics["original"]["loss"]
+
+    saved = transformers.AutoModelForCausalLM.from_pretrained("out/float_model")
+    before = tiny.model(architecture).state_dict()
+    same = {name for name, one in saved.state_dict().items() if torch.equal(one, before[name])}
+    assert not same if trainable == "full" else "transformer.wte.weight" in same
+    test = batches.collate(
+        examples.read(Path("out/tokens"), "test"), [0], devices.CPU.device
+    ).tokens
+    exported = openvino_runtime.logits(
+        openvino_runtime.load(Path("out/model"), openvino_runtime.EXACT), test
+    )
+    assert forward.relative_error(exported, saved(test).logits[0].detach()) < 5e-3
+
+    project.set({"model": "out/float_model", "compress.mode": "int4_asym"})
+    with pytest.raises(SystemExit, match="is an output of this pipeline"):
+        project.run("resolve")
+    project.set({"model": str(shutil.copytree("out/float_model", tmp_path / "second"))})
+    project.run("resolve", "preflight", "compress")
+    assert artifact.read(Path("out/compressed")).layouts
+
+
+def test_full_quantization_aware_training_improves_the_export(project):
+    project.set({"finetune.trainable": "full", "finetune.objective": "sft", "data.samples": 64})
+    project.run(*STAGES)
+    metrics = json.loads(project.read("metrics/eval.json"))
+    assert metrics["loss"] < 0.99 * metrics["initial"]["loss"]
+    assert metrics["size_mb"] == pytest.approx(metrics["initial"]["size_mb"], rel=0.05)
+    assert not Path("out/float_model/config.json").exists()

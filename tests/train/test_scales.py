@@ -1,0 +1,73 @@
+"""Tuning with the 4-bit codes frozen."""
+
+import pytest
+import tiny
+import torch
+from students import CPU, student_and_task
+
+from stages.core.data import batches
+from stages.core.export import openvino_ir
+from stages.core.model import devices, forward
+from stages.core.quant import artifact, fq_lora
+from stages.core.quant.settings import Compress
+from stages.core.train import loop, optimizers
+from stages.core.train.settings import Finetune
+
+DATA = tiny.random_examples([40, 33, 48, 21] * 3)
+BATCH = batches.collate(DATA, range(len(DATA)), CPU)
+NAME = "model.layers.1.mlp.down_proj.weight"
+
+
+def frozen(mode="int4_asym", where=devices.CPU):
+    tuned, task = student_and_task(
+        "qwen2", DATA, Compress(init="rtn", mode=mode, group_size=32), where
+    )
+    before = tuned.model.get_parameter(NAME).clone()
+    tuned.freeze_codes(tuned.state())
+    torch.testing.assert_close(tuned.model.get_parameter(NAME), before)
+    return tuned, task
+
+
+def test_the_gradients_are_those_of_autograd():
+    tuned, task = frozen()
+    loop.accumulate(tuned, task, range(len(DATA)), 5)
+
+    logs = {
+        name: torch.zeros_like(log, requires_grad=True) for name, log in tuned._tuned._logs.items()
+    }
+    plain = tiny.model("qwen2")
+    for name, weight in tuned.model.named_parameters():
+        value = weight.detach()
+        if name in logs:
+            groups = value if value.ndim == 1 else value.view(len(value), -1, 32)
+            value = (groups * logs[name].exp()).view_as(value)
+        owner, _, key = name.rpartition(".")
+        plain.get_submodule(owner)._parameters[key] = value
+    loss, count = task.objective(plain, BATCH)
+    (loss / count).backward()
+
+    assert {"model.norm.weight", "model.layers.0.self_attn.q_proj.bias", NAME} <= logs.keys()
+    for name, log in logs.items():
+        assert (tuned._tuned._logs[name].grad - log.grad).norm() <= 1e-3 * log.grad.norm(), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
+def test_the_loss_falls_and_the_stored_codes_stay(tmp_path, mode, dtype):
+    tuned, task = frozen(mode, devices.Placement(CPU, dtype))
+    artifact.write(tmp_path / "start", tuned.compressed)
+    settings = Finetune(scale_lr=1e-2, microbatch_size=12)
+    optimizer = optimizers.make_optimizer(tuned, settings, lr=5e-3)
+    steps = [loop.take_step(tuned, optimizer, task, range(12), settings) for _ in range(10)]
+    assert steps[-1]["loss"] < 0.9 * steps[0]["loss"]
+    artifact.write_state(tmp_path / "tuned", tuned.state())
+
+    start, end = (artifact.read(tmp_path / "start", t) for t in (None, tmp_path / "tuned"))
+    before = fq_lora.rounded(start.quantizers[NAME], tiny.model("qwen2").get_parameter(NAME))
+    after = fq_lora.rounded(end.quantizers[NAME], end.weights[NAME])
+    assert torch.equal(before.codes, after.codes) and torch.equal(before.grid.low, after.grid.low)
+    assert not torch.allclose(before.grid.step, after.grid.step, rtol=1e-2)
+    with torch.no_grad():
+        packed = openvino_ir.packed(tiny.model("qwen2"), end)(BATCH.tokens).logits
+        error = forward.relative_error(packed, tuned.model(BATCH.tokens).logits)
+    assert error < (5e-3 if dtype == torch.float32 else 5e-2)
