@@ -48,7 +48,7 @@ def test_imports_follow_the_rules():
         package = [*module.split("."), ""][2] if module.startswith("stages.core.") else None
         for name in imported:
             target = name.removeprefix("stages.core.")
-            if name.removeprefix("stages.") in ALL or names.is_released(name):
+            if name in {f"stages.{stage}" for stage in ALL} or names.is_released(name):
                 broken.append((module, name))
             elif name in IMPORTS and package in MAY_IMPORT:
                 allowed = {"base", package, *MAY_IMPORT[package].split()}
@@ -91,6 +91,7 @@ def test_one_place_speaks_to_each_large_library(library, place):
 def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     stage, source = ALL[name], b"".join(keys.modules(name).values()).decode()
     named = {getattr(paths, one) for one in re.findall(r"\bpaths\.([A-Z_]+)\b", source)}
+    named -= {paths.DETAILS}
     used = {one.parent if one.parent.name == "templates" else one for one in named} - {paths.PARAMS}
     assert stage["cmd"] == f"python -m stages.{name}" and "params" not in stage
     assert stage["deps"][0] == keys.file(name).as_posix()

@@ -160,10 +160,9 @@ def test_a_folder_is_read_in_order_without_what_only_describes_it(tmp_path):
 
 GOOD = b'{"text": "fine"}\n'
 FAULTS = [
-    ("d.txt", "Café\n".encode() + "Café".encode("cp1252"), "line 2: .*mixes encodings"),
-    ("d.txt", b"fine\n" + bytes(range(0xE0, 0xEC)), "line 2: it is not UTF-8, UTF-16 or"),
-    ("d.xlsx", b"PK\x03\x04\x14\x00", "line 1: .*not text"),
-    ("d.txt", "text".encode("utf-16")[:-1], "not valid utf-16"),
+    ("d.txt", b"fine\n\x81\x8d\xe0\xe1", "it is not UTF-8, UTF-16 or"),
+    ("d.xlsx", b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "line 1: .*not text"),
+    ("d.txt", "text".encode("utf-16")[:-1], "not UTF-8, UTF-16"),
     ("d.txt.gz", gzip.compress(GOOD * 99)[:-9], "truncated or damaged"),
     ("d.parquet", b"PAR1 and no more", "truncated or damaged"),
     ("d.yaml", b"- text", "JSON Lines"),
@@ -187,6 +186,13 @@ FAULTS = [
     ("d.jsonl", b'{"text": "a", "x": ' + b"[" * 40 + b"]" * 40 + b"}", "nested deeper"),
     ("d.csv", b"messages\n" + b"[" * 10**5, "line 2: .*nested deeper"),
 ]
+
+
+@pytest.mark.parametrize("content", ["Café\n".encode() + b"Caf\xe9", "привет".encode("cp1251")])
+def test_what_only_looks_like_windows_1252_is_not_read_silently(tmp_path, capsys, content):
+    (tmp_path / "d.txt").write_bytes(content)
+    read(tmp_path / "d.txt")
+    assert "d.txt is read as Windows-1252" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("name", "content", "message"), FAULTS, ids=[f[2] for f in FAULTS])

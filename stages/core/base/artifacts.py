@@ -16,17 +16,19 @@ MANIFEST = "manifest.json"
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Writes `content` as indented JSON, making the folders above it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
     path.write_text(text + "\n", encoding="utf-8")
 
 
 def write_record(path: Path, **fields: Any) -> None:
+    """Writes `fields` as JSON, with the number of their format."""
     write_json(path, {"format": FORMAT, **fields})
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """The fields that `write_record` was given."""
+    """Returns the fields that `write_record` was given."""
     try:
         record: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
         version = record.pop("format")
@@ -43,7 +45,10 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def clear(folder: Path) -> None:
-    """DVC does this before a stage, but torchrun does not, and files may link into DVC's cache."""
+    """Makes `folder` exist and be empty.
+
+    DVC does this before a stage, but torchrun does not, and files may link into DVC's cache.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
 
@@ -65,13 +70,13 @@ def link(source: Path, target: Path) -> dict[str, Any]:
 
 
 def write_manifest(folder: Path, **fields: Any) -> None:
-    """Call it last: a folder without a manifest counts as unfinished."""
+    """Records `fields` and the files' sizes. Call it last: it marks the folder as finished."""
     files = sorted(file for file in folder.glob("*") if file.is_file() and file.name != MANIFEST)
     write_record(folder / MANIFEST, **fields, bytes={f.name: f.stat().st_size for f in files})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The fields that `write_manifest` was given, once the folder's files are seen to be whole."""
+    """Checks that the folder's files are whole, and returns what `write_manifest` was given."""
     fields = read_record(folder / MANIFEST)
     for name, expected in fields.pop("bytes", {}).items():
         file = folder / name
@@ -89,6 +94,7 @@ def _remedy(folder: Path) -> UserText:
 
 
 def flush(path: Path) -> None:
+    """Waits until the file or folder is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -5,5 +5,6 @@ from pathlib import Path
 
 
 def read(file: Path) -> list[dict[str, float]]:
+    """Returns each row's numbers by their columns' names."""
     with file.open(encoding="utf-8", newline="") as rows:
         return [{key: float(cell) for key, cell in row.items()} for row in csv.DictReader(rows)]

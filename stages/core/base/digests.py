@@ -13,7 +13,7 @@ _LARGE = 2**22
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """At any depth, in the order of their names, without hidden files and folders."""
+    """Returns the files at any depth, sorted by name, without hidden files and folders."""
     names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     return [folder / n for n in sorted(names) if not any(map(_is_hidden, n.parts))]
 
@@ -23,7 +23,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def of(path: Path) -> str:
-    """The SHA-256 of a file, or of a folder's listing with its files' digests."""
+    """Returns the SHA-256 of a file, or of a folder's listing with its files' digests."""
     if not path.is_dir():
         return _of_file(path)
     lines = (f"{f.relative_to(path).as_posix()} {_of_file(f)}\n" for f in visible_files(path))

@@ -13,6 +13,7 @@ class UserError(Exception):
 
 
 def needs_remote_code(what: str) -> UserError:
+    """Returns the error for a model or tokenizer whose own code is not allowed to run."""
     return UserError(
         f"the {what} needs Python code from its own repository. If you have read that code and "
         "trust it, set runtime.trust_remote_code to true."
@@ -20,5 +21,5 @@ def needs_remote_code(what: str) -> UserError:
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's exception, for quoting in a `UserError`."""
+    """Returns the gist of a library's exception, for quoting in a `UserError`."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

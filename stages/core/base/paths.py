@@ -62,16 +62,16 @@ EMBEDDING_REPORT_TEMPLATE = Path("stages/core/templates/embedding_report.html")
 
 
 def workspace() -> Path:
-    """The user's own checkout, also while `dvc exp run --temp` or `--queue` works in a copy."""
+    """Returns the user's own checkout, also while `dvc exp run --temp` works in a copy."""
     return Path(os.environ.get("DVC_ROOT", "."))
 
 
 def checkpoints() -> Path:
-    """Not an output, which DVC would delete before the stage runs again."""
+    """Returns the folder of unfinished work. It is no output, which DVC would delete."""
     return workspace() / "out/checkpoints"
 
 
 def locate(name: str) -> Path:
-    """A path from the parameters. An experiment's copy lacks untracked and outside files."""
+    """Finds a path from the parameters. An experiment's copy lacks untracked and outside files."""
     path = Path(name).expanduser()
     return path if path.exists() else workspace() / path

@@ -10,6 +10,8 @@ from stages.core.base.errors import UserError, first_line
 
 @dataclass(frozen=True)
 class Pin:
+    """One version of a model or of data. `off` stands for an input that is not used."""
+
     kind: Literal["local", "hub", "off"]
     name: str = ""
     version: str = ""
@@ -20,14 +22,17 @@ OFF = Pin("off")
 
 
 def write(path: Path, pin: Pin) -> None:
+    """Stores one pin."""
     artifacts.write_record(path, **asdict(pin))
 
 
 def read(path: Path) -> Pin:
+    """Returns the pin that `write` stored."""
     return Pin(**artifacts.read_record(path))
 
 
 def write_all(path: Path, blend: list[Pin]) -> None:
+    """Stores the pins of a blend of sources."""
     if len(blend) == 1:
         write(path, blend[0])
     else:
@@ -35,6 +40,7 @@ def write_all(path: Path, blend: list[Pin]) -> None:
 
 
 def read_all(path: Path) -> list[Pin]:
+    """Returns the pins that `write_all` or `write` stored."""
     record = artifacts.read_record(path)
     return [Pin(**fields) for fields in record.get("blend", [record])]
 
@@ -45,7 +51,7 @@ def may_run_code() -> bool:
 
 
 def fetch(pin: Pin) -> Path:
-    """The pinned file or model folder on this machine, downloaded if need be."""
+    """Returns the pinned file or model folder on this machine, downloading it if need be."""
     if pin.kind == "local":
         return paths.locate(pin.name)
     code = ["*.py", "*.tiktoken"] if pin.remote_code else []
@@ -56,7 +62,7 @@ def fetch(pin: Pin) -> Path:
 
 
 def notices(pin: Pin) -> Path | None:
-    """A folder with the model's card and licence files, if they can be had."""
+    """Returns a folder with the model's card and licence files, if they can be had."""
     if pin.kind == "local":
         return paths.locate(pin.name)
     try:

@@ -38,7 +38,10 @@ def lock(parent: Path, fingerprint: str, activity: str = "training") -> Iterator
         ) from None
     with held:
         if others := [one for one in parent.iterdir() if one.is_dir() and one.name != fingerprint]:
-            print(f"{parent} holds {len(others)} other unfinished runs; delete those you gave up")
+            print(
+                f"{parent} holds {len(others)} other unfinished runs; delete those you gave up. "
+                f"This run's folder is {fingerprint}."
+            )
         try:
             yield
         finally:

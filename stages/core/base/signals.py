@@ -14,10 +14,10 @@ _PR_SET_PDEATHSIG = 1  # from prctl.h
 
 @contextmanager
 def handled(*, patient: bool = False) -> Iterator[Callable[[], bool]]:
-    """A signal raises KeyboardInterrupt, and again at the end if a library has swallowed that.
+    """Turns a signal into KeyboardInterrupt, again at the end if a library has swallowed it.
 
-    If `patient`, the first signal only makes the yielded function true, so that the caller can
-    stop at a good point.
+    If `patient`, the first signal only makes the yielded function true, so that the caller can stop
+    at a good point.
     """
     received: list[int] = []
 
@@ -40,6 +40,6 @@ def handled(*, patient: bool = False) -> Iterator[Callable[[], bool]]:
 
 
 def stop_with_dvc() -> None:
-    """A DVC that is killed would leave its stage running, and a stage that is killed its ranks."""
+    """Has the kernel end this process when its parent, DVC or torchrun, is killed."""
     if sys.platform == "linux" and ("DVC_STAGE" in os.environ or errors.FAULTS in os.environ):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))

@@ -23,6 +23,7 @@ class Batch:
 
 
 def collate(examples: Examples, indices: Sequence[int], device: torch.device) -> Batch:
+    """Returns these examples as one batch on `device`."""
     chosen = [examples[index] for index in indices]
     shape = len(chosen), max(len(example.tokens) for example in chosen)
     tokens, scored = np.zeros(shape, np.int64), np.zeros(shape, bool)
@@ -36,7 +37,7 @@ def collate(examples: Examples, indices: Sequence[int], device: torch.device) ->
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy to a GPU goes from pinned memory, so the host does not wait for earlier work."""
+    """Returns `array` as a tensor. A copy to a GPU is pinned, so the host does not wait for it."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
@@ -44,7 +45,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 def in_order(
     examples: Examples, indices: Sequence[int], size: int, device: torch.device
 ) -> Iterator[Batch]:
-    """Batches of `size`, then one of the remainder."""
+    """Yields batches of `size`, then one of the remainder."""
     for start in range(0, len(indices), size):
         yield collate(examples, indices[start : start + size], device)
 
@@ -52,7 +53,7 @@ def in_order(
 def by_length(
     examples: Examples, indices: Sequence[int], size: int, device: torch.device
 ) -> Iterator[Batch]:
-    """The same examples with the least padding."""
+    """Yields the examples longest first, which needs the least padding."""
     return in_order(examples, _longest_first(examples, indices), size, device)
 
 
@@ -64,7 +65,7 @@ def for_rank(
     rank: int,
     ranks: int,
 ) -> Iterator[tuple[Batch, bool]]:
-    """One rank's share of `by_length`, and whether each batch counts.
+    """Yields one rank's share of `by_length`, and whether each batch counts.
 
     Ranks wait for each other in every pass, so one that has run out gets a batch that does not.
     """

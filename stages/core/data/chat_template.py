@@ -23,7 +23,10 @@ class UnusableError(Exception):
 def encode(
     tokenizer: PreTrainedTokenizerBase, messages: Messages, seqlen: int, opening: list[int]
 ) -> Example:
-    """`opening` goes first if there is no template to open the text."""
+    """Returns the conversation's tokens, with the replies scored, or raises `UnusableError`.
+
+    `opening` goes first if there is no template to open the text.
+    """
     if any(one["role"] == "tool" for one in messages):
         raise UnusableError("they use tools")
     replies = [i for i, one in enumerate(messages) if one["role"] == "assistant"]

@@ -23,7 +23,7 @@ def write(
     shares: list[dict[str, int]],
     dropped: dict[str, int],
 ) -> None:
-    """`shares` has the number of sequences that each source's parts were sized for."""
+    """Stores each source's rows. `shares` has the sequences that its parts were sized for."""
     folder.mkdir(parents=True, exist_ok=True)
     for part in shares[0]:
         with (folder / f"{part}.jsonl").open("w", encoding="utf-8") as file:
@@ -35,17 +35,19 @@ def write(
 
 
 def shares(folder: Path) -> list[dict[str, int]]:
+    """Returns, for each source, the number of sequences that it gives to each part."""
     manifest = artifacts.read_manifest(folder)
     return list(manifest.get("shares", [manifest["samples"]]))
 
 
 def read(folder: Path, part: str, source: int = 0) -> Iterator[Row]:
+    """Yields the rows that one source gives to `part`."""
     with (folder / f"{part}.jsonl").open(encoding="utf-8") as file:
         yield from (row for row in map(json.loads, file) if row.get("source", 0) == source)
 
 
 def blend(streams: list[tuple[Iterable[T], int]]) -> Iterator[T]:
-    """So many of each stream, spread so evenly that any beginning holds them in proportion."""
+    """Yields so many of each stream, so evenly that any beginning holds them in proportion."""
 
     def placed(stream: Iterable[T], count: int) -> Iterator[tuple[float, T]]:
         return (((i + 0.5) / count, one) for i, one in enumerate(islice(stream, count)))

@@ -15,12 +15,16 @@ _ARRAYS = ("tokens", "scored", "offsets")
 
 @dataclass(frozen=True)
 class Example:
+    """One sequence. Both arrays are [length]."""
+
     tokens: NDArray[np.int32]
     scored: NDArray[np.bool_]  # True where the prediction made at this position counts
 
 
 @dataclass(frozen=True)
 class Examples:
+    """Many sequences in flat arrays, which may be maps of files."""
+
     tokens: NDArray[np.int32]  # all examples, end to end
     scored: NDArray[np.bool_]
     offsets: NDArray[np.int64]  # example i is [offsets[i], offsets[i + 1])
@@ -40,12 +44,13 @@ class Examples:
         return (self[index] for index in range(len(self)))
 
     def scored_offsets(self) -> NDArray[np.int64]:
-        """Like `offsets`, for an array with one row per scored position."""
+        """Returns the like of `offsets` for an array with one row per scored position."""
         counts = [np.count_nonzero(self[index].scored) for index in range(len(self))]
         return np.cumsum([0, *counts])
 
 
 def join(examples: Iterable[Example]) -> Examples:
+    """Returns the examples as flat arrays in memory."""
     listed = list(examples)
     return Examples(
         np.concatenate([example.tokens for example in listed]),
@@ -55,7 +60,7 @@ def join(examples: Iterable[Example]) -> Examples:
 
 
 def write(folder: Path, parts: Mapping[str, Iterable[Example]]) -> dict[str, dict[str, int]]:
-    """One example at a time. Returns each part's counts."""
+    """Stores the parts one example at a time, and returns each part's counts."""
     folder.mkdir(parents=True, exist_ok=True)
     counts = {}
     for part, examples in parts.items():
@@ -81,7 +86,7 @@ def write(folder: Path, parts: Mapping[str, Iterable[Example]]) -> dict[str, dic
 
 
 def write_header(file: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
-    """Of an .npy file. NumPy pads it, so that the first axis can be rewritten in place."""
+    """Writes an .npy header. NumPy pads it, so that the first axis can be rewritten in place."""
     file.seek(0)
     np.lib.format.write_array_header_1_0(
         file, {"descr": dtype, "fortran_order": False, "shape": shape}
@@ -89,5 +94,6 @@ def write_header(file: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
 
 
 def read(folder: Path, part: str) -> Examples:
+    """Returns a part as maps of its files."""
     artifacts.read_manifest(folder)
     return Examples(*(np.load(folder / f"{part}.{array}.npy", mmap_mode="r") for array in _ARRAYS))

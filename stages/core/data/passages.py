@@ -16,6 +16,8 @@ _SHORTEST_DUPLICATE = 32
 
 @dataclass(frozen=True)
 class Unit:
+    """A passage or a conversation, which goes to one part as a whole."""
+
     row: Row
     family: str  # Units that share it go to one part: a passage's text, or the first prompt.
     size: int  # in characters, roughly
@@ -24,11 +26,12 @@ class Unit:
 
 
 def fingerprint(text: str) -> bytes:
+    """Returns a short digest of `text` that its spacing does not change."""
     return hashlib.blake2b(" ".join(text.split()).encode(), digest_size=12).digest()
 
 
 def deduplicate(items: Iterable[str | Chat], seqlen: int, seen: set[bytes]) -> Iterator[Unit]:
-    """Conversations, and passages of consecutive lines. `seen` has all that came before."""
+    """Yields conversations, and passages of consecutive lines. `seen` has all that came before."""
     length = seqlen * _PASSAGE_CHARS_PER_TOKEN
 
     def is_new(kind: str, text: str) -> bool:

@@ -16,7 +16,7 @@ _EXPECTED: UserText = f"Name the prompts' column one of: {', '.join(_COLUMNS)}."
 
 
 def read(path: Path, limit: int | None = None) -> list[str]:
-    """The first distinct prompts of a text, table, JSON or YAML file."""
+    """Returns the first `limit` distinct prompts of a text, table, JSON or YAML file."""
     if plain_text.suffix(path) in records.STRUCTURED:
         found = records.read(path, lambda names: bool(names.intersection(_COLUMNS)), _EXPECTED)
         cells: Iterator[str] = (cell for where, row in found for cell in _of_row(row, where))
@@ -66,6 +66,6 @@ def _of_node(node: yaml.Node | None, origin: str, listed: bool = False) -> Itera
 
 
 def shared_prompts(first: list[str], second: list[str]) -> list[str]:
-    """Those of `second` that are in `first` too, letter case and spacing aside."""
+    """Returns those of `second` that are in `first` too, letter case and spacing aside."""
     known = {tuple(prompt.casefold().split()) for prompt in first}
     return [prompt for prompt in second if tuple(prompt.casefold().split()) in known]

@@ -30,12 +30,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Chat:
+    """A conversation, and its place in the source."""
+
     messages: list[Message]
     where: str
 
 
 def allowed_formats(form: str, column: str | tuple[str, ...]) -> dict[str, tuple[str, ...]]:
-    """The columns that a row may have, by format, under `data.format` and `data.column`."""
+    """Returns the columns that a row may have, by format, under `data.format` and `data.column`."""
     named = tuple(
         csv_rows.plain_name(name) for name in ((column,) if isinstance(column, str) else column)
     )
@@ -45,16 +47,18 @@ def allowed_formats(form: str, column: str | tuple[str, ...]) -> dict[str, tuple
 
 
 def expected(allowed: dict[str, tuple[str, ...]]) -> UserText:
+    """Returns the advice for a row that has none of these formats."""
     listed = "; ".join(" and ".join(columns) for columns in allowed.values())
     return f"Expected: {listed}. data.format and data.column choose other columns."
 
 
 def matching_formats(row: dict[str, Any], allowed: dict[str, tuple[str, ...]]) -> list[str]:
+    """Returns the formats whose columns the row has."""
     return [form for form, columns in allowed.items() if all(name in row for name in columns)]
 
 
 def recognise(value: Any, allowed: dict[str, tuple[str, ...]], where: str) -> str | Chat:
-    """An empty row gives empty text."""
+    """Returns the row's text or conversation. An empty row gives empty text."""
     if not isinstance(value, dict):
         return (
             Chat(_messages(value, where), where) if isinstance(value, list) else text(value, where)
@@ -89,10 +93,12 @@ def recognise(value: Any, allowed: dict[str, tuple[str, ...]], where: str) -> st
 
 
 def is_empty(value: Any) -> bool:
+    """Whether a cell holds nothing but white space."""
     return not value.strip() if isinstance(value, str) else value is None or value == []
 
 
 def text(value: Any, where: str) -> str:
+    """Returns a cell as text with Unix line ends, or refuses one that is no text."""
     if isinstance(value, list) and all(
         isinstance(p, dict) and p.get("text") is not None for p in value
     ):

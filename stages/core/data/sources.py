@@ -16,7 +16,7 @@ _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_info
 
 
 def read(pin: pins.Pin, source: Source) -> Iterator[str | row_formats.Chat]:
-    """Lines of text, each with its line end, and conversations."""
+    """Yields lines of text, each with its line end, and conversations."""
     allowed = row_formats.allowed_formats(source.format, source.column)
     if pin.kind == "hub":
         for where, row in _hub_rows(pin, source):
@@ -42,6 +42,7 @@ def read(pin: pins.Pin, source: Source) -> Iterator[str | row_formats.Chat]:
 
 
 def files(path: Path) -> list[Path]:
+    """Returns the data files of a source that is a file or a folder."""
     if not path.is_dir():
         if plain_text.suffix(path) in (".yaml", ".yml"):
             raise UserError(f"{path}: training data is not read from YAML. Save it as JSON Lines.")
@@ -60,7 +61,7 @@ def files(path: Path) -> list[Path]:
 def named_rows(
     pin: pins.Pin, source: Source, is_known: Callable[[set[str]], bool], expected: str
 ) -> Iterator[tuple[str, Any]]:
-    """`records` of a whole source. Beside structured files, those of plain text are left out."""
+    """Yields each row of a source with its place. Plain text beside other files is left out."""
     if pin.kind == "hub":
         yield from _hub_rows(pin, source)
         return

@@ -37,10 +37,12 @@ class SourceSplit:
     first_dropped: dict[str, str] = field(default_factory=dict)  # a place for each reason
 
     def drop(self, unit: Unit, reason: str) -> None:
+        """Counts a conversation that is left out."""
         self.dropped[reason] += 1
         self.first_dropped.setdefault(reason, unit.where)
 
     def losses(self) -> list[UserText]:
+        """Returns a sentence for each reason why conversations were left out."""
         return [
             f"{count:,} conversations are left out, since {reason} ({self.first_dropped[reason]})"
             for reason, count in self.dropped.items()
@@ -48,12 +50,12 @@ class SourceSplit:
 
 
 def sizes(data: Data) -> dict[str, int]:
-    """Sequences in each part, in the order of dealing."""
+    """Returns the number of sequences in each part, in the order of dealing."""
     return {"test": data.test_samples, "validation": data.validation_samples, "train": data.samples}
 
 
 def shares(data: Data) -> list[dict[str, int]]:
-    """`sizes`, divided among the sources by their weights."""
+    """Returns `sizes`, divided among the sources by their weights."""
     weights = [source.weight for source in data.sources()]
     divided: list[dict[str, int]] = [{} for _ in weights]
     for part, total in sizes(data).items():
@@ -123,7 +125,7 @@ def _too_little(pile: SourceSplit, train_tokens: int, data: Data) -> UserError:
 def split_prompts(
     prompts: list[str], wanted: dict[str, int], split_seed: int, seed: int
 ) -> dict[str, list[str]]:
-    """Prompts for each part. Training prompts recur if there are too few, for new answers."""
+    """Returns each part's prompts. Training prompts recur if there are too few."""
     held_out = wanted["test"] + wanted["validation"]
     if len(prompts) <= held_out:
         raise UserError(

@@ -14,6 +14,7 @@ from stages.core.data.examples import Example
 
 
 def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    """Returns the checkpoint's tokenizer, or refuses a folder that has none."""
     advice: UserText = "Save it beside the model with `tokenizer.save_pretrained`."
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=pins.may_run_code())
@@ -28,11 +29,12 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """Returns the tokens of `text`, without special ones around it."""
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    """What the model sees before it answers: a user's turn, if it has a chat template."""
+    """Returns the tokens before an answer: a user's turn, if there is a chat template."""
     if not tokenizer.chat_template:
         return bos_prefix(tokenizer) + encode_text(tokenizer, prompt)
     chat = [{"role": "user", "content": prompt}]
@@ -43,7 +45,7 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
 def encode_rows(
     tokenizer: PreTrainedTokenizerBase, rows: Iterable[dict[str, Any]], seqlen: int
 ) -> Iterator[Example]:
-    """Text is packed into full sequences. Any other row is one sequence."""
+    """Yields the corpus's rows as examples. Text is packed; any other row is one sequence."""
     start = bos_prefix(tokenizer)
     room = seqlen - len(start)
     waiting: list[int] = []
@@ -68,7 +70,7 @@ def encode_rows(
 
 
 def measure(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: dict[str, Any]) -> int | str:
-    """The tokens that a source's row counts for, or why it is of no use."""
+    """Returns the number of tokens that a source's row counts for, or why it is of no use."""
     if "text" in row:
         return len(encode_text(tokenizer, row["text"]))
     try:
@@ -79,6 +81,6 @@ def measure(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: dict[str, Any]
 
 
 def bos_prefix(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The BOS token, for the models that expect one before plain text."""
+    """Returns the BOS token in a list if the model expects one before plain text, else []."""
     first = tokenizer.encode("a")[0]
     return [first] if first == tokenizer.bos_token_id else []

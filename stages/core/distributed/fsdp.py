@@ -31,7 +31,7 @@ class _Root(nn.Module):
 
 
 def place(model: PreTrainedModel, where: Placement, ranks: Ranks) -> None:
-    """`model` is on the host. If it is sharded, no device ever holds all of it."""
+    """Moves `model` from the host to `where`. If it is sharded, no device ever holds all of it."""
     for weight in model.parameters():  # Buffers keep their dtype: rotary frequencies need fp32.
         if weight.is_floating_point():
             weight.data = weight.data.to(where.dtype)
@@ -46,7 +46,7 @@ def place(model: PreTrainedModel, where: Placement, ranks: Ranks) -> None:
 
 
 def run(model: PreTrainedModel, function: Callable[..., T], *arguments: Any) -> T:
-    """`function(model, *arguments)`. All use of a model that may be sharded goes through this."""
+    """Returns `function(model, *arguments)`. All use of a model that may be sharded goes here."""
     work = partial(function, model, *arguments)
     if (root := vars(model).get(_ROOT)) is None:
         return work()
@@ -57,5 +57,5 @@ def run(model: PreTrainedModel, function: Callable[..., T], *arguments: Any) -> 
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows of a weight or its gradient, in the same memory."""
+    """Returns this rank's shard of a weight or its gradient, in the same memory."""
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]

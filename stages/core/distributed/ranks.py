@@ -29,47 +29,50 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        """The leader prints, and writes what only one may write."""
+        """Whether this is rank 0, which prints, and writes what only one may write."""
         return self.index == 0
 
     def barrier(self) -> None:
+        """Waits for all ranks."""
         self.all_reduce(torch.zeros(()))
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks, in place."""
+        """Sums `tensor` over the ranks in place, and returns it."""
         if self.count > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def any(self, *flags: bool) -> list[bool]:
+        """Returns for each flag whether it is set on any rank."""
         return [bool(votes) for votes in self.all_reduce(torch.tensor(flags, dtype=torch.int32))]
 
     def broadcast(self, value: T) -> T:
+        """Returns the leader's `value` on every rank."""
         box = [value]
         if self.count > 1:
             dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
         return box[0]
 
     def all_reduce_many(self, tensors: Sequence[Tensor]) -> None:
-        """`total` for many tensors, in few messages."""
+        """Sums each tensor over the ranks in place, in few messages."""
         for bucket in _buckets(tensors) if self.count > 1 else ():
             summed = self.all_reduce(torch.cat([tensor.flatten() for tensor in bucket]))
             for tensor, part in zip(bucket, summed.split([t.numel() for t in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
     def rows(self, whole: Tensor) -> Tensor:
-        """A view."""
+        """Returns this rank's shard along dim 0, as a view."""
         if not self.sharded:
             return whole
         each = -(-len(whole) // self.count)
         return whole[self.index * each : (self.index + 1) * each]
 
     def whole(self, rows: Tensor, length: int) -> Tensor:
-        """The tensor of `length` rows, of which each rank has its own."""
+        """Gathers the ranks' shards into one tensor of `length` rows."""
         return _distributed(rows, length).full_tensor() if self.sharded else rows
 
     def as_dtensors(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Each rank's rows, as tensors that know their place in the whole. Scalars stay plain."""
+        """Returns the shards as DTensors, which know their place. Scalars stay plain."""
         if not self.sharded:
             return dict(tensors)
         split = {key: tensor for key, tensor in tensors.items() if tensor.ndim}
@@ -78,7 +81,7 @@ class Ranks:
         return tensors | {key: _distributed(rows, length) for (key, rows), length in pairs}
 
     def gather_to_leader(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The whole tensors for the leader, and none for the others."""
+        """Returns the whole tensors on the leader, and none on the other ranks."""
         collected = {}
         for key, tensor in self.as_dtensors(tensors).items():
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -99,11 +102,12 @@ class Shared:
         self.parts: list[Tensor] = [part for _, part in self._pairs] or list(wholes)
 
     def gather(self) -> None:
+        """Fills each whole tensor from the ranks' shards."""
         for whole, part in self._pairs:
             whole.data.copy_(self._ranks.whole(part.data, len(whole)))
 
     def scatter_gradients(self) -> None:
-        """Each whole has the gradient that comes through this rank's rows of the weights."""
+        """Sums the wholes' gradients over the ranks, and gives each shard its rows of the sum."""
         found = [(whole.grad, whole, part) for whole, part in self._pairs if whole.grad is not None]
         self._ranks.all_reduce_many([gradient for gradient, _, _ in found])
         for gradient, whole, part in found:
@@ -112,6 +116,7 @@ class Shared:
 
 @functools.cache
 def mesh(device_type: str) -> DeviceMesh:
+    """Returns the one-dimensional device mesh of all ranks."""
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(dist.group.WORLD, device_type)
 

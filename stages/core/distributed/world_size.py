@@ -7,6 +7,7 @@ from stages.core.base.settings import Processes, Runtime
 
 
 def count(wanted: Processes, runtime: Runtime, gpus: int) -> int:
+    """Returns the number of processes to start, and refuses more than there are GPUs."""
     gpus = 0 if runtime.device == "cpu" else gpus
     if wanted == "auto":
         return max(1, gpus)
@@ -19,6 +20,7 @@ def count(wanted: Processes, runtime: Runtime, gpus: int) -> int:
 
 
 def require_even_split(key: str, batch_size: int, processes: int) -> None:
+    """Refuses a batch size that the processes cannot share equally."""
     if batch_size % processes:
         below = batch_size // processes * processes
         nearest = " or ".join(str(size) for size in (below, below + processes) if size)
@@ -29,7 +31,7 @@ def require_even_split(key: str, batch_size: int, processes: int) -> None:
 
 
 def visible_gpus() -> int:
-    """Asks the driver, for a stage that has no time to import torch."""
+    """Returns the driver's count of GPUs, for a stage that has no time to import torch."""
     try:
         driver, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
     except OSError:

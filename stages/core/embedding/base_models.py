@@ -26,7 +26,7 @@ _LANGUAGE_MODELS = {"llava": "language_model", "idefics3": "text_model", "smolvl
 
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
-    """Without weights. It refuses a model that this recipe cannot use."""
+    """Returns the model without weights, or refuses one that this recipe cannot use."""
     if getattr(config, "quantization_config", None):
         raise UserError("the model is already quantized. Set `model` to its float original.")
     causal = loading.is_causal(config) and not hasattr(config, "vision_config")
@@ -40,11 +40,12 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def language_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Returns the stack of text blocks, without a head or a vision tower."""
     return model.base_model.get_submodule(_LANGUAGE_MODELS.get(model.config.model_type, ""))
 
 
 def load(checkpoint: Path, base: str, where: devices.Placement) -> PreTrainedModel:
-    """A float model is on the host, and an NF4 one on the device. Only language layers are NF4."""
+    """Returns a float model on the host, or on the device one whose language layers are NF4."""
     config = loading.load_config(checkpoint)
     if base == "float":
         return loading.load_as_saved(checkpoint, where.dtype, _kind(config))
@@ -65,7 +66,7 @@ def load(checkpoint: Path, base: str, where: devices.Placement) -> PreTrainedMod
 
 
 def with_adapters(model: PreTrainedModel, settings: Lora) -> peft.PeftModel:
-    """Changes `model` in place."""
+    """Adds LoRA adapters to `model` in place, and returns PEFT's wrapper."""
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
@@ -77,7 +78,7 @@ def with_adapters(model: PreTrainedModel, settings: Lora) -> peft.PeftModel:
 
 
 def targets(model: PreTrainedModel, wanted: tuple[str, ...]) -> str:
-    """A pattern for PEFT, since a vision tower's layers have the same last names."""
+    """Returns PEFT's pattern for the layers to adapt. A vision tower's have the same last names."""
     known = sorted({name.rpartition(".")[2] for name in _language_layers(model)})
     if unknown := [name for name in wanted if name not in (*known, "all-linear")]:
         raise UserError(
@@ -91,7 +92,7 @@ def targets(model: PreTrainedModel, wanted: tuple[str, ...]) -> str:
 def write_adapter(
     folder: Path, wrapped: peft.PeftModel, weights: dict[str, Tensor], pin: pins.Pin, **notes: Any
 ) -> None:
-    """`weights` are named as in the model inside `wrapped`."""
+    """Stores `weights`, named as in the model inside `wrapped`, in PEFT's format."""
     config = wrapped.peft_config["default"]
     config.base_model_name_or_path = pin.name
     config.revision = pin.version if pin.kind == "hub" else None
@@ -103,14 +104,17 @@ def write_adapter(
 
 
 def tuned(checkpoint: Path, adapter: Path, where: devices.Placement) -> PreTrainedModel:
-    """On the device, with the adapter on the base that it was tuned on."""
+    """Returns the model on the device, with the adapter on the base that it was tuned on."""
     model = load(checkpoint, artifacts.read_manifest(adapter)["base"], where)
     peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu").eval()
     return model.to(where.device)
 
 
 def merged(checkpoint: Path, adapter: Path) -> PreTrainedModel:
-    """In fp32. An adapter makes up for NF4's rounding, so it is merged into the rounded weights."""
+    """Returns the fp32 model with the adapter merged in.
+
+    An adapter makes up for NF4's rounding, so it is merged into the rounded weights.
+    """
     model = load(checkpoint, "float", devices.CPU)
     if artifacts.read_manifest(adapter)["base"] == "nf4":
         from bitsandbytes.functional import dequantize_4bit

@@ -15,22 +15,26 @@ _FILE = "cases.json"
 
 @dataclass(frozen=True)
 class Cases:
+    """Scored pairs, triplets and searches."""
+
     pairs: list[tuple[str, str, float]] = field(default_factory=list)
     triplets: list[Triplet] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
     centre: bool = False
 
     def images(self) -> list[str]:
+        """Returns the path of each image that a search uses, once."""
         return list(dict.fromkeys(name for search in self.searches for name in search.images()))
 
 
 def write(folder: Path, cases: Cases, digests: dict[str, str], **notes: Any) -> None:
-    """The images stay where they are. Their `digests` make this change when they do."""
+    """Stores the cases. Images stay where they are; their `digests` make this change with them."""
     artifacts.write_record(folder / _FILE, **asdict(cases))
     artifacts.write_manifest(folder, images={n: digests[n] for n in cases.images()}, **notes)
 
 
 def read(folder: Path) -> Cases:
+    """Returns the cases that `write` stored."""
     artifacts.read_manifest(folder)
     found = artifacts.read_record(folder / _FILE)
     searches = [
@@ -44,6 +48,7 @@ def read(folder: Path) -> Cases:
 
 
 def require_readable(images: list[str]) -> None:
+    """Refuses the first image that Pillow cannot decode."""
     from PIL import Image
 
     for name in images:
@@ -57,7 +62,7 @@ def require_readable(images: list[str]) -> None:
 
 
 def fewer(cases: Cases, count: int) -> Cases:
-    """So many of each kind, evenly spread. A gallery keeps their targets, and as many others."""
+    """Returns `count` of each kind, evenly spread. A gallery keeps their targets and more."""
     if not count:
         return Cases()
     searches = []

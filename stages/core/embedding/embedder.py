@@ -30,11 +30,12 @@ class Prompter:
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
 
     def text(self, text: str) -> list[int]:
+        """Returns the tokens of the prompt for `text`."""
         prompt = self.settings["text"].replace("<text>", self._cut(text))
         return list(self.tokenizer.encode(prompt, add_special_tokens=False))
 
     def image(self, image: Picture, text: str | None, subject: str) -> tuple[list[int], Vectors]:
-        """The tokens, and the pixels."""
+        """Returns the tokens of the prompt for `image`, and its pixels."""
         if not self.sees:
             raise ValueError("this is a language model, which cannot embed images")
         prompt = self.settings["image" if text is None else "composed"]
@@ -76,6 +77,7 @@ class Embedder:
         self._parts = {n: openvino.compile_model(Path(folder, n), device, EXACT) for n in names}
 
     def texts(self, texts: Sequence[str], batch_size: int = 32) -> Vectors:
+        """Returns [texts, width]."""
         rows = [self.prompter.text(text) for text in texts]
         order = np.argsort([len(row) for row in rows], kind="stable")
         found = np.empty((len(rows), self.prompter.settings["width"]), np.float32)
@@ -87,7 +89,7 @@ class Embedder:
     def images(
         self, images: Sequence[Picture], texts: Sequence[str] | None = None, subject: str = "image"
     ) -> Vectors:
-        """With `texts`, each image as its text would change it."""
+        """Returns [images, width]. With `texts`, each image is embedded as its text changes it."""
         found = np.empty((len(images), self.prompter.settings["width"]), np.float32)
         for index, image in enumerate(images):
             tokens, pixels = self.prompter.image(image, texts[index] if texts else None, subject)

@@ -25,6 +25,7 @@ def evaluate(
     batch_size: int | None = None,
     **more: float,
 ) -> None:
+    """Scores `embedder` on the cases, and writes the details and metrics to `folder`."""
     cases = read(cases_folder)
     details = outcomes(
         embedder, cases, batch_size or artifacts.read_manifest(cases_folder)["batch_size"]
@@ -36,7 +37,7 @@ def evaluate(
 
 
 def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
-    """A language model leaves out the searches for images."""
+    """Returns each case's cosine, margin or rank. A language model skips searches for images."""
     searches = [one for one in cases.searches if embedder.prompter.sees or not one.of_images]
     texts = [text for row in cases.pairs for text in row[:2]]
     texts += [text for row in cases.triplets for text in row]
@@ -68,6 +69,7 @@ def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
 
 
 def summary(details: Details, cases: Cases) -> dict[str, float]:
+    """Returns Spearman, accuracy and recalls, for the kinds of case that there are."""
     found = {}
     if cases.pairs:
         found["spearman"] = spearman(details["cosines"], [score for *_, score in cases.pairs])
@@ -88,13 +90,13 @@ def summary(details: Details, cases: Cases) -> dict[str, float]:
 
 
 def spearman(cosines: Any, scored: Any) -> float:
-    """0 where either is constant."""
+    """Returns the rank correlation, or 0 where either side is constant."""
     varies = np.ptp(cosines) and np.ptp(scored)
     return float(stats.spearmanr(cosines, scored).statistic) if varies else 0.0
 
 
 def target_ranks(queries: Vectors, gallery: Vectors, targets: list[list[int]]) -> list[int]:
-    """Where each query ranks its best target, from 1. A tie counts against it."""
+    """Returns where each query ranks its best target, from 1. A tie counts against it."""
     found = []
     for query, right in zip(queries, targets, strict=True):
         products = gallery @ query
@@ -103,7 +105,7 @@ def target_ranks(queries: Vectors, gallery: Vectors, targets: list[list[int]]) -
 
 
 def centred(vectors: Vectors) -> Vectors:
-    """Without what they all share, which for texts and images lies far apart."""
+    """Returns unit vectors without their common mean, which differs for texts and images."""
     if len(vectors) == 1:
         return vectors
     apart = vectors - vectors.mean(0)

@@ -39,10 +39,11 @@ class InfoNCE:
     def losses(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
     ) -> Iterator[Tensor]:
-        """Gradient caching (Gao et al., arXiv 2101.06983), if there are several microbatches.
+        """Yields parts of the mean loss, by gradient caching (Gao et al., arXiv 2101.06983).
 
-        A first pass without a graph gives the loss and its gradient on each embedding. A second
-        one, with the same dropout, carries that into the model a microbatch at a time.
+        With several microbatches, a first pass without a graph gives the loss and its gradient on
+        each embedding. A second one, with the same dropout, carries that into the model a
+        microbatch at a time.
         """
         rows = self.rows[list(indices)]
         share = self._dealt(model, rows, size, ranks)
@@ -69,6 +70,7 @@ class InfoNCE:
 
     @torch.no_grad()
     def scores(self, model: PreTrainedModel, size: int, ranks: Ranks) -> dict[str, float]:
+        """Returns the mean loss of all triplets, and the scores of `watch`."""
         total = torch.zeros((), device=model.device)
         for rows in np.split(self.rows, range(self.batch_size, len(self), self.batch_size)):
             share = self._dealt(model, rows, size, ranks)

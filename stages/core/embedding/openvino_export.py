@@ -86,7 +86,7 @@ class _Checked(embedder.Embedder):
 
 @torch.no_grad()
 def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Export) -> None:
-    """`model` is in fp32 on the host. The vision tower and the token embeddings get 8 bits."""
+    """Exports `model`, which is in fp32 on the host. Vision tower and embeddings get 8 bits."""
     width, tokens = prompter.settings["width"], torch.tensor([prompter.text(_TEXTS[1])] * 2)
     example = tokens, torch.ones_like(tokens), torch.zeros(3, width)
     language = _Language(model, prompter.settings["image_token_id"])

@@ -21,6 +21,7 @@ NO_NEGATIVE = -1
 def write_prompter(
     folder: Path, checkpoint: Path, config: PreTrainedConfig, prompts: Prompts, seqlen: int
 ) -> None:
+    """Stores the processor, and the prompts as the chat template renders them."""
     sees = hasattr(config, "vision_config")
     tokenizer = tokenization.load_tokenizer(checkpoint)
     processor = _processor(checkpoint, config) if sees else tokenizer
@@ -49,6 +50,7 @@ def write_prompter(
 
 
 def read_prompter(folder: Path) -> Prompter:
+    """Returns the `Prompter` that `write_prompter` stored."""
     artifacts.read_manifest(folder)
     return Prompter(folder, pins.may_run_code())
 
@@ -72,7 +74,7 @@ def _processor(checkpoint: Path, config: PreTrainedConfig) -> Any:
 
 
 def write_triplets(folder: Path, prompter: Prompter, parts: dict[str, list[Triplet]]) -> None:
-    """Each distinct sentence is one example, and a triplet is a row of their numbers."""
+    """Stores each distinct sentence as one example, and each triplet as a row of their numbers."""
     folder.mkdir(parents=True, exist_ok=True)
     sentences = {}
     for part, rows in parts.items():
@@ -84,9 +86,10 @@ def write_triplets(folder: Path, prompter: Prompter, parts: dict[str, list[Tripl
 
 
 def read_triplets(folder: Path, part: str) -> tuple[examples.Examples, NDArray[np.int64]]:
+    """Returns a part's sentences, and its triplets as [triplets, 3] of their numbers."""
     return examples.read(folder, part), np.load(folder / f"{part}.rows.npy")
 
 
 def example(tokens: list[int]) -> examples.Example:
-    """Its last position is scored, since the hidden state there is the embedding."""
+    """Returns an example that scores its last position, whose hidden state is the embedding."""
     return examples.Example(np.array(tokens, np.int32), np.arange(len(tokens)) == len(tokens) - 1)

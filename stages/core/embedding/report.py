@@ -21,7 +21,7 @@ _SENTENCES = {
 
 
 def gather(export: Path, adapter: Path, untuned: Path) -> dict[str, Any]:
-    """The content of metrics/eval.json."""
+    """Returns the content of metrics/eval.json."""
     last, middle, first = (
         artifacts.read_manifest(f)["metrics"] for f in (export, adapter, untuned)
     )
@@ -29,6 +29,7 @@ def gather(export: Path, adapter: Path, untuned: Path) -> dict[str, Any]:
 
 
 def table(metrics: dict[str, Any]) -> list[list[str]]:
+    """Returns the scores as rows of text, with a header."""
     columns = metrics["initial"], metrics["torch"], metrics
     rows = [[_name(key), *(f"{one[key]:.3f}" for one in columns)] for key in metrics["initial"]]
     size = ["Size, MB", "", "", f"{metrics['size_mb']:,.1f}"]
@@ -42,7 +43,7 @@ def content(
     curves: tuple[Path, Path],
     cases: Cases,
 ) -> dict[str, Any]:
-    """For the template. The evaluations are the untuned model's and the export's."""
+    """Returns the template's values. The evaluations are the untuned model's and the export's."""
     before, after = (artifacts.read_record(folder / paths.DETAILS) for folder in evaluations)
     gains = []
     if cases.pairs:

@@ -24,6 +24,8 @@ _PICTURES = (".png", ".jpg", ".jpeg")
 
 @dataclass(frozen=True)
 class Query:
+    """Captions, perhaps with an image that they modify, and what they should find."""
+
     captions: list[str]  # Their embeddings are summed.
     image: str | None
     targets: list[int]  # in the gallery; any of them is a hit
@@ -31,7 +33,7 @@ class Query:
 
 @dataclass(frozen=True)
 class Search:
-    """An image is named by its path from the pipeline's folder."""
+    """Queries and their gallery. An image is named by its path from the pipeline's folder."""
 
     name: str
     of_images: bool  # whether the gallery's items are images
@@ -40,12 +42,13 @@ class Search:
     subject: str = "image"  # for the prompt of composed queries
 
     def images(self) -> list[str]:
+        """Returns the paths of the images in the gallery and in the queries."""
         asked = [query.image for query in self.queries if query.image]
         return [*(self.gallery if self.of_images else ()), *asked]
 
 
 def read(name: str, split: str) -> tuple[list[Search], list[str]]:
-    """The searches, and the files that describe them."""
+    """Returns the searches, and the files that describe them."""
     path = paths.locate(name)
     if path.is_dir():
         return _fashioniq(Path(name), split)

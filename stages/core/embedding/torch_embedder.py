@@ -12,6 +12,8 @@ from stages.core.model import forward
 
 
 class TorchEmbedder(Embedder):
+    """An `Embedder` that runs a torch model."""
+
     def __init__(self, model: PreTrainedModel, prompter: Prompter) -> None:
         self._model, self.prompter = model, prompter
 

@@ -24,12 +24,15 @@ _NAME_PAIRS: UserText = "Give it the columns sentence1, sentence2 and score."
 
 
 class Triplet(NamedTuple):
+    """A sentence, one that means the same, and perhaps a hard negative."""
+
     anchor: str
     positive: str
     negative: str  # empty if there is none
 
 
 def read(pin: pins.Pin, config: str | None = None, split: str = "train") -> Iterator[Triplet]:
+    """Yields the triplets of a file, a folder or a data set on the hub."""
     source = Source(source=pin.name, config=config, split=split)
     for where, value in sources.named_rows(pin, source, _is_triplet, _NAME_TRIPLETS):
         if row := filled(value, where, _NAME_TRIPLETS):
@@ -39,7 +42,7 @@ def read(pin: pins.Pin, config: str | None = None, split: str = "train") -> Iter
 
 
 def scored_pairs(pin: pins.Pin) -> Iterator[tuple[str, str, float]]:
-    """A table of two sentences and a number needs no header."""
+    """Yields two sentences and their score. A table of just those needs no header."""
 
     def is_known(names: set[str]) -> bool:
         return any(map(names.issuperset, _PAIRS)) and not names.isdisjoint(_SCORES)
@@ -57,7 +60,7 @@ def scored_pairs(pin: pins.Pin) -> Iterator[tuple[str, str, float]]:
 
 
 def filled(value: Any, where: str, advice: str) -> dict[str, Any] | None:
-    """The row with plain names, unless it is empty."""
+    """Returns the row with plain column names, or None if it is empty."""
     if not isinstance(value, dict):
         raise UserError(f"{where}: the row has no named columns. {advice}")
     row = records.fields(value, where)
@@ -86,7 +89,7 @@ def _both(row: dict[str, Any], known: list[tuple[str, str]], where: str, advice:
 
 
 def split(rows: Iterable[Triplet], data: Data) -> dict[str, list[Triplet]]:
-    """In an order set by `split_seed` alone. No held-out anchor is trained on."""
+    """Returns the train and validation parts, by `split_seed`. No held-out anchor is trained on."""
 
     def place(row: Triplet) -> tuple[bytes, Triplet]:
         return hashlib.sha256(f"{data.split_seed} {row.anchor}".encode()).digest(), row

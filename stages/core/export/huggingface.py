@@ -12,7 +12,7 @@ from stages.core.quant.artifact import Compressed, apply_weights
 
 
 def save_float(folder: Path, checkpoint: Path, compressed: Compressed) -> None:
-    """An ordinary Hugging Face checkpoint, in fp32 so that no small update rounds away."""
+    """Writes an ordinary checkpoint, in fp32 so that no small update rounds away."""
     model = loading.load_as_saved(checkpoint, torch.float32)
     transposed = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, Conv1D)}
     weights = {n: w.T if n in transposed else w for n, w in compressed.weights.items()}

@@ -31,6 +31,7 @@ _TASK = "text-generation-with-past"
 
 
 def require_exportable(model_type: str) -> None:
+    """Refuses an architecture that the installed optimum-intel and Transformers cannot export."""
     try:
         constructor = TasksManager.get_exporter_config_constructor(
             "openvino", task=_TASK, model_type=model_type, library_name="transformers"
@@ -80,7 +81,7 @@ def write(
 
 
 def four_bit_elements(folder: Path) -> int:
-    """How many numbers the IR stores in 4 bits."""
+    """Returns how many numbers the IR stores in 4 bits."""
     graph = openvino.Core().read_model(folder / "openvino_model.xml")
     return sum(
         math.prod(node.get_output_shape(0))
@@ -91,4 +92,5 @@ def four_bit_elements(folder: Path) -> int:
 
 
 def size_bytes(folder: Path) -> int:
+    """Returns the size of the IR's weights."""
     return (folder / "openvino_model.bin").stat().st_size

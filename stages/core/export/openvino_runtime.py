@@ -16,7 +16,7 @@ EXACT = Evaluate(kv_cache_precision="f32", dynamic_quantization_group_size=0)
 
 
 def load(folder: Path, settings: Evaluate) -> OVModelForCausalLM:
-    """On the CPU and in fp32, so that scores do not depend on the processor's bf16 support."""
+    """Compiles the export for the CPU in fp32, so that scores do not depend on its bf16 support."""
     config = {
         "INFERENCE_PRECISION_HINT": "f32",
         "KV_CACHE_PRECISION": settings.kv_cache_precision,
@@ -29,7 +29,7 @@ def load(folder: Path, settings: Evaluate) -> OVModelForCausalLM:
 
 
 def logits(model: OVModelForCausalLM, tokens: Tensor) -> Tensor:
-    """[length, vocabulary] for one sequence, [1, length]."""
+    """Returns [length, vocabulary] for one sequence, [1, length]."""
     # A first call attends to exact keys and values. Only later ones read theirs from the cache.
     lossy = model.ov_config["KV_CACHE_PRECISION"] in ("u8", "u4") and tokens.shape[1] > 1
     past, done, found = None, 0, []
@@ -43,13 +43,14 @@ def logits(model: OVModelForCausalLM, tokens: Tensor) -> Tensor:
 
 
 def processor() -> str:
+    """Returns the CPU's name."""
     return str(openvino.Core().get_property("CPU", "FULL_DEVICE_NAME")).strip()
 
 
 def timed(
     folder: Path, prompt: NDArray[np.int64], new_tokens: int, runs: int
 ) -> list[tuple[float, float]]:
-    """For each run in GenAI, the milliseconds to the first token, and for each later one."""
+    """Returns for each run in GenAI the milliseconds to the first token, and per later one."""
     import openvino_genai
 
     pipeline = openvino_genai.LLMPipeline(folder, "CPU")

@@ -18,7 +18,7 @@ Unnamed = Callable[[list[str]], list[str] | None]
 def rows(
     path: Path, is_header: Callable[[set[str]], bool], expected: str, unnamed: Unnamed | None = None
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row's place, and its cells by their columns' plain names.
+    """Yields each row's place, and its cells by their columns' plain names.
 
     Lines above the header and empty rows are passed over. Every cell is text, also `NA`.
     """
@@ -54,7 +54,7 @@ def rows(
 
 
 def plain_name(name: object) -> str:
-    """`system_prompt` for `System Prompt`."""
+    """Returns `system_prompt` for `System Prompt`."""
     return "_".join(str(name).casefold().replace("-", " ").split())
 
 

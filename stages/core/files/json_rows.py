@@ -16,7 +16,7 @@ _BUFFER_CHARS = 2**16
 
 
 def rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """The place and value of each item of the file's list, or of each value in the file."""
+    """Yields the place and value of each item of the file's list, or of each value in the file."""
     pieces = plain_text.lines(path)
     text, at, line, list_line = "", 0, 1, 0
 
@@ -67,6 +67,7 @@ def rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def require_shallow(value: Any, where: str) -> None:
+    """Refuses a value that is nested too deeply."""
     level = [value]
     for _ in range(plain_text.MAX_DEPTH + 1):
         inside = (

@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, SafeConstructor, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
 
 from stages.core.files import plain_text, yaml_nodes
 

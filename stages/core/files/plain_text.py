@@ -22,12 +22,13 @@ _SAMPLE_BYTES, _SEARCHED_BLOCKS = 2**20, 256
 
 
 def suffix(path: Path) -> str:
-    """The one that tells the format: `.csv` for `rows.CSV.gz`."""
+    """Returns the suffix that tells the format: `.csv` for `rows.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
+    """Yields the file's bytes, unzipped. A failure to read them becomes a `UserError`."""
     try:
         with path.open("rb") as file:
             gzipped = file.peek(2).startswith(b"\x1f\x8b")
@@ -43,10 +44,12 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def damaged(path: Path, error: Exception) -> UserError:
+    """Returns the error for a file that a library could not decode."""
     return UserError(f"{path} is truncated or damaged ({first_line(error)}). Copy it again.")
 
 
 def too_long(where: str) -> UserError:
+    """Returns the error for a row beyond the limit of length."""
     return UserError(
         f"{where}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters. "
         "Look for a quote or bracket that is not closed, or split the row."
@@ -54,6 +57,7 @@ def too_long(where: str) -> UserError:
 
 
 def too_deep(where: str) -> UserError:
+    """Returns the error for a value beyond the limit of nesting."""
     return UserError(f"{where}: it is nested deeper than the limit of {MAX_DEPTH}. Flatten it.")
 
 
@@ -84,7 +88,7 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
 
 
 def whole_lines(path: Path, newline: str | None = None) -> Iterator[str]:
-    """For files in which a line is a row, and so has a limit."""
+    """Yields lines in one piece each, for files in which a line is a row and so has a limit."""
     line, number = "", 1
     for piece in lines(path, newline):
         line += piece

@@ -18,7 +18,7 @@ def read(
     expected: str,
     unnamed: csv_rows.Unnamed | None = None,
 ) -> Iterator[tuple[str, Any]]:
-    """Each row of a structured file, and its place. `is_known` judges a row's names."""
+    """Yields each row of a structured file after its place. `is_known` judges a row's names."""
     if plain_text.suffix(path) in _TABLES:
         yield from csv_rows.rows(path, is_known, expected, unnamed)
     elif plain_text.suffix(path) in _JSON:
@@ -56,7 +56,7 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def fields(row: dict[Any, Any], where: str) -> dict[str, Any]:
-    """The row with plain names."""
+    """Returns the row with plain column names."""
     lowered = {csv_rows.plain_name(name): value for name, value in row.items()}
     if len(lowered) < len(row):
         raise UserError(
@@ -66,4 +66,5 @@ def fields(row: dict[Any, Any], where: str) -> dict[str, Any]:
 
 
 def column_list(row: dict[Any, Any]) -> str:
+    """Returns the row's column names, for a message."""
     return ", ".join(map(str, row))[:200]

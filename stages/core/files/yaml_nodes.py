@@ -14,6 +14,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 def read(path: Path) -> str:
+    """Returns the file's text, or refuses one that is too long."""
     pieces, size = [], 0
     for piece in plain_text.lines(path):
         pieces.append(piece)
@@ -26,7 +27,7 @@ def read(path: Path) -> str:
 
 
 def compose(content: bytes | str, origin: str) -> yaml.Node | None:
-    """The tree of nodes, which know their lines."""
+    """Returns the tree of nodes, which know their lines."""
     try:
         depth = 0
         for event in yaml.parse(content, _LOADER):  # Composing would recurse without limit.
@@ -42,6 +43,7 @@ def compose(content: bytes | str, origin: str) -> yaml.Node | None:
 
 
 def where(origin: str, item: Any) -> str:
+    """Returns the file and line of a node or an event."""
     return f"{origin}, line {item.start_mark.line + 1}"
 
 
@@ -67,6 +69,7 @@ def _check(root: yaml.Node | None, origin: str) -> None:
 
 
 def invalid(origin: str, error: Exception) -> UserError:
+    """Returns the error for text that a YAML parser refused."""
     mark = getattr(error, "problem_mark", None)
     place = f"{origin}, line {mark.line + 1}" if mark else origin
     problem = getattr(error, "problem", None) or str(error).splitlines()[0]

@@ -32,6 +32,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Block:
+    """One transformer block, and how the model calls it."""
+
     name: str
     module: nn.Module
     calls: list[Call]  # one for each batch
@@ -39,13 +41,15 @@ class Block:
 
 @dataclass(frozen=True)
 class Stack:
+    """A model as a chain of blocks, for some batches. Hidden states are [batch, length, width]."""
+
     blocks: list[Block]
     inputs: list[Tensor]  # of the first block, one for each batch
     finish: Callable[[int, Tensor], Tensor]  # a batch's number and last output, to `hidden_states`
 
 
 def hidden_states_of(output: Any) -> Tensor:
-    """Some modules return their hidden states first in a tuple."""
+    """Returns the hidden states of a module's output, which may be a tuple."""
     return torch.as_tensor(output[0] if isinstance(output, tuple | list) else output)
 
 
@@ -115,6 +119,7 @@ def _refusal(model: PreTrainedModel) -> UserError:
 
 
 def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
+    """Returns the linear layers inside `module` by their names."""
     return {name: one for name, one in module.named_modules() if isinstance(one, nn.Linear)}
 
 

@@ -15,6 +15,8 @@ from stages.core.base.settings import Runtime
 
 @dataclass(frozen=True)
 class Placement:
+    """Where a model computes, and in which dtype."""
+
     device: torch.device
     dtype: torch.dtype
 
@@ -23,7 +25,7 @@ CPU = Placement(torch.device("cpu"), torch.float32)
 
 
 def placement(runtime: Runtime) -> Placement:
-    """`auto` is CUDA with bf16 where the machine has them, else the CPU with fp32."""
+    """Resolves `runtime`: `auto` is CUDA with bf16 where there are such, else the CPU with fp32."""
     cuda = runtime.device != "cpu" and torch.cuda.is_available()
     if runtime.device == "cuda" and not cuda:
         raise UserError(
@@ -39,7 +41,7 @@ def placement(runtime: Runtime) -> Placement:
 
 @contextmanager
 def tensor_cores() -> Iterator[None]:
-    """Let a GPU multiply fp32 matrices as TF32. It has no effect on a CPU."""
+    """Lets a GPU multiply fp32 matrices as TF32. It has no effect on a CPU."""
     before = torch.backends.cuda.matmul.fp32_precision
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     try:
@@ -49,7 +51,7 @@ def tensor_cores() -> Iterator[None]:
 
 
 def lossless_half(tensor: Tensor) -> Tensor:
-    """A copy in 16 bits if that loses nothing, as with most checkpoints; else a plain copy."""
+    """Returns a copy in 16 bits if that loses nothing, as with most checkpoints; else a clone."""
     for dtype in (torch.bfloat16, torch.float16):
         narrow = tensor.to(dtype, copy=True)
         if torch.equal(narrow.to(tensor.dtype), tensor):
@@ -61,7 +63,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def keep_freed_memory() -> None:
-    """For the rest of the process, on glibc.
+    """Has glibc's allocator keep freed memory for the rest of the process.
 
     By default it hands each large block back to the kernel, which must then zero every page again.
     Training frees and allocates the same gradients and logits in every step.

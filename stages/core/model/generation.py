@@ -24,7 +24,7 @@ def answer(
     max_new_tokens: int,
     batch_size: int,
 ) -> list[str]:
-    """Greedy answers, the same as those generated one at a time."""
+    """Returns greedy answers, the same as those generated one at a time."""
     encoded = [tokenization.encode_prompt(tokenizer, prompt) for prompt in prompts]
     longest, context = max(map(len, encoded)), loading.context_length(model.config)
     if context and longest + max_new_tokens > context:
@@ -45,7 +45,7 @@ def sample(
     temperature: float,
     seed: int,
 ) -> list[str]:
-    """Sampled completions that fit `seqlen` with their prompts. One that ends keeps its EOS."""
+    """Returns sampled completions that fit `seqlen` with their prompts. One that ends keeps EOS."""
     torch.manual_seed(seed)
     encoded = [tokenization.encode_prompt(tokenizer, prompt) for prompt in prompts]
     completions = _generate(
@@ -69,7 +69,7 @@ def write_prose(
     temperature: float,
     seed: int,
 ) -> list[str]:
-    """Texts of `seqlen` tokens outside any chat, each grown from one random word.
+    """Returns `count` texts of `seqlen` tokens outside any chat, each grown from one random word.
 
     The method is that of Liu et al., arXiv 2305.17888.
     """

@@ -18,6 +18,8 @@ _CHECKED_POSITIONS = 64
 
 @dataclass(frozen=True)
 class Head:
+    """Turns hidden states, [positions, width], into logits, [positions, vocabulary]."""
+
     weight: Tensor  # [vocabulary, width], fp32
     bias: Tensor | None = None
     scale: float = 1.0
@@ -32,12 +34,13 @@ class Head:
         return logits
 
     def to(self, device: torch.device) -> "Head":
+        """Returns the same head on `device`."""
         bias = None if self.bias is None else self.bias.to(device)
         return Head(self.weight.to(device), bias, self.scale, self.softcap)
 
 
 def current(model: PreTrainedModel) -> Head:
-    """The model's head as it is now. Gradients go through it to the model's weights."""
+    """Returns the model's head as it is now. Gradients go through it to the model's weights."""
     layer, config = model.get_output_embeddings(), model.config
     multiplier = getattr(config, "logit_scale", None) or 1.0
     divisor = getattr(config, "logits_scaling", None) or 1.0
@@ -50,7 +53,7 @@ def current(model: PreTrainedModel) -> Head:
 
 
 def verified(model: PreTrainedModel, batch: Batch) -> Head:
-    """The model's head as a constant, once it is seen to reproduce its logits on `batch`."""
+    """Returns the model's head as a constant, once it is seen to give its logits on `batch`."""
     head = current(model)
     head = replace(head, weight=head.weight.detach())
     if head.bias is not None:
@@ -72,12 +75,13 @@ def _check(head: Head, model: PreTrainedModel, batch: Batch) -> None:
         raise UserError(
             f"the last hidden states and the head of this {model.config.model_type} model do not "
             f"reproduce its logits (relative error {error:.2g}), so distillation would learn the "
-            "wrong target. Add its transform of the logits to stages/core/heads.py, "
+            "wrong target. Add its transform of the logits to stages/core/model/heads.py, "
             "or choose another model."
         )
 
 
 def save(head: Head, path: Path) -> None:
+    """Stores the head, in 16 bits if that loses nothing."""
     tensors = {"weight": devices.lossless_half(head.weight).cpu()}
     if head.bias is not None:
         tensors["bias"] = head.bias.cpu()
@@ -87,6 +91,7 @@ def save(head: Head, path: Path) -> None:
 
 
 def load(path: Path, device: torch.device) -> Head:
+    """Returns the head that `save` stored, in fp32."""
     with safe_open(path, "pt") as file:
         names = file.keys()
         return Head(

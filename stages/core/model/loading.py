@@ -23,6 +23,7 @@ from stages.core.model.devices import CPU, Placement
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
+    """Returns the checkpoint's config, or refuses one that Transformers cannot read."""
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=pins.may_run_code())
     except (OSError, ValueError, ImportError) as error:
@@ -35,12 +36,12 @@ def load_config(folder: Path) -> PreTrainedConfig:
 
 
 def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
-    """The float model, frozen and with dropout off."""
+    """Returns the float model on `where`, frozen and with dropout off."""
     return with_linear_layers(load_as_saved(folder, where.dtype)).to(where.device)
 
 
 def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
-    """Unrounded: in `dtype` if the files are, and otherwise in fp32.
+    """Returns the model unrounded: in `dtype` if the files are, and otherwise in fp32.
 
     In the first case the weights are maps of the files, which all ranks of a machine share.
     """
@@ -55,6 +56,7 @@ def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
 def load_as_saved(
     folder: Path, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, **options: Any
 ) -> PreTrainedModel:
+    """Returns the frozen model with its own layer classes, or refuses one that lacks weights."""
     transformers.utils.logging.disable_progress_bar()
     config = load_config(folder)
     # SDPA silently leaves out the soft cap on attention scores.
@@ -77,7 +79,7 @@ def load_as_saved(
 
 
 def with_linear_layers(model: PreTrainedModel) -> PreTrainedModel:
-    """GPT-2's Conv1D is a Linear with its weight transposed, on which NNCF's AWQ fails."""
+    """Replaces GPT-2's Conv1D, a Linear with its weight transposed, and returns `model`."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D):
             linear = nn.Linear(layer.nx, layer.nf, device="meta")
@@ -88,7 +90,7 @@ def with_linear_layers(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def untie(model: PreTrainedModel) -> None:
-    """Give the head a weight of its own, if it shares the embeddings'."""
+    """Gives the head a weight of its own, if it shares the embeddings'."""
     head = model.get_output_embeddings()
     if head.weight is model.get_input_embeddings().weight:
         head.weight = nn.Parameter(head.weight.data.clone(), head.weight.requires_grad)
@@ -97,14 +99,17 @@ def untie(model: PreTrainedModel) -> None:
 
 
 def is_encoder(config: PreTrainedConfig) -> bool:
+    """Whether it is a masked language model, such as BERT."""
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
 
 
 def is_causal(config: PreTrainedConfig) -> bool:
+    """Whether it is a decoder-only language model."""
     own_code = pins.may_run_code() and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     known = own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     return bool(known and not config.is_encoder_decoder and not is_encoder(config))
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
+    """Returns the most tokens that the model takes, if its config says."""
     return getattr(config, "max_position_embeddings", None)

@@ -8,6 +8,7 @@ from stages.core.base.errors import UserError
 
 
 def require_same(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase) -> None:
+    """Refuses a teacher whose tokens differ from the student's."""
     ours, theirs = (
         {number: token for token, number in one.get_vocab().items()} for one in (student, teacher)
     )
@@ -22,7 +23,7 @@ def require_same(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerB
 
 
 def resize_logits(teacher_logits: Tensor, size: int) -> Tensor:
-    """For a student with `size` logits. Those that only one of the two has are padding.
+    """Returns [positions, size] for a student with `size` logits. The surplus is padding.
 
     The student's own get no probability, which stays finite so that `p · log p` is 0.
     """

@@ -1,6 +1,6 @@
 """Runs one of a model's modules in another way, without changing that module."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,7 +32,7 @@ class Wrapper(nn.Module):
 
 
 @contextmanager
-def wrapping(model: nn.Module, arounds: dict[str, Callable[..., Any]]) -> Iterator[None]:
+def wrapping(model: nn.Module, arounds: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """Wraps each named submodule for as long as the context lasts."""
     originals = {name: model.get_submodule(name) for name in arounds}
     try:

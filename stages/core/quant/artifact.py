@@ -39,6 +39,7 @@ class Compressed:
     input_scales: dict[str, Tensor]  # factors on a layer's input channels
 
     def tensors(self) -> dict[str, nn.Parameter]:
+        """Returns every quantizer's adapters and ranges, as `WEIGHT.KEY`."""
         return {
             f"{name}.{key}": tensor
             for name, quantizer in self.quantizers.items()
@@ -46,17 +47,20 @@ class Compressed:
         }
 
     def state(self) -> State:
+        """Returns a copy of those tensors on the host."""
         tensors = self.tensors().items()
         return State({key: one.detach().to("cpu", copy=True) for key, one in tensors}, {})
 
     @torch.no_grad()
     def restore(self, state: State) -> None:
+        """Takes the quantizers' tensors and the weights from `state`."""
         for key, tensor in self.tensors().items():
             tensor.copy_(state.quantizers[key])
         self.weights.update(state.weights)
 
 
 def write(folder: Path, compressed: Compressed, **notes: Any) -> None:
+    """Stores the student before tuning."""
     _save(compressed.input_scales, folder / _INPUT_SCALES)
     layouts = {name: asdict(layout) for name, layout in compressed.layouts.items()}
     state = State(compressed.state().quantizers, compressed.weights)
@@ -64,14 +68,14 @@ def write(folder: Path, compressed: Compressed, **notes: Any) -> None:
 
 
 def write_state(folder: Path, state: State, **notes: Any) -> None:
-    """This is all that a tuned artifact holds."""
+    """Stores what tuning changed."""
     _save(state.quantizers, folder / _QUANTIZERS)
     _save(state.weights, folder / _WEIGHTS)
     artifacts.write_manifest(folder, **notes, weights=len(state.weights))
 
 
 def read(folder: Path, tuned: Path | None = None) -> Compressed:
-    """With `tuned`, what that artifact holds replaces the untuned values."""
+    """Returns the student. With `tuned`, what that artifact holds replaces the untuned values."""
     manifest = artifacts.read_manifest(folder)
     described = manifest["layouts"]
     layouts = {name: Layout(**fields) for name, fields in described.items()}
@@ -98,7 +102,7 @@ def _save(tensors: dict[str, Tensor], file: Path) -> None:
 
 
 def apply_weights(model: PreTrainedModel, weights: dict[str, Tensor]) -> None:
-    """Put them in place of the checkpoint's, uncopied. A head among them is no longer tied."""
+    """Puts `weights` in place of the model's, uncopied. A head among them is no longer tied."""
     head = model.get_output_embeddings()
     if any(f"{name}.weight" in weights for name, one in model.named_modules() if one is head):
         loading.untie(model)
@@ -107,7 +111,7 @@ def apply_weights(model: PreTrainedModel, weights: dict[str, Tensor]) -> None:
 
 
 def scale_inputs(model: nn.Module, input_scales: dict[str, Tensor]) -> None:
-    """Make each named weight's layer multiply its input first."""
+    """Makes each named weight's layer multiply its input first."""
     for name, scale in input_scales.items():
         layer = model.get_submodule(name.rpartition(".")[0])
         layer.register_forward_pre_hook(lambda _, inputs, scale=scale: inputs[0] * scale)

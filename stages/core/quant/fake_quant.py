@@ -11,7 +11,7 @@ FLOAT_BITS = 16  # stands for no rounding
 def fake_quantize(
     values: Tensor, bits: int, symmetric: bool = False, smooth: bool = False
 ) -> Tensor:
-    """To evenly spaced levels, 0 among them, that span each row of the last axis.
+    """Rounds to evenly spaced levels, 0 among them, that span each row of the last axis.
 
     The gradient passes straight through the rounding, and also knows that the error grows with the
     step. That is how a rotation learns to narrow the rows that matter. If `smooth`, the step counts
@@ -37,7 +37,7 @@ def fake_quantize(
 
 
 def fake_quantize_weight(weight: Tensor, bits: int, group_size: int, symmetric: bool) -> Tensor:
-    """In the groups that `compress` gives a linear layer."""
+    """Rounds `weight`, [outputs, inputs], in the groups that `compress` gives a linear layer."""
     width = weight.shape[1]
     size = width if group_size == -1 else width & -width if width % group_size else group_size
     if size != group_size and size < layouts.SMALLEST_FALLBACK_GROUP:

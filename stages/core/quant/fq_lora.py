@@ -102,10 +102,10 @@ def _layout(hook: Quantizer, shape: list[int], rank: int) -> Layout:
 
 
 def build(layout: Layout) -> Quantizer:
-    """A quantizer with fp32 tensors, still to be filled.
+    """Returns a quantizer with fp32 tensors, still to be filled.
 
-    8-bit weights get the LoRA kind too, with an adapter that stays 0: NNCF's other kind compiles
-    a C++ or CUDA extension on first use.
+    8-bit weights get the LoRA kind too, with an adapter that stays 0: NNCF's other kind compiles a
+    C++ or CUDA extension on first use.
     """
     scheme, kind = (
         (QuantizationScheme.SYMMETRIC_LORA, layers.SymmetricLoraQuantizer)
@@ -129,11 +129,12 @@ def build(layout: Layout) -> Quantizer:
 
 
 def tensors(quantizer: Quantizer) -> dict[str, nn.Parameter]:
-    """The adapters and the ranges."""
+    """Returns the adapters and the ranges by their names."""
     return {key: getattr(quantizer, key) for key in ADAPTERS} | ranges(quantizer)
 
 
 def ranges(quantizer: Quantizer) -> dict[str, nn.Parameter]:
+    """Returns the tensors that set each group's levels: `scale`, or a low end and a width."""
     symmetric = isinstance(quantizer, layers.SymmetricQuantizer)
     keys = ["scale"] if symmetric else ["input_low", "input_range"]
     return {key: getattr(quantizer, key) for key in keys}
@@ -141,7 +142,7 @@ def ranges(quantizer: Quantizer) -> dict[str, nn.Parameter]:
 
 @torch.no_grad()
 def grid(quantizer: Quantizer) -> Grid:
-    """The levels that a 4-bit quantizer rounds to."""
+    """Returns the levels that the quantizer rounds to."""
     if isinstance(quantizer, layers.SymmetricQuantizer):
         scale = quantizer.scale
         step = scale.abs().clamp(min=quantizer.eps) / 8
@@ -155,7 +156,7 @@ def grid(quantizer: Quantizer) -> Grid:
 
 @torch.no_grad()
 def set_grid(quantizer: Quantizer, levels: Grid) -> None:
-    """Make a 4-bit quantizer round to `levels`, with its adapter at 0."""
+    """Makes the quantizer round to `levels`, with its adapter at 0."""
     if isinstance(quantizer, layers.SymmetricQuantizer):
         values = {"scale": levels.step * torch.where(levels.low == -8, 8, -8)}
     else:
@@ -166,7 +167,7 @@ def set_grid(quantizer: Quantizer, levels: Grid) -> None:
 
 
 def mean_range(quantizer: Quantizer) -> float:
-    """The mean size of the tensor that sets each group's step."""
+    """Returns the mean size of the tensor that sets each group's step."""
     *_, width = ranges(quantizer).values()
     return float(width.detach().abs().mean())
 
@@ -174,7 +175,7 @@ def mean_range(quantizer: Quantizer) -> float:
 def range_groups(
     tuned: dict[str, Quantizer], sizes: dict[str, float], scale_lr: float
 ) -> list[dict[str, Any]]:
-    """For the optimizer: each layer's ranges move at `scale_lr` times their `mean_range`."""
+    """Returns optimizer groups in which ranges move at `scale_lr` times their `mean_range`."""
     return [
         {"params": list(ranges(one).values()), "lr": scale_lr * sizes[name], "weight_decay": 0.0}
         for name, one in tuned.items()
@@ -183,13 +184,13 @@ def range_groups(
 
 @torch.no_grad()
 def quantize(quantizer: Quantizer, weight: Tensor) -> Tensor:
-    """`FQ(W + B·A)` in fp32."""
+    """Returns `FQ(W + B·A)` in fp32."""
     with _uncompiled():
         return torch.as_tensor(quantizer.quantize(weight.float()))
 
 
 def rounded(quantizer: Quantizer, weight: Tensor) -> Rounded:
-    """The same as whole numbers, for a 4-bit quantizer."""
+    """Quantizes `weight` to 4 bits, and returns the int8 codes and their grid."""
     levels = grid(quantizer)
     groups = quantize(quantizer, weight).view(quantizer._lspec.weight_shape)
     return Rounded(groups.div_(levels.step).round_().to(torch.int8), levels, weight.shape)
@@ -224,7 +225,7 @@ def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> Ten
 
 
 def pack(model: nn.Module, quantizers: dict[str, Quantizer]) -> nn.Module:
-    """Absorb the adapters, and replace the float weights by packed integers and their decoders."""
+    """Absorbs the adapters, and returns `model` with packed integers and their decoders."""
     model = wrap_model(model)
     for name, quantizer in quantizers.items():
         register_post_function_hook(model, name, 0, quantizer)

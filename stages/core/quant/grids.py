@@ -22,30 +22,34 @@ class Grid:
 
 @dataclass(frozen=True)
 class Rounded:
+    """A weight while it is worked on: unpacked codes, and their grid."""
+
     codes: Tensor  # int8, split into groups: the multiples of the step
     grid: Grid
     shape: torch.Size  # of the weight
 
     def weight(self) -> Tensor:
+        """Returns the weight that the codes stand for, in fp32."""
         return (self.codes * self.grid.step).reshape(self.shape)
 
     def stored_weight(self) -> Tensor:
-        """In fp16. It is within a hundredth of a step of its level, to which it rounds back."""
+        """Returns it in fp16: within a hundredth of a step of its level, so it rounds back."""
         return self.weight().half()
 
     def cpu(self) -> "Rounded":
+        """Returns a copy on the host."""
         return replace(
             self, codes=self.codes.cpu(), grid=Grid(self.grid.step.cpu(), self.grid.low.cpu())
         )
 
 
 def storable(step: Tensor) -> Tensor:
-    """The nearest step that the export's fp16 holds exactly."""
+    """Returns the nearest step that the export's fp16 holds exactly."""
     return step.clamp(min=_SMALLEST_STEP).half().float()
 
 
 def search(groups: Tensor, costs: Tensor, symmetric: bool) -> Grid:
-    """The grids with the least rounding error, each column's squared error counted `costs` times.
+    """Returns the grids with the least rounding error, each column's counted `costs` times.
 
     `groups` is [rows, groups, group size], and `costs` [groups, group size].
     """

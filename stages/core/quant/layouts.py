@@ -11,6 +11,8 @@ SMALLEST_FALLBACK_GROUP = 16  # for a width that the group size does not divide
 
 @dataclass(frozen=True)
 class Layout:
+    """The shapes of one weight's fake quantizer."""
+
     bits: int
     symmetric: bool
     shape: list[int]  # of the weight
@@ -20,18 +22,19 @@ class Layout:
 
     @property
     def group_size(self) -> int:
+        """How many weights share a scale."""
         return math.prod(self.shape) // math.prod(self.scale_shape)
 
     @property
     def trainable(self) -> bool:
-        """8-bit weights lose too little to be worth their gradients."""
+        """Whether it is tuned. 8-bit weights lose too little to be worth their gradients."""
         return self.bits == 4
 
 
 def report(
     layouts: dict[str, Layout], matrices: list[str], embeddings: set[str], asked: Compress
 ) -> dict[str, list[str]]:
-    """The model's weight matrices, listed under a description of what became of them."""
+    """Returns the model's weight matrices, listed under a description of what became of them."""
     fates = defaultdict(list)
     for name in matrices:
         layout = layouts.get(name)

@@ -12,7 +12,7 @@ _CHARTED = ("loss", "similarity", "spearman", "accuracy")
 
 
 def losses(training: Path, validation: Path) -> list[str]:
-    """A chart for the training loss, if there was a step, and one for each validated score."""
+    """Returns a chart of the training loss, if there was a step, and of each validated score."""
     steps, checks = curve_files.read(training), curve_files.read(validation)
     keys = [k for k in checks[0] if k in _CHARTED or k.endswith("recall_at_1")]
     wanted = [
@@ -27,6 +27,7 @@ def losses(training: Path, validation: Path) -> list[str]:
 
 
 def draw(title: str, x_label: str, lines: dict[str, Line], from_zero: bool = False) -> str:
+    """Returns a chart of `lines` as an SVG element."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator

@@ -25,7 +25,7 @@ def content(
     speed: dict[str, Any],
     tasks: dict[str, Any],
 ) -> dict[str, Any]:
-    """For the template. `model` is the deliverable's manifest; the untuned evaluation is first."""
+    """Returns the template's values. `model` is out/model's manifest; the untuned one is first."""
     before, after = (artifacts.read_record(folder / paths.DETAILS) for folder in evaluations)
     old, new = ([row["similarity"] for row in one["prompts"]] for one in (before, after))
     gains = [

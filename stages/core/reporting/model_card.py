@@ -15,7 +15,7 @@ _NOTICES = ("license", "licence", "notice")
 
 
 def recipe(**parameters: Any) -> dict[str, Any]:
-    """By their dotted names."""
+    """Returns the parameters that can change a result, by their dotted names."""
     flat: dict[str, Any] = {}
     for name, value in parameters.items():
         if isinstance(value, Section):
@@ -28,7 +28,7 @@ def recipe(**parameters: Any) -> dict[str, Any]:
 def write(
     folder: Path, template: Path, base: pins.Pin, recipe: dict[str, Any], **values: Any
 ) -> dict[str, Any]:
-    """README.md, and the base model's licence files beside it. Returns what is known of that."""
+    """Writes README.md and copies the base model's licence files. Returns what is known of it."""
     source = pins.notices(base)
     files = sorted(source.iterdir()) if source else []
     terms = _terms(next((file for file in files if file.name.lower() == "readme.md"), None))
@@ -43,7 +43,7 @@ def write(
         "licence": ", ".join(map(str, named)) if isinstance(named, list) else named and str(named),
         "notices": [file.name for file in copied],
     }
-    front = terms | ({"base_model": base.name} if base.kind == "hub" else {})
+    front: dict[str, Any] = terms | ({"base_model": base.name} if base.kind == "hub" else {})
     pages.write(
         folder / "README.md",
         template,

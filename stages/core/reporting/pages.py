@@ -9,7 +9,7 @@ _ROOT = Path(__file__).resolve().parents[3]
 
 
 def write(file: Path, template: Path, **values: Any) -> None:
-    """In HTML every value is escaped, unless the template says otherwise."""
+    """Renders `template` into `file`. In HTML every value is escaped, unless it says otherwise."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_ROOT / template.parent),
         autoescape=jinja2.select_autoescape(["html"]),
@@ -25,7 +25,7 @@ def write(file: Path, template: Path, **values: Any) -> None:
 
 
 def announce(content: dict[str, Any], model: Path, report: Path) -> None:
-    """The gist of a report, in the terminal."""
+    """Prints the gist of a report."""
     print(f"\n{_aligned(content['table'])}\n\n{content['verdict']}")
     print(f"The model is in {model}, and the report in {report}.\n")
 

@@ -15,14 +15,14 @@ _ROWS = {
 
 
 def gather(tuned: Path, untuned: Path, teacher_pin: Path) -> dict[str, Any]:
-    """The content of metrics/eval.json."""
+    """Returns the content of metrics/eval.json."""
     last, first = artifacts.read_manifest(tuned), artifacts.read_manifest(untuned)
     beside = {"initial": first["metrics"], "original": last["original"]}
     return {**last["metrics"], "kl_against": pins.read(teacher_pin).name, **beside}
 
 
 def table(metrics: dict[str, Any]) -> list[list[str]]:
-    """With its header. The original is its own reference, unless there is another teacher."""
+    """Returns rows of text. The original is its own reference, unless there is another teacher."""
     itself = {"similarity": 1.0, "kl": 0.0, "top1": 1.0}
     columns = itself | metrics["original"], metrics["initial"], metrics
 

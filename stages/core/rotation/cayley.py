@@ -28,7 +28,7 @@ def learner(
     where: devices.Placement,
     ranks: Ranks,
 ) -> Learner:
-    """Takes over `model`, which then runs on its rotated and rounded weights."""
+    """Takes over `model`, and returns a learner that runs it on rotated and rounded weights."""
     loading.untie(model)
     tuned = Rotations(model, start, round_matrix, where.device, ranks)
     fsdp.place(model, where, ranks)
@@ -36,6 +36,8 @@ def learner(
 
 
 class Rotations:
+    """The `Parametrization` whose tuned tensors are the angles of R1 and of each R2."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -74,7 +76,7 @@ class Rotations:
 
     @torch.enable_grad()
     def backpropagate(self, gradients: Iterable[Named]) -> None:
-        """Weight by weight, so that one weight's graph exists at a time."""
+        """Works weight by weight, so that one weight's graph exists at a time."""
         matrices = self._matrices()
         leaves = {key: one.detach().requires_grad_(key != R1) for key, one in matrices.items()}
         r1, for_r1 = leaves[R1], torch.zeros_like(matrices[R1])

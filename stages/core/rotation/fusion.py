@@ -25,6 +25,7 @@ _CHECKED_TOKENS = 64
 
 
 def random(wired: ResidualRoles, seed: int) -> Matrices:
+    """Returns random Hadamard matrices for R1 and for each block's R2."""
     generator = torch.Generator().manual_seed(seed)
     orders = {R1: wired.width} | {f"r2.{n}": width for n, width in enumerate(wired.head_widths)}
     return {key: hadamard.random(order, generator).float() for key, order in orders.items()}
@@ -32,7 +33,7 @@ def random(wired: ResidualRoles, seed: int) -> Matrices:
 
 @torch.no_grad()
 def take_gains(model: PreTrainedModel, wired: ResidualRoles) -> dict[str, Tensor]:
-    """Each norm's factors on the channels, in fp32. The norms are left with factors of 1."""
+    """Returns each norm's factors on the channels in fp32, and sets the norms' own to 1."""
     gains = {}
     for name in wired.norms:
         norm = model.get_submodule(name)
@@ -44,7 +45,7 @@ def take_gains(model: PreTrainedModel, wired: ResidualRoles) -> dict[str, Tensor
 
 
 def within_block(weight: Tensor, role: Role, gains: dict[str, Tensor], given: Matrices) -> Tensor:
-    """With its norm folded in, and its value heads turned by R2."""
+    """Returns `weight` in fp32, with its norm folded in and its value heads turned by R2."""
     weight = weight.float() * gains[role.norm] if role.norm else weight.float()
     if role.block is None:
         return weight
@@ -57,6 +58,7 @@ def within_block(weight: Tensor, role: Role, gains: dict[str, Tensor], given: Ma
 
 
 def along_stream(weight: Tensor, role: Role, r1: Tensor) -> Tensor:
+    """Returns `weight` with the side that touches the residual stream turned by R1."""
     return weight @ r1 if role.reads else r1.T @ weight if role.writes else weight
 
 
@@ -89,11 +91,13 @@ def check(
 
 
 def write(folder: Path, matrices: Matrices, **notes: Any) -> None:
+    """Stores the rotations."""
     folder.mkdir(parents=True, exist_ok=True)
     save_file({key: one.contiguous().cpu() for key, one in matrices.items()}, folder / _FILE)
     artifacts.write_manifest(folder, **notes)
 
 
 def read(folder: Path) -> Matrices:
+    """Returns the rotations that `write` stored."""
     artifacts.read_manifest(folder)
     return load_file(folder / _FILE)

@@ -9,7 +9,7 @@ _TWO = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float64)
 
 
 def random(order: int, generator: torch.Generator) -> Tensor:
-    """An orthogonal matrix in fp64, with random signs and a random order of its columns.
+    """Returns an orthogonal matrix in fp64, with random signs and a random order of its columns.
 
     All its entries have one size if these constructions reach `order`. If not, the largest divisor
     that they do reach is filled up with a random orthogonal matrix.

@@ -18,7 +18,7 @@ _APART = ["self_attn.q_norm", "self_attn.k_norm"]  # No rotation reaches queries
 
 @dataclass(frozen=True)
 class Role:
-    """Of a weight or a bias."""
+    """How a weight or a bias touches the residual stream."""
 
     reads: bool = False  # its columns lie along the stream
     writes: bool = False  # its rows do
@@ -29,17 +29,20 @@ class Role:
 
 @dataclass(frozen=True)
 class ResidualRoles:
+    """All that a rotation needs to know of a model."""
+
     roles: dict[str, Role]  # of each parameter that a rotation changes, but for the norms
     width: int
     head_widths: list[int]  # in each block
 
     @property
     def norms(self) -> list[str]:
+        """The names of the norms that are folded into the layers after them."""
         return sorted({role.norm for role in self.roles.values() if role.norm})
 
 
 def find(model: PreTrainedModel) -> ResidualRoles:
-    """Refuses a model with any weight whose part is not known. It may be on the meta device."""
+    """Returns the roles, or refuses a model with an unknown weight. It needs no real weights."""
     body, prefix = model.base_model, model.base_model_prefix
     names = {module: name for name, module in model.named_modules()}
     if not hasattr(body, "layers") or not hasattr(body, "norm"):
@@ -69,6 +72,7 @@ def find(model: PreTrainedModel) -> ResidualRoles:
 
 
 def refusal(model: PreTrainedModel, reason: str) -> UserError:
+    """Returns the error for a model that cannot be rotated."""
     return UserError(
         f"this {model.config.model_type} model cannot be rotated: {reason}. "
         "Set rotate.method to none."

@@ -31,6 +31,8 @@ _SCHEDULE: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Job:
+    """The model, and the parameters that decide its rotations."""
+
     checkpoint: Path
     settings: Rotate
     seed: int
@@ -40,10 +42,12 @@ class Job:
 
 
 def draw(job: Job, device: torch.device) -> None:
+    """Writes random Hadamard rotations, once they are seen to leave the logits as they were."""
     _write(job, _checked(job, None, device))
 
 
 def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -> None:
+    """Learns rotations from a random start, with rounding simulated, and writes the best."""
     own = job.settings
     world_size.require_even_split("rotate.batch_size", own.batch_size, ranks.count)
     shared = own.model_dump(include=Finetune.model_fields.keys() & Rotate.model_fields.keys())

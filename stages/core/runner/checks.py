@@ -9,7 +9,7 @@ from stages.core.base.errors import UserError
 
 
 def require_extra(module: str, key: str) -> None:
-    """`key` is the parameter that asks for it."""
+    """Refuses to go on without `module`. `key` is the parameter that asks for it."""
     if importlib.util.find_spec(module) is None:
         package = module.replace("_", "-")
         raise UserError(
@@ -19,6 +19,7 @@ def require_extra(module: str, key: str) -> None:
 
 
 def require_room_for_teacher(checkpoint: Path, positions: int) -> None:
+    """Refuses to go on if the hidden states of so many positions would not fit on the disk."""
     config = json.loads((checkpoint / "config.json").read_bytes())
     config = config.get("text_config") or config
     width = next((config[key] for key in ("hidden_size", "n_embd", "d_model") if key in config), 0)

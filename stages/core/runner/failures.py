@@ -23,7 +23,7 @@ _PEER_GONE = re.compile(r"gloo.*(by peer|broken pipe|timed out)|ncclRemoteError"
 
 
 def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.") -> None:
-    """Run a command's `main`. An unforeseen exception is a bug, and keeps its traceback."""
+    """Runs a command's `main`. An unforeseen exception is a bug, and keeps its traceback."""
     try:
         main()
     except KeyboardInterrupt:
@@ -44,6 +44,7 @@ def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.
 
 
 def first_fault(folder: Path) -> str | None:
+    """Returns the message of the rank that failed first, if one left any."""
     messages = (file.read_text("utf-8") for file in sorted(folder.glob("*.fault")))
     return next(filter(None, messages), None)
 

@@ -26,31 +26,31 @@ _LOG_IN: UserText = (
 
 
 def load(path: Path = PARAMS_FILE) -> Params:
+    """Returns the language-model pipeline's validated parameters."""
     return load_as(Params, path)
 
 
 def load_as(recipe: type[Recipe], path: Path = PARAMS_FILE) -> Recipe:
+    """Returns the file's parameters, validated as `recipe`."""
     if not path.exists():
         raise UserError(f"there is no {path} here. Run this in the folder that holds dvc.yaml.")
     return _checked(recipe, yaml_nodes.read(path), str(path))
 
 
 def ranks() -> tuple[Processes, bool]:
-    """`finetune.processes`, and whether to shard, for a stage that does not track them.
-
-    They change how work is shared out, and its result only by rounding, which is not worth a rerun.
-    """
+    """Returns `finetune.processes`, and whether to shard."""
     settings = load().finetune
     return settings.processes, settings.sharding == "fsdp"
 
 
 def wandb(recipe: type[Section]) -> tuple[Wandb, dict[str, Any]]:
-    """Where to log, which changes no result, and all the parameters to log."""
+    """Returns where to log, which changes no result, and all the parameters to log."""
     values = load_as(recipe).model_dump(mode="json")
     return Wandb(**values["wandb"]), values
 
 
 def parse(content: bytes | str, origin: str) -> Params:
+    """Returns the validated parameters in `content`. Errors name `origin`."""
     return _checked(Params, content, origin)
 
 
@@ -70,7 +70,7 @@ def _checked(recipe: type[Recipe], content: bytes | str, origin: str) -> Recipe:
 
 
 def names(section: type[Section] = Params) -> list[str]:
-    """Every parameter's dotted name."""
+    """Returns every parameter's dotted name."""
     found = []
     for name, field in section.model_fields.items():
         kind: Any = type(field.default)

@@ -25,6 +25,7 @@ RepoType = Literal["model", "dataset"]
 
 
 def pin_file(key: str, name: str) -> Pin:
+    """Pins a local file by its content. `key` is the parameter that names it."""
     path = paths.locate(name)
     if not path.is_file():
         fault = "is a folder" if path.is_dir() else "does not exist"
@@ -33,13 +34,14 @@ def pin_file(key: str, name: str) -> Pin:
 
 
 def pin_source(key: str, name: str) -> Pin:
-    """A file, a folder, or a data set on the hub."""
+    """Pins a file, a folder, or a data set on the hub."""
     if _on_hub(name):
         return _pin_hub(key, name, "dataset")
     return pin_folder(key, name) if paths.locate(name).is_dir() else pin_file(key, name)
 
 
 def pin_folder(key: str, name: str) -> Pin:
+    """Pins a local folder by its files' content."""
     path = paths.locate(name)
     if not path.is_dir():
         raise UserError(f"{key}: {name} is no folder. Name one, relative to that of dvc.yaml.")
@@ -49,7 +51,7 @@ def pin_folder(key: str, name: str) -> Pin:
 
 
 def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
-    """A checkpoint folder, or a model on the hub."""
+    """Pins a checkpoint folder, or a model on the hub."""
     if _on_hub(name):
         return replace(_pin_hub(key, name, "model"), remote_code=remote_code)
     folder = paths.locate(name)

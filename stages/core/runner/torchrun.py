@@ -28,7 +28,7 @@ _PATIENCE = timedelta(minutes=30)  # for a rank that is still loading or writing
 
 
 def run(stage: str, work: Work, wanted: Processes, sharded: bool, runtime: Runtime) -> None:
-    """Each rank runs the stage's file from its start, and so comes here again."""
+    """Does `work` here, or starts ranks. Each runs the stage's file, and so comes here again."""
     where = devices.placement(runtime)
     if dist.is_torchelastic_launched():
         _join(work, where, sharded)

@@ -11,11 +11,14 @@ FILE = "answers.csv"
 
 @dataclass(frozen=True)
 class Answers:
+    """Prompts, and one answer to each."""
+
     prompts: list[str]
     answers: list[str]
 
 
 def write(path: Path, table: Answers) -> None:
+    """Stores the table as WhoWhatBench's ground truth."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def half_width(values: list[float]) -> float:
-    """Half the width of the mean's 95% confidence interval, by Student's t."""
+    """Returns half the width of the mean's 95% confidence interval, by Student's t."""
     from scipy import special
 
     if len(values) < 2:
@@ -17,7 +17,7 @@ def half_width(values: list[float]) -> float:
 def paired_change(
     before: list[float], after: list[float], higher_is_better: bool
 ) -> dict[str, Any]:
-    """The mean change on the same items, and whether its 95% interval leaves out 0."""
+    """Returns the `verdict` on the mean change of the same items."""
     changes = [new - old for old, new in zip(before, after, strict=True)]
     half = half_width(changes) if len(changes) > 1 else None
     return verdict(statistics.fmean(changes), half, len(changes), higher_is_better)
@@ -26,6 +26,7 @@ def paired_change(
 def verdict(
     change: float, half: float | None, count: int, higher_is_better: bool
 ) -> dict[str, Any]:
+    """Returns the change with its outcome: better, worse, unchanged or within noise."""
     if not change and not half:
         outcome = "unchanged"
     elif half is None or abs(change) <= half:

@@ -12,12 +12,12 @@ from stages.core.scoring.settings import LmEval
 
 
 def folder(pin: pins.Pin) -> Path | None:
-    """Of the user's own task files."""
+    """Returns the folder of the user's own task files, if there is one."""
     return None if pin == pins.OFF else pins.fetch(pin).resolve()
 
 
 def manager(names: tuple[str, ...], own: Path | None) -> Any:
-    """The harness's index of tasks, once it is seen to have these."""
+    """Returns the harness's index of tasks, once it is seen to have these."""
     from lm_eval.tasks import TaskManager
 
     found = TaskManager(include_path=own, include_defaults=False)
@@ -35,7 +35,7 @@ def manager(names: tuple[str, ...], own: Path | None) -> Any:
 
 
 def score(model: Any, tokenizer: Any, settings: LmEval, own: Path | None) -> dict[str, Any]:
-    """Each task's metrics. A relative path in a task's file starts from `own`."""
+    """Returns each task's metrics. A relative path in a task's file starts from `own`."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 

@@ -15,7 +15,7 @@ from stages.core.scoring import answers
 def similarity_measure(
     folder: Path, checkpoint: Path, batch_size: int | None = None
 ) -> Callable[[PreTrainedModel], float] | None:
-    """A function that scores a model on the selection prompts, or None if selection is by loss."""
+    """Returns a function that scores a model on the selection prompts, or None if that is off."""
     manifest = artifacts.read_manifest(folder)
     if not manifest["enabled"]:
         return None

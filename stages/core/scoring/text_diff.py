@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 def first_differing_spans(
     tokenizer: PreTrainedTokenizerBase, *texts: str
 ) -> list[tuple[int, int] | None]:
-    """In each of two texts, the characters of the first token that differs. Empty at its end."""
+    """Returns the span of the first token that differs in each of two texts; empty at its end."""
     if texts[0] == texts[1]:
         return [None, None]
     pieces = []

@@ -16,7 +16,7 @@ from stages.core.scoring.settings import Speed
 def compare(
     export: Path, original: Path, text: NDArray[np.int32], settings: Speed
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The figures, and the conditions under which they hold. `text` is cut to make the prompt."""
+    """Returns the speeds, and the conditions under which they hold. `text` gives the prompt."""
     context = json.loads((export / "config.json").read_bytes()).get("max_position_embeddings")
     if context:
         new = min(settings.new_tokens, context // 2)

@@ -11,13 +11,14 @@ Scores = dict[str, list[float]]  # under WWB's name for each measure, one value 
 
 
 def load_encoder(folder: Path) -> SentenceTransformer:
+    """Returns the sentence encoder, on the CPU."""
     return SentenceTransformer(str(folder), device="cpu")
 
 
 def similarity(
     encoder: SentenceTransformer, references: list[str], answers: list[str]
 ) -> list[float]:
-    """The cosine between the sentence embeddings of each answer and its reference."""
+    """Returns the cosine between the sentence embeddings of each answer and its reference."""
     vectors = encoder.encode(
         references + answers, batch_size=16, normalize_embeddings=True, show_progress_bar=False
     )
@@ -28,7 +29,7 @@ def similarity(
 def divergence(
     tokenizer: PreTrainedTokenizerBase, references: list[str], answers: list[str]
 ) -> Scores:
-    """FDT counts the tokens before the first divergence; SDT, the answer's unmatched tokens."""
+    """Returns FDT, the tokens before the first divergence, and SDT, the unmatched tokens."""
     expected = [tokenizer.encode(text) for text in references]
     given = [tokenizer.encode(text) for text in answers]
     first, unmatched, share = zip(*map(_compare, expected, given), strict=True)
@@ -57,5 +58,6 @@ def score(
     references: list[str],
     answers: list[str],
 ) -> Scores:
+    """Returns the similarity and the divergences of each answer."""
     similarities = similarity(load_encoder(encoder_folder), references, answers)
     return {"similarity": similarities} | divergence(tokenizer, references, answers)

@@ -15,11 +15,13 @@ _MEASURES = ("similarity", "FDT", "SDT", "FDT norm", "SDT norm")
 
 
 def require() -> None:
+    """Refuses to go on if the package is not installed."""
     if importlib.util.find_spec("whowhatbench") is None:
         raise UserError(f"wwb.engine is whowhatbench, but that package is not installed. {_ADVICE}")
 
 
 def answer(model: Any, tokenizer: Any, prompts: list[str], max_new_tokens: int) -> list[str]:
+    """Returns the model's answers as the package generates them."""
     evaluator = _evaluator(tokenizer, prompts, max_new_tokens, base_model=model, metrics=())
     return list(evaluator.gt_data["answers"])
 
@@ -32,7 +34,7 @@ def score(
     references_file: Path,
     encoder_folder: Path,
 ) -> tuple[list[str], dict[str, list[float]]]:
-    """The model's answers, and their scores against the references."""
+    """Returns the model's answers, and their scores against the references."""
     evaluator = _evaluator(
         tokenizer,
         prompts,

@@ -24,10 +24,13 @@ _HEAD = "head.safetensors"
 
 @dataclass(frozen=True)
 class HiddenStates:
+    """A model's last hidden states at the scored positions of some examples."""
+
     hidden: NDArray[np.float16]  # [positions, width], memory-mapped
     offsets: NDArray[np.int64]  # example i has the rows [offsets[i], offsets[i + 1])
 
     def of(self, batch: batches.Batch) -> Tensor:
+        """Returns the batch's rows, [positions, width], on its device."""
         rows = [self.hidden[self.offsets[i] : self.offsets[i + 1]] for i in batch.indices]
         return batches.to_device(np.concatenate(rows), batch.tokens.device)
 
@@ -99,6 +102,7 @@ def _half(hidden: Tensor) -> NDArray[np.float16]:
 
 
 def read(folder: Path, part: str, examples: Examples) -> HiddenStates:
+    """Returns a part's hidden states, or refuses those of other examples."""
     offsets = examples.scored_offsets()
     if artifacts.read_manifest(folder)["shapes"][part][0] != offsets[-1]:
         raise UserError(f"{folder} was made from other tokens. Run `dvc repro` to remake it.")
@@ -106,4 +110,5 @@ def read(folder: Path, part: str, examples: Examples) -> HiddenStates:
 
 
 def read_head(folder: Path, device: torch.device) -> heads.Head:
+    """Returns the head that turns them into logits."""
     return heads.load(folder / _HEAD, device)

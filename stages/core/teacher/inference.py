@@ -42,5 +42,6 @@ def run(
 
 
 def too_big(teacher: PreTrainedModel, free_bytes: int) -> bool:
+    """Whether the weights would leave too little of a GPU's free memory."""
     weights: int = sum(weight.nbytes for weight in teacher.parameters())
     return weights > _SHARE_FOR_WEIGHTS * free_bytes

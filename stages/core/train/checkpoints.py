@@ -29,6 +29,8 @@ _ROLES = ("best", "frozen_from")
 
 @dataclass(frozen=True)
 class Best:
+    """A validated state, and when it was reached."""
+
     epoch: int  # 0 is the untuned state
     scores: dict[str, float]
     state: State
@@ -37,7 +39,7 @@ class Best:
 
 @dataclass
 class Progress:
-    """The rates, the order of the data and the random state follow from `step`."""
+    """All that a checkpoint holds. Rates, data order and random draws follow from `step`."""
 
     step: int
     best: Best
@@ -57,9 +59,11 @@ class Checkpoints:
         self._kept: set[str] = set()  # the folders of the last checkpoint
 
     def due(self) -> bool:
+        """Whether the interval since the last save has passed."""
         return time.monotonic() - self._saved_at >= self._seconds
 
     def save(self, progress: Progress) -> None:
+        """Replaces the checkpoint in one step."""
         notes: dict[str, Any] = {"step": progress.step, "history": progress.history}
         parts = {f"step-{progress.step}": progress.tensors}
         for role in _ROLES:
@@ -88,6 +92,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def load(self) -> Progress | None:
+        """Returns the checkpoint, or None if there is none or it is damaged."""
         if not self._ranks.broadcast((self._folder / _PROGRESS).exists()):
             return None
         try:
@@ -110,6 +115,7 @@ class Checkpoints:
         return Progress(notes["step"], best, frozen_from, tensors, history)
 
     def discard(self) -> None:
+        """Deletes the checkpoint."""
         if self._ranks.leads:
             (self._folder / _PROGRESS).unlink(missing_ok=True)
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -133,7 +139,7 @@ class Checkpoints:
 def claim(
     parent: Path, fingerprint: str, seconds: float, ranks: Ranks = ALONE
 ) -> Iterator[Checkpoints]:
-    """The checkpoints of the run with this fingerprint, for these ranks alone."""
+    """Yields the checkpoints of the run with this fingerprint, locked against other runs."""
     with resuming.lock(parent, fingerprint) if ranks.leads else nullcontext():
         yield Checkpoints(parent / ranks.broadcast(fingerprint), seconds, ranks)
 

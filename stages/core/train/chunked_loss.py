@@ -18,11 +18,12 @@ _CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**26}
 
 
 def chunk_size(head: Head) -> int:
+    """Returns how many positions' logits to make at a time."""
     return max(1, _CHUNK_ELEMENTS[head.weight.device.type] // len(head.weight))
 
 
 def summed(hidden: Tensor, head: Head, loss: ChunkLoss, chunk: int) -> Tensor:
-    """`chunk` positions at a time, in fp32."""
+    """Returns the loss summed over `hidden`, [positions, width], `chunk` positions at a time."""
     with devices.tensor_cores():
         total: Tensor = _Chunked.apply(
             hidden, head.weight, head.bias, head, loss, chunk, torch.is_grad_enabled()

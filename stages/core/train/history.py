@@ -13,6 +13,8 @@ from stages.core.train import wandb_logging
 
 
 class Entry(NamedTuple):
+    """One row of the `train` or the `validation` curve."""
+
     curve: str
     step: int
     epoch: int
@@ -45,6 +47,7 @@ class History:
         self._board = SummaryWriter(str(folder), flush_secs=10)
 
     def record(self, curve: str, step: int, epoch: int, values: dict[str, float]) -> None:
+        """Adds a row to a curve, in its CSV file and in the dashboards."""
         self.entries.append(Entry(curve, step, epoch, values))
         if self._board is None:
             return
@@ -61,5 +64,6 @@ class History:
             wandb_logging.log(self._run, curve, step, values | {"epoch": epoch})
 
     def close(self) -> None:
+        """Flushes and closes the event file."""
         if self._board is not None:
             self._board.close()

@@ -27,18 +27,24 @@ Named = tuple[str, Tensor]  # a weight's name in the model, and this rank's rows
 
 
 class Parametrization(Protocol):
-    """All of it is fp32, and each rank has its own rows of every parameter and of the state."""
+    """What is tuned. It is fp32, and each rank has its own rows of it and of the state."""
 
-    def weights(self) -> Iterator[Named]: ...
+    def weights(self) -> Iterator[Named]:
+        """Yields the model's weights that follow from what is tuned."""
 
-    def backpropagate(self, gradients: Iterable[Named]) -> None: ...
+    def backpropagate(self, gradients: Iterable[Named]) -> None:
+        """Turns the gradients of those weights into gradients of what is tuned."""
 
-    def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]: ...
+    def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
+        """Returns the optimizer's groups, each with its peak rate."""
 
-    def state(self) -> State: ...
+    def state(self) -> State:
+        """Returns a copy of what is tuned, on the host."""
 
 
 class Learner:
+    """A model and its `Parametrization`."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -55,12 +61,14 @@ class Learner:
 
     @torch.no_grad()
     def refresh(self) -> None:
+        """Writes the present weights into the model."""
         for name, weight in self._tuned.weights():
             rows = fsdp.local(self.model.get_parameter(name))
             rows.copy_(scaled(weight, self._input_scales.get(name)))
 
     @torch.no_grad()
     def backpropagate(self) -> None:
+        """Moves the gradients from the model's weights to what is tuned."""
         self._tuned.backpropagate(self._gradients())
 
     def _gradients(self) -> Iterator[Named]:
@@ -70,13 +78,16 @@ class Learner:
                 yield name, scaled(fsdp.local(gradient), self._input_scales.get(name))
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
+        """Returns the optimizer's groups."""
         return self._tuned.parameter_groups(lr, scale_lr)
 
     @torch.no_grad()
     def state(self) -> State:
+        """Returns a copy of what is tuned, on the host."""
         return self._tuned.state()
 
     def freeze_codes(self, start: State) -> None:
+        """Starts the phase with frozen codes, which only a `Student` has."""
         raise TypeError("only a quantized student has codes")
 
     def enable_gradient_checkpointing(self) -> None:
@@ -93,5 +104,5 @@ class Learner:
 
 
 def scaled(weight: Tensor, input_scale: Tensor | None) -> Tensor:
-    """Scaling a layer's input equals scaling its weight, which needs no hook."""
+    """Returns `weight` with a factor on the layer's inputs folded in, which needs no hook."""
     return weight if input_scale is None else weight * input_scale

@@ -37,10 +37,10 @@ class Work(Protocol):
     def losses(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
     ) -> Iterator[Tensor]:
-        """This rank's parts of these items' mean loss. Each goes backward before the next."""
+        """Yields this rank's parts of the items' mean loss. Each goes backward before the next."""
 
     def scores(self, model: PreTrainedModel, size: int, ranks: Ranks) -> dict[str, float]:
-        """The mean `loss` of all items on all ranks, and whatever else is worth logging."""
+        """Returns the mean `loss` of all items on all ranks, and whatever else is worth logging."""
 
 
 def train(
@@ -168,7 +168,7 @@ def take_step(
     indices: Sequence[int],
     settings: Finetune,
 ) -> dict[str, float]:
-    """One optimizer step on the examples `indices`. The model has the new weights afterwards."""
+    """Takes one optimizer step on the examples `indices`. Returns the loss and gradient norm."""
     loss = accumulate(student, task, indices, settings.microbatch_size)
     norm = optimizers.reduce_and_clip(optimizer, settings.max_grad_norm, student.ranks)
     optimizer.step()
@@ -180,7 +180,7 @@ def take_step(
 def accumulate(
     student: Learner, task: Work, indices: Sequence[int], microbatch_size: int
 ) -> Tensor:
-    """The mean loss. This rank's part of its gradient is left on what is tuned.
+    """Returns the mean loss, and leaves this rank's part of its gradient on what is tuned.
 
     Nothing here waits for a GPU, so the next microbatch is prepared while it works on this one.
     """

@@ -23,7 +23,7 @@ from stages.core.train.learner import Learner
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """For examples that are `predicting`, in which a token follows every scored position."""
+    """The loss of `sft`, for examples that are `predicting`: a token follows each position."""
 
     head: Head | None  # the student's, or None to take it from the model at each call
 
@@ -36,7 +36,7 @@ class CrossEntropy:
 
 
 def cross_entropy(batch: Batch) -> chunked_loss.ChunkLoss:
-    """A position that no token follows adds nothing."""
+    """Returns the loss on the batch's next tokens. A position with none adds nothing."""
     labels, known = batch.following.clamp(min=0)[:, None], (batch.following >= 0)[:, None]
 
     def loss(log_q: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
@@ -49,6 +49,8 @@ def cross_entropy(batch: Batch) -> chunked_loss.ChunkLoss:
 
 @dataclass(frozen=True)
 class Distillation:
+    """The loss of `distill`: KL(teacher ‖ student), perhaps mixed with cross-entropy."""
+
     head: Head | None  # the student's, or None to take it from the model at each call
     teacher_head: Head
     targets: HiddenStates
@@ -66,7 +68,7 @@ class Distillation:
 def kl_divergence(
     teacher_hidden: Tensor, teacher_head: Head, temperature: float
 ) -> chunked_loss.ChunkLoss:
-    """At the temperature, and times its square, as in Hinton et al., arXiv 1503.02531."""
+    """Returns the KL at the temperature, times its square (Hinton et al., arXiv 1503.02531)."""
 
     def kl(log_q: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         log_p = vocabulary.resize_logits(teacher_head(teacher_hidden[rows]), log_q.shape[-1])
@@ -107,11 +109,13 @@ class TokenObjective:
     def losses(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
     ) -> Iterator[Tensor]:
+        """Yields each microbatch's summed loss over the number of tokens in the whole batch."""
         tokens = max(1, sum(int(self.examples[index].scored.sum()) for index in indices))
         return (loss / tokens for loss, _ in self._sums(model, indices, size, ranks))
 
     @torch.no_grad()
     def scores(self, model: PreTrainedModel, size: int, ranks: Ranks) -> dict[str, float]:
+        """Returns the mean loss per token."""
         total, tokens = torch.zeros((), device=model.device), 0
         for loss, count in self._sums(model, range(len(self)), size, ranks):
             total, tokens = total + loss, tokens + count
@@ -133,7 +137,7 @@ class TokenObjective:
 def build(
     learner: Learner, objective: str, temperature: float = 1.0, ce_weight: float = 0.0
 ) -> list[TokenObjective]:
-    """For training, and for validation."""
+    """Returns the objective of that name on the training part, and on the validation part."""
     model, device = learner.model, learner.model.device
     parts = {part: examples.read(paths.TOKENS, part) for part in ("train", "validation")}
     with torch.no_grad():

@@ -11,12 +11,13 @@ from stages.core.train.settings import Finetune
 
 
 def make_optimizer(student: Learner, settings: Finetune, lr: float) -> torch.optim.Optimizer:
+    """Returns AdamW over the student's groups, each of which remembers its peak rate."""
     groups = [g | {"peak": g["lr"]} for g in student.parameter_groups(lr, settings.scale_lr)]
     return torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
 
 
 def rate_factor(done: int, total: int, settings: Finetune) -> float:
-    """The share of the full rates for the step after `done` steps. No step gets 0."""
+    """Returns the share of the peak rates for the step after `done` steps. No step gets 0."""
     warmup = round(settings.warmup * total)
     if done < warmup:
         return (done + 1) / warmup
@@ -26,11 +27,13 @@ def rate_factor(done: int, total: int, settings: Finetune) -> float:
 
 
 def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:
+    """Sets each group's rate to `factor` times its peak."""
     for group in optimizer.param_groups:
         group["lr"] = group["peak"] * factor
 
 
 def trained(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Returns the optimizer's tensors, in a fixed order."""
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
@@ -48,7 +51,7 @@ def reduce_and_clip(optimizer: torch.optim.Optimizer, max_norm: float, ranks: Ra
 
 
 def snapshot(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """What is tuned, and its moments."""
+    """Returns what is tuned and its moments, uncopied."""
     tensors: dict[str, Tensor] = {}
     for number, tensor in enumerate(trained(optimizer)):
         state = optimizer.state.get(tensor, {}) | {"value": tensor}

@@ -23,7 +23,10 @@ def run(
     ranks: Ranks,
     tracker: wandb_logging.Tracker | None = None,
 ) -> Iterator[tuple[checkpoints.Checkpoints, History]]:
-    """Write the result inside it. The checkpoints are deleted only if all has gone well."""
+    """Yields the run's checkpoints and history. Write the result inside it.
+
+    The checkpoints are deleted only if all has gone well.
+    """
     shared: UserText = f", on {ranks.count} ranks with {'fsdp' if ranks.sharded else 'ddp'}"
     print(f"training on {where.device} in {where.dtype}{shared * (ranks.count > 1)}")
     name = inputs.fingerprint(str(where))

@@ -21,7 +21,7 @@ _FILE_BYTES = 2**26  # The writer builds each file in memory.
 
 
 def write(folder: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None:
-    """`tensors` are this rank's rows."""
+    """Stores `tensors`, which are this rank's rows."""
     described = ranks.as_dtensors({key: one.detach().contiguous() for key, one in tensors.items()})
     ends = accumulate(one.numel() * one.element_size() for one in described.values())
     files = {key: 1 + end // _FILE_BYTES for key, end in zip(described, ends, strict=True)}
@@ -35,7 +35,7 @@ def write(folder: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None:
 
 
 def read(folder: Path, ranks: Ranks) -> dict[str, Tensor]:
-    """This rank's rows, in host memory."""
+    """Returns this rank's rows, in host memory."""
     keys = artifacts.read_manifest(folder)["tensors"]
     reader = dcp.HuggingFaceStorageReader(str(folder))
     stored: dict[str, Any] = reader.read_metadata().state_dict_metadata

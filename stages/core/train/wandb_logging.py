@@ -25,6 +25,7 @@ def training(tracker: Tracker | None, curves: Curves) -> Iterator[Run | None]:
 
 
 def log(run: Run, curve: str, step: int, values: dict[str, float]) -> None:
+    """Adds a row of a curve to the run."""
     run.log({"step": step} | {f"{curve}/{key}": value for key, value in values.items()})
 
 

@@ -30,6 +30,8 @@ class _ReachedError(Exception):
 
 
 class BlockRunner:
+    """A copy of one block, and its inputs: one [batch, length, width] for each batch."""
+
     def __init__(self, block: blocks.Block, inputs: list[Tensor]) -> None:
         self.module = copy.deepcopy(block.module).to(inputs[0].device)
         self._calls, self._inputs = block.calls, inputs
@@ -75,11 +77,15 @@ class BlockRunner:
         return output
 
     def output(self, batch: int) -> Tensor:
+        """Returns the block's output for the batch of that number."""
         self._batch = batch
         return self._calls[batch](self.module, self._inputs[batch])
 
     def input_of(self, group: LayerGroup, batch: int, *, final: bool) -> Tensor:
-        """[positions, width]. If the group's weights are `final`, a branch that it ends is kept."""
+        """Returns the group's input, [positions, width].
+
+        If the group's weights are `final`, the output of a branch that it ends is kept.
+        """
         seen = []
         self._last_branch = group.branch if final and group.ends_branch else None
         self._caching_layers = group.ends_branch and not final
@@ -96,7 +102,7 @@ class BlockRunner:
         return seen[0].flatten(0, -2)
 
     def stream_before(self, group: LayerGroup, batch: int) -> Tensor:
-        """The residual stream that the group's branch adds to, once `input_of` has reached it."""
+        """Returns the residual stream that the group's branch adds to, after `input_of`."""
         earlier = [out for name, out in self._finished[batch].items() if name != group.branch]
         return sum(map(blocks.hidden_states_of, earlier), self._inputs[batch]).flatten(0, -2)
 
@@ -105,7 +111,7 @@ class BlockRunner:
         self._wrapped.close()
 
     def groups(self) -> list[LayerGroup]:
-        """The block's linear layers in the order of use, as seen on the first batch."""
+        """Returns the block's linear layers in the order of use, as seen on the first batch."""
         seen: dict[str, tuple[Tensor | None, Tensor]] = {}
 
         def see(name: str, given: Tensor | None, output: Tensor) -> None:

@@ -24,6 +24,8 @@ _CHUNK_ELEMENTS = 2**23
 
 @dataclass(frozen=True)
 class Sensitivity:
+    """The statistics of the gradient at one layer's outputs."""
+
     tokens: Tensor  # the gradient's squared length at each position of each batch; 0 on padding
     outputs: Tensor  # its second moment, [outputs, outputs]
 
@@ -58,7 +60,7 @@ def take(folder: Path, block: blocks.Block, device: torch.device) -> dict[str, S
 
 
 def fisher_gradient(hidden: Tensor, head: Head) -> Tensor:
-    """A gradient at `hidden` whose part at the logits has the covariance `diag(p) - p·pᵀ`.
+    """Returns a gradient at `hidden` whose part at the logits has the covariance `diag(p) - p·pᵀ`.
 
     The gradient for a sampled label has that covariance too, but far heavier tails.
     """

@@ -16,7 +16,10 @@ class LDL:
 
 
 def ldl(moment: Tensor, damping: float, order_weights: Tensor | None = None) -> LDL:
-    """Channels whose errors cost most go first, while most others are left to make up for them."""
+    """Factors `moment`, [n, n], with the channels whose errors cost most first.
+
+    Most others are then left to make up for them.
+    """
     cost = moment.diagonal() if order_weights is None else moment.diagonal() * order_weights
     last_first = cost.argsort(stable=True)
     lower = cholesky(permuted(moment, last_first, last_first), damping)
@@ -25,7 +28,10 @@ def ldl(moment: Tensor, damping: float, order_weights: Tensor | None = None) -> 
 
 
 def cholesky(moment: Tensor, damping: float) -> Tensor:
-    """Of `moment` plus a share of its mean diagonal, raised until the sum is positive definite."""
+    """Returns the lower factor of `moment` plus a share of its mean diagonal.
+
+    The share is raised until the sum is positive definite.
+    """
     unit = float(moment.diagonal().mean()) or 1.0
     while True:
         damped = moment.clone()
@@ -37,6 +43,7 @@ def cholesky(moment: Tensor, damping: float) -> Tensor:
 
 
 def permuted(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Returns `matrix` with its rows and columns in these orders."""
     return matrix.index_select(0, rows).gather(1, columns.expand_as(matrix))
 
 
@@ -44,15 +51,18 @@ _STRIP = {"cpu": 192, "cuda": 2048}
 
 
 class SecondMoment:
+    """Sums `xᵀ·x` over batches of rows, computing only the lower triangle."""
+
     def __init__(self, width: int, device: torch.device) -> None:
         self._lower = torch.zeros(width, width, device=device)
 
     def add(self, rows: Tensor) -> None:
+        """Adds `rows`, [positions, width]."""
         strip = _STRIP[rows.device.type]
         for start in range(0, len(self._lower), strip):
             stop = start + strip
             self._lower[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
 
     def total(self) -> Tensor:
-        """`rowsᵀ · rows` over all that were added."""
+        """Returns `rowsᵀ · rows` over all that were added: [width, width]."""
         return self._lower.tril() + self._lower.tril(-1).T

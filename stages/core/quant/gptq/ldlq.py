@@ -22,9 +22,9 @@ _TILE_WIDTH = {"cpu": 32, "cuda": 64}
 def round_with_feedback(
     weight: Tensor, step: Tensor, low: Tensor, inputs: LDL, outputs: LDL
 ) -> Tensor:
-    """Whole numbers from `low` to `low + TOP` that, times `step`, stand in for `weight`.
+    """Returns whole numbers from `low` to `low + TOP` that, times `step`, stand in for `weight`.
 
-    `step` and `low` have the weight's shape.
+    `weight`, `step`, `low` and the result are all [outputs, inputs].
     """
     planes = torch.stack(
         [hessian.permuted(one, outputs.order, inputs.order) for one in (weight, step, low)]

@@ -117,7 +117,10 @@ def _refit(
 
 
 def round_layer(weight: Tensor, layout: Layout, inputs: hessian.LDL, gradients: Tensor) -> Rounded:
-    """`gradients` is the second moment of the gradients at the layer's outputs."""
+    """Returns the codes and grid of `weight`, [outputs, inputs].
+
+    `gradients` is the second moment of the gradients at the layer's outputs.
+    """
     groups = weight.reshape(len(weight), -1, layout.group_size)
     grid = grids.search(groups, inputs.pivots.view(groups.shape[1:]), layout.symmetric)
     outputs = hessian.ldl(gradients, _OUTPUT_DAMPING, grid.step.square().mean((1, 2)))

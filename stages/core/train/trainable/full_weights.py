@@ -14,13 +14,15 @@ from stages.core.train.learner import Named
 
 
 def master_weight(source: Tensor, device: torch.device, twin: Tensor | None) -> nn.Parameter:
-    """`source` in fp32. Where `twin`, the model's copy of it, is fp32 too, they share memory."""
+    """Returns `source` in fp32. If `twin`, the model's copy, is fp32 too, they share memory."""
     if twin is not None and twin.dtype == torch.float32:
         return nn.Parameter(fsdp.local(twin))
     return nn.Parameter(source.to(device, torch.float32, copy=True))
 
 
 class FullWeights:
+    """The `Parametrization` whose tuned tensors are fp32 master weights, and 4-bit ranges."""
+
     def __init__(
         self,
         masters: dict[str, Tensor],
@@ -41,7 +43,7 @@ class FullWeights:
             yield name, weight if quantizer is None else fq_lora.quantize(quantizer, weight)
 
     def backpropagate(self, gradients: Iterable[Named]) -> None:
-        """8-bit ranges stay as they are, and pass the gradient straight through."""
+        """Passes the gradient straight through 8-bit quantizers, whose ranges stay as they are."""
         for name, gradient in gradients:
             weight = self._masters[name]
             if name in self._four_bit:

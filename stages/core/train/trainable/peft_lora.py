@@ -34,7 +34,7 @@ def of_adapters(model: PreTrainedModel, where: devices.Placement, ranks: Ranks) 
 
 @torch.no_grad()
 def merged(model: PreTrainedModel, rank: int, adapters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The weights that `adapters`, the state of a `learner`, change in the fp32 `model`."""
+    """Returns the weights that `adapters`, the state of a `learner`, change in the fp32 `model`."""
     wrapped = _with_adapters(model, rank)
     for name, tensor in adapters.items():
         model.get_parameter(name).copy_(tensor)
