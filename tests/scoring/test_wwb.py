@@ -53,7 +53,7 @@ def test_the_real_package_and_builtin_agree_on_a_whole_run(project):
         return metrics, texts
 
     project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "compress")
-    project.run("export_initial")
+    project.run("teacher", "export_initial")
     (ours, our_texts), (theirs, their_texts) = results("builtin"), results("whowhatbench")
     assert our_texts == their_texts and our_texts[1] != our_texts[2]
     assert ours == pytest.approx(theirs, abs=1e-4)
