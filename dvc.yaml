@@ -39,6 +39,18 @@ stages:
            out/pins/selection_prompts.json, out/preflight]
     outs: [out/selection]
 
+  export_original:
+    desc: Trace the float model, once for all exports
+    cmd: python -m stages.export_original
+    deps: [out/keys/export_original.json, out/pins/model.json, out/preflight]
+    outs: [out/original_model]
+
+  evaluate_original:
+    desc: Run the float model on the test data, once for all evaluations
+    cmd: python -m stages.evaluate_original
+    deps: [out/keys/evaluate_original.json, out/pins/model.json, out/tokens]
+    outs: [out/original_evaluation]
+
   teacher:
     desc: Cache the teacher's last hidden states and its head
     cmd: python -m stages.teacher
@@ -52,7 +64,7 @@ stages:
     outs: [out/rotation]
 
   compress:
-    desc: Round the weights, and fit the fake quantizers
+    desc: Quantize the weights, one block at a time
     cmd: python -m stages.compress
     deps: [out/keys/compress.json, out/pins/model.json, out/rotation, out/tokens]
     outs: [out/compressed]
@@ -60,21 +72,22 @@ stages:
   export_initial:
     desc: Export the untuned model
     cmd: python -m stages.export_initial
-    deps: [out/keys/export_initial.json, out/pins/model.json, out/compressed, out/tokens]
+    deps: [out/keys/export_initial.json, out/pins/model.json, out/compressed, out/original_model,
+           out/tokens]
     outs: [out/initial_model]
 
   evaluate_initial:
     desc: Score the untuned export
     cmd: python -m stages.evaluate_initial
     deps: [out/keys/evaluate_initial.json, out/pins/model.json, out/pins/wwb_encoder.json,
-           out/initial_model, out/references, out/teacher_test, out/tokens]
+           out/initial_model, out/original_evaluation, out/references, out/teacher_test, out/tokens]
     outs: [out/initial_evaluation]
 
   finetune:
     desc: Tune the student, and keep the best state
     cmd: python -m stages.finetune
     deps: [out/keys/finetune.json, out/pins/model.json, out/pins/teacher.json, out/compressed,
-           out/selection, out/teacher, out/tokens]
+           out/rotation, out/selection, out/teacher, out/tokens]
     outs: [out/tuned]
     plots:
       - metrics/loss.csv:
@@ -85,14 +98,15 @@ stages:
   export_tuned:
     desc: Export the tuned model
     cmd: python -m stages.export_tuned
-    deps: [out/keys/export_tuned.json, out/pins/model.json, out/compressed, out/tokens, out/tuned]
+    deps: [out/keys/export_tuned.json, out/pins/model.json, out/compressed, out/original_model,
+           out/tokens, out/tuned]
     outs: [out/float_model, out/tuned_model]
 
   evaluate_tuned:
     desc: Score the tuned export
     cmd: python -m stages.evaluate_tuned
     deps: [out/keys/evaluate_tuned.json, out/pins/model.json, out/pins/wwb_encoder.json,
-           out/references, out/teacher_test, out/tokens, out/tuned_model]
+           out/original_evaluation, out/references, out/teacher_test, out/tokens, out/tuned_model]
     outs: [out/evaluation]
 
   layers:
@@ -101,12 +115,6 @@ stages:
     deps: [out/keys/layers.json, out/pins/model.json, out/compressed, out/rotation, out/tokens,
            out/tuned]
     outs: [out/layers]
-
-  export_original:
-    desc: Export the float model, to time it
-    cmd: python -m stages.export_original
-    deps: [out/keys/export_original.json, out/pins/model.json, out/preflight]
-    outs: [out/original_model]
 
   speed:
     desc: Time the tuned export against the float one

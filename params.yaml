@@ -87,7 +87,7 @@ evaluate:
   dynamic_quantization_group_size: 0  # OpenVINO's 8-bit activations, such as 32; 0 for off
 
 speed:  # tokens per second and time to first token, in metrics/speed.json
-  enabled: true  # false saves the float export that it compares with
+  enabled: true  # false skips the timing
   prompt_tokens: 128  # length of the prompt
   new_tokens: 32  # tokens generated in each run
   runs: 3  # timed runs, after one to warm up

@@ -14,15 +14,13 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from benchmarks import peers
+from benchmarks import in_memory, peers
 from stages.core.base import paths, pins
 from stages.core.data import batches, examples, tokenization
 from stages.core.export import openvino_ir, openvino_runtime
 from stages.core.model import devices, loading
-from stages.core.quant import artifact
 from stages.core.runner import params
 from stages.core.scoring import fidelity
-from stages.core.train.student import Student
 
 _TEST_WINDOW = 256
 
@@ -42,8 +40,7 @@ def run(method: str, test_text: Path, test_windows: int) -> dict[str, float]:
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     if method in ("compress", "finetune"):
         seconds = run_stages(*(["compress"] if method == "compress" else ["teacher", "finetune"]))
-        state = artifact.read(paths.COMPRESSED, paths.TUNED if method == "finetune" else None)
-        model: Any = Student(loading.load(checkpoint), state).model
+        model: Any = in_memory.dequantized(tuned=method == "finetune")
     else:
         source = checkpoint
         if method == "nncf_on_ir":

@@ -11,17 +11,16 @@ from pathlib import Path
 
 from torch import Tensor
 
-from benchmarks import contenders, protocol
+from benchmarks import contenders, in_memory, protocol
 from benchmarks.protocol import Results, Work
 from stages.core.base import paths, pins
-from stages.core.export import openvino_ir, openvino_runtime
+from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
 from stages.core.model import loading
-from stages.core.quant import artifact, fake_quant
+from stages.core.quant import fake_quant
 from stages.core.rotation import low_bit_forward
 from stages.core.runner import failures
 from stages.core.scoring import fidelity
-from stages.core.train.student import Student
 
 METHODS = ("none", "hadamard", "learned")
 ROWS = {f"{method}-{init}": (method, init) for init in ("rtn", "gptq") for method in METHODS}
@@ -70,10 +69,10 @@ def score(text: Path, windows: int) -> dict[str, float]:
 
     exact = compare(openvino_runtime.load(paths.INITIAL_MODEL, openvino_runtime.EXACT))
     found = {"kl": exact.kl, "perplexity": exact.perplexity}
-    found["size_mb"] = openvino_ir.size_bytes(paths.INITIAL_MODEL) / 1e6
+    found["size_mb"] = openvino_graph.size_bytes(paths.INITIAL_MODEL) / 1e6
     for column, settings in DEPLOYED.items():
         found[column] = compare(openvino_runtime.load(paths.INITIAL_MODEL, settings)).kl
-    student = Student(loading.load(checkpoint), artifact.read(paths.COMPRESSED)).model
+    student = in_memory.dequantized()
     for column, bits in SIMULATED.items():
         with low_bit_forward.low_bits(student, bits, fake_quant.FLOAT_BITS):
             found[column] = compare(student).kl

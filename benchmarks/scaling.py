@@ -5,18 +5,13 @@ Memory is the peak of what a stage's process holds other than mapped files, whic
 
 import argparse
 import contextlib
-import os
-import random
-import re
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import yaml
 
+from benchmarks import peaks
 from stages.core.base import pins
 from stages.core.data import tokenization
 from stages.core.model import loading
@@ -45,13 +40,13 @@ def main() -> None:
         shutil.copytree(ROOT / "data", "data")
         values["model"] = str(_first_blocks(checkpoint, options.layers))
         values["wwb"]["similarity_model"] = values["model"]  # It is pinned, and never used.
-        _write_text(Path("text.txt"), words=(sizes[1] + 200) * shipped.data.seqlen)
+        peaks.write_text(Path("text.txt"), words=(sizes[1] + 200) * shipped.data.seqlen)
         for samples in sizes:
             values["data"]["samples"] = samples
             params.PARAMS_FILE.write_text(yaml.safe_dump(values))
             stages = ["resolve", "preflight", "corpus", "tokenize", "teacher"]
             stages += [] if results else ["rotate", "compress", "selection"]
-            results.append({stage: _measure(stage) for stage in [*stages, "finetune"]})
+            results.append({stage: peaks.of_stage(stage) for stage in [*stages, "finetune"]})
 
     blocks = options.layers or "all"
     print(f"\n{options.model}, blocks: {blocks}, {sizes[0]} and {sizes[1]} sequences\n")
@@ -73,27 +68,6 @@ def _first_blocks(checkpoint: Path, count: int | None) -> Path:
     model.save_pretrained("model")
     tokenization.load_tokenizer(checkpoint).save_pretrained("model")
     return Path("model").resolve()
-
-
-def _write_text(file: Path, words: int) -> None:
-    """Random lines of the shipped prompts' words. Their cost is that of any text."""
-    known, draw = Path("data/train_prompts.txt").read_text("utf-8").split(), random.Random(0)
-    lines = (" ".join(draw.choices(known, k=20)) + "\n" for _ in range(words // 20))
-    file.write_text("".join(lines), encoding="utf-8")
-
-
-def _measure(stage: str) -> tuple[float, int]:
-    """Seconds and peak bytes."""
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    start, peak = time.perf_counter(), 0
-    with subprocess.Popen([sys.executable, "-m", f"stages.{stage}"], env=environment) as process:
-        while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max(peak, sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))))
-            time.sleep(0.02)
-    if process.returncode:
-        sys.exit(f"error: the {stage} stage failed, as it says above.")
-    return time.perf_counter() - start, 1024 * peak
 
 
 if __name__ == "__main__":

@@ -17,13 +17,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
+from benchmarks import in_memory
 from stages.core.base import pins
 from stages.core.base.settings import Runtime
 from stages.core.data import examples
 from stages.core.distributed import fsdp, world_size
 from stages.core.distributed.ranks import Ranks
 from stages.core.model import devices, loading
-from stages.core.quant import artifact, compression
+from stages.core.quant import fq_state
 from stages.core.quant.settings import Compress
 from stages.core.runner import failures, pinning
 from stages.core.runner.settings import Params
@@ -68,8 +69,8 @@ def measure(
     """The bytes in one process, and in the fullest of `count` ranks."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        fitted, _ = compression.compress(loading.load(checkpoint), _tokens(1), _SETTINGS, seed=0)
-        artifact.write(folder, fitted)
+        fitted = in_memory.compress(loading.load(checkpoint), _tokens(1), _SETTINGS, full=True)
+        fq_state.write(folder, fitted)
         for size in (1, count):
             spawn(_rank, (size, folder, checkpoint, recipes, runtime), size)
 
@@ -95,7 +96,7 @@ def _rank(
     backend, store = "cpu:gloo,cuda:nccl" if cuda else "gloo", (folder / f"store{count}").as_uri()
     dist.init_process_group(backend, store, rank=index, world_size=count)
     for recipe in recipes:
-        before = _live_bytes(where.device)
+        before = live_bytes(where.device)
         most = _most_held(_learner(recipe, checkpoint, folder, where, ranks))
         (folder / f"{recipe}.{count}.{index}").write_text(str(most - before))
     dist.destroy_process_group()
@@ -107,7 +108,7 @@ def _learner(
     model = loading.load_on_host(checkpoint, where.dtype)
     if recipe == "float-adapters":
         return peft_lora.learner(model, _SETTINGS.lora_rank, 0, where, ranks)
-    start = artifact.Compressed({}, {}, {}, {}) if "float" in recipe else artifact.read(folder)
+    start = fq_state.Compressed({}, {}, {}, {}) if "float" in recipe else fq_state.read(folder)
     return Student(model, start, where, ranks, full="full" in recipe)
 
 
@@ -119,16 +120,17 @@ def _most_held(learner: Learner) -> int:
     backpropagate = learner.backpropagate
 
     def watched() -> None:
-        seen.append(_live_bytes(learner.model.device))
+        seen.append(live_bytes(learner.model.device))
         backpropagate()
-        seen.append(_live_bytes(learner.model.device))
+        seen.append(live_bytes(learner.model.device))
 
     with mock.patch.object(learner, "backpropagate", watched):
         loop.take_step(learner, optimizer, task, range(count), settings)
     return max(seen)
 
 
-def _live_bytes(device: torch.device) -> int:
+def live_bytes(device: torch.device) -> int:
+    """Returns the size of all tensors on `device` that anything in this process holds."""
     gc.collect()
     tensors = [one for one in gc.get_objects() if issubclass(type(one), Tensor)]
     tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]

@@ -21,12 +21,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks import stock
+from benchmarks import in_memory, stock
 from stages.core.base import pins
 from stages.core.base.settings import Runtime
 from stages.core.data import batches, examples, tokenization
 from stages.core.model import devices, forward, heads, loading
-from stages.core.quant import compression
 from stages.core.quant.settings import Compress
 from stages.core.runner import failures, pinning
 from stages.core.runner.settings import Params
@@ -84,7 +83,7 @@ def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> No
 def _student(
     checkpoint: Path, data: examples.Examples, settings: Compress, frozen: bool
 ) -> Student:
-    compressed, _ = compression.compress(loading.load(checkpoint), data, settings, seed=0)
+    compressed = in_memory.compress(loading.load(checkpoint), data, settings)
     student = Student(loading.load(checkpoint), compressed, WHERE)
     if frozen:
         student.freeze_codes(student.state())

@@ -1,6 +1,8 @@
 """The command line."""
 
 import argparse
+import os
+import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -14,11 +16,24 @@ def main(arguments: list[str] | None = None) -> None:
         if given.command == "init":
             for line in folders.init(given.folder.expanduser(), given.recipe):
                 print(line)
+        elif given.command == "estimate":
+            sys.exit(_estimate(given))
         else:
             changes = presets.use(Path(), given.preset)
             print("\n".join(changes) or f"params.yaml already has the values of {given.preset}")
     except (folders.FolderError, presets.PresetError) as error:
         sys.exit(f"error: {error}")
+
+
+def _estimate(given: argparse.Namespace) -> int | str:
+    """Runs the folder's own pipeline code, or this package's if the folder's is too old."""
+    if Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes():
+        return "error: estimate covers the language-model pipeline alone. Run it in such a folder."
+    root = Path() if Path("stages/core/runner/capacity.py").exists() else template.source()
+    options = ["--json"] * given.json + [f"--gpus={given.gpus}"] * (given.gpus is not None)
+    command = [sys.executable, "-P", "-m", "stages.core.runner.capacity", *options]
+    search_path = os.pathsep.join(filter(None, [str(root.resolve()), os.getenv("PYTHONPATH")]))
+    return subprocess.call(command, env=os.environ | {"PYTHONPATH": search_path})
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,4 +52,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     use = commands.add_parser("use", help="merge a preset into params.yaml")
     use.add_argument("preset", help="the name of a file in presets/, such as gpu")
+    estimate = commands.add_parser("estimate", help="print the memory and disk that a run needs")
+    estimate.add_argument(
+        "--gpus",
+        type=int,
+        choices=range(1025),
+        metavar="N",
+        help="for N GPUs, or 0 for a CPU, in place of this machine",
+    )
+    estimate.add_argument("--json", action="store_true", help="print bytes, as JSON")
     return parser

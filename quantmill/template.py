@@ -32,10 +32,15 @@ RECIPES = {
 }
 
 
+def source() -> Path:
+    """Returns the folder that holds the pipeline: inside the installed package, or a clone."""
+    package = Path(__file__).resolve().parent
+    return package / FOLDER if (package / FOLDER).is_dir() else package.parent
+
+
 def files(recipe: str, root: Path | None = None) -> dict[Path, Path]:
     """Each file's place in a new folder, and where to copy it from."""
-    package = Path(__file__).resolve().parent
-    root = root or (package / FOLDER if (package / FOLDER).is_dir() else package.parent)
+    root = root or source()
     home, data, stages = RECIPES[recipe]
     wanted = [
         (root, [*_SHARED, *(f"{folder}/*.py" for folder in stages)]),

@@ -9,7 +9,7 @@ from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
 from stages.core.data import corpus, prompt_files, sources, splits, tokenization
 from stages.core.data.settings import Data
-from stages.core.model import devices, generation, loading
+from stages.core.model import devices, generation, loading, prepacking
 from stages.core.runner import params, stage
 
 
@@ -66,7 +66,7 @@ def _written_by_model(
     parts = splits.split_prompts(usable, sizes, data.split_seed, seed)
     prose_count = round(data.prose_share * sizes["train"])
     del parts["train"][sizes["train"] - prose_count :]
-    model = loading.load(checkpoint, devices.placement(runtime))
+    model = prepacking.for_generation(loading.load(checkpoint, devices.placement(runtime)))
     written = {}
     for part, asked in parts.items():
         part_seed = seed if part == "train" else data.split_seed

@@ -3,17 +3,17 @@
 from stages.core.base import paths, pins
 from stages.core.data import examples
 from stages.core.export import verification
-from stages.core.quant import artifact
+from stages.core.quant import formats
 from stages.core.runner import stage
 
 
 def main() -> None:
-    verification.export(
-        paths.INITIAL_MODEL,
-        pins.fetch(pins.read(paths.MODEL_PIN)),
-        artifact.read(paths.COMPRESSED),
-        examples.read(paths.TOKENS, "validation"),
-    )
+    model = pins.read(paths.MODEL_PIN)
+    checkpoint = pins.fetch(model)
+    untuned = formats.read(checkpoint, paths.COMPRESSED)
+    validation = examples.read(paths.TOKENS, "validation")
+    with verification.float_graph(paths.ORIGINAL_MODEL, model) as traced:
+        verification.export(paths.INITIAL_MODEL, traced, checkpoint, untuned, validation)
 
 
 if __name__ == "__main__":

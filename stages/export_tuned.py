@@ -3,16 +3,18 @@
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import examples
 from stages.core.export import huggingface, verification
-from stages.core.quant import artifact
+from stages.core.quant import formats
 from stages.core.runner import stage
 
 
 def main() -> None:
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    tuned = artifact.read(paths.COMPRESSED, tuned=paths.TUNED)
+    model = pins.read(paths.MODEL_PIN)
+    checkpoint = pins.fetch(model)
+    tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     validation = examples.read(paths.TOKENS, "validation")
-    verification.export(paths.TUNED_MODEL, checkpoint, tuned, validation)
-    if tuned.layouts:
+    with verification.float_graph(paths.ORIGINAL_MODEL, model) as traced:
+        verification.export(paths.TUNED_MODEL, traced, checkpoint, tuned, validation)
+    if tuned.tensors:
         artifacts.write_manifest(paths.FLOAT_MODEL, enabled=False)
     else:
         huggingface.save_float(paths.FLOAT_MODEL, checkpoint, tuned)

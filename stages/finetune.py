@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts, paths, pins
@@ -10,7 +11,9 @@ from stages.core.base.errors import UserText
 from stages.core.distributed import world_size
 from stages.core.distributed.ranks import Ranks
 from stages.core.model import devices, loading
-from stages.core.quant import artifact
+from stages.core.quant import artifact, conversion
+from stages.core.quant.fq_state import Compressed, State
+from stages.core.rotation import fusion
 from stages.core.runner import params, stage, torchrun
 from stages.core.runner.settings import Params
 from stages.core.scoring import selection
@@ -45,56 +48,58 @@ def _tune(
     world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
-    start = artifacts.read_manifest(paths.COMPRESSED)
-    plain_lora = not start["layouts"] and settings.trainable == "adapters"
-    student: Learner
-    with session.run(inputs, settings, curves, where, ranks, params.wandb(Params)) as (
-        saved,
-        history,
-    ):
-        if plain_lora:
+    tracker = params.wandb(Params)
+    with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
+        model, full = loading.load_mapped(checkpoint), settings.trainable == "full"
+        rotated = fusion.stored_replacements(paths.ROTATION, model, where.device)
+        start = conversion.for_tuning(paths.COMPRESSED, model, rotated, full)
+        student: Learner
+        if plain_lora := not start.layouts and not full:
             from stages.core.train.trainable import peft_lora  # PEFT takes seconds to import
 
-            student = peft_lora.learner(_float(checkpoint, where), lora_rank, seed, where, ranks)
+            model = _float(checkpoint, start, where.dtype)
+            student = peft_lora.learner(model, lora_rank, seed, where, ranks)
         else:
-            model, full = (
-                loading.load_on_host(checkpoint, where.dtype),
-                settings.trainable == "full",
-            )
-            student = Student(model, artifact.read(paths.COMPRESSED), where, ranks, full)
+            on_the_fly = settings.gradient_checkpointing or not settings.epochs
+            student = Student(model, start, where, ranks, full, on_the_fly)
+        del model, rotated
         training, validation = objectives.build(
             student, settings.objective, settings.temperature, settings.ce_weight
         )
         similarity = selection.similarity_measure(paths.SELECTION, checkpoint, answers_at_once)
-        frozen = _frozen_share(settings, start.get("init")) if start["layouts"] else 0.0
+        frozen = _frozen_share(settings) if start.layouts else 0.0
         best = loop.train(
             student, training, validation, settings, lr, seed, history, similarity, frozen, saved
         )
-        tensors, weights = (
-            ranks.gather_to_leader(best.state.quantizers),
-            ranks.gather_to_leader(best.state.weights),
-        )
+        del student, training, validation
+        state = State(*map(ranks.gather_to_leader, (best.state.quantizers, best.state.weights)))
         if ranks.leads:
-            if plain_lora:
-                weights = peft_lora.merged(_float(checkpoint, devices.CPU), lora_rank, weights)
-            artifacts.clear(paths.TUNED)
-            state = artifact.State(tensors, weights)
-            artifact.write_state(paths.TUNED, state, epoch=best.epoch, validation=best.scores)
+            if not best.epoch:
+                changes = artifact.QuantizedModel()
+            elif plain_lora:
+                model = _float(checkpoint, start, devices.CPU.dtype)
+                merged = peft_lora.merged(model, lora_rank, state.weights)
+                changes = artifact.QuantizedModel(weights=merged)
+            else:
+                changes = conversion.changes(start, state, loading.load_mapped(checkpoint))
+            artifact.write(paths.TUNED, changes, epoch=best.epoch, validation=best.scores)
     kept: UserText = f"the state after epoch {best.epoch}" if best.epoch else "the untuned state"
     print(f"kept {kept}, the best by {settings.select_by}")
 
 
-def _float(checkpoint: Path, where: devices.Placement) -> PreTrainedModel:
-    model = loading.load_on_host(checkpoint, where.dtype)
-    weights = artifact.read(paths.COMPRESSED).weights
-    artifact.apply_weights(model, {name: one.to(model.dtype) for name, one in weights.items()})
+def _float(checkpoint: Path, start: Compressed, dtype: torch.dtype) -> PreTrainedModel:
+    model = loading.load_on_host(checkpoint, dtype)
+    loading.apply_weights(model, {name: one.to(model.dtype) for name, one in start.weights.items()})
     return model
 
 
-def _frozen_share(settings: Finetune, init: str | None) -> float:
+def _frozen_share(settings: Finetune) -> float:
     if settings.frozen_share != "auto":
         return settings.frozen_share
-    if init != "gptq" or settings.trainable == "full":
+    if (
+        artifacts.read_manifest(paths.COMPRESSED).get("init") != "gptq"
+        or settings.trainable == "full"
+    ):
         return 0.0
     # A code that flips undoes what GPTQ did to make up for its error. Only something new to learn
     # is worth that.

@@ -2,8 +2,8 @@
 
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import batches, examples
-from stages.core.model import devices, loading
-from stages.core.quant import artifact
+from stages.core.model import devices, loading, streaming
+from stages.core.quant import formats
 from stages.core.rotation import fusion
 from stages.core.runner import stage
 from stages.core.scoring import layer_error
@@ -18,13 +18,13 @@ def main() -> None:
     sequences = [batch.tokens[:, :_TOKENS] for batch in chosen]
     rotated = artifacts.read_manifest(paths.ROTATION)["method"] != "none"
     turn = fusion.read(paths.ROTATION)[fusion.R1] if rotated else None
-    expected = layer_error.trace(loading.load(checkpoint), sequences, turn)
+    expected = layer_error.trace(streaming.stream(loading.load_mapped(checkpoint)), sequences, turn)
     found = {}
     for name, tuned in {"untuned": None, "tuned": paths.TUNED}.items():
-        state = artifact.read(paths.COMPRESSED, tuned)
-        student = artifact.dequantize_into(loading.load(checkpoint), state)
+        weights = formats.read(checkpoint, paths.COMPRESSED, tuned).replacements()
+        student = streaming.stream(loading.load_mapped(checkpoint), weights)
         found[name] = layer_error.errors(student, sequences, expected)
-        del student, state
+        del student
     artifacts.write_manifest(paths.LAYERS, **found)
 
 

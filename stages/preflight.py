@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core.base import artifacts, errors, paths, pins
 from stages.core.base.errors import UserText
@@ -12,32 +11,35 @@ from stages.core.data import tokenization
 from stages.core.export import openvino_ir
 from stages.core.model import loading, vocabulary
 from stages.core.rotation import residual_roles
-from stages.core.runner import checks, params, stage
+from stages.core.runner import capacity, checks, params, stage
 
 _DECODER_ONLY: UserText = "Set `{}` to a dense, decoder-only language model."
 
 
 def main() -> None:
     p = params.load()
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    config = _float_config("model", checkpoint, p.data.seqlen)
+    model, teacher = pins.read(paths.MODEL_PIN), pins.read(paths.TEACHER_PIN)
+    # All that the configs can show comes before any weights are fetched.
+    config = _float_config("model", pins.fetch_config(model), p.data.seqlen)
     openvino_ir.require_exportable(config.model_type)
     skeleton = _skeleton("model", config)
     _require_matrices(skeleton)
     if p.rotate.method != "none":
         residual_roles.find(skeleton)
-    tokenizer = tokenization.load_tokenizer(checkpoint)
-    pins.notices(pins.read(paths.MODEL_PIN))  # The model card needs them, perhaps offline.
-    _require_whole_weights(checkpoint)
+    if teacher != model:
+        config = _float_config("teacher.model", pins.fetch_config(teacher), p.data.seqlen)
+        _skeleton("teacher.model", config)
+    capacity.warn()
 
-    teacher = pins.fetch(pins.read(paths.TEACHER_PIN))
-    if teacher != checkpoint:
-        _skeleton("teacher.model", _float_config("teacher.model", teacher, p.data.seqlen))
-        vocabulary.require_same(tokenizer, tokenization.load_tokenizer(teacher))
-        _require_whole_weights(teacher)
+    tokenizer = tokenization.load_tokenizer(pins.fetch(model))
+    pins.notices(model)  # The model card needs them, perhaps offline.
+    _require_whole_weights(pins.fetch(model))
+    if teacher != model:
+        vocabulary.require_same(tokenizer, tokenization.load_tokenizer(pins.fetch(teacher)))
+        _require_whole_weights(pins.fetch(teacher))
     if p.data.source == "self" and p.finetune.objective == "distill":
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
-        checks.require_room_for_teacher(teacher, p.data.samples * p.data.seqlen // 2)
+        checks.require_room_for_teacher(pins.fetch(teacher), p.data.samples * p.data.seqlen // 2)
     artifacts.write_manifest(paths.PREFLIGHT)
 
 
@@ -59,19 +61,15 @@ def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
     return config
 
 
-def _skeleton(key: str, config: PreTrainedConfig) -> torch.nn.Module:
+def _skeleton(key: str, config: PreTrainedConfig) -> PreTrainedModel:
     if not loading.is_causal(config):
         raise errors.UserError(
             f"{config.model_type} is not a causal language model. {_DECODER_ONLY.format(key)}"
         )
-    with torch.device("meta"):
-        made: torch.nn.Module = AutoModelForCausalLM.from_config(
-            config, trust_remote_code=pins.may_run_code()
-        )
-    return made
+    return loading.skeleton(config)
 
 
-def _require_matrices(skeleton: torch.nn.Module) -> None:
+def _require_matrices(skeleton: PreTrainedModel) -> None:
     for name, weight in skeleton.named_parameters():
         if weight.ndim > 2:
             raise errors.UserError(

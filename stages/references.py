@@ -2,7 +2,7 @@
 
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import prompt_files, tokenization
-from stages.core.model import devices, generation, loading
+from stages.core.model import devices, generation, loading, prepacking
 from stages.core.runner import params, stage
 from stages.core.scoring import answers, wwb_package
 
@@ -14,7 +14,7 @@ def main() -> None:
     prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
     if len(prompts) < p.wwb.samples:
         print(f"wwb.samples is {p.wwb.samples}, and wwb.prompts has {len(prompts)}: using them all")
-    model = loading.load(checkpoint, devices.placement(p.runtime))
+    model = prepacking.for_generation(loading.load(checkpoint, devices.placement(p.runtime)))
     tokenizer = tokenization.load_tokenizer(checkpoint)
     if p.wwb.engine == "whowhatbench":
         given = wwb_package.answer(model, tokenizer, prompts, p.wwb.max_new_tokens)

@@ -17,12 +17,12 @@ def main() -> None:
         return
 
     from stages.core.data import tokenization
-    from stages.core.model import devices, generation, loading
+    from stages.core.model import devices, generation, loading, prepacking
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(source), p.selection.samples)
     given = generation.answer(
-        loading.load(checkpoint, devices.placement(p.runtime)),
+        prepacking.for_generation(loading.load(checkpoint, devices.placement(p.runtime))),
         tokenization.load_tokenizer(checkpoint),
         prompts,
         p.selection.max_new_tokens,

@@ -1,13 +1,14 @@
-"""Caches the teacher's last hidden states and its head, so that no later stage runs it."""
+"""Caches the teacher's last hidden states and its head. After an interruption it goes on."""
 
 from functools import partial
 
-from stages.core.base import artifacts, paths, pins
+from stages.core.base import artifacts, disk, paths, pins
 from stages.core.data import examples
 from stages.core.runner import checks, params, stage
 
 
 def main() -> None:
+    inputs = stage.inputs("teacher")
     p = params.load()
     if p.finetune.objective == "sft":
         artifacts.write_manifest(paths.TEACHER, enabled=False)
@@ -16,16 +17,17 @@ def main() -> None:
     pin = pins.read(paths.TEACHER_PIN)
     checkpoint = pins.fetch(pin)
     wanted = {paths.TEACHER: ["train", "validation"], paths.TEACHER_TEST: []}
-    if pin != pins.read(paths.MODEL_PIN):  # The evaluations run the float `model` themselves.
+    if pin != pins.read(paths.MODEL_PIN):  # `evaluate_original` runs the float `model`.
         wanted[paths.TEACHER_TEST] = ["test"]
     folders = {f: {n: examples.read(paths.TOKENS, n) for n in names} for f, names in wanted.items()}
     positions = sum(int(one.scored.sum()) for parts in folders.values() for one in parts.values())
-    checks.require_room_for_teacher(checkpoint, positions)
+    written = disk.used(paths.checkpoints() / inputs.fingerprint())
+    checks.require_room_for_teacher(checkpoint, positions, written)
 
     from stages.core.runner import torchrun
     from stages.core.teacher import inference
 
-    work = partial(inference.run, checkpoint, folders, p.teacher)
+    work = partial(inference.run, checkpoint, folders, p.teacher, inputs=inputs)
     torchrun.run("teacher", work, params.ranks()[0], False, p.runtime)
 
 

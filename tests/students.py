@@ -3,9 +3,9 @@
 import tiny
 import torch
 
+from benchmarks import in_memory
 from stages.core.data import batches
-from stages.core.model import devices, forward, heads
-from stages.core.quant import compression
+from stages.core.model import devices, forward, heads, loading
 from stages.core.teacher.cache import HiddenStates
 from stages.core.train import objectives
 from stages.core.train.objectives import TokenObjective
@@ -14,18 +14,24 @@ from stages.core.train.student import Student
 CPU = torch.device("cpu")
 
 
-def student_and_task(architecture, data, settings, where=devices.CPU):
+def student_and_task(architecture, data, settings, where=devices.CPU, on_the_fly=False):
     """A student whose adapters are far from 0, so that every tensor has a gradient."""
     teacher = tiny.model(architecture)
     everything = batches.collate(data, range(len(data)), CPU)
     targets = HiddenStates(
         forward.hidden_states(teacher, everything).numpy(), data.scored_offsets()
     )
-    compressed, _ = compression.compress(tiny.model(architecture), data, settings, seed=0)
+    compressed = in_memory.compress(tiny.model(architecture), data, settings)
+    torch.manual_seed(0)
     for name, layout in compressed.layouts.items():
         if layout.trainable:
             compressed.quantizers[name].lora_B.data.normal_(std=0.02)
-    student = Student(tiny.model(architecture), compressed, where)
+    student = Student(
+        loading.with_linear_layers(tiny.model(architecture)),
+        compressed,
+        where,
+        on_the_fly=on_the_fly,
+    )
     objective = objectives.Distillation(
         heads.verified(student.model, everything), heads.verified(teacher, everything), targets
     )

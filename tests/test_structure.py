@@ -32,7 +32,7 @@ MAY_IMPORT = {
     "scoring": "files data model teacher export",
     "reporting": "scoring",
     "embedding": "files data model distributed quant train scoring reporting",
-    "runner": "files model distributed settings compat.names",
+    "runner": "files model distributed quant settings compat.names",
     "compat": "data model quant teacher train rotation export scoring",
 }
 
@@ -65,8 +65,7 @@ def test_no_folder_grows_past_twenty_files():
 
 def test_no_library_is_patched():
     tools = {"unittest", "unittest.mock", "transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS"}
-    waiting = ["stages.core.export.openvino_ir", "stages.core.quant.fq_lora"]
-    assert sorted(module for module, imported in IMPORTS.items() if imported & tools) == waiting
+    assert sorted(module for module, imported in IMPORTS.items() if imported & tools) == []
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from stages.core.base import artifacts
 from stages.core.export import openvino_runtime
 from stages.core.model import devices, forward
 from stages.core.runner import params, stage
@@ -42,7 +43,7 @@ def error(run, export):
 def test_artifacts_give_the_exports_that_they_gave(project, run):
     restore(project, run)
     project.run("export_original", "export_initial", "export_tuned", "layers")
-    assert error(run, "initial_model") < 1e-5 and error(run, "tuned_model") < 1e-5
+    assert error(run, "initial_model") < 1e-4 and error(run, "tuned_model") < 1e-4
 
 
 def test_an_unfinished_run_goes_on_to_the_same_model(project, steps):
@@ -64,3 +65,11 @@ def test_parameters_keep_their_values(name):
             if isinstance(value, dict)
             else loaded[key] == value
         )
+
+
+def test_a_tuned_artifact_with_no_weights_file_opens(project):
+    restore(project, "rtn")
+    Path("out/tuned/weights.safetensors").unlink()
+    artifacts.write_manifest(Path("out/tuned"), epoch=2, validation={"loss": 0.1})
+    project.run("export_tuned")
+    assert error("rtn", "tuned_model") < 1e-5

@@ -15,12 +15,12 @@ import pytest
 import tiny
 import torch
 from runs import BEFORE, column, stopped_after
-from safetensors.torch import load_file
 
 from stages.core.base import artifacts
 from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
 from stages.core.distributed import world_size
+from stages.core.quant import artifact
 from stages.core.teacher import inference
 
 ENVIRONMENT = {"PYTHONPATH": str(tiny.ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -51,9 +51,7 @@ def chats(project):
 def result():
     """The curves and the state, which are then removed as DVC would."""
     curves = column("loss", "loss") + column("loss", "grad_norm") + column("validation", "loss")
-    state = load_file("out/tuned/quantizers.safetensors") | load_file(
-        "out/tuned/weights.safetensors"
-    )
+    state = {name: make() for name, make in artifact.read(Path("out/tuned")).replacements().items()}
     assert artifacts.read_manifest(Path("out/tuned"))["epoch"] > 0
     for folder in ("out/tuned", "metrics"):
         shutil.rmtree(folder)

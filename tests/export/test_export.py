@@ -6,58 +6,128 @@ import pytest
 import tiny
 import torch
 
-from stages.core.base import artifacts
+from stages.core.base import artifacts, digests
 from stages.core.base.errors import UserError
 from stages.core.data import batches, prompt_files, tokenization
-from stages.core.export import openvino_ir, openvino_runtime, verification
+from stages.core.export import (
+    openvino_graph,
+    openvino_runtime,
+    openvino_trace,
+    verification,
+)
 from stages.core.export.settings import Evaluate
-from stages.core.model import forward, generation, loading
-from stages.core.quant import compression
-from stages.core.quant.artifact import Compressed
+from stages.core.model import forward, generation, loading, streaming
+from stages.core.quant import schemes, tensor
+from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 from stages.core.scoring import fidelity, intervals
-from stages.core.train import student
 
 DATA = tiny.random_examples([40, 25])
 PROMPTS = prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 7)
 
 
-def compressed():
-    return compression.compress(tiny.model(), DATA, Compress(init="rtn", group_size=32), seed=0)[0]
+def compressed(mode="int4_asym"):
+    model = tiny.model()
+    chosen = schemes.assign(model, Compress(mode=mode, group_size=32))
+    return QuantizedModel(
+        {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in chosen.items()}
+    )
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory, checkpoint):
+def traced(tmp_path_factory, checkpoint):
+    folder = tmp_path_factory.mktemp("traced")
+    openvino_trace.write(folder, checkpoint)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory, traced, checkpoint):
     folder = tmp_path_factory.mktemp("export")
-    verification.export(folder, checkpoint, compressed(), DATA)
+    verification.export(folder, traced, checkpoint, compressed(), DATA)
     return folder
 
 
 def test_weights_and_zero_points_are_real_four_bit_constants(exported):
     weights = 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 128 * 64)
-    assert openvino_ir.four_bit_elements(exported) == weights + weights // 32
+    assert openvino_graph.four_bit_elements(exported) == weights + weights // 32
 
 
-def test_an_export_that_loses_the_adapters_fails(tmp_path, checkpoint, monkeypatch):
-    tuned, pack = compressed(), openvino_ir.packed
-    tuned.quantizers["model.layers.1.mlp.down_proj.weight"].lora_B.data.normal_(std=0.01)
-    monkeypatch.setattr(openvino_ir, "packed", lambda model, _: pack(model, compressed()))
+def test_an_export_with_other_codes_fails(tmp_path, traced, checkpoint, monkeypatch):
+    tuned, write = compressed(), openvino_graph.write
+    tuned.tensors["model.layers.1.mlp.down_proj.weight"].packed[:, ::4] ^= 1
+    monkeypatch.setattr(openvino_graph, "write", lambda *given: write(*given[:2], compressed()))
     with pytest.raises(UserError, match="logits disagree"):
-        verification.export(tmp_path, checkpoint, tuned, DATA)
+        verification.export(tmp_path, traced, checkpoint, tuned, DATA)
     assert not (tmp_path / "manifest.json").exists()
 
 
-def test_an_export_in_float_fails(tmp_path, checkpoint, monkeypatch):
-    monkeypatch.setattr(openvino_ir, "packed", lambda model, how: student.Student(model, how).model)
+def test_an_export_in_float_fails(tmp_path, traced, checkpoint, monkeypatch):
+    monkeypatch.setattr(openvino_graph, "replace", lambda *_: None)
     with pytest.raises(UserError, match="only 0 of 73,728 weights in 4 bits"):
-        verification.export(tmp_path, checkpoint, compressed(), DATA)
+        verification.export(tmp_path, traced, checkpoint, compressed(), DATA)
 
 
-def test_a_float_export_is_not_faulted_for_storing_fp16(tmp_path, checkpoint):
+def test_a_weight_that_the_graph_lacks_is_named(tmp_path, traced):
+    with pytest.raises(UserError, match=r"no constant for model\.gate"):
+        openvino_graph.write(
+            tmp_path, traced, QuantizedModel(weights={"model.gate": torch.ones(3)})
+        )
+
+
+@pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
+def test_the_runtime_keeps_the_weights_in_4_bits_and_nothing_is_traced(
+    tmp_path, traced, checkpoint, monkeypatch, mode
+):
+    before = digests.of(traced)
+    monkeypatch.delattr(torch.jit, "trace")
+    verification.export(tmp_path, traced, checkpoint, compressed(mode), DATA)
+    running = openvino_runtime.load(tmp_path, openvino_runtime.EXACT).request.get_compiled_model()
+    kinds = [
+        node.input(1).get_element_type().get_type_name()
+        for node in running.get_runtime_model().get_ops()
+        if node.get_rt_info()["layerType"].astype(str) == "FullyConnected"
+    ]
+    assert sorted(kinds) == ["u4" if mode == "int4_asym" else "i4"] * 14 + ["u8"]
+    assert digests.of(traced) == before
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "gpt2", "falcon"])
+def test_every_vector_can_be_replaced_though_all_were_equal_when_traced(tmp_path, architecture):
+    model = tiny.model(architecture).bfloat16()
+    model.save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    openvino_trace.write(tmp_path / "traced", tmp_path / "model")
+    model, tokens = loading.load(tmp_path / "model"), torch.arange(5, 45)[None]
+    found = openvino_runtime.exact_logits(tmp_path / "traced", tokens)
+    assert forward.relative_error(found, model(tokens).logits[0]) < 1e-4
+
+    vectors = {
+        n: w.add_(0.2 * torch.randn_like(w)) for n, w in model.named_parameters() if w.ndim == 1
+    }
+    openvino_graph.write(tmp_path / "tuned", tmp_path / "traced", QuantizedModel(weights=vectors))
+    found = openvino_runtime.exact_logits(tmp_path / "tuned", tokens)
+    assert forward.relative_error(found, model(tokens).logits[0]) < 1e-4
+
+
+def test_logits_in_chunks_are_those_of_one_call(exported):
+    model, tokens = (
+        openvino_runtime.load(exported, openvino_runtime.EXACT),
+        torch.arange(5, 45)[None],
+    )
+    chunks = list(openvino_runtime.logit_chunks(model, tokens, 16))
+    assert list(map(len, chunks)) == [16, 16, 8]
+    assert (
+        forward.relative_error(torch.cat(chunks), openvino_runtime.exact_logits(exported, tokens))
+        < 1e-5
+    )
+
+
+def test_a_float_export_is_not_faulted_for_storing_fp16(tmp_path, traced, checkpoint):
     """A large part that all tokens share shifts the logits, and leaves fp16 few digits."""
     name = "model.embed_tokens.weight"
     weights = {name: tiny.model().get_parameter(name).data + 20}
-    verification.export(tmp_path, checkpoint, Compressed({}, {}, weights, {}), DATA)
+    verification.export(tmp_path, traced, checkpoint, QuantizedModel(weights=weights), DATA)
     assert artifacts.read_manifest(tmp_path) == {"four_bit_weights": 0}
 
 
@@ -113,11 +183,11 @@ def test_an_answer_beyond_the_context_is_refused():
         generation.answer(tiny.model(), tiny.tokenizer(), PROMPTS, 250, 4)
 
 
-@pytest.mark.parametrize("unscored", [0, 6])
+@pytest.mark.parametrize("unscored", [0, 9])
 def test_kl_top1_and_perplexity_equal_their_definitions(monkeypatch, unscored):
     monkeypatch.setattr(fidelity, "_CHUNK", 7)
     data = tiny.random_examples([22] * 3, unscored=unscored)
-    original, model = tiny.model(), student.Student(tiny.model(), compressed()).model
+    original, model = tiny.model(), streaming.stream(tiny.model(), compressed().replacements())
     found = fidelity.compare(lambda t: model(t).logits[0], lambda t: original(t).logits[0], data)
 
     tokens = batches.collate(data, range(3), torch.device("cpu")).tokens

@@ -12,11 +12,12 @@ import transformers
 from runs import BEFORE, STAGES, crash
 from students import assert_same
 
+from benchmarks import in_memory
 from stages.core.base.errors import UserError
 from stages.core.data import batches
 from stages.core.distributed.ranks import ALONE
 from stages.core.model import devices, forward, loading
-from stages.core.quant import compression, fake_quant, fq_lora
+from stages.core.quant import fake_quant, fq_lora
 from stages.core.quant.settings import Compress
 from stages.core.rotation import cayley, fusion, hadamard, low_bit_forward, residual_roles
 from stages.core.train import loop
@@ -122,7 +123,7 @@ def test_the_gradient_is_that_of_autograd_through_the_whole_model(architecture):
 def test_simulated_weights_are_those_of_plain_rounding(mode, group_size):
     make = partial(tiny.model, hidden_size=96)
     settings = Compress(mode=mode, init="rtn", group_size=group_size)
-    fitted, _ = compression.compress(make(), DATA, settings, 0)
+    fitted = in_memory.compress(make(), DATA, settings)
     for name in ("model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight"):
         weight = make().get_parameter(name)
         found = fake_quant.fake_quantize_weight(weight, 4, group_size, mode == "int4_sym")
@@ -163,11 +164,16 @@ def test_an_architecture_that_would_change_is_refused_at_once(
         project.run("resolve", "preflight")
 
 
-def test_what_the_layout_does_not_show_is_caught_in_the_logits():
-    model = tiny.model()
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.relu())
+def test_what_the_layout_does_not_show_is_caught_in_the_logits(monkeypatch):
+    def odd(_):
+        model = tiny.model()
+        model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.relu())
+        return model
+
+    monkeypatch.setattr(loading, "load_mapped", odd)
+    matrices = fusion.random(residual_roles.find(tiny.model()), 0)
     with pytest.raises(UserError, match="its logits would change"):
-        fusion.check(model, fusion.random(residual_roles.find(model), 0), TOKENS, CPU)
+        fusion.check_streamed(Path(), matrices, TOKENS, CPU)
 
 
 def test_learning_resumes_and_distributes(project, steps):

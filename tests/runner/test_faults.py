@@ -42,8 +42,8 @@ def test_a_truncated_artifact_is_named(project):
         "out/tokens/train.tokens.npy": "teacher",
         "out/tokens/manifest.json": "compress",
         "out/teacher/train.npy": "finetune",
-        "out/compressed/quantizers.safetensors": "finetune",
-        "out/tuned/quantizers.safetensors": "export_tuned",
+        "out/compressed/model.layers.1.safetensors": "finetune",
+        "out/tuned/weights.safetensors": "export_tuned",
     }
     for name, stage in readers.items():
         whole = project.read(name)

@@ -130,7 +130,7 @@ def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
         ("torch", "corpus teacher compress finetune evaluate_tuned", "export"),
         ("tokenizers", "tokenize references", "export evaluate"),
         ("openvino", "export_tuned evaluate_tuned speed", "teacher compress finetune"),
-        ("nncf", "compress finetune", "corpus teacher references"),
+        ("nncf", "compress finetune", "corpus teacher references export_original"),
         ("sentence-transformers", "evaluate_tuned", "compress finetune"),
     ],
 )

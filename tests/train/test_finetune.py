@@ -2,17 +2,16 @@ import itertools
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 from runs import BEFORE, column
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks import in_memory
 from stages.core.base import artifacts
 from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
-from stages.core.model import devices, heads
-from stages.core.quant import artifact, fq_lora
+from stages.core.model import devices, forward, heads
 from stages.core.scoring import wwb
 from stages.core.train import objectives, optimizers
 from stages.core.train.objectives import TokenObjective
@@ -33,14 +32,17 @@ def finetune(project):
     return run
 
 
-def tensors(artifact):
-    return load_file(f"out/{artifact}/quantizers.safetensors")
+def tuned():
+    return load_file("out/tuned/weights.safetensors")
 
 
 def moved():
-    """The kinds of tensor that tuning changed."""
-    start, end = tensors("compressed"), tensors("tuned")
-    return {key.rpartition(".")[2] for key in start if not torch.equal(start[key], end[key])}
+    """Returns the kinds of tensor that tuning changed."""
+    start = {
+        k: v for f in Path("out/compressed").glob("*.safetensors") for k, v in load_file(f).items()
+    }
+    changed = [key for key, one in tuned().items() if key not in start or not one.equal(start[key])]
+    return {key.partition("/")[2] or "vectors" for key in changed}
 
 
 def test_every_example_is_used_once_an_epoch_whatever_the_remainders(finetune, monkeypatch):
@@ -65,7 +67,7 @@ def test_every_example_is_used_once_an_epoch_whatever_the_remainders(finetune, m
 def test_equal_runs_give_equal_files(finetune, project):
     def files():
         finetune({})
-        return project.read("out/tuned/quantizers.safetensors"), project.read("metrics/loss.csv")
+        return project.read("out/tuned/weights.safetensors"), project.read("metrics/loss.csv")
 
     assert files() == files()
 
@@ -81,10 +83,10 @@ def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
     losses = iter([3.0, 1.0, 3.0, 1.0, 2.0])
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
     finetune(constant | {"finetune.epochs": 1})
-    after_one = tensors("tuned")
+    after_one = tuned()
     kept = finetune({"finetune.epochs": 2})
     assert (kept["epoch"], kept["validation"]) == (1, {"loss": 1.0})
-    torch.testing.assert_close(tensors("tuned"), after_one, rtol=0, atol=0)
+    torch.testing.assert_close(tuned(), after_one, rtol=0, atol=0)
 
 
 def test_selection_by_similarity_overrules_the_loss(finetune, monkeypatch):
@@ -105,9 +107,9 @@ def test_adapters_and_ranges_have_their_own_rates(finetune, monkeypatch):
     losses = iter(range(100, 0, -1))
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
     finetune({"lr": 1e-3, "finetune.scale_lr": 0})
-    assert moved() == {"lora_A", "lora_B"}
+    assert moved() == {"codes"}
     finetune({"lr": 0, "finetune.scale_lr": 1e-3, "finetune.weight_decay": 0.1})
-    assert moved() == {"input_low", "input_range"}
+    assert "scales" in moved() and "vectors" not in moved()
 
 
 @pytest.mark.parametrize(("init", "frozen"), [("gptq", True), ("rtn", False)])
@@ -115,8 +117,7 @@ def test_codes_are_frozen_by_default_after_gptq_alone(finetune, project, init, f
     project.set({"compress.init": init})
     project.run("compress")
     assert finetune({"lr": 3e-4})["epoch"] > 0
-    assert ("lora_B" not in moved()) == frozen
-    assert bool(load_file("out/tuned/weights.safetensors")) == frozen
+    assert (moved() == {"scales", "vectors"}) == frozen == ("codes" not in moved())
 
 
 @pytest.mark.parametrize(("after_adapters", "kept_adapters"), [(1.0, True), (9.0, False)])
@@ -129,19 +130,33 @@ def test_the_frozen_phase_starts_from_the_best_state(
     assert column("validation", "step") == [0, 2, 3, 6]
     assert column("loss", "lr") == pytest.approx([2e-3, 1e-3, 2e-3, 1.5e-3, 1e-3, 5e-4])
 
-    name = "model.layers.0.mlp.up_proj.weight"
-    start, end = (artifact.read(Path("out/compressed"), t) for t in (None, Path("out/tuned")))
-    before = fq_lora.rounded(start.quantizers[name], tiny.model().get_parameter(name))
-    after = fq_lora.rounded(end.quantizers[name], end.weights[name])
-    assert torch.equal(before.codes, after.codes) != kept_adapters
+    assert ("codes" in moved()) == kept_adapters
 
 
-def test_a_tuned_artifact_with_no_weights_file_opens(finetune):
-    finetune({})
-    Path("out/tuned/weights.safetensors").unlink()
-    artifacts.write_manifest(Path("out/tuned"), epoch=2, validation={"loss": 0.1})
-    opened = artifact.read(Path("out/compressed"), Path("out/tuned"))
-    torch.testing.assert_close(opened.state().quantizers, tensors("tuned"), rtol=0, atol=0)
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"compress.init": "gptq"},
+        {"compress.init": "awq", "compress.mode": "int4_sym"},
+        {"rotate.method": "hadamard", "finetune.trainable": "full"},
+        {"rotate.method": "hadamard", "finetune.gradient_checkpointing": True},
+    ],
+)
+def test_tuning_starts_from_the_stored_model_and_stores_the_tuned_one(project, monkeypatch, values):
+    seen = []
+
+    def scores(_, model, *__):
+        with torch.no_grad():
+            seen.append(model(tokens).logits)
+        return {"loss": -len(seen)}
+
+    tokens = torch.arange(5, 45)[None]
+    monkeypatch.setattr(TokenObjective, "scores", scores)
+    project.set(values | {"finetune.epochs": 1})
+    project.run(*BEFORE, "selection", "finetune")
+    untuned, final = (in_memory.dequantized(tuned)(tokens).logits for tuned in (False, True))
+    assert forward.relative_error(untuned, seen[0]) < 1e-5
+    assert forward.relative_error(final, seen[-1]) < 3e-3 < forward.relative_error(final, untuned)
 
 
 def test_gradients_are_clipped(finetune, monkeypatch):

@@ -11,11 +11,12 @@ import transformers
 from runs import STAGES
 from students import assert_same
 
+from benchmarks import in_memory
 from stages.core.data import batches, examples
 from stages.core.distributed.ranks import ALONE
 from stages.core.export import openvino_runtime
-from stages.core.model import devices, forward
-from stages.core.quant import artifact, compression
+from stages.core.model import devices, forward, loading
+from stages.core.quant import artifact, fq_state
 from stages.core.quant.settings import Compress
 from stages.core.train import loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
@@ -36,14 +37,14 @@ def plain_gradients(model):
 
 
 def test_float_gradients_are_those_of_transformers():
-    student = Student(tiny.model(), artifact.Compressed({}, {}, {}, {}), full=True)
+    student = Student(tiny.model(), fq_state.Compressed({}, {}, {}, {}), full=True)
     accumulate(student)
     found = {name: master.grad for name, master in student._sources.items()}
     assert_same(found, plain_gradients(tiny.model().requires_grad_(True)))
 
 
 def test_gradients_pass_straight_through_the_quantizers():
-    start, _ = compression.compress(tiny.model(), DATA, Compress(init="rtn", group_size=32), 0)
+    start = in_memory.compress(tiny.model(), DATA, Compress(init="rtn", group_size=32), full=True)
     student = Student(tiny.model(), start, full=True)
     accumulate(student)
     rounded = tiny.model()
@@ -61,7 +62,7 @@ def test_merged_adapters_equal_unmerged_ones():
         tensor.data.normal_(std=0.1)
     learner.refresh()
     merged = tiny.model()
-    artifact.apply_weights(merged, peft_lora.merged(tiny.model(), 4, learner.state().weights))
+    loading.apply_weights(merged, peft_lora.merged(tiny.model(), 4, learner.state().weights))
     with torch.no_grad():
         expected = learner.model(TOKENS).logits
     assert forward.relative_error(merged(TOKENS).logits, expected) < 1e-5
@@ -94,7 +95,7 @@ def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architec
         project.run("resolve")
     project.set({"model": str(shutil.copytree("out/float_model", tmp_path / "second"))})
     project.run("resolve", "preflight", "compress")
-    assert artifact.read(Path("out/compressed")).layouts
+    assert artifact.read(Path("out/compressed")).tensors
 
 
 def test_full_quantization_aware_training_improves_the_export(project):

@@ -19,7 +19,6 @@ from stages.core.runner import keys, stage
 from stages.core.train import checkpoints, snapshots
 
 RESULTS = [
-    "out/tuned/quantizers.safetensors",
     "out/tuned/weights.safetensors",
     "out/tuned/manifest.json",
     "metrics/loss.csv",
@@ -89,7 +88,7 @@ def test_sigkill_in_steps_validation_and_writes(project, unbroken, steps):
         "artifacts:flush:5",  # all tensors in place, and the progress not yet
         "loop:take_step:4",
         "snapshots:write:2",
-        "artifact:_save:1",  # the result, half written
+        "artifact:write_part:1",  # the result, half written
     ]
     environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
     subprocess.run(

@@ -3,12 +3,11 @@
 import pytest
 import tiny
 import torch
-from students import CPU, student_and_task
+from students import CPU, assert_same, student_and_task
 
 from stages.core.data import batches
-from stages.core.export import openvino_ir
 from stages.core.model import devices, forward
-from stages.core.quant import artifact, fq_lora
+from stages.core.quant import conversion, fq_lora, fq_state
 from stages.core.quant.settings import Compress
 from stages.core.train import loop, optimizers
 from stages.core.train.settings import Finetune
@@ -55,19 +54,32 @@ def test_the_gradients_are_those_of_autograd():
 @pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
 def test_the_loss_falls_and_the_stored_codes_stay(tmp_path, mode, dtype):
     tuned, task = frozen(mode, devices.Placement(CPU, dtype))
-    artifact.write(tmp_path / "start", tuned.compressed)
+    fq_state.write(tmp_path / "start", tuned.compressed)
     settings = Finetune(scale_lr=1e-2, microbatch_size=12)
     optimizer = optimizers.make_optimizer(tuned, settings, lr=5e-3)
     steps = [loop.take_step(tuned, optimizer, task, range(12), settings) for _ in range(10)]
     assert steps[-1]["loss"] < 0.9 * steps[0]["loss"]
-    artifact.write_state(tmp_path / "tuned", tuned.state())
+    fq_state.write_state(tmp_path / "tuned", tuned.state())
 
-    start, end = (artifact.read(tmp_path / "start", t) for t in (None, tmp_path / "tuned"))
+    start, end = (conversion.read(tmp_path / "start", t) for t in (None, tmp_path / "tuned"))
     before = fq_lora.rounded(start.quantizers[NAME], tiny.model("qwen2").get_parameter(NAME))
     after = fq_lora.rounded(end.quantizers[NAME], end.weights[NAME])
     assert torch.equal(before.codes, after.codes) and torch.equal(before.grid.low, after.grid.low)
     assert not torch.allclose(before.grid.step, after.grid.step, rtol=1e-2)
     with torch.no_grad():
-        packed = openvino_ir.packed(tiny.model("qwen2"), end)(BATCH.tokens).logits
+        packed = fq_state.packed(tiny.model("qwen2"), end)(BATCH.tokens).logits
         error = forward.relative_error(packed, tuned.model(BATCH.tokens).logits)
     assert error < (5e-3 if dtype == torch.float32 else 5e-2)
+
+
+def test_weights_made_on_the_fly_give_the_same_gradients_and_are_not_kept():
+    def gradients(on_the_fly):
+        settings = Compress(init="gptq", group_size=32)
+        tuned, task = student_and_task("qwen2", DATA, settings, on_the_fly=on_the_fly)
+        tuned.enable_gradient_checkpointing()
+        tuned.freeze_codes(tuned.state())
+        loop.accumulate(tuned, task, range(len(DATA)), 5)
+        assert bool(tuned.model.get_parameter(NAME).numel()) != on_the_fly
+        return {name: log.grad for name, log in tuned._tuned._logs.items()}
+
+    assert_same(gradients(on_the_fly=True), gradients(on_the_fly=False))

@@ -3,12 +3,14 @@
 import pytest
 import tiny
 import torch
+from nncf.torch.function_hook.hook_storage import decode_hook_name
+from nncf.torch.function_hook.wrapper import get_hook_storage
 from students import CPU, assert_same, gradients, student_and_task
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import stock
 from stages.core.data import batches
-from stages.core.model import devices, forward, heads
+from stages.core.model import devices, forward, heads, loading
 from stages.core.quant import fq_lora
 from stages.core.quant.settings import Compress
 from stages.core.train import chunked_loss, loop, objectives, optimizers
@@ -16,7 +18,7 @@ from stages.core.train.settings import Finetune
 
 
 @pytest.mark.usefixtures("no_compiler")
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, True, "on the fly"])
 @pytest.mark.parametrize(
     ("architecture", "mode"),
     [("llama", "int4_asym"), ("qwen2", "int4_sym"), ("gemma2", "int4_asym"), ("gpt2", "int4_asym")],
@@ -25,21 +27,30 @@ def test_loss_and_gradients_equal_the_stock_loop(monkeypatch, architecture, mode
     monkeypatch.setitem(chunked_loss._CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
     settings = Compress(mode=mode, init="rtn", group_size=32, lora_rank=8)
     data = tiny.random_examples([24] * 5)
-    student, task = student_and_task(architecture, data, settings)
+    student, task = student_and_task(
+        architecture, data, settings, on_the_fly=checkpointing == "on the fly"
+    )
     if checkpointing:
         student.enable_gradient_checkpointing()
-    loss = loop.accumulate(student, task, range(5), microbatch_size=2).item()
 
-    hooked = tiny.model(architecture)
+    hooked = loading.with_linear_layers(tiny.model(architecture))
     pairs = [
         (batch.tokens, task.objective.targets.of(batch).view(*batch.tokens.shape, -1))
         for batch in batches.in_order(data, range(5), 2, CPU)
     ]
     theirs = stock.compress(hooked, pairs[0][0], settings, fp32_adapters=True)
     for name, quantizer in theirs.items():
-        for key in fq_lora.ADAPTERS:  # The ranges stay those that NNCF found.
-            getattr(quantizer, key).data.copy_(getattr(student.compressed.quantizers[name], key))
+        ours = fq_lora.tensors(student.compressed.quantizers[name])
+        for key, tensor in fq_lora.tensors(quantizer).items():
+            if key in ("scale", "input_range"):  # Ours are NNCF's, rounded to fp16.
+                torch.testing.assert_close(ours[key], tensor, rtol=1e-3, atol=0)
+            tensor.data.copy_(ours[key])
 
+    for name, hook in get_hook_storage(hooked).named_hooks():
+        if hook.num_bits == 8:  # NNCF's scales are not yet rounded to fp16.
+            name = decode_hook_name(name)[1]
+            student.model.get_parameter(name).data.copy_(hook(hooked.get_parameter(name)))
+    loss = loop.accumulate(student, task, range(5), microbatch_size=2).item()
     assert loss == pytest.approx(stock.accumulate(hooked, pairs), rel=1e-4)
     expected = {
         # NNCF's gradient for a symmetric scale is that of its size.

@@ -11,7 +11,8 @@ from typing import Any
 
 from stages.core.base.errors import UserError, UserText
 
-FORMAT = 1
+FORMAT = 1  # of all but quantized models, which are in format 2
+_READABLE = (1, 2)
 MANIFEST = "manifest.json"
 
 
@@ -36,9 +37,9 @@ def read_record(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is missing. Run `dvc repro` to make it.") from error
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise UserError(f"{path} is truncated or damaged. {_remedy(path.parent)}") from error
-    if version != FORMAT:
+    if version not in _READABLE:
         raise UserError(
-            f"{path} has format {version}, and this version reads format {FORMAT}. "
+            f"{path} has format {version}, and this version reads up to {_READABLE[-1]}. "
             "Upgrade Quantmill, or remake it with `dvc repro --force`."
         )
     return record
@@ -53,7 +54,7 @@ def clear(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def link(source: Path, target: Path) -> dict[str, Any]:
+def link(source: Path, target: Path, without: tuple[str, ...] = ()) -> dict[str, Any]:
     """Gives `target` the files of `source`, in no more space if it can. Returns its manifest."""
     fields = read_manifest(source)
     clear(target)
@@ -64,7 +65,7 @@ def link(source: Path, target: Path) -> dict[str, Any]:
         except OSError:
             shutil.copyfile(old, new)
 
-    unlisted = shutil.ignore_patterns(MANIFEST)
+    unlisted = shutil.ignore_patterns(MANIFEST, *without)
     shutil.copytree(source, target, ignore=unlisted, copy_function=share, dirs_exist_ok=True)
     return fields
 
@@ -86,6 +87,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             )
             raise UserError(f"{file} is {fault}. {_remedy(folder)}")
     return fields
+
+
+def format_of(folder: Path) -> int:
+    """Returns the number of the folder's format, once its manifest is seen to be readable."""
+    read_record(folder / MANIFEST)
+    return int(json.loads((folder / MANIFEST).read_bytes())["format"])
+
+
+def was_made_from(folder: Path, source: Any) -> bool:
+    """Whether the folder is finished, and its manifest names `source` as what it was made from."""
+    return (folder / MANIFEST).exists() and read_manifest(folder).get("source") == source
 
 
 def _remedy(folder: Path) -> UserText:

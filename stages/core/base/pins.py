@@ -61,6 +61,13 @@ def fetch(pin: Pin) -> Path:
     return folder
 
 
+def fetch_config(pin: Pin) -> Path:
+    """Returns a folder with the model's config, without downloading its weights."""
+    if pin.kind == "local":
+        return paths.locate(pin.name)
+    return _download(pin, ["config.json", *(["*.py"] if pin.remote_code else [])])
+
+
 def notices(pin: Pin) -> Path | None:
     """Returns a folder with the model's card and licence files, if they can be had."""
     if pin.kind == "local":

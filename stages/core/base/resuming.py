@@ -1,5 +1,6 @@
 """The folder in which a stage keeps unfinished work, so that the same command can go on."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Protocol
 
 from filelock import FileLock, Timeout
 
+from stages.core.base import paths
 from stages.core.base.errors import UserError
 
 
@@ -46,3 +48,28 @@ def lock(parent: Path, fingerprint: str, activity: str = "training") -> Iterator
             yield
         finally:
             file.unlink(missing_ok=True)
+
+
+@contextmanager
+def working_folder(inputs: RunInputs) -> Iterator[Path]:
+    """Yields this run's folder, with whatever it had finished before. Success deletes it.
+
+    Names that begin with a dot are drafts, which a killed run leaves behind.
+    """
+    name = inputs.fingerprint()
+    folder = paths.checkpoints() / name
+    with lock(folder.parent, name, "working"):
+        folder.mkdir(exist_ok=True)
+        for draft in list(folder.rglob(".*")):
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        yield folder
+        inputs.require_unchanged()  # If this fails, undoing the edit finds the finished work.
+        discard(folder)
+
+
+def discard(folder: Path) -> None:
+    """Deletes the folder, if it is there, so that a kill cannot leave a part of it in place."""
+    doomed = folder.with_name(f".{folder.name}.deleted")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder.rename(doomed))

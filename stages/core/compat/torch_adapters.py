@@ -1,15 +1,22 @@
 """Adapters for released functions that need torch."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.base.errors import UserError
 from stages.core.model import blocks
 from stages.core.model.heads import Head
-from stages.core.quant.gptq import hessian
+from stages.core.model.spilling import Spill
+from stages.core.quant.gptq import fisher, hessian, sequential
+from stages.core.quant.grids import Rounded
+from stages.core.quant.layouts import Layout
+from stages.core.rotation import fusion
 from stages.core.train import chunked_loss, objectives
 
 
@@ -50,3 +57,36 @@ def summed_kl(
     """Returns KL(teacher ‖ student), summed over positions."""
     loss = objectives.kl_divergence(teacher_hidden, teacher_head, 1.0)
     return chunked_loss.summed(hidden, head, loss, chunk)
+
+
+def quantize(
+    stack: blocks.Stack, head: Head, layouts: dict[str, Layout], scratch: Path | None
+) -> dict[str, Rounded]:
+    """Returns GPTQ's result for all blocks at once."""
+    rounded: dict[str, Rounded] = {}
+    schemes, seed = {n: one.scheme for n, one in layouts.items()}, int(torch.randint(2**31, ()))
+    with tempfile.TemporaryDirectory(dir=scratch) as work:
+        spill = Spill(Path(work), head.weight.device)
+        sequential.round_blocks(stack, head, schemes, seed, spill, lambda _, f: rounded.update(f))
+    return rounded
+
+
+def take(folder: Path, block: blocks.Block, device: torch.device) -> dict[str, fisher.Sensitivity]:
+    """Returns the block's sensitivities in fp32 on `device`, and deletes their file."""
+    found = {
+        name: fisher.Sensitivity(*(t.to(device, torch.float32) for t in (one.tokens, one.outputs)))
+        for name, one in fisher.read(folder, block).items()
+    }
+    fisher.remove(folder, block)
+    return found
+
+
+@torch.no_grad()
+def check(
+    model: PreTrainedModel, matrices: fusion.Matrices, tokens: Tensor, device: torch.device
+) -> float:
+    """Rotates a model in memory, and returns the relative error of its logits."""
+    inputs = {"input_ids": tokens[:, : fusion.CHECKED_TOKENS], "use_cache": False}
+    expected = model(**inputs).logits
+    fusion.fuse(model, matrices, device)
+    return fusion.require_same_logits(model, model(**inputs).logits, expected)

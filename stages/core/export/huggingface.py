@@ -8,15 +8,17 @@ from transformers.pytorch_utils import Conv1D
 from stages.core.base import artifacts
 from stages.core.data import tokenization
 from stages.core.model import loading
-from stages.core.quant.artifact import Compressed, apply_weights
+from stages.core.quant.artifact import QuantizedModel
 
 
-def save_float(folder: Path, checkpoint: Path, compressed: Compressed) -> None:
+def save_float(folder: Path, checkpoint: Path, compressed: QuantizedModel) -> None:
     """Writes an ordinary checkpoint, in fp32 so that no small update rounds away."""
     model = loading.load_as_saved(checkpoint, torch.float32)
     transposed = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, Conv1D)}
     weights = {n: w.T if n in transposed else w for n, w in compressed.weights.items()}
-    apply_weights(model, {name: weight.float().contiguous() for name, weight in weights.items()})
+    loading.apply_weights(
+        model, {name: weight.float().contiguous() for name, weight in weights.items()}
+    )
     model.save_pretrained(folder)
     tokenization.load_tokenizer(checkpoint).save_pretrained(folder)
     artifacts.write_manifest(folder, enabled=True)

@@ -1,12 +1,9 @@
-"""Writes a model as OpenVINO IR."""
+"""Traces a torch model into OpenVINO IR, through optimum-intel."""
 
 import logging
-import math
 import warnings
 from pathlib import Path
-from unittest import mock
 
-import openvino
 import transformers
 from optimum.exporters.openvino import convert
 from optimum.exporters.tasks import TasksManager
@@ -16,16 +13,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.core.base import pins
 from stages.core.base.errors import UserError
-from stages.core.quant import fq_lora
-from stages.core.quant.artifact import Compressed, apply_weights, scale_inputs
-
-
-def packed(model: PreTrainedModel, compressed: Compressed) -> PreTrainedModel:
-    """Turn the float `model` into the student with integer weights, ready to export."""
-    apply_weights(model, {name: weight.float() for name, weight in compressed.weights.items()})
-    scale_inputs(model, compressed.input_scales)
-    return fq_lora.pack(model, compressed.quantizers) if compressed.quantizers else model
-
 
 _TASK = "text-generation-with-past"
 
@@ -53,21 +40,26 @@ def require_exportable(model_type: str) -> None:
 
 
 def write(
-    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, half: bool = False
+    folder: Path,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    half: bool = False,
+    in_16_bits: bool = False,
 ) -> None:
-    """With `half`, float weights are stored in fp16."""
+    """Writes the IR of the model and of its tokenizer.
+
+    With `half`, fp32 weights are stored in fp16. With `in_16_bits`, the model's matrices are in 16
+    bits already, and are neither widened nor multiplied while it is traced.
+    """
     model.config.use_cache = model.generation_config.use_cache = True
     logging.getLogger("optimum").setLevel(logging.ERROR)
-    with (
-        warnings.catch_warnings(action="ignore"),  # The tracer warns of every branch on a shape.
-        # It would trace the model a second time as a check. The IR's logits are checked instead.
-        mock.patch.object(convert, "allow_skip_tracing_check", return_value=True),
-    ):
+    with warnings.catch_warnings(action="ignore"):  # The tracer warns of every branch on a shape.
         convert.export_from_model(
             model,
             folder,
             task=_TASK,
             ov_config=OVConfig(dtype="fp16") if half else None,
+            patch_16bit_model=in_16_bits,
             trust_remote_code=pins.may_run_code(),
         )
     tokenizer.save_pretrained(folder)
@@ -78,19 +70,3 @@ def write(
             f"openvino-tokenizers cannot convert this {type(tokenizer).__name__}, so OpenVINO "
             "GenAI could not open the model. Give the model a tokenizer.json, or choose another."
         )
-
-
-def four_bit_elements(folder: Path) -> int:
-    """Returns how many numbers the IR stores in 4 bits."""
-    graph = openvino.Core().read_model(folder / "openvino_model.xml")
-    return sum(
-        math.prod(node.get_output_shape(0))
-        for node in graph.get_ops()
-        if node.get_type_name() == "Constant"
-        and node.get_element_type() in (openvino.Type.u4, openvino.Type.i4)
-    )
-
-
-def size_bytes(folder: Path) -> int:
-    """Returns the size of the IR's weights."""
-    return (folder / "openvino_model.bin").stat().st_size

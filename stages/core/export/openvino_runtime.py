@@ -1,45 +1,76 @@
 """Runs an export in OpenVINO."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openvino
 import torch
 from numpy.typing import NDArray
-from optimum.intel import OVModelForCausalLM
 from torch import Tensor
 
 from stages.core.base import pins
 from stages.core.export.settings import Evaluate
 
+Export = Any  # optimum's OVModelForCausalLM
 EXACT = Evaluate(kv_cache_precision="f32", dynamic_quantization_group_size=0)
 
 
-def load(folder: Path, settings: Evaluate) -> OVModelForCausalLM:
+def load(folder: Path, settings: Evaluate) -> Export:
     """Compiles the export for the CPU in fp32, so that scores do not depend on its bf16 support."""
-    config = {
+    from optimum.intel import OVModelForCausalLM  # It takes seconds to import.
+
+    return OVModelForCausalLM.from_pretrained(
+        folder,
+        ov_config=_config(settings),
+        load_in_8bit=False,
+        trust_remote_code=pins.may_run_code(),
+    )
+
+
+def _config(settings: Evaluate) -> dict[str, str]:
+    return {
         "INFERENCE_PRECISION_HINT": "f32",
         "KV_CACHE_PRECISION": settings.kv_cache_precision,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": str(settings.dynamic_quantization_group_size),
         "CACHE_DIR": "",
     }
-    return OVModelForCausalLM.from_pretrained(
-        folder, ov_config=config, load_in_8bit=False, trust_remote_code=pins.may_run_code()
-    )
 
 
-def logits(model: OVModelForCausalLM, tokens: Tensor) -> Tensor:
+def exact_logits(folder: Path, tokens: Tensor) -> Tensor:
+    """Returns [length, vocabulary] for one sequence, [1, length], from OpenVINO alone."""
+    compiled = openvino.compile_model(folder / "openvino_model.xml", "CPU", _config(EXACT))
+    ids = tokens.numpy()
+    known = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "position_ids": np.arange(ids.shape[1])[None],
+        "token_type_ids": np.zeros_like(ids),
+        "beam_idx": np.zeros(1, np.int32),
+    }
+    taken = {name for port in compiled.inputs for name in port.get_names()}
+    return torch.from_numpy(compiled({n: v for n, v in known.items() if n in taken})["logits"][0])
+
+
+def logits(model: Export, tokens: Tensor) -> Tensor:
     """Returns [length, vocabulary] for one sequence, [1, length]."""
+    return torch.cat(list(logit_chunks(model, tokens, tokens.shape[1])))
+
+
+def logit_chunks(model: Export, tokens: Tensor, size: int) -> Iterator[Tensor]:
+    """Yields the logits of one sequence, [1, length], for at most `size` positions at a time."""
     # A first call attends to exact keys and values. Only later ones read theirs from the cache.
-    lossy = model.ov_config["KV_CACHE_PRECISION"] in ("u8", "u4") and tokens.shape[1] > 1
-    past, done, found = None, 0, []
-    for part in tokens.tensor_split([1] if lossy else [], dim=1):
+    lossy = model.ov_config["KV_CACHE_PRECISION"] in ("u8", "u4")
+    past, done = None, 0
+    for part in tokens.tensor_split(
+        list(range(1 if lossy else size, tokens.shape[1], size)), dim=1
+    ):
         done += part.shape[1]
         mask = torch.ones_like(tokens[:, :done])
         output = model(input_ids=part, attention_mask=mask, past_key_values=past)
         past = output.past_key_values
-        found.append(torch.as_tensor(output.logits[0]).float())
-    return torch.cat(found)
+        yield torch.as_tensor(output.logits[0]).float()
 
 
 def processor() -> str:

@@ -1,60 +1,76 @@
-"""Exports a student, and proves that the export is that student."""
+"""Exports a quantized model, and proves that the export is that model."""
 
-import gc
-import math
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from stages.core.base import artifacts
+from stages.core.base import artifacts, pins
 from stages.core.base.errors import UserError, UserText
-from stages.core.data import batches, tokenization
+from stages.core.data import batches
 from stages.core.data.examples import Examples
-from stages.core.export import openvino_ir, openvino_runtime
-from stages.core.model import devices, forward, loading
-from stages.core.quant import artifact
-from stages.core.quant.artifact import Compressed
+from stages.core.export import openvino_graph, openvino_runtime
+from stages.core.model import devices, forward, loading, streaming
+from stages.core.quant.artifact import QuantizedModel
 
-# The IR's scales are fp16, which alone gives about a tenth of this.
 _TOLERANCE = 0.01
 _CHECKED_TOKENS = 256
 
 
-def export(folder: Path, checkpoint: Path, compressed: Compressed, examples: Examples) -> None:
-    tokens = batches.collate(examples, [0], devices.CPU.device).tokens[:, :_CHECKED_TOKENS]
-    expected = _student_logits(checkpoint, compressed, tokens)
-    tokenizer = tokenization.load_tokenizer(checkpoint)
-    half = not compressed.layouts
-    openvino_ir.write(
-        folder, openvino_ir.packed(loading.load(checkpoint), compressed), tokenizer, half
-    )
-    gc.collect()  # NNCF's hooks hold the torch model in a cycle.
+@contextmanager
+def float_graph(folder: Path, model: pins.Pin) -> Iterator[Path]:
+    """Yields `folder` if it holds the trace of `model`, as it does in the pipeline.
 
+    A stage that is run by hand, before `export_original`, gets a trace of its own.
+    """
+    if artifacts.was_made_from(folder, asdict(model)):
+        yield folder
+        return
+    from stages.core.export import openvino_trace  # optimum takes seconds to import
+
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".trace") as own:
+        openvino_trace.write(Path(own), pins.fetch(model))
+        yield Path(own)
+
+
+def export(
+    folder: Path, traced: Path, checkpoint: Path, model: QuantizedModel, examples: Examples
+) -> None:
+    """Writes the `traced` graph with the weights of `model`, and checks it on the first example."""
+    openvino_graph.write(folder, traced, model)
     advice: UserText = "Install the packages in requirements.txt, or choose another architecture."
-    weights = sum(math.prod(one.shape) for one in compressed.layouts.values() if one.bits == 4)
-    if (stored := openvino_ir.four_bit_elements(folder)) < weights:
+    weights = sum(one.shape.numel() for one in model.tensors.values() if one.scheme.bits == 4)
+    if (stored := openvino_graph.four_bit_elements(folder)) < weights:
         raise UserError(
             f"the export has only {stored:,} of {weights:,} weights in 4 bits. {advice}"
         )
-    error = forward.relative_error(
-        openvino_runtime.logits(openvino_runtime.load(folder, openvino_runtime.EXACT), tokens),
-        expected,
-    )
+
+    tokens = batches.collate(examples, [0], devices.CPU.device).tokens[:, :_CHECKED_TOKENS]
+    found = openvino_runtime.exact_logits(folder, tokens)
+    error = forward.relative_error(found, _torch_logits(checkpoint, model, tokens))
     if not error <= _TOLERANCE:
         raise UserError(
             f"the export's logits disagree with the torch student's: the relative error is "
             f"{error:.3g}, and {_TOLERANCE} is allowed. {advice}"
         )
     artifacts.write_manifest(folder, four_bit_weights=weights)
-    size = openvino_ir.size_bytes(folder) / 1e6
+    size = openvino_graph.size_bytes(folder) / 1e6
     print(f"{folder}: {size:.1f} MB; logits match torch within {error:.1e}")
 
 
 @torch.no_grad()
-def _student_logits(checkpoint: Path, compressed: Compressed, tokens: Tensor) -> Tensor:
-    model = artifact.dequantize_into(loading.load(checkpoint), compressed)
-    # A float export stores fp16. What that costs is for the evaluation to show: it is no fault.
-    for weight in () if compressed.layouts else model.parameters():
-        weight.copy_(weight.half())
+def _torch_logits(checkpoint: Path, quantized: QuantizedModel, tokens: Tensor) -> Tensor:
+    """What it costs to store float matrices in 16 bits is for the evaluation to show."""
+
+    def stored(weight: Tensor) -> Callable[[], Tensor]:
+        return lambda: openvino_graph.as_stored(weight)
+
+    model, changed = loading.load_mapped(checkpoint), quantized.replacements()
+    floats = {name: weight.data for name, weight in model.named_parameters()} | quantized.weights
+    rounded = {name: stored(one) for name, one in floats.items() if name not in quantized.tensors}
+    streaming.stream(model, {**changed, **rounded})
     return torch.as_tensor(model(input_ids=tokens, use_cache=False).logits[0])

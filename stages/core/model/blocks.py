@@ -70,8 +70,13 @@ def find_all(model: nn.Module) -> dict[str, nn.Module]:
     )
 
 
-def capture(model: PreTrainedModel, batches: list[Batch]) -> Stack:
-    """Runs only what lies outside the blocks, once it is seen that they form a plain chain."""
+def capture(
+    model: PreTrainedModel, batches: list[Batch], keep: Callable[[Tensor], Tensor] = Tensor.detach
+) -> Stack:
+    """Runs only what lies outside the blocks, once it is seen that they form a plain chain.
+
+    Returns the blocks with their calls, and what `keep` makes of the first block's inputs.
+    """
     blocks = [Block(name, module, []) for name, module in find(model).items()]
     if not blocks:
         raise _refusal(model)
@@ -105,7 +110,7 @@ def capture(model: PreTrainedModel, batches: list[Batch]) -> Stack:
     inputs = []
     for batch in batches:
         _, seen, calls = run(batch)
-        inputs.append(seen[0])
+        inputs.append(keep(seen[0]))
         for block, call in zip(blocks, calls, strict=True):
             block.calls.append(call)
     return Stack(blocks, inputs, lambda index, last: run(batches[index], last)[0])

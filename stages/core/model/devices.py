@@ -12,6 +12,8 @@ from torch import Tensor
 from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -57,9 +59,6 @@ def lossless_half(tensor: Tensor) -> Tensor:
         if torch.equal(narrow.to(tensor.dtype), tensor):
             return narrow
     return tensor.clone()
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def keep_freed_memory() -> None:

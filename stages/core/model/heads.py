@@ -64,7 +64,7 @@ def verified(model: PreTrainedModel, batch: Batch) -> Head:
 
 @torch.no_grad()
 def _check(head: Head, model: PreTrainedModel, batch: Batch) -> None:
-    tokens = batch.tokens[:, :_CHECKED_POSITIONS]
+    tokens = batch.tokens[:1, :_CHECKED_POSITIONS]
     expected = model(input_ids=tokens, use_cache=False).logits
     if not expected.isfinite().all():
         raise UserError("the model's logits are not finite. Check its weights for NaN or infinity.")

@@ -1,12 +1,16 @@
 """Loads Hugging Face language models."""
 
+import copy
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -20,6 +24,8 @@ from transformers.pytorch_utils import Conv1D
 from stages.core.base import pins
 from stages.core.base.errors import UserError, UserText, first_line, needs_remote_code
 from stages.core.model.devices import CPU, Placement
+
+_COPY_AGAIN: UserText = "Copy or download the model again."
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
@@ -36,8 +42,63 @@ def load_config(folder: Path) -> PreTrainedConfig:
 
 
 def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
-    """Returns the float model on `where`, frozen and with dropout off."""
-    return with_linear_layers(load_as_saved(folder, where.dtype)).to(where.device)
+    """Returns the whole float model, frozen and with dropout off.
+
+    Each weight goes from its file straight to the device.
+    """
+    if where.device.type == "cpu":
+        return with_linear_layers(load_as_saved(folder, where.dtype))
+    return with_linear_layers(load_as_saved(folder, where.dtype, device_map={"": where.device}))
+
+
+def load_mapped(folder: Path) -> PreTrainedModel:
+    """Returns the model with each weight unrounded, in its own dtype, as a map of its file.
+
+    It takes no memory until weights are used. It is for `streaming`, and cannot be run as it is.
+    """
+    stored = {n: w for f in folder.glob("model*.safetensors") for n, w in _mapped(f).items()}
+    stored = {n: w for n, w in stored.items() if w.is_floating_point() and "inv_freq" not in n}
+    dtype = max(stored.values(), key=torch.numel).dtype if stored else torch.float32
+    model = load_as_saved(folder, dtype)
+    others = {name: weight for name, weight in stored.items() if weight.dtype != dtype}
+    tensors = model.state_dict(keep_vars=True)
+    if not others.keys() <= tensors.keys():  # Transformers has renamed them.
+        return load(folder)
+    for name, weight in others.items():
+        tensors[name].data = weight
+    _recompute_buffers(model)
+    return with_linear_layers(model)
+
+
+def _mapped(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise UserError(f"cannot load {file} ({first_line(error)}). {_COPY_AGAIN}") from error
+
+
+def _recompute_buffers(model: PreTrainedModel) -> None:
+    """Gives the constants that a model computes for itself, such as Gemma's scale, in fp32."""
+    saved = model.state_dict().keys()
+    buffers = model.named_buffers(remove_duplicate=False)
+    names = [n for n, b in buffers if n not in saved and b.dtype in (torch.bfloat16, torch.float16)]
+    if names:
+        with accelerate.init_empty_weights(include_buffers=False):
+            empty = AutoModelForCausalLM.from_config(
+                copy.deepcopy(model.config),
+                dtype=torch.float32,
+                trust_remote_code=pins.may_run_code(),
+            )
+        for name in names:
+            model.get_buffer(name).data = empty.get_buffer(name)
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """Returns the model on the meta device: shapes without weights."""
+    with torch.device("meta"):
+        made = AutoModelForCausalLM.from_config(config, trust_remote_code=pins.may_run_code())
+    made.tie_weights()
+    return with_linear_layers(made)
 
 
 def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
@@ -61,7 +122,6 @@ def load_as_saved(
     config = load_config(folder)
     # SDPA silently leaves out the soft cap on attention scores.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
-    advice: UserText = "Copy or download the model again."
     try:
         model, report = kind.from_pretrained(
             folder,
@@ -72,9 +132,11 @@ def load_as_saved(
             **options,
         )
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot load {folder} ({first_line(error)}). {advice}") from error
+        raise UserError(f"cannot load {folder} ({first_line(error)}). {_COPY_AGAIN}") from error
     if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {advice}")
+        raise UserError(
+            f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {_COPY_AGAIN}"
+        )
     return model.eval().requires_grad_(False)
 
 
@@ -96,6 +158,25 @@ def untie(model: PreTrainedModel) -> None:
         head.weight = nn.Parameter(head.weight.data.clone(), head.weight.requires_grad)
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
+
+
+def untie_if_named(model: PreTrainedModel, names: Container[str]) -> None:
+    """Gives the head a weight of its own if `names`, which are to be replaced, include it."""
+    if head_name(model) in names:
+        untie(model)
+
+
+def head_name(model: PreTrainedModel) -> str:
+    """Returns the name of the head's weight, which it has even if that is tied."""
+    head = model.get_output_embeddings()
+    return next(f"{name}.weight" for name, one in model.named_modules() if one is head)
+
+
+def apply_weights(model: PreTrainedModel, weights: dict[str, Tensor]) -> None:
+    """Puts `weights` in place of the model's, uncopied. A head among them is no longer tied."""
+    untie_if_named(model, weights)
+    for name, weight in weights.items():
+        model.get_parameter(name).data = weight
 
 
 def is_encoder(config: PreTrainedConfig) -> bool:

@@ -1,103 +1,148 @@
-"""Finds the student's starting point: plain rounding, AWQ with scale estimation, or GPTQ."""
+"""Quantizes a model block by block: by plain rounding, by GPTQ, or by AWQ with scale estimation.
 
+Each block's result is a file of its own, so a stopped run goes on at the first missing one.
+"""
+
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError
+from stages.core.base import artifacts, disk
 from stages.core.data import batches
 from stages.core.data.examples import Examples
-from stages.core.model import blocks, devices, forward, heads
-from stages.core.quant import fq_lora, layouts
-from stages.core.quant.artifact import Compressed, scale_inputs
+from stages.core.model import blocks, devices, heads, streaming
+from stages.core.model.spilling import Spill
+from stages.core.model.streaming import Replacements
+from stages.core.quant import artifact, footprint, layouts, schemes, tensor
+from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.gptq import sequential
+from stages.core.quant.grids import Rounded
 from stages.core.quant.settings import Compress
+from stages.core.quant.tensor import Scheme
 
-_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
+_OUTSIDE = "outside"  # the part with all weights that are in no block
 
 
-def compress(
+@torch.no_grad()
+def quantize(
     model: PreTrainedModel,
+    rotated: Replacements,
     examples: Examples,
     settings: Compress,
     seed: int,
-    device: torch.device = devices.CPU.device,
-    scratch: Path | None = None,
-) -> tuple[Compressed, dict[str, list[str]]]:
-    """Returns the result, and what became of each matrix. `model` is of no use afterwards.
+    device: torch.device,
+    work: Path,
+) -> Path:
+    """Returns a folder in `work` that holds the artifact. `model` is of no use afterwards.
 
-    `model` is in fp32 on the host. GPTQ keeps its working files in `scratch`.
+    `model` is mapped, and `rotated` replaces some of its weights.
     """
-    torch.manual_seed(seed)
-    if settings.init != "gptq":
-        return _fit_with_nncf(model.to(device), examples, settings)
+    chosen, result = schemes.assign(model, settings), work / "result"
+    shapes = {name: weight.shape for name, weight in model.named_parameters()}
+    embeddings = schemes.embeddings(model)
+    calibration = range(min(settings.calibration_samples, len(examples)))
+    longest = max(len(examples[index].tokens) for index in calibration)
 
-    chosen = range(min(settings.calibration_samples, len(examples)))
-    longest = max(len(examples[index].tokens) for index in chosen)
-    size = max(1, _TOKENS_AT_ONCE[device.type] // longest)
-    head = heads.verified(model, batches.collate(examples, [0], model.device)).to(device)
-    stack = blocks.capture(model, list(batches.by_length(examples, chosen, size, model.device)))
-    result, report = _fit_with_nncf(model, examples, settings)
-    for name, rounded in sequential.quantize(stack, head, result.layouts, scratch).items():
-        fq_lora.set_grid(result.quantizers[name], rounded.grid)
-        result.weights[name] = rounded.stored_weight()
-    return result, report
+    _drop_if_damaged(work)
+    needed = footprint.result_bytes(model, chosen, rotated)
+    if chosen and settings.init == "gptq":
+        needed += footprint.gptq_disk_bytes(model, len(calibration) * longest)
+    what, advice = "the working files of compress", "lower compress.calibration_samples"
+    disk.require_room(work, needed - disk.used(work), what, advice)
 
+    parts = _Parts(model, rotated, chosen, device, result)
+    if not chosen or settings.init == "rtn":
+        for name in tqdm(parts.missing(), desc="rounding", unit="block"):
+            parts.write(name, {})
+    elif settings.init == "awq":
+        from stages.core.quant import awq  # NNCF takes seconds to import
 
-def _fit_with_nncf(
-    model: PreTrainedModel, examples: Examples, settings: Compress
-) -> tuple[Compressed, dict[str, list[str]]]:
-    count = min(settings.calibration_samples if settings.init == "awq" else 1, len(examples))
-    calibration = list(batches.in_order(examples, range(count), 1, model.device))
-    originals = {name: weight.data for name, weight in model.named_parameters()}
-    embeddings = {
-        f"{name}.weight"
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Embedding) or layer is model.get_output_embeddings()
-    }
-    before = forward.hidden_states(model, calibration[0])
+        torch.manual_seed(seed)
+        streaming.stream(model, rotated, devices.Placement(device, torch.float32), streaming.ALL)
+        floats = {n: model.get_parameter(n).data.cpu() for n in rotated if n not in chosen}
+        sequences = [one.tokens for one in batches.in_order(examples, calibration, 1, device)]
+        whole = QuantizedModel(weights=floats) | awq.quantize(model, sequences, settings)
+        artifact.write_part(result / "weights.safetensors", whole)
+        chosen = whole.schemes()
+    else:
+        size = max(1, footprint.GPTQ_TOKENS_AT_ONCE[device.type] // longest)
+        loaded = list(batches.by_length(examples, calibration, size, devices.CPU.device))
+        _gptq(streaming.stream(model, rotated), loaded, parts, seed, Spill(work, device))
 
-    found, fitted, activation_scales = fq_lora.fit(
-        model, [batch.tokens for batch in calibration], settings
-    )
-    if not any(layout.trainable for layout in found.values()):
-        raise UserError(
-            f"compress.group_size {settings.group_size} fits none of this model's layers. "
-            "Choose a divisor of its hidden size, or -1 for one group per row."
-        )
-    changed = {
-        name: model.get_parameter(name).data
-        for name, original in originals.items()
-        if not torch.equal(model.get_parameter(name), original)
-    }
-    input_scales = _assign(activation_scales, changed, originals)
-
-    # NNCF's hooks do not fire below the top-level model, so this runs the rescaled float weights.
-    scale_inputs(model, input_scales)
-    if not forward.relative_error(forward.hidden_states(model, calibration[0]), before) < 1e-3:
-        raise UserError(
-            "AWQ's rescaling changed what the float model computes, as happens where the "
-            "rescaled layers have biases. Set compress.init to gptq or rtn for this model."
-        )
-    matrices = [name for name, weight in originals.items() if weight.ndim > 1]
-    report = layouts.report(found, matrices, embeddings, settings)
-    return Compressed(found, fitted, changed, input_scales), report
+    notes: dict[str, Any] = {"init": settings.init, "seed": seed, "lora_rank": settings.lora_rank}
+    shaped = {n: layouts.of(one, shapes[n], settings.lora_rank) for n, one in chosen.items()}
+    matrices = [name for name, shape in shapes.items() if len(shape) > 1 and chosen]
+    report = layouts.report(shaped, matrices, embeddings, settings)
+    artifact.finish(result, chosen, **notes, report=report)
+    return result
 
 
-def _assign(
-    scales: list[Tensor], changed: dict[str, Tensor], originals: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    """Pair each factor on activations with the weight that AWQ divided by it.
+class _Parts:
+    """The artifact's files: one for each block, and one for what lies outside them."""
 
-    NNCF names such a factor after an operation in its own graph, not after the layer that it feeds.
-    """
-    return {
-        name: scale
-        for scale in scales
-        for name, weight in changed.items()
-        if weight.shape[1:] == scale.shape
-        and torch.allclose(weight[0] * scale, originals[name][0], rtol=1e-4)  # rules out most, fast
-        and torch.allclose(weight * scale, originals[name], rtol=1e-4)
-    }
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        rotated: Replacements,
+        chosen: dict[str, Scheme],
+        device: torch.device,
+        folder: Path,
+    ) -> None:
+        self.schemes, self._device, self._folder = chosen, device, folder
+        stored = {n: w.data.detach for n, w in model.named_parameters() if n in chosen}
+        self._weights: dict[str, Callable[[], Tensor]] = {**stored, **rotated}
+        self._names: dict[str, list[str]] = {name: [] for name in (_OUTSIDE, *blocks.find(model))}
+        for name in self._weights:
+            part = next((one for one in self._names if name.startswith(f"{one}.")), _OUTSIDE)
+            self._names[part].append(name)
+
+    def missing(self) -> list[str]:
+        """Returns the names of the parts that are still to be written, in order."""
+        return [part for part in self._names if not self._file(part).exists()]
+
+    def write(self, part: str, rounded: dict[str, Rounded]) -> None:
+        """Writes a part. Whatever is to be quantized and not yet `rounded` is rounded plainly."""
+        found = QuantizedModel()
+        for name in self._names[part]:
+            if one := rounded.get(name):
+                found.tensors[name] = tensor.from_grid(one.codes, one.grid, self.schemes[name])
+            elif name in self.schemes:
+                weight = self._weights[name]().to(self._device)
+                found.tensors[name] = tensor.round_to_nearest(weight, self.schemes[name])
+            else:
+                found.weights[name] = self._weights[name]()
+        artifact.write_part(self._file(part), found)
+
+    def _file(self, part: str) -> Path:
+        return self._folder / f"{part}.safetensors"
+
+
+def _gptq(
+    model: PreTrainedModel, calibration: list[batches.Batch], parts: _Parts, seed: int, spill: Spill
+) -> None:
+    if _OUTSIDE in parts.missing():
+        parts.write(_OUTSIDE, {})
+    if missing := parts.missing():
+        head = heads.verified(model, calibration[0]).to(spill.device)
+        stack = blocks.capture(model, calibration, spill.keep)
+        done = [block.name for block in stack.blocks].index(missing[0])
+        sequential.round_blocks(stack, head, parts.schemes, seed, spill, parts.write, done)
+
+
+def _drop_if_damaged(work: Path) -> None:
+    files = list(work.rglob("*.safetensors"))
+    try:
+        for file in files:
+            safe_open(file, "pt")
+    except SafetensorError:
+        print(f"warning: {file} is truncated or damaged, so compress starts from its beginning")
+        artifacts.clear(work)
+    else:
+        if files:
+            print(f"resuming from the working files in {work}")

@@ -1,25 +1,15 @@
-"""Everything that is asked of NNCF: fake quantizers with absorbable LoRA adapters.
+"""NNCF's fake quantizers with absorbable LoRA adapters, `FQ(W + B·A)`.
 
-NNCF attaches its quantizers to a model as hooks. Here they are taken off and called directly, so
-the model stays a plain Transformers model until it is exported.
+NNCF would attach them to a model as hooks. Here they are called directly, so the model stays a
+plain Transformers model.
 """
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import nncf
 import torch
 from nncf.common.quantization.structs import QuantizationScheme
-from nncf.quantization.advanced_parameters import AdvancedCompressionParameters
-from nncf.quantization.algorithms.weight_compression.torch_backend import (
-    PTWeightCompressionAlgoBackend,
-)
-from nncf.torch.function_hook.hook_storage import decode_hook_name
 from nncf.torch.function_hook.wrapper import (
-    get_hook_storage,
     register_post_function_hook,
     wrap_model,
 )
@@ -28,77 +18,11 @@ from nncf.torch.quantization.quantize_functions import TuneRange
 from torch import Tensor, nn
 
 from stages.core.quant.grids import TOP, Grid, Rounded
-from stages.core.quant.layouts import SMALLEST_FALLBACK_GROUP, Layout
-from stages.core.quant.settings import Compress
+from stages.core.quant.layouts import Layout
+from stages.core.quant.tensor import QuantizedTensor, Scheme, from_grid
 
 Quantizer = Any  # NNCF's AsymmetricLoraQuantizer or SymmetricLoraQuantizer
 ADAPTERS = ("lora_A", "lora_B")
-
-
-def fit(
-    model: nn.Module, calibration: list[Tensor], settings: Compress
-) -> tuple[dict[str, Layout], dict[str, Quantizer], list[Tensor]]:
-    """Run NNCF's weight compression, which leaves its hooks on `model`.
-
-    Returns each weight's layout and quantizer, and the factors by which AWQ multiplies activations
-    where it cannot fold them into the layer before. AWQ replaces some of the model's weights.
-    """
-    nncf.set_log_level(logging.WARNING)
-    awq = settings.init == "awq"
-    inputs = [{"input_ids": tokens, "use_cache": False} for tokens in calibration]
-    with _without_svd():
-        model = nncf.compress_weights(
-            model,
-            mode=nncf.CompressWeightsMode(settings.mode),
-            group_size=settings.group_size,
-            dataset=nncf.Dataset(inputs),
-            subset_size=len(inputs),
-            awq=awq,
-            scale_estimation=awq,
-            compression_format=nncf.CompressionFormat.FQ_LORA,
-            advanced_parameters=AdvancedCompressionParameters(
-                lora_adapter_rank=1,
-                group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
-                min_adjusted_group_size=SMALLEST_FALLBACK_GROUP,
-            ),
-        )
-    layouts, fitted, activation_scales = {}, {}, []
-    for hook_name, hook in get_hook_storage(model).named_hooks():
-        if isinstance(hook, layers.SQMultiply):
-            activation_scales.append(hook.scale.detach().flatten())
-            continue
-        name = decode_hook_name(hook_name)[1]
-        layouts[name] = _layout(hook, list(model.get_parameter(name).shape), settings.lora_rank)
-        fitted[name] = build(layouts[name])
-        with torch.no_grad():
-            for key, tensor in ranges(fitted[name]).items():
-                tensor.copy_(getattr(hook, key))
-            # B starts at 0, so the untuned student is exactly what the compression gave.
-            fitted[name].lora_A.normal_(std=layouts[name].shape[1] ** -0.5)
-    return layouts, fitted, activation_scales
-
-
-@contextmanager
-def _without_svd() -> Iterator[None]:
-    """NNCF seeds each adapter with a full SVD of noise, and `fit` replaces the adapters anyway."""
-
-    def zeros(noise: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-        return noise.new_zeros(noise.shape[0], rank), noise.new_zeros(rank, noise.shape[1])
-
-    with mock.patch.object(PTWeightCompressionAlgoBackend, "init_lora_adapters", zeros):
-        yield
-
-
-def _layout(hook: Quantizer, shape: list[int], rank: int) -> Layout:
-    grouped = hook.get_config().get("lspec", {}).get("weight_shape", shape)
-    return Layout(
-        bits=hook.num_bits,
-        symmetric=isinstance(hook, layers.SymmetricQuantizer),
-        shape=shape,
-        grouped_shape=list(grouped),
-        scale_shape=list(hook.scale_shape),
-        rank=min(rank, *shape) if hook.num_bits == 4 else 1,
-    )
 
 
 def build(layout: Layout) -> Quantizer:
@@ -150,7 +74,7 @@ def grid(quantizer: Quantizer) -> Grid:
     low, width = TuneRange.apply(
         quantizer.input_low, quantizer.input_range.abs() + quantizer.eps, quantizer.levels
     )
-    step = width / TOP
+    step = width / (quantizer.levels - 1)
     return Grid(step, (low / step).round())
 
 
@@ -160,7 +84,10 @@ def set_grid(quantizer: Quantizer, levels: Grid) -> None:
     if isinstance(quantizer, layers.SymmetricQuantizer):
         values = {"scale": levels.step * torch.where(levels.low == -8, 8, -8)}
     else:
-        values = {"input_low": levels.step * levels.low, "input_range": levels.step * TOP}
+        values = {
+            "input_low": levels.step * levels.low,
+            "input_range": levels.step * (quantizer.levels - 1),
+        }
     for key, tensor in ranges(quantizer).items():
         tensor.copy_(values[key].view_as(tensor))
     quantizer.lora_B.zero_()
@@ -196,13 +123,25 @@ def rounded(quantizer: Quantizer, weight: Tensor) -> Rounded:
     return Rounded(groups.div_(levels.step).round_().to(torch.int8), levels, weight.shape)
 
 
-@torch.no_grad()
-def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> Tensor:
-    """Set the quantizer's gradients to NNCF's straight-through ones, given that of `quantize`.
+def absorbed(quantizer: Quantizer, weight: Tensor, scheme: Scheme) -> QuantizedTensor:
+    """Returns `FQ(W + B·A)` as packed codes, on the host."""
+    levels = grid(quantizer)
+    levels = Grid(*(one.view(len(weight), -1, 1) for one in (levels.step, levels.low)))
+    groups = quantize(quantizer, weight.to(levels.step.device)).view(
+        len(weight), -1, scheme.group_size
+    )
+    return from_grid(groups.div_(levels.step).round_(), levels, scheme).map(Tensor.cpu)
 
-    NNCF's own backward pass would run the quantizer twice more, and it gives a negative symmetric
-    scale the gradient of its size, which has the wrong sign. Returns the gradient of `weight`,
-    for which it overwrites `gradient`.
+
+@torch.no_grad()
+def backpropagate(
+    quantizer: Quantizer, weight: Tensor, gradient: Tensor, accumulate: bool = False
+) -> Tensor:
+    """Sets the quantizer's gradients to NNCF's straight-through ones, given that of `quantize`.
+
+    With `accumulate` they are added to those that it has. NNCF's own backward pass would run the
+    quantizer twice more, and it gives a negative symmetric scale the gradient of its size, which
+    has the wrong sign. Returns the gradient of `weight`, for which it overwrites `gradient`.
     """
     levels, a, b = grid(quantizer), quantizer.lora_A, quantizer.lora_B
     shape, per_group = quantizer._lspec.weight_shape, levels.step.shape
@@ -217,10 +156,14 @@ def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> Ten
 
     above, below = (both + signed) / 2, (both - signed) / 2
     width = rounding / TOP + above + below * quantizer.level_low / quantizer.level_high
-    for key, tensor in ranges(quantizer).items():
-        tensor.grad = both if key == "input_low" else width * tensor.sign()
+    found = [
+        (one, both if key == "input_low" else width * one.sign())
+        for key, one in ranges(quantizer).items()
+    ]
     if b.requires_grad:
-        a.grad, b.grad = b.T @ inside, inside @ a.T
+        found += [(a, b.T @ inside), (b, inside @ a.T)]
+    for one, own in found:
+        one.grad = own.add_(one.grad) if accumulate and one.grad is not None else own
     return inside
 
 

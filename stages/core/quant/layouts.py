@@ -1,10 +1,12 @@
-"""How each weight is quantized, and which weights could not be done as asked."""
+"""The shapes of each weight's fake quantizer, and which weights could not be done as asked."""
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stages.core.quant.settings import Compress
+from stages.core.quant.tensor import Scheme
 
 SMALLEST_FALLBACK_GROUP = 16  # for a width that the group size does not divide
 
@@ -30,6 +32,26 @@ class Layout:
         """Whether it is tuned. 8-bit weights lose too little to be worth their gradients."""
         return self.bits == 4
 
+    @property
+    def scheme(self) -> Scheme:
+        """The scheme that the quantizer rounds to."""
+        return Scheme(self.bits, self.group_size, self.symmetric)
+
+
+def of(scheme: Scheme, shape: Sequence[int], rank: int) -> Layout:
+    """Returns the layout for a matrix. The adapter's rank is at most the matrix's smaller side."""
+    rows, columns = shape
+    groups = [columns // scheme.group_size] if scheme.bits == 4 else []
+    rank = min(rank, rows, columns) if scheme.bits == 4 else 1
+    return Layout(
+        scheme.bits,
+        scheme.symmetric,
+        [rows, columns],
+        [rows, *groups, scheme.group_size],
+        [rows, *groups, 1],
+        rank,
+    )
+
 
 def report(
     layouts: dict[str, Layout], matrices: list[str], embeddings: set[str], asked: Compress
@@ -39,7 +61,7 @@ def report(
     for name in matrices:
         layout = layouts.get(name)
         if layout is None:
-            fate = "left in float: NNCF does not compress the operation that uses them"
+            fate = "left in float: they belong to no linear layer or embedding"
         elif name in embeddings and not layout.trainable:
             fate = "8-bit, frozen: embeddings and head"
         elif not layout.trainable:

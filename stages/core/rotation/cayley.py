@@ -12,7 +12,7 @@ from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks, Shared
 from stages.core.model import devices, loading
 from stages.core.quant import fake_quant
-from stages.core.quant.artifact import State
+from stages.core.quant.fq_state import State
 from stages.core.rotation import fusion, residual_roles
 from stages.core.rotation.fusion import R1, Matrices
 from stages.core.train.learner import Learner, Named

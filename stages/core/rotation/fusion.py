@@ -4,6 +4,7 @@ R1 turns the residual stream `h` into `h·R1`, and each block's R2 does so to ea
 heads. An RMSNorm without its weight does not notice, so the model computes what it did before.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts
-from stages.core.model import forward, loading
+from stages.core.model import forward, loading, streaming
+from stages.core.model.streaming import Replacements
 from stages.core.rotation import hadamard, residual_roles
 from stages.core.rotation.residual_roles import ResidualRoles, Role
 
@@ -21,7 +23,7 @@ Matrices = dict[str, Tensor]  # R1 as "r1", and block N's R2 as "r2.N"
 R1 = "r1"
 _FILE = "rotations.safetensors"
 _TOLERANCE = 1e-3
-_CHECKED_TOKENS = 64
+CHECKED_TOKENS = 64
 
 
 def random(wired: ResidualRoles, seed: int) -> Matrices:
@@ -63,29 +65,53 @@ def along_stream(weight: Tensor, role: Role, r1: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def fuse(model: PreTrainedModel, matrices: Matrices, device: torch.device) -> dict[str, Tensor]:
-    """Rotates the fp32 `model`, which stays on the host. Returns the weights that have changed."""
+def replacements(model: PreTrainedModel, matrices: Matrices, device: torch.device) -> Replacements:
+    """Returns the means to compute each weight that the rotations change, in fp32 on `device`.
+
+    The model's norms are set to factors of 1, so it is right only with these replacements.
+    """
     wired = residual_roles.find(model)
     loading.untie(model)  # The head takes in the last norm, and the embeddings do not.
     gains = {name: gain.to(device) for name, gain in take_gains(model, wired).items()}
     matrices = {key: matrix.to(device) for key, matrix in matrices.items()}
-    for name, role in wired.roles.items():
-        weight = model.get_parameter(name)
-        inner = within_block(weight.to(device), role, gains, matrices)
-        weight.data = along_stream(inner, role, matrices[R1]).cpu()
-    changed = [*wired.roles, *(f"{norm}.weight" for norm in wired.norms)]
-    return {name: model.get_parameter(name).data for name in changed}
+
+    def rotated(stored: Tensor, role: Role) -> Tensor:
+        inner = within_block(stored.to(device), role, gains, matrices)
+        return along_stream(inner, role, matrices[R1])
+
+    found = {n: partial(rotated, model.get_parameter(n).data, r) for n, r in wired.roles.items()}
+    norms = {f"{n}.weight": model.get_submodule(n).weight.data.float for n in wired.norms}
+    return found | norms
+
+
+def stored_replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> Replacements:
+    """Returns the `replacements` for the rotations in `folder`, or none if it is only a marker."""
+    rotates = artifacts.read_manifest(folder)["method"] != "none"
+    return replacements(model, read(folder), device) if rotates else {}
+
+
+def fuse(model: PreTrainedModel, matrices: Matrices, device: torch.device) -> dict[str, Tensor]:
+    """Rotates the fp32 `model`, which stays on the host. Returns the weights that have changed."""
+    changed = {name: make().cpu() for name, make in replacements(model, matrices, device).items()}
+    loading.apply_weights(model, changed)
+    return changed
 
 
 @torch.no_grad()
-def check(
-    model: PreTrainedModel, matrices: Matrices, tokens: Tensor, device: torch.device
+def check_streamed(
+    checkpoint: Path, matrices: Matrices, tokens: Tensor, device: torch.device
 ) -> float:
-    """Merges them, and returns the relative error of the logits, if that is only rounding."""
-    inputs = {"input_ids": tokens[:, :_CHECKED_TOKENS], "use_cache": False}
-    expected = model(**inputs).logits
-    fuse(model, matrices, device)
-    if not (error := forward.relative_error(model(**inputs).logits, expected)) <= _TOLERANCE:
+    """Returns the relative error that the rotations give the logits, if that is only rounding."""
+    inputs = {"input_ids": tokens[:, :CHECKED_TOKENS], "use_cache": False}
+    expected = streaming.stream(loading.load_mapped(checkpoint))(**inputs).logits
+    model = loading.load_mapped(checkpoint)
+    streaming.stream(model, replacements(model, matrices, device))
+    return require_same_logits(model, model(**inputs).logits, expected)
+
+
+def require_same_logits(model: PreTrainedModel, found: Tensor, expected: Tensor) -> float:
+    """Returns the relative error of the rotated model's logits, or refuses the model."""
+    if not (error := forward.relative_error(found, expected)) <= _TOLERANCE:
         raise residual_roles.refusal(model, f"its logits would change (relative error {error:.2g})")
     return error
 

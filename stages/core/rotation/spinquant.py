@@ -87,11 +87,13 @@ def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -
 
 
 def _checked(job: Job, matrices: Matrices | None, device: torch.device) -> Matrices:
-    """Those given, or else the random start."""
-    model = loading.load(job.checkpoint)
-    matrices = matrices or fusion.random(residual_roles.find(model), job.seed)
-    tokens = batches.collate(examples.read(paths.TOKENS, "validation"), [0], model.device).tokens
-    error = fusion.check(model, matrices, tokens, device)
+    """Returns those given, or else the random start, once they are seen to keep the logits."""
+    if matrices is None:
+        skeleton = loading.skeleton(loading.load_config(job.checkpoint))
+        matrices = fusion.random(residual_roles.find(skeleton), job.seed)
+    validation = examples.read(paths.TOKENS, "validation")
+    tokens = batches.collate(validation, [0], devices.CPU.device).tokens
+    error = fusion.check_streamed(job.checkpoint, matrices, tokens, device)
     print(f"the rotated float model gives the original's logits within {error:.1e}")
     return matrices
 

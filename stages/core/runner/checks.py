@@ -2,9 +2,9 @@
 
 import importlib.util
 import json
-import shutil
 from pathlib import Path
 
+from stages.core.base import disk
 from stages.core.base.errors import UserError
 
 
@@ -18,20 +18,11 @@ def require_extra(module: str, key: str) -> None:
         )
 
 
-def require_room_for_teacher(checkpoint: Path, positions: int) -> None:
-    """Refuses to go on if the hidden states of so many positions would not fit on the disk."""
+def require_room_for_teacher(checkpoint: Path, positions: int, written: int = 0) -> None:
+    """Refuses to go on if so many hidden states, less the bytes `written`, would not fit."""
     config = json.loads((checkpoint / "config.json").read_bytes())
     config = config.get("text_config") or config
     width = next((config[key] for key in ("hidden_size", "n_embd", "d_model") if key in config), 0)
     needed = 2 * width * (positions + config.get("vocab_size", 0))  # in fp16, with the head
-    free = shutil.disk_usage("out" if Path("out").exists() else ".").free
-    if needed > free:
-        raise UserError(
-            f"the teacher's hidden states need {_size(needed)} in out/, and the disk has "
-            f"{_size(free)} free. Free some space, as `dvc gc --workspace` does, "
-            "or lower data.samples or data.seqlen."
-        )
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+    what, advice = "the teacher's hidden states", "lower data.samples or data.seqlen"
+    disk.require_room(Path("out"), needed - written, what, advice)

@@ -31,6 +31,7 @@ _CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part
 # These can stop a stage or report on it, but cannot change what it writes.
 _NOT_IN_KEYS = (
     "stages.core.runner",
+    "stages.core.base.disk",
     "stages.core.base.errors",
     "stages.core.base.resuming",
     "stages.core.base.signals",
@@ -40,6 +41,7 @@ _NOT_IN_KEYS = (
 )
 # Libraries that move or check data without computing any. Every other one that is imported counts.
 _PLUMBING = {
+    "accelerate",
     "filelock",
     "httpx",
     "huggingface_hub",

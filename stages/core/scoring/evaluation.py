@@ -8,15 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import examples, tokenization
 from stages.core.data.examples import Examples
-from stages.core.export import openvino_ir, openvino_runtime
+from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
-from stages.core.model import devices, generation, loading
-from stages.core.scoring import answers, fidelity, intervals, text_diff, wwb, wwb_package
+from stages.core.model import devices, generation
+from stages.core.scoring import answers, fidelity, intervals, original, text_diff, wwb, wwb_package
 from stages.core.scoring.settings import Wwb
 from stages.core.teacher import cache
 
@@ -34,7 +32,7 @@ def evaluate(
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     encoder = pins.fetch(pins.read(paths.WWB_ENCODER_PIN))
     model = openvino_runtime.load(export, settings)
-    found = _compare_logits(model, checkpoint, examples.read(paths.TOKENS, "test"), where)
+    found = _compare_logits(model, examples.read(paths.TOKENS, "test"), where)
 
     tokenizer = tokenization.load_tokenizer(checkpoint)
     references_file = paths.REFERENCES / answers.FILE
@@ -66,42 +64,36 @@ def evaluate(
         "loss": math.log(found.perplexity),
         "perplexity": found.perplexity,
         "top1": agreement.top1,
-        "size_mb": openvino_ir.size_bytes(export) / 1e6,
+        "size_mb": openvino_graph.size_bytes(export) / 1e6,
         **means,
     }
-    original = {
+    before = {
         "loss": math.log(found.original_perplexity),
         "perplexity": found.original_perplexity,
         "size_mb": _size_bytes(checkpoint) / 1e6,
     }
     if found.with_teacher:
         metrics["kl_to_original"] = found.kl
-        original |= asdict(found.with_teacher["original"])
-    manifest = {"metrics": _rounded(metrics), "original": _rounded(original)}
+        before |= asdict(found.with_teacher["original"])
+    manifest = {"metrics": _rounded(metrics), "original": _rounded(before)}
     artifacts.write_manifest(folder, **manifest)
     print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
     return manifest
 
 
-def _compare_logits(
-    model: Any, checkpoint: Path, test: Examples, where: devices.Placement
-) -> fidelity.Fidelity:
-    original = loading.load(checkpoint, where)
-
-    def original_logits(tokens: Tensor) -> Tensor:
-        logits: Tensor = original(input_ids=tokens.to(where.device), use_cache=False).logits
-        return logits[0].cpu()
-
-    return fidelity.compare(
-        partial(openvino_runtime.logits, model), original_logits, test, _teacher(test)
-    )
+def _compare_logits(model: Any, test: Examples, where: devices.Placement) -> fidelity.Fidelity:
+    taught = artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True)
+    with original.stored(where) as folder:
+        return fidelity.compare_in_chunks(
+            partial(openvino_runtime.logit_chunks, model),
+            _reference(folder, test),
+            test,
+            _reference(paths.TEACHER_TEST, test) if taught else None,
+        )
 
 
-def _teacher(test: Examples) -> fidelity.Teacher | None:
-    if not artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True):
-        return None
-    stored = cache.read(paths.TEACHER_TEST, "test", test)
-    head = cache.read_head(paths.TEACHER_TEST, devices.CPU.device)
+def _reference(folder: Path, test: Examples) -> fidelity.Teacher:
+    stored, head = cache.read(folder, "test", test), cache.read_head(folder, devices.CPU.device)
     return lambda batch, rows: head(stored.of(batch)[rows])
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,19 +15,22 @@ from stages.core.data.examples import Examples
 from stages.core.model import vocabulary
 
 Logits = Callable[[Tensor], Tensor]  # tokens [1, length] to logits [length, vocabulary]
+LogitChunks = Callable[[Tensor, int], Iterable[Tensor]]  # the same, so many positions at a time
 Teacher = Callable[[batches.Batch, slice], Tensor]  # its logits at some of the scored positions
 _CHUNK = 128
 
 
 @dataclass(frozen=True)
 class Agreement:
+    """How close a model's predictions are to a reference's."""
+
     kl: float  # KL(reference ‖ model) per scored position, in nats
     top1: float  # the share of scored positions where both rank the same token first
 
 
 @dataclass(frozen=True)
 class Fidelity(Agreement):
-    """The reference is the original."""
+    """The agreement with the original, and what else the same logits show."""
 
     perplexity: float
     original_perplexity: float
@@ -37,19 +40,36 @@ class Fidelity(Agreement):
     loss_by_sequence: list[float]
 
 
-@torch.no_grad()
 def compare(
     model: Logits, original: Logits, examples: Examples, teacher: Teacher | None = None
 ) -> Fidelity:
+    """Returns how well `model` agrees with `original`. Each gives a whole sequence's logits."""
+    current: dict[int, Tensor] = {}
+
+    def reference(batch: batches.Batch, rows: slice) -> Tensor:
+        if (index := batch.indices[0]) not in current:
+            current.clear()
+            current[index] = original(batch.tokens)
+        return current[index][batch.scored[rows]]
+
+    return compare_in_chunks(
+        lambda tokens, size: model(tokens).split(size), reference, examples, teacher
+    )
+
+
+@torch.no_grad()
+def compare_in_chunks(
+    model: LogitChunks, original: Teacher, examples: Examples, teacher: Teacher | None = None
+) -> Fidelity:
+    """Returns the same, with no more logits in memory than those of one chunk of positions."""
     sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     positions, so_far = 0, [torch.zeros(2, dtype=torch.float64)]
     for index in tqdm(range(len(examples)), desc="comparing logits", unit="seq"):
         batch = batches.collate(examples, [index], torch.device("cpu"))
-        logits = {"model": model(batch.tokens), "original": original(batch.tokens)}
         positions += len(batch.scored)
-        for start in range(0, len(batch.scored), _CHUNK):
-            rows = slice(start, start + _CHUNK)
-            logs = {k: v[batch.scored[rows]].float().log_softmax(-1) for k, v in logits.items()}
+        for rows, found in _scored(model(batch.tokens, _CHUNK), batch):
+            logits = {"model": found, "original": original(batch, rows)}
+            logs = {name: one.float().log_softmax(-1) for name, one in logits.items()}
             sums["agreement"] += _agreement(logs["original"], logs["model"])
             # A sequence's last position has a distribution, but no next token to predict.
             following = batch.following[rows][batch.following[rows] >= 0, None]
@@ -57,9 +77,8 @@ def compare(
                 loss = -float(log_q.gather(1, following).sum())
                 sums[f"{name} loss"] += torch.tensor([loss, len(following)])
             if teacher:
-                log_p = vocabulary.resize_logits(teacher(batch, rows), log_q.shape[-1]).log_softmax(
-                    -1
-                )
+                log_p = vocabulary.resize_logits(teacher(batch, rows), found.shape[-1])
+                log_p = log_p.log_softmax(-1)
                 for name, log_q in logs.items():
                     sums[name] += _agreement(log_p, log_q)
         so_far.append(
@@ -77,6 +96,17 @@ def compare(
     return Fidelity(
         kl, top1, ours, theirs, taught, *(torch.stack(so_far).diff(dim=0) / counts).T.tolist()
     )
+
+
+def _scored(chunks: Iterable[Tensor], batch: batches.Batch) -> Iterator[tuple[slice, Tensor]]:
+    """Yields, for each chunk that has any, which scored positions it has, and their logits."""
+    start = 0
+    for chunk in chunks:
+        bounds = torch.tensor([start, start + len(chunk)])
+        first, end = torch.searchsorted(batch.scored, bounds).tolist()
+        if first < end:
+            yield slice(first, end), chunk[batch.scored[first:end] - start]
+        start += len(chunk)
 
 
 def _agreement(log_p: Tensor, log_q: Tensor) -> Tensor:

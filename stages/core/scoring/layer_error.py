@@ -1,35 +1,34 @@
 """How far each block of a student is from the original's, in the residual stream."""
 
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.model import blocks
+from stages.core.model import blocks, wrappers
 
 Trace = list[tuple[Tensor, Tensor]]  # each block's input and output, [1, tokens, width]
 
 
 def trace(model: PreTrainedModel, sequences: list[Tensor], turn: Tensor | None) -> list[Trace]:
-    """`turn` is the rotation of the student's stream, if it has one."""
-    traces = [_run(model, tokens) for tokens in sequences]
+    """Returns each sequence's trace. `turn` is the rotation of the student's stream, if any."""
+    traces = _run(model, sequences, [])
     return traces if turn is None else [[(a @ turn, b @ turn) for a, b in one] for one in traces]
 
 
 def errors(
     model: PreTrainedModel, sequences: list[Tensor], expected: list[Trace]
 ) -> dict[str, list[float]]:
-    """For each block, the length of a token's error over that of a reference, averaged.
+    """Returns for each block the length of a token's error over that of a reference, averaged.
 
     `own`: given the original's input, against what the block should add to it.
     `accumulated`: given the student's own input, against the whole stream.
     """
     shares: dict[str, list[list[Tensor]]] = {"own": [], "accumulated": []}
-    for tokens, right in zip(sequences, expected, strict=True):
-        fed, free = _run(model, tokens, right), _run(model, tokens)
+    both = _run(model, sequences * 2, expected)
+    for fed, free, right in zip(both, both[len(sequences) :], expected, strict=False):
         rows = list(zip(fed, free, right, strict=True))
         shares["own"].append([_share(own[1] - b, b - a) for own, _, (a, b) in rows])
         shares["accumulated"].append([_share(chained[1] - b, b) for _, chained, (_, b) in rows])
@@ -44,21 +43,26 @@ def _share(error: Tensor, reference: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _run(model: PreTrainedModel, tokens: Tensor, given: Trace | None = None) -> Trace:
-    """With `given`, each block gets the input that it had there."""
-    found: Trace = []
+def _run(model: PreTrainedModel, sequences: list[Tensor], given: list[Trace]) -> list[Trace]:
+    """Runs all sequences at once, so that a streamed model loads each block once.
 
-    def feed(stream: Tensor, _: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return stream, *inputs[1:]
+    For the first of them, as many as are `given`, each block gets the input that it had there.
+    """
+    lengths = [tokens.shape[1] for tokens in sequences]
+    found: list[Trace] = [[] for _ in sequences]
 
-    def keep(_: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-        stream = output[0] if isinstance(output, tuple) else output
-        found.append((inputs[0], stream))
+    def around(number: int, block: nn.Module, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
+        stream = stream.clone()
+        for row, one in enumerate(given):
+            stream[row, : lengths[row]] = one[number][0][0]
+        output = block(stream, *args, **kwargs)
+        after = blocks.hidden_states_of(output)
+        for row, length in enumerate(lengths):
+            found[row].append((stream[None, row, :length], after[None, row, :length]))
+        return output
 
-    with ExitStack() as stack:
-        for index, block in enumerate(blocks.find(model).values()):
-            if given:
-                stack.enter_context(block.register_forward_pre_hook(partial(feed, given[index][0])))
-            stack.enter_context(block.register_forward_hook(keep))
-        model.base_model(input_ids=tokens, use_cache=False)
+    arounds = {name: partial(around, number) for number, name in enumerate(blocks.find(model))}
+    padded = nn.utils.rnn.pad_sequence([tokens[0] for tokens in sequences], batch_first=True)
+    with wrappers.wrapping(model, arounds):
+        model.base_model(input_ids=padded, use_cache=False)
     return found

@@ -1,8 +1,12 @@
 """The teacher artifact: its last hidden state at each scored position, and its head."""
 
 import fcntl
+import io
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +30,7 @@ _HEAD = "head.safetensors"
 class HiddenStates:
     """A model's last hidden states at the scored positions of some examples."""
 
-    hidden: NDArray[np.float16]  # [positions, width], memory-mapped
+    hidden: NDArray[np.floating]  # [positions, width], memory-mapped
     offsets: NDArray[np.int64]  # example i has the rows [offsets[i], offsets[i + 1])
 
     def of(self, batch: batches.Batch) -> Tensor:
@@ -42,63 +46,99 @@ def write(
     parts: dict[str, Examples],
     batch_size: int,
     ranks: Ranks = ALONE,
+    progress: Path | None = None,
+    dtype: torch.dtype = torch.float16,
+    **notes: Any,
 ) -> None:
-    """Each rank runs its share of the examples, and writes their rows into the same files."""
+    """Stores the head and the hidden states. Each rank writes its rows into the same files.
+
+    With `progress`, a folder for marks on the finished examples, it goes on from an earlier call.
+    """
 
     def save_head(model: PreTrainedModel) -> int:
         head = heads.verified(model, batches.collate(next(iter(parts.values())), [0], model.device))
         if ranks.leads:
-            artifacts.clear(folder)
-            heads.save(head, folder / _HEAD)
+            if not progress:
+                artifacts.clear(folder)
+            with artifacts.replacing(folder / _HEAD) as draft:
+                heads.save(head, draft)
         return head.weight.shape[1]
 
     width = fsdp.run(teacher, save_head)
     shapes = {part: (int(examples.scored.sum()), width) for part, examples in parts.items()}
     for part, examples in parts.items():
-        path = folder / f"{part}.npy"
-        if ranks.leads:
-            with path.open("wb") as file:
-                write_header(file, "<f2", shapes[part])
-        start = ranks.broadcast(path.stat().st_size if ranks.leads else 0)
-        _write_rows(path, start, teacher, examples, batch_size, ranks)
+        path, marks = folder / f"{part}.npy", progress and progress / f"{part}.done"
+        header = io.BytesIO()
+        write_header(header, f"<f{dtype.itemsize}", shapes[part])
+        if ranks.leads and not (marks and marks.exists() and path.exists()):
+            path.write_bytes(header.getvalue())
+            if marks:
+                with artifacts.replacing(marks) as draft:
+                    draft.write_bytes(bytes(len(examples)))
+        ranks.barrier()
+        _write_rows(_Rows(path, header.tell(), dtype, marks), teacher, examples, batch_size, ranks)
     ranks.barrier()
     if ranks.leads:
-        artifacts.write_manifest(folder, shapes=shapes)
+        artifacts.write_manifest(folder, shapes=shapes, **notes)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    path: Path
+    start: int  # the length of the file's header
+    dtype: torch.dtype
+    marks: Path | None  # a byte for each example, which is 1 once its rows are on disk
 
 
 def _write_rows(
-    path: Path, start: int, teacher: PreTrainedModel, examples: Examples, size: int, ranks: Ranks
+    target: _Rows, teacher: PreTrainedModel, examples: Examples, size: int, ranks: Ranks
 ) -> None:
     offsets, everything = examples.scored_offsets(), range(len(examples))
+    done = target.marks.read_bytes() if target.marks else bytes(len(examples))
     share = batches.for_rank(examples, everything, size, teacher.device, ranks.index, ranks.count)
-    own, title = len(everything[:: ranks.count]), f"teacher: {path.stem}"
+    title = f"hidden states: {target.path.stem}"
     # Writing to the file, unlike through a memory map, keeps no finished rows in memory.
     with (
-        path.open("r+b") as file,
-        tqdm(total=own, desc=title, unit="seq", disable=not ranks.leads) as progress,
+        target.path.open("r+b") as file,
+        tqdm(
+            total=len(done), initial=sum(done), desc=title, unit="seq", disable=not ranks.leads
+        ) as progress,
     ):
         for batch, counts in share:
-            hidden = _half(fsdp.run(teacher, forward.hidden_states, batch))
+            wanted = counts and not all(done[index] for index in batch.indices)
+            if not (ranks.any(wanted)[0] if ranks.sharded else wanted):  # Shards run in lockstep.
+                continue
+            hidden = _stored(fsdp.run(teacher, forward.hidden_states, batch), target.dtype)
             if ranks.count > 1:  # On NFS, only a lock keeps machines off each other's pages.
                 fcntl.lockf(file, fcntl.LOCK_EX)
-            for index in batch.indices if counts else ():
+            for index in batch.indices if wanted else ():
                 rows, hidden = np.split(hidden, [offsets[index + 1] - offsets[index]])
-                file.seek(start + int(offsets[index]) * rows.shape[1] * rows.itemsize)
+                file.seek(target.start + int(offsets[index]) * rows.shape[1] * rows.itemsize)
                 file.write(rows.tobytes())
             file.flush()
+            if wanted and target.marks:
+                os.fsync(file.fileno())
+                _mark(target.marks, batch.indices)
             if ranks.count > 1:
                 fcntl.lockf(file, fcntl.LOCK_UN)
-            progress.update(len(batch.indices))
+            progress.update(min(ranks.count * len(batch.indices), len(done) - progress.n))
 
 
-def _half(hidden: Tensor) -> NDArray[np.float16]:
-    half = hidden.half().cpu()
-    if not half.isfinite().all():
+def _mark(marks: Path, indices: Sequence[int]) -> None:
+    with marks.open("r+b") as file:
+        for index in indices:
+            file.seek(index)
+            file.write(b"\1")
+
+
+def _stored(hidden: Tensor, dtype: torch.dtype) -> NDArray[Any]:
+    narrow = hidden.to(dtype).cpu()
+    if not narrow.isfinite().all():
         raise UserError(
-            "the teacher's hidden states are not finite in fp16, in which they are stored. "
+            f"the hidden states are not finite in fp{8 * dtype.itemsize}, as they are stored. "
             "Check the model's weights, or choose another model."
         )
-    return half.numpy()
+    return narrow.numpy()
 
 
 def read(folder: Path, part: str, examples: Examples) -> HiddenStates:

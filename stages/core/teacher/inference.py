@@ -1,20 +1,20 @@
 """Runs the teacher on the ranks: a copy on each, or one that is spread over them all."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts
+from stages.core.base import artifacts, resuming
+from stages.core.base.resuming import RunInputs
 from stages.core.data.examples import Examples
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
-from stages.core.model import devices, loading
+from stages.core.model import devices, loading, streaming
 from stages.core.teacher import cache
 from stages.core.teacher.settings import Teacher
-
-_SHARE_FOR_WEIGHTS = 0.7  # of a GPU's free memory; activations and the fp32 head need the rest
 
 
 def run(
@@ -23,25 +23,43 @@ def run(
     settings: Teacher,
     where: devices.Placement,
     ranks: Ranks,
+    inputs: RunInputs | None = None,
 ) -> None:
-    """A folder with no examples gets a marker."""
-    teacher = loading.load(checkpoint, replace(where, device=devices.CPU.device))
-    spread = settings.sharding == "fsdp"
-    if settings.sharding == "auto" and where.device.type == "cuda":
-        (spread,) = ranks.any(too_big(teacher, torch.cuda.mem_get_info()[0]))
-    ranks = replace(ranks, sharded=spread and ranks.count > 1)
+    """Writes the hidden states of each folder's parts, or a marker if it has none.
+
+    With `inputs`, the work is done in their working folder, from which a later call goes on.
+    """
+    ranks = replace(ranks, sharded=ranks.count > 1 and _spreads(checkpoint, settings, where, ranks))
     if ranks.count > 1:
-        print(f"the teacher is {'spread over' if spread else 'copied to'} {ranks.count} ranks")
-    fsdp.place(teacher, where, ranks)
-    for folder, parts in folders.items():
-        if parts:
-            cache.write(folder, teacher, parts, settings.batch_size, ranks)
-        elif ranks.leads:
-            artifacts.clear(folder)
-            artifacts.write_manifest(folder, enabled=False)
+        print(
+            f"the teacher is {'spread over' if ranks.sharded else 'copied to'} {ranks.count} ranks"
+        )
+    if ranks.sharded:
+        fsdp.place(teacher := loading.load_mapped(checkpoint), where, ranks)
+    else:
+        teacher = streaming.for_many_passes(checkpoint, where)
+
+    with resuming.working_folder(inputs) if inputs and ranks.leads else nullcontext() as own:
+        work = ranks.broadcast(own)
+        for folder, parts in folders.items():
+            if parts:
+                draft = work / folder.name if work else folder
+                cache.write(draft, teacher, parts, settings.batch_size, ranks, work)
+                if work and ranks.leads:
+                    artifacts.write_manifest(folder, **artifacts.link(draft, folder))
+            elif ranks.leads:
+                artifacts.clear(folder)
+                artifacts.write_manifest(folder, enabled=False)
+
+
+def _spreads(checkpoint: Path, settings: Teacher, where: devices.Placement, ranks: Ranks) -> bool:
+    if settings.sharding != "auto" or where.device.type != "cuda":
+        return settings.sharding == "fsdp"
+    skeleton = loading.skeleton(loading.load_config(checkpoint)).to(where.dtype)
+    return ranks.any(too_big(skeleton, torch.cuda.mem_get_info()[0]))[0]
 
 
 def too_big(teacher: PreTrainedModel, free_bytes: int) -> bool:
     """Whether the weights would leave too little of a GPU's free memory."""
     weights: int = sum(weight.nbytes for weight in teacher.parameters())
-    return weights > _SHARE_FOR_WEIGHTS * free_bytes
+    return weights > streaming.GPU_RESIDENT_SHARE * free_bytes

@@ -21,7 +21,7 @@ from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
 from stages.core.model import blocks
 from stages.core.model.wrappers import Wrapper
-from stages.core.quant.artifact import State
+from stages.core.quant.fq_state import State
 
 Named = tuple[str, Tensor]  # a weight's name in the model, and this rank's rows of a tensor
 
@@ -99,7 +99,8 @@ class Learner:
             raise UserError(
                 "the model has no blocks to checkpoint. Set gradient_checkpointing to false."
             )
-        for name, block in found.items():
+        for name in found:
+            block = self.model.get_submodule(name)  # with any wrapper that it has already
             self.model.set_submodule(name, Wrapper(block, partial(checkpoint, use_reentrant=False)))
 
 

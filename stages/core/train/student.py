@@ -1,7 +1,7 @@
 """The model that `compress` describes: it runs on quantized weights, where it has quantizers."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,16 +10,22 @@ from transformers import PreTrainedModel
 from stages.core.base.errors import UserError
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import ALONE, Ranks
-from stages.core.model import devices
+from stages.core.model import blocks, devices, loading
 from stages.core.quant import fq_lora
-from stages.core.quant.artifact import Compressed, State, apply_weights
+from stages.core.quant.fq_state import Compressed, State
+from stages.core.quant.tensor import QuantizedTensor, as_float
 from stages.core.train.learner import Learner, Parametrization, scaled
+from stages.core.train.on_the_fly import install
 from stages.core.train.trainable.full_weights import FullWeights, master_weight
 from stages.core.train.trainable.quantized_lora import QuantizedLora
 from stages.core.train.trainable.scales import FrozenCodes
 
+_ByName = QuantizedLora | FrozenCodes  # They can make one weight at a time.
+
 
 class Student(Learner):
+    """A learner whose quantized weights come from NNCF's quantizers, or from frozen codes."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -27,36 +33,54 @@ class Student(Learner):
         where: devices.Placement = devices.CPU,
         ranks: Ranks = ALONE,
         full: bool = False,
+        on_the_fly: bool = False,
     ) -> None:
         """Takes over `model`, which is on the host and has the checkpoint's weights unrounded.
 
-        It tunes the adapters and ranges, or if `full` every weight and the ranges.
+        It tunes the adapters and ranges, or if `full` every weight and the ranges. `on_the_fly`
+        saves the memory of the blocks' dequantized weights, unless they are `full` or sharded.
         """
         own_memory = {n: w.clone() for n, w in compressed.weights.items() if w.dtype == where.dtype}
-        apply_weights(model, compressed.weights | own_memory)  # `refresh` writes into them.
+        loading.untie_if_named(model, compressed.packed)
+        loading.apply_weights(model, compressed.weights | own_memory)  # `refresh` writes into them.
         self.compressed = _own_rows(compressed, ranks) if ranks.sharded else compressed
         body = set(model.base_model.parameters())
         self._vector_names = [n for n, w in model.named_parameters() if w.ndim == 1 and w in body]
-        sources = {}
+        in_blocks = tuple(f"{name}." for name in blocks.find_all(model))
+        self._transient = {
+            name
+            for name, layout in compressed.layouts.items()
+            if on_the_fly and not (full or ranks.sharded)
+            if layout.trainable and name.startswith(in_blocks)
+        }
+
+        sources: dict[str, Tensor | QuantizedTensor] = {}
         for name, weight in model.named_parameters():
-            layout = compressed.layouts.get(name)
+            layout, packed = compressed.layouts.get(name), compressed.packed.get(name)
             weight.requires_grad_(full or bool(layout and layout.trainable))
             if weight.requires_grad or name in self._vector_names:
-                sources[name] = ranks.rows(weight.data)
+                sources[name] = packed.map(ranks.rows) if packed else ranks.rows(weight.data)
             elif layout:
-                quantized = fq_lora.quantize(compressed.quantizers[name], weight.data)
-                weight.data = scaled(quantized, compressed.input_scales.get(name))
+                quantizer = compressed.quantizers[name]
+                exact = packed.dequantize() if packed else fq_lora.quantize(quantizer, weight.data)
+                weight.data = scaled(exact, compressed.input_scales.get(name))
+            if name in self._transient:
+                weight.data = weight.data.new_empty(0)
         fsdp.place(model, where, ranks)
 
         own = {n: q.to(where.device) for n, q in self.compressed.quantizers.items() if n in sources}
         sizes = {name: fq_lora.mean_range(compressed.quantizers[name]) for name in own}
         # The weights before their quantizers, and those of norms and biases.
-        self._sources: dict[str, Tensor] = {}
+        self._sources: dict[str, Any] = {}
         for name in list(sources):
             source = sources.pop(name)
             if full:
                 twin = None if name in own else model.get_parameter(name)
-                self._sources[name] = master_weight(source, where.device, twin)
+                self._sources[name] = master_weight(as_float(source), where.device, twin)
+            elif isinstance(source, QuantizedTensor):
+                self._sources[name] = source.map(lambda part: part.to(where.device))
+            elif name in self._transient and source.itemsize == 2:  # Nothing writes into it.
+                self._sources[name] = source.to(where.device)
             else:
                 self._sources[name] = devices.lossless_half(source).to(where.device)
         tuned: Parametrization = (
@@ -67,10 +91,29 @@ class Student(Learner):
         self._kept: dict[str, Tensor] = {}  # weights that were tuned before the codes froze
         input_scales = {k: v.to(where.device) for k, v in compressed.input_scales.items()}
         super().__init__(model, tuned, ranks, input_scales)
+        if self._transient:
+            install(model, self._transient, self._make, self._take)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Writes the present weights into the model, but for those that are made on the fly."""
+        if not self._transient:
+            return super().refresh()
+        for name in cast(_ByName, self._tuned).names:
+            if name not in self._transient:
+                self.model.get_parameter(name).copy_(self._make(name))
+
+    def _make(self, name: str) -> Tensor:
+        weight = cast(_ByName, self._tuned).weight(name)
+        return scaled(weight, self._input_scales.get(name)).to(self.model.dtype)
+
+    def _take(self, name: str, gradient: Tensor) -> None:
+        with devices.tensor_cores():
+            self._tuned.backpropagate([(name, scaled(gradient, self._input_scales.get(name)))])
 
     @torch.no_grad()
     def freeze_codes(self, start: State) -> None:
-        """From now on the codes are those of `start`, a state from before this call."""
+        """Freezes the codes as they are in `start`, a state from before this call."""
         for key, tensor in self.compressed.tensors().items():
             rows = start.quantizers[key]
             tensor.copy_(self.ranks.whole(rows, len(tensor)) if _is_a(key) else rows)
@@ -92,6 +135,7 @@ class Student(Learner):
 
     @torch.no_grad()
     def state(self) -> State:
+        """Returns the quantizers' tensors and the tuned weights, on the host."""
         weights = self._kept | self._tuned.state().weights  # It may set the quantizers' ranges.
         tensors = self.compressed.state().quantizers.items()
         return State({k: self.ranks.rows(v) if _is_a(k) else v for k, v in tensors}, weights)

@@ -1,18 +1,17 @@
 """Runs a copy of one block as far as a given layer, without repeating the work before it."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from stages.core.model import blocks, forward, wrappers
+from stages.core.model import blocks, forward, streaming, wrappers
+from stages.core.model.spilling import Spill
 
-_CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
+CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,12 @@ class _ReachedError(Exception):
 class BlockRunner:
     """A copy of one block, and its inputs: one [batch, length, width] for each batch."""
 
-    def __init__(self, block: blocks.Block, inputs: list[Tensor]) -> None:
-        self.module = copy.deepcopy(block.module).to(inputs[0].device)
+    def __init__(
+        self, block: blocks.Block, inputs: list[Tensor], spill: Spill | None = None
+    ) -> None:
+        self.module = streaming.copy_of(block.module, spill.device if spill else inputs[0].device)
+        self._keep = spill.keep if spill else Tensor.detach
+        self._use = spill.use if spill else Tensor.clone  # A copy, since a block may add in place.
         self._calls, self._inputs = block.calls, inputs
         branches = [n for n, m in self.module.named_children() if blocks.linear_layers(m)]
         self._finished: list[dict[str, Any]] = [{} for _ in inputs]  # the branches' outputs
@@ -58,10 +61,10 @@ class BlockRunner:
             output = forward(*args, **kwargs)
             if isinstance(output, tuple):  # Attention weights are large, and nothing reads them.
                 output = (output[0], *[None] * (len(output) - 1))
-            finished[name] = output
+            finished[name] = wrappers.map_tensors(self._keep, output)
         if name == self._last_branch:
             raise _ReachedError
-        return wrappers.map_tensors(torch.clone, finished[name])  # The block may add in place.
+        return wrappers.map_tensors(self._use, finished[name])
 
     def _cached_linear(
         self, name: str, forward: Callable[[Tensor], Tensor], given: Tensor
@@ -71,7 +74,7 @@ class BlockRunner:
         output = forward(given) if output is None else output
         if (
             self._caching_layers
-            and sum(one.nbytes for one in self._layer_outputs.values()) < _CACHE_BYTES
+            and sum(one.nbytes for one in self._layer_outputs.values()) < CACHE_BYTES
         ):
             self._layer_outputs[name, self._batch] = output.clone()
         return output
@@ -79,7 +82,7 @@ class BlockRunner:
     def output(self, batch: int) -> Tensor:
         """Returns the block's output for the batch of that number."""
         self._batch = batch
-        return self._calls[batch](self.module, self._inputs[batch])
+        return self._calls[batch](self.module, self._use(self._inputs[batch]))
 
     def input_of(self, group: LayerGroup, batch: int, *, final: bool) -> Tensor:
         """Returns the group's input, [positions, width].
@@ -104,11 +107,13 @@ class BlockRunner:
     def stream_before(self, group: LayerGroup, batch: int) -> Tensor:
         """Returns the residual stream that the group's branch adds to, after `input_of`."""
         earlier = [out for name, out in self._finished[batch].items() if name != group.branch]
-        return sum(map(blocks.hidden_states_of, earlier), self._inputs[batch]).flatten(0, -2)
+        added = (self._use(blocks.hidden_states_of(one)) for one in earlier)
+        return sum(added, self._use(self._inputs[batch])).flatten(0, -2)
 
     def close(self) -> None:
         """Frees the copy now. Its wrappers would otherwise hold it in a cycle."""
         self._wrapped.close()
+        del self.module, self._finished, self._inputs
 
     def groups(self) -> list[LayerGroup]:
         """Returns the block's linear layers in the order of use, as seen on the first batch."""
@@ -126,7 +131,7 @@ class BlockRunner:
         last = {branch: layers for (branch, _), layers in by_input.items()}
         added = [seen[layers[-1]][1] for layers in last.values()]
         plain_sum = all(one.shape == output.shape for one in added) and (
-            forward.relative_error(sum(added, self._inputs[0]), output) < 1e-5
+            forward.relative_error(sum(added, self._use(self._inputs[0])), output) < 1e-5
         )
         return [
             LayerGroup(layers, branch, ends := layers == last[branch], ends and plain_sum)

@@ -4,19 +4,18 @@ A random gradient whose covariance is the Fisher information of the predictions,
 curvature of the KL divergence, is sent back through the float model one block at a time.
 """
 
-import copy
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 
-from stages.core.base.errors import UserError, first_line
-from stages.core.model import blocks
+from stages.core.model import blocks, spilling, streaming
 from stages.core.model.heads import Head
+from stages.core.model.spilling import Spill
 from stages.core.quant.gptq.hessian import SecondMoment
 
 _CHUNK_ELEMENTS = 2**23
@@ -30,33 +29,43 @@ class Sensitivity:
     outputs: Tensor  # its second moment, [outputs, outputs]
 
 
-def measure(stack: blocks.Stack, head: Head, folder: Path) -> None:
-    """Leaves a file for each block in `folder`. The work is done where `head` is."""
-    device = head.weight.device
-    stream = [hidden.to(device) for hidden in stack.inputs]
-    for block in tqdm(stack.blocks, desc="gptq: forward", unit="block"):
-        _save({str(i): hidden for i, hidden in enumerate(stream)}, folder / f"{block.name}.inputs")
-        module = copy.deepcopy(block.module).to(device)
-        stream = [call(module, hidden) for call, hidden in zip(block.calls, stream, strict=True)]
+def measure(stack: blocks.Stack, head: Head, folder: Path, seed: int = 0) -> None:
+    """Leaves a file for each block in `folder`, going on from what is there already.
 
-    for index, output in enumerate(stream):
-        last = output.cpu().requires_grad_()
-        with torch.enable_grad():
-            hidden = stack.finish(index, last)
-        gradient = fisher_gradient(hidden.detach().to(device), head)
-        stream[index] = torch.autograd.grad(hidden, last, gradient.cpu())[0].to(device)
+    The work is done where `head` is. Hidden states and gradients pass from block to block in bf16,
+    which halves the disk space and is much finer than these estimates.
+    """
+    spill, count = Spill(folder, head.weight.device), len(stack.blocks)
+    left = sum(not _file(folder, block).exists() for block in stack.blocks)
+    gradients = spill.restore(f"gradients.{left}")
+    if left and not gradients:
+        outputs = _forward(stack, spill)
+        found = (_at_the_end(stack, head, i, one, seed) for i, one in enumerate(outputs))
+        gradients, left = spill.store(f"gradients.{count}", found), count
+        del outputs
+    spill.remove(f"inputs.{count}")
 
-    for block in tqdm(stack.blocks[::-1], desc="gptq: backward", unit="block"):
-        inputs = _take(folder / f"{block.name}.inputs", device)
-        found = _backward(block, [inputs[str(i)] for i in range(len(stream))], stream)
-        _save(found, folder / block.name)
+    numbers = range(left)[::-1]
+    for number in tqdm(
+        numbers, desc="gptq: backward", unit="block", initial=count - left, total=count
+    ):
+        inputs = spill.restore(f"inputs.{number}") if number else stack.inputs
+        gradients = _backward(stack.blocks[number], inputs, gradients, spill, f"gradients.{number}")
+        spill.remove(f"inputs.{number}")
+        spill.remove(f"gradients.{number + 1}")
+    spill.remove("gradients.0")
 
 
-def take(folder: Path, block: blocks.Block, device: torch.device) -> dict[str, Sensitivity]:
-    """What `measure` found for the block's layers. Its file is deleted."""
-    found = _take(folder / block.name, device)
+def read(folder: Path, block: blocks.Block) -> dict[str, Sensitivity]:
+    """Returns what `measure` found for the block's layers, as maps of its file, in bf16."""
+    found = load_file(_file(folder, block))
     names = {key.rpartition("/")[0] for key in found}
     return {n: Sensitivity(found[f"{n}/tokens"], found[f"{n}/outputs"]) for n in names}
+
+
+def remove(folder: Path, block: blocks.Block) -> None:
+    """Deletes the block's file."""
+    _file(folder, block).unlink(missing_ok=True)
 
 
 def fisher_gradient(hidden: Tensor, head: Head) -> Tensor:
@@ -79,44 +88,63 @@ def fisher_gradient(hidden: Tensor, head: Head) -> Tensor:
     return torch.cat(gradients)
 
 
-def _backward(block: blocks.Block, inputs: list[Tensor], stream: list[Tensor]) -> dict[str, Tensor]:
-    """Turns `stream`, the gradients at the block's outputs, into those at its inputs."""
-    device = stream[0].device
-    module = copy.deepcopy(block.module).to(device)
+def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
+    """Stores each later block's inputs, and returns the last block's outputs."""
+    count = len(stack.blocks)
+    done = next((n for n in range(count) if not spill.restore(f"inputs.{n + 1}")), count)
+    stream = spill.restore(f"inputs.{done}") if done else stack.inputs
+    for number in tqdm(
+        range(done, count), desc="gptq: forward", unit="block", initial=done, total=count
+    ):
+        block = stack.blocks[number]
+        module = streaming.copy_of(block.module, spill.device)
+        pairs = zip(block.calls, stream, strict=True)
+        outputs = (call(module, spill.use(hidden)).bfloat16() for call, hidden in pairs)
+        stream = spill.store(f"inputs.{number + 1}", outputs)
+    return stream
+
+
+def _at_the_end(stack: blocks.Stack, head: Head, batch: int, output: Tensor, seed: int) -> Tensor:
+    """Returns the random gradient at the last block's `output`, [batch, length, width]."""
+    torch.manual_seed(int(np.random.SeedSequence([seed, batch]).generate_state(1)[0]))
+    last = output.cpu().float().requires_grad_()
+    with torch.enable_grad():
+        hidden = stack.finish(batch, last)
+    gradient = fisher_gradient(hidden.detach().to(head.weight.device), head)
+    return torch.autograd.grad(hidden, last, gradient.cpu())[0].bfloat16()
+
+
+def _backward(
+    block: blocks.Block, inputs: list[Tensor], gradients: list[Tensor], spill: Spill, name: str
+) -> list[Tensor]:
+    """Writes the block's file. Returns the gradients at its inputs, stored under `name`."""
+    module = streaming.copy_of(block.module, spill.device)
     layers = blocks.linear_layers(module)
-    moments = {name: SecondMoment(layer.out_features, device) for name, layer in layers.items()}
+    moments = {key: SecondMoment(one.out_features, spill.device) for key, one in layers.items()}
     lengths: dict[str, list[Tensor]] = {}
 
-    def record(name: str, gradient: Tensor) -> None:
+    def record(layer: str, gradient: Tensor) -> None:
         rows = gradient.flatten(0, -2)
         squared = torch.linalg.vector_norm(rows, dim=-1).square()
-        lengths.setdefault(name, []).append(squared)
+        lengths.setdefault(layer, []).append(squared)
         # Untamed, the few longest gradients would make up most of the sum.
-        moments[name].add(rows * squared.clamp(min=1e-30)[:, None] ** -0.25)
+        moments[layer].add(rows * squared.clamp(min=1e-30)[:, None] ** -0.25)
 
-    def see(name: str, _: Tensor | None, output: Tensor) -> None:
-        output.register_hook(lambda gradient: record(name, gradient))
+    def see(layer: str, _: Tensor | None, output: Tensor) -> None:
+        output.register_hook(lambda gradient: record(layer, gradient))
 
-    with blocks.forward_hooks(layers, see), torch.enable_grad():
-        for index, (call, hidden) in enumerate(zip(block.calls, inputs, strict=True)):
-            output = call(module, hidden.requires_grad_())
-            stream[index] = torch.autograd.grad(output, hidden, stream[index])[0]
-    found = {f"{name}/tokens": torch.cat(parts) for name, parts in lengths.items()}
-    return found | {f"{name}/outputs": moments[name].total() for name in lengths}
+    @torch.enable_grad()
+    def passed_back(call: blocks.Call, given: Tensor, gradient: Tensor) -> Tensor:
+        hidden = spill.use(given).requires_grad_()
+        return torch.autograd.grad(call(module, hidden), hidden, spill.use(gradient))[0].bfloat16()
 
-
-def _save(tensors: dict[str, Tensor], file: Path) -> None:
-    """In bf16, which halves the disk space and is much finer than these estimates."""
-    try:
-        save_file({key: one.bfloat16().contiguous().cpu() for key, one in tensors.items()}, file)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"cannot write GPTQ's working files in {file.parent} ({first_line(error)}). "
-            "Free some disk space, or lower compress.calibration_samples."
-        ) from error
+    with blocks.forward_hooks(layers, see):
+        earlier = spill.store(name, map(passed_back, block.calls, inputs, gradients))
+    found = {f"{layer}/tokens": torch.cat(parts).bfloat16() for layer, parts in lengths.items()}
+    found |= {f"{layer}/outputs": moments.pop(layer).total().bfloat16() for layer in lengths}
+    spilling.write(_file(spill.folder, block), found)
+    return earlier
 
 
-def _take(file: Path, device: torch.device) -> dict[str, Tensor]:
-    tensors = {key: one.to(device, torch.float32) for key, one in load_file(file).items()}
-    file.unlink()
-    return tensors
+def _file(folder: Path, block: blocks.Block) -> Path:
+    return folder / f"sensitivity.{block.name}.safetensors"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_STRIP = {"cpu": 192, "cuda": 2048}
+
 
 @dataclass(frozen=True)
 class LDL:
@@ -24,7 +26,7 @@ def ldl(moment: Tensor, damping: float, order_weights: Tensor | None = None) -> 
     last_first = cost.argsort(stable=True)
     lower = cholesky(permuted(moment, last_first, last_first), damping)
     pivots = torch.empty_like(cost).index_copy_(0, last_first, lower.diagonal().square())
-    return LDL(last_first.flip(0), (lower / lower.diagonal()).flip(0, 1), pivots)
+    return LDL(last_first.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1), pivots)
 
 
 def cholesky(moment: Tensor, damping: float) -> Tensor:
@@ -47,9 +49,6 @@ def permuted(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return matrix.index_select(0, rows).gather(1, columns.expand_as(matrix))
 
 
-_STRIP = {"cpu": 192, "cuda": 2048}
-
-
 class SecondMoment:
     """Sums `xᵀ·x` over batches of rows, computing only the lower triangle."""
 
@@ -65,4 +64,4 @@ class SecondMoment:
 
     def total(self) -> Tensor:
         """Returns `rowsᵀ · rows` over all that were added: [width, width]."""
-        return self._lower.tril() + self._lower.tril(-1).T
+        return self._lower.tril().add_(self._lower.tril(-1).T)

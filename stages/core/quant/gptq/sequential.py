@@ -4,9 +4,8 @@ A layer is fitted on the inputs that the quantized layers before it give, to the
 has in the float model. Tokens count by how much the predictions depend on them.
 """
 
-import tempfile
+from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from tqdm import tqdm
 from stages.core.base.errors import UserError
 from stages.core.model import blocks, devices
 from stages.core.model.heads import Head
+from stages.core.model.spilling import Spill
 from stages.core.quant import grids
 from stages.core.quant.gptq import fisher, hessian, ldlq
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
@@ -22,6 +22,9 @@ from stages.core.quant.gptq.fisher import Sensitivity
 from stages.core.quant.gptq.hessian import SecondMoment
 from stages.core.quant.grids import Rounded
 from stages.core.quant.layouts import Layout
+from stages.core.quant.tensor import Scheme
+
+_STREAMS = ("float", "quantized")  # the hidden states of the two models, before each block
 
 # Each damping is a share of the mean diagonal. The values come from runs on validation text.
 _INPUT_DAMPING = 0.03
@@ -32,26 +35,46 @@ _TOKEN_POWER = 0.75  # below 1, since one random gradient gives a noisy length
 
 
 @torch.no_grad()
-def quantize(
-    stack: blocks.Stack, head: Head, layouts: dict[str, Layout], scratch: Path | None
-) -> dict[str, Rounded]:
-    """Rounds the blocks' 4-bit linear layers, where `head` is. The model is left as it was."""
-    device = head.weight.device
-    rounded: dict[str, Rounded] = {}
-    with tempfile.TemporaryDirectory(dir=scratch) as folder, devices.tensor_cores():
-        fisher.measure(stack, head, Path(folder))
-        float_hidden = quantized_hidden = [hidden.to(device) for hidden in stack.inputs]
-        for block in tqdm(stack.blocks, desc="gptq: rounding", unit="block"):
-            found = fisher.take(Path(folder), block, device)
+def round_blocks(
+    stack: blocks.Stack,
+    head: Head,
+    schemes: dict[str, Scheme],
+    seed: int,
+    spill: Spill,
+    save: Callable[[str, dict[str, Rounded]], None],
+    done: int = 0,
+) -> None:
+    """Rounds the 4-bit linear layers of each block, and calls `save` with its name and result.
+
+    The first `done` blocks were saved by an earlier call with the same folder. The model is left
+    as it was.
+    """
+    count = len(stack.blocks)
+    streams = [spill.restore(f"{kind}.{done}") for kind in _STREAMS]
+    with devices.tensor_cores():
+        if not all(streams):
+            done, streams = 0, [stack.inputs, stack.inputs]
+            fisher.measure(stack, head, spill.folder, seed)
+        numbers = range(done, count)
+        for number in tqdm(numbers, desc="gptq: rounding", unit="block", initial=done, total=count):
+            block = stack.blocks[number]
+            rounded: dict[str, Rounded] = {}
+            found = fisher.read(spill.folder, block)
             with (
-                closing(BlockRunner(block, float_hidden)) as original,
-                closing(BlockRunner(block, quantized_hidden)) as student,
+                closing(BlockRunner(block, streams[0], spill)) as original,
+                closing(BlockRunner(block, streams[1], spill)) as student,
             ):
                 for group in original.groups():
-                    rounded |= _quantize_group(block.name, group, original, student, found, layouts)
-                float_hidden = [original.output(batch) for batch in range(len(float_hidden))]
-                quantized_hidden = [student.output(batch) for batch in range(len(quantized_hidden))]
-    return rounded
+                    rounded |= _quantize_group(block.name, group, original, student, found, schemes)
+                streams = [
+                    spill.store(f"{kind}.{number + 1}", map(one.output, range(len(one))))
+                    for kind, one in zip(_STREAMS, (original, student), strict=True)
+                    if number + 1 < count
+                ]
+            save(block.name, rounded)
+            fisher.remove(spill.folder, block)
+            for kind in _STREAMS:
+                spill.remove(f"{kind}.{number}")
 
 
 def _quantize_group(
@@ -60,21 +83,23 @@ def _quantize_group(
     original: BlockRunner,
     student: BlockRunner,
     found: dict[str, Sensitivity],
-    layouts: dict[str, Layout],
+    schemes: dict[str, Scheme],
 ) -> dict[str, Rounded]:
     names = {layer: f"{prefix}.{layer}.weight" for layer in group.layers}
-    layers = [layer for layer, name in names.items() if name in layouts and layouts[name].trainable]
+    layers = [layer for layer, name in names.items() if name in schemes and schemes[name].bits == 4]
     if not layers:
         return {}
     weights = [student.module.get_parameter(f"{layer}.weight") for layer in layers]
-    importance = torch.stack([found[layer].tokens for layer in layers]).sum(0) ** _TOKEN_POWER
+    lengths = torch.stack([found[layer].tokens for layer in layers]).to(weights[0])
+    importance = lengths.sum(0) ** _TOKEN_POWER
     moment, fitted = _refit(group, original, student, torch.cat(list(weights)), importance)
 
     inputs = hessian.ldl(moment, _INPUT_DAMPING)
+    del moment
     rounded = {}
     targets = fitted.split([len(weight) for weight in weights])
     for layer, weight, target in zip(layers, weights, targets, strict=True):
-        result = round_layer(target, layouts[names[layer]], inputs, found[layer].outputs)
+        result = round_layer(target, schemes[names[layer]], inputs, found[layer].outputs)
         weight.copy_(result.weight())
         rounded[names[layer]] = result.cpu()
     return rounded
@@ -107,6 +132,7 @@ def _refit(
         cross.addmm_(given.T, missing.mul_(factors))
 
     total = moment.total()
+    del moment
     if not (total.isfinite().all() and cross.isfinite().all()):
         raise UserError(
             f"the inputs or gradients of {group.layers[0]} are not finite on the calibration data. "
@@ -116,14 +142,16 @@ def _refit(
     return total, weight + (shift.T if narrows else weight @ shift.T)
 
 
-def round_layer(weight: Tensor, layout: Layout, inputs: hessian.LDL, gradients: Tensor) -> Rounded:
+def round_layer(
+    weight: Tensor, layout: Layout | Scheme, inputs: hessian.LDL, gradients: Tensor
+) -> Rounded:
     """Returns the codes and grid of `weight`, [outputs, inputs].
 
     `gradients` is the second moment of the gradients at the layer's outputs.
     """
     groups = weight.reshape(len(weight), -1, layout.group_size)
     grid = grids.search(groups, inputs.pivots.view(groups.shape[1:]), layout.symmetric)
-    outputs = hessian.ldl(gradients, _OUTPUT_DAMPING, grid.step.square().mean((1, 2)))
+    outputs = hessian.ldl(gradients.to(weight), _OUTPUT_DAMPING, grid.step.square().mean((1, 2)))
     step, low = (part.expand_as(groups).flatten(1) for part in (grid.step, grid.low))
     codes = ldlq.round_with_feedback(weight, step, low, inputs, outputs)
     return Rounded(codes.to(torch.int8).view_as(groups), grid, weight.shape)

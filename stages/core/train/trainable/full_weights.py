@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from stages.core.distributed import fsdp
 from stages.core.quant import fq_lora
-from stages.core.quant.artifact import State
 from stages.core.quant.fq_lora import Quantizer
+from stages.core.quant.fq_state import State
 from stages.core.train.learner import Named
 
 

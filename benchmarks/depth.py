@@ -1,0 +1,79 @@
+"""Peak memory of `compress` and of an export, on random bf16 Llamas of one width and two depths."""
+
+import argparse
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+import yaml
+
+from benchmarks import peaks
+from stages.core.base import disk, paths, pins
+from stages.core.data import tokenization
+from stages.core.export import openvino_graph
+from stages.core.runner import failures, params, pinning
+
+_STAGES = ("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
+_MEASURED = ("compress", "export_initial")
+
+
+def main() -> None:
+    shipped = params.load(peaks.ROOT / "presets/cpu.yaml")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=512, help="a multiple of 64")
+    parser.add_argument("--blocks", type=int, nargs=2, default=[6, 24])
+    parser.add_argument("--windows", type=int, default=8, help="of 128 tokens, to calibrate on")
+    options = parser.parse_args()
+    tokenizer = tokenization.load_tokenizer(pins.fetch(pinning.pin_model("model", shipped.model)))
+
+    values = shipped.model_dump()
+    values["data"] |= {"source": "text.txt", "samples": options.windows}
+    values["model"] = values["wwb"]["similarity_model"] = "model"  # The latter is never used.
+    _, imports = peaks.of_python("-c", "import time, stages.export_initial; time.sleep(0.1)")
+    rows = []
+    for count in options.blocks:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            shutil.copytree(peaks.ROOT / "data", "data")
+            peaks.write_text(Path("text.txt"), words=(options.windows + 200) * shipped.data.seqlen)
+            params.PARAMS_FILE.write_text(yaml.safe_dump(values))
+            _llama(options.width, count, len(tokenizer)).save_pretrained(
+                "model", max_shard_size="50MB"
+            )
+            tokenizer.save_pretrained("model")
+            found = {stage: peaks.of_stage(stage)[1] for stage in (*_STAGES, *_MEASURED)}
+            stored = disk.used(paths.COMPRESSED) / openvino_graph.size_bytes(paths.INITIAL_MODEL)
+            rows.append(
+                (count, disk.used(Path("model")), *map(found.__getitem__, _MEASURED), stored)
+            )
+
+    print(f"\nWidth {options.width}. The imports of an export take {imports / 1e6:,.0f} MB.\n")
+    print(
+        "| Blocks | Checkpoint, MB | `compress`, MB | ÷ first | Export, MB "
+        "| Less imports, ÷ checkpoint | `out/compressed` ÷ export |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for count, size, compress, export, stored in rows:
+        print(
+            f"| {count} | {size / 1e6:,.0f} | {compress / 1e6:,.0f} | {compress / rows[0][2]:.2f} "
+            f"| {export / 1e6:,.0f} | {(export - imports) / size:.2f} | {stored:.2f} |"
+        )
+
+
+def _llama(width: int, blocks: int, vocabulary: int) -> transformers.PreTrainedModel:
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=blocks,
+        num_attention_heads=width // 64,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config).bfloat16()
+
+
+if __name__ == "__main__":
+    failures.run(main)

@@ -1,0 +1,36 @@
+"""Faster generation on the CPU, with weights laid out once for oneDNN.
+
+The plain product lays a weight out anew in every call, which for the few rows of one decoding step
+costs about as much as multiplying.
+"""
+
+import platform
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from stages.core.model import blocks
+
+_USUAL_ROWS = 64
+
+
+class _PrepackedLinear(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, _USUAL_ROWS)
+        self.bias = layer.bias
+
+    def forward(self, given: Tensor) -> Tensor:
+        linear = torch.ops.mkldnn._linear_pointwise
+        return torch.as_tensor(linear(given, self.weight, self.bias, "none", [], ""))
+
+
+def for_generation(model: PreTrainedModel) -> PreTrainedModel:
+    """Returns `model`, which can then do nothing but infer. Only fp32 on an x86 CPU is changed."""
+    has_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    if has_onednn and model.device.type == "cpu" and model.dtype == torch.float32:
+        for name in list(blocks.linear_layers(model)):
+            if type(layer := model.get_submodule(name)) is nn.Linear:
+                model.set_submodule(name, _PrepackedLinear(layer))
+    return model

@@ -1,0 +1,85 @@
+"""Keeps activations in memory while there is room, and on disk beyond that."""
+
+import uuid
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from stages.core.base import artifacts, resuming
+from stages.core.base.errors import UserError, first_line
+
+HOST_BYTES = 2**30
+GPU_SHARE = 1 / 3  # of its free memory
+
+
+class Spill:
+    """A tensor that it returns may be a map of a file. `use` makes any of them ready to compute."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.folder, self.device = folder, device
+        cuda = device.type == "cuda"
+        self._room = int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) if cuda else HOST_BYTES
+
+    def use(self, tensor: Tensor) -> Tensor:
+        """Returns a copy on the device, in fp32."""
+        return tensor.to(self.device).to(torch.float32, copy=True)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Returns `tensor` if there is room for it, or else a map of a file that has no name."""
+        if self._take_room(tensor):
+            return tensor
+        file = self.folder / f".{uuid.uuid4().hex}"
+        try:
+            write(file, {"values": tensor}, durable=False)
+            return load_file(file)["values"]
+        finally:
+            file.unlink(missing_ok=True)
+
+    def store(self, name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Puts one tensor for each batch on disk, all or none, and returns them as `keep` does."""
+        self.remove(name)
+        draft, kept = self.folder / f".{name}", []
+        artifacts.clear(draft)
+        for number, tensor in enumerate(tensors):
+            write(file := draft / f"{number:06}.safetensors", {"values": tensor})
+            kept.append(tensor if self._take_room(tensor) else load_file(file)["values"])
+        draft.rename(self.folder / name)
+        return kept
+
+    def restore(self, name: str) -> list[Tensor]:
+        """Returns maps of what `store` put under `name`, or [] if it has not."""
+        return [load_file(file)["values"] for file in sorted((self.folder / name).glob("*"))]
+
+    def remove(self, name: str) -> None:
+        """Deletes what `store` put under `name`."""
+        resuming.discard(self.folder / name)
+
+    def _take_room(self, tensor: Tensor) -> bool:
+        if fits := tensor.nbytes <= self._room:
+            self._add_room(-tensor.nbytes)
+            weakref.finalize(tensor, self._add_room, tensor.nbytes)
+        return fits
+
+    def _add_room(self, count: int) -> None:
+        self._room += count
+
+
+def write(file: Path, tensors: dict[str, Tensor], durable: bool = True) -> None:
+    """Writes a safetensors file. One that is `durable` appears only once it is whole on disk."""
+    on_host = {key: one.detach().contiguous().cpu() for key, one in tensors.items()}
+    try:
+        if durable:
+            with artifacts.replacing(file) as draft:
+                save_file(on_host, draft)
+        else:
+            save_file(on_host, file)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"cannot write in {file.parent} ({first_line(error)}). Free some disk space and run "
+            "the same command: it goes on from the last finished block."
+        ) from error

@@ -1,0 +1,89 @@
+"""Runs a mapped model with one block in memory at a time."""
+
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from stages.core.model import blocks, devices, loading
+from stages.core.model.devices import CPU, Placement
+from stages.core.model.wrappers import Wrapper
+
+# Weights that differ from the checkpoint's, by name. Each is computed when it is needed.
+Replacements = Mapping[str, Callable[[], Tensor]]
+
+ALL = 2**62  # bytes: every block is resident
+HOST_RESIDENT_BYTES = 2**31
+GPU_RESIDENT_SHARE = 0.7  # of its free memory; activations and the fp32 head need the rest
+
+
+class StreamedBlock(Wrapper):
+    """A block whose weights stay in their files. Each call runs on a copy, which it then drops."""
+
+    def __init__(
+        self, block: nn.Module, name: str, replacements: Replacements, where: Placement
+    ) -> None:
+        super().__init__(block, lambda _, *args, **kwargs: self.load()(*args, **kwargs))
+        self._prefix, self._replacements, self._where = name, replacements, where
+
+    def load(self, device: torch.device | None = None) -> nn.Module:
+        """Returns a copy of the block in memory of its own, ready to compute."""
+        where = Placement(device or self._where.device, self._where.dtype)
+        copies: dict[int, Any] = {}
+        for key, stored in self.wrapped.named_parameters():
+            weight = _placed(f"{self._prefix}.{key}", stored, self._replacements, where)
+            own = weight.clone() if weight.data_ptr() == stored.data_ptr() else weight
+            copies[id(stored)] = nn.Parameter(own, requires_grad=False)
+        return copy.deepcopy(self.wrapped, copies).to(where.device)
+
+
+def stream(
+    model: PreTrainedModel,
+    replacements: Replacements | None = None,
+    where: Placement = CPU,
+    resident_bytes: int = 0,
+) -> PreTrainedModel:
+    """Makes a mapped model compute on `where`, and returns it.
+
+    What lies outside the blocks is loaded now, and so are as many blocks as `resident_bytes` hold.
+    """
+    replacements = replacements or {}
+    loading.untie_if_named(model, replacements)
+    found = blocks.find(model)
+    inside = {weight for block in found.values() for weight in block.parameters()}
+    for name, weight in model.named_parameters():
+        if weight not in inside:
+            weight.data = _placed(name, weight, replacements, where)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(where.device)
+    for name, block in found.items():
+        streamed = StreamedBlock(block, name, replacements, where)
+        resident_bytes -= where.dtype.itemsize * sum(one.numel() for one in block.parameters())
+        model.set_submodule(name, streamed.load() if resident_bytes >= 0 else streamed)
+    return model
+
+
+def for_many_passes(folder: Path, where: Placement) -> PreTrainedModel:
+    """Returns the checkpoint's model, streamed only as far as it does not fit."""
+    if where.device.type == "cuda":
+        room = int(GPU_RESIDENT_SHARE * torch.cuda.mem_get_info()[0])
+    else:
+        room = HOST_RESIDENT_BYTES
+        devices.keep_freed_memory()
+    return stream(loading.load_mapped(folder), {}, where, room)
+
+
+def copy_of(block: nn.Module, device: torch.device) -> nn.Module:
+    """Returns a copy of a block on `device`, whether it is streamed or not."""
+    if isinstance(block, StreamedBlock):
+        return block.load(device)
+    return copy.deepcopy(block).to(device)
+
+
+def _placed(name: str, stored: Tensor, replacements: Replacements, where: Placement) -> Tensor:
+    weight = replacements[name]() if name in replacements else stored.data
+    return weight.to(where.device).to(where.dtype)  # It crosses to a GPU in its narrow dtype.

@@ -1,0 +1,121 @@
+"""Sets the estimate beside this machine: `quantmill estimate`, and the warnings of `preflight`."""
+
+import argparse
+import json
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+from stages.core.base import disk, paths, pins
+from stages.core.base.errors import UserError, UserText
+from stages.core.distributed import world_size
+from stages.core.model import devices, loading
+from stages.core.runner import estimate, failures, params, pinning
+from stages.core.runner.estimate import Estimate
+from stages.core.runner.settings import Params
+
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Prints the estimate for params.yaml."""
+    parser = argparse.ArgumentParser(prog="quantmill estimate")
+    parser.add_argument("--gpus", type=int)
+    parser.add_argument("--json", action="store_true")
+    given, p = parser.parse_args(arguments), params.load()
+    found = for_parameters(p, given.gpus)
+    if given.json:
+        stages = {
+            name: {key: round(getattr(one, key)) for key in ("host", "gpu", "disk", "working_disk")}
+            for name, one in found.stages.items()
+        }
+        print(json.dumps({"stages": stages, "export": found.export_bytes}, indent=2))
+        return
+    print(f"{p.model}\n\n{table(found)}")
+    for warning in shortages(found) if given.gpus is None else ():
+        print(warning)
+
+
+def warn() -> None:
+    """Prints what the machine lacks for the present parameters."""
+    for warning in shortages(for_parameters(params.load())):
+        print(warning)
+
+
+def for_parameters(p: Params, gpus: int | None = None) -> Estimate:
+    """Returns the estimate on this machine's devices, or else on so many `gpus` with bf16."""
+    if gpus is None:
+        where = devices.placement(p.runtime)
+        ranks = world_size.count(p.finetune.processes, p.runtime, torch.cuda.device_count())
+    else:
+        bf16 = p.runtime.dtype == "bf16" or (gpus and p.runtime.dtype == "auto")
+        dtype, ranks = torch.bfloat16 if bf16 else torch.float32, max(1, gpus)
+        where = devices.Placement(torch.device("cuda" if gpus else "cpu"), dtype)
+    config = _config("model", p.model, p)
+    other = p.teacher.model if p.finetune.objective == "distill" else None
+    return estimate.of(
+        config, _config("teacher.model", other, p) if other else config, p, where, ranks
+    )
+
+
+def table(found: Estimate) -> UserText:
+    """Returns the estimate as text."""
+    rows = [["Stage", "Host memory", "GPU memory", "Output", "Working files"]]
+    for name, one in found.stages.items():
+        counts = one.host, one.gpu, one.disk, one.working_disk
+        rows.append([name, *(f"{count / 1e9:,.2f} GB" if count else "-" for count in counts)])
+    lines = [f"{name:<18}" + "".join(f"{cell:>15}" for cell in cells) for name, *cells in rows]
+    return "\n".join(lines) + (
+        f"\n\nThe export's weights take {disk.size(found.export_bytes)}, and the checkpoint's "
+        f"{disk.size(found.checkpoint_bytes)}.\nOne run needs about {disk.size(found.disk())} of "
+        "disk besides the checkpoint, with DVC's cache."
+    )
+
+
+def shortages(found: Estimate) -> list[UserText]:
+    """Returns a warning for each stage that needs more than this machine has."""
+    limits = {"host": _host_bytes()}
+    if torch.cuda.is_available():
+        limits["gpu"] = torch.cuda.get_device_properties(0).total_memory
+    warnings = [
+        f"warning: {name} needs about {disk.size(getattr(one, kind))} of "
+        f"{'GPU ' * (kind == 'gpu')}memory, and this machine has {disk.size(limit)}: {one.advice}."
+        for name, one in found.stages.items()
+        for kind, limit in limits.items()
+        if getattr(one, kind) > limit
+    ]
+    if found.disk() > (free := disk.free(Path("out"))):
+        warnings.append(
+            f"warning: a whole run needs about {disk.size(found.disk())} of disk, and "
+            f"{disk.size(free)} is free: free some, or lower data.samples, data.seqlen or "
+            "compress.calibration_samples."
+        )
+    return warnings
+
+
+def _host_bytes() -> int:
+    """Returns the machine's memory, or a container's limit if that is lower."""
+    total, limit = (
+        psutil.virtual_memory().total,
+        _CGROUP_LIMIT.exists() and _CGROUP_LIMIT.read_text(),
+    )
+    return int(min(total, int(limit)) if limit and limit.strip().isdigit() else total)
+
+
+def _config(key: str, name: str, p: Params) -> PreTrainedConfig:
+    local = (paths.locate(name) / "config.json").is_file()
+    pin = (
+        pins.Pin("local", name)
+        if local
+        else pinning.pin_model(key, name, p.runtime.trust_remote_code)
+    )
+    config = loading.load_config(pins.fetch_config(pin))
+    if not loading.is_causal(config):
+        raise UserError(f"{key}: {name} is no causal language model. Choose a decoder-only one.")
+    return config
+
+
+if __name__ == "__main__":
+    failures.run(main)

@@ -1,0 +1,197 @@
+"""Each stage's peak memory and disk, calculated from the model's config and the parameters.
+
+Memory leaves out mapped files, which the kernel can drop at any time.
+"""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedConfig
+
+from stages.core.base.errors import UserText
+from stages.core.model import spilling, streaming
+from stages.core.model.devices import Placement
+from stages.core.quant import footprint
+from stages.core.quant.gptq import block_runner
+from stages.core.runner import model_sizes, tuning_memory
+from stages.core.runner.model_sizes import Sizes
+from stages.core.runner.settings import Params
+from stages.core.scoring.settings import Selection, Wwb
+
+# What the imports take: torch with Transformers, then with NNCF, and with optimum besides.
+_TORCH, _NNCF, _OPTIMUM = 560e6, 720e6, 900e6
+_ENCODER = 250e6  # activations of the similarity model, whose weights stay mapped
+_PROMPT_TOKENS = 64
+_ALLOCATOR = 1.1  # for a GPU's caching allocator and its context
+_SQUARE_ARRAYS = 7  # of the widest layer's statistics and their factors, that GPTQ holds at once
+
+
+@dataclass(frozen=True)
+class Need:
+    """The bytes that one process of a stage takes at its peak."""
+
+    host: float
+    gpu: float = 0
+    disk: float = 0  # that its outputs keep
+    working_disk: float = 0  # that it takes besides while it runs
+    advice: UserText = "choose a smaller model"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The needs of each costly stage, in the pipeline's order, and the sizes of the two models."""
+
+    stages: dict[str, Need]
+    checkpoint_bytes: int
+    export_bytes: int
+
+    def disk(self) -> float:
+        """Returns the most that out/ and DVC's cache hold. The cache copies a stage's outputs."""
+        kept = sum(one.disk for one in self.stages.values())
+        return 2 * kept + max(one.working_disk for one in self.stages.values())
+
+
+def of(
+    config: PreTrainedConfig, teacher: PreTrainedConfig, p: Params, where: Placement, ranks: int = 1
+) -> Estimate:
+    """Returns the estimate for a run on `where`, with so many `ranks`."""
+    calibration = min(p.compress.calibration_samples, p.data.samples) * p.data.seqlen
+    sizes = model_sizes.of(config, p.compress, p.rotate.method != "none", calibration)
+    taught = model_sizes.of(teacher, p.compress.model_copy(update={"mode": "none"}))
+    plan = _Calculation(sizes, p, where)
+    stages = {}
+    if any(one.source == "self" for one in p.data.sources()):
+        rows = min(p.data.batch_size, p.data.samples)
+        stages["corpus"] = plan.generation(rows, p.data.seqlen, "lower data.batch_size")
+    stages["references"] = plan.answers(p.wwb, "lower wwb.batch_size")
+    if p.finetune.select_by == "similarity":
+        stages["selection"] = plan.answers(p.selection, "lower selection.batch_size")
+    stages["export_original"] = plan.trace()
+    stages["evaluate_original"] = plan.hidden_states(sizes, 1024, 4 * p.data.test_samples)
+    if distils := p.finetune.objective == "distill":
+        tokens, rows = (
+            p.teacher.batch_size * p.data.seqlen,
+            p.data.samples + p.data.validation_samples,
+        )
+        stages["teacher"] = plan.hidden_states(taught, tokens, 2 * rows)
+    if p.rotate.method != "none":
+        stages["rotate"] = plan.rotation(ranks)
+    stages["compress"] = plan.compression(calibration)
+    stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
+    stages["finetune"] = plan.tuning(taught.head * distils, ranks)
+    stages["export_tuned"], stages["evaluate_tuned"] = plan.export(tuned=True), plan.evaluation()
+    stages["layers"] = plan.layers()
+    if p.speed.enabled:
+        stages["speed"] = plan.speed()
+    stages["export"] = Need(0, disk=sizes.export_bytes)
+    return Estimate(stages, sizes.stored_bytes * sizes.weights, sizes.export_bytes)
+
+
+class _Calculation:
+    def __init__(self, sizes: Sizes, p: Params, where: Placement) -> None:
+        self.s, self.p = sizes, p
+        self.gpu, self.bytes = where.device.type == "cuda", where.dtype.itemsize
+
+    def need(self, host: float, device: float, advice: UserText, **disk: float) -> Need:
+        if self.gpu:
+            return Need(host, _ALLOCATOR * device, advice=advice, **disk)
+        return Need(host + device, advice=advice, **disk)
+
+    def generation(self, rows: int, length: int, advice: UserText) -> Need:
+        s = self.s
+        prefill = _PROMPT_TOKENS * s.activations
+        each = self.bytes * (2 * length * s.cache + prefill) + 4 * 4 * s.vocabulary
+        return self.need(_TORCH, self.bytes * s.weights + rows * each, advice)
+
+    def answers(self, settings: Wwb | Selection, advice: UserText) -> Need:
+        rows = min(settings.batch_size, settings.samples)
+        return self.generation(rows, _PROMPT_TOKENS + settings.max_new_tokens, advice)
+
+    def hidden_states(self, s: Sizes, tokens: int, bytes_per_position: int) -> Need:
+        resident = self.bytes * (s.weights - s.outside)
+        if not self.gpu and resident > streaming.HOST_RESIDENT_BYTES:
+            resident = streaming.HOST_RESIDENT_BYTES + self.bytes * s.block
+        head = (4 + 2 + 4 * (self.bytes < 4)) * s.head  # It is compared with its 16-bit copy.
+        device = resident + self.bytes * (s.outside + tokens * s.activations) + head
+        disk = bytes_per_position * self.p.data.seqlen * s.width + s.stored_bytes * s.head
+        return self.need(_TORCH, device, "lower teacher.batch_size", disk=disk)
+
+    def trace(self) -> Need:
+        s = self.s
+        return Need(_OPTIMUM + s.blocks * 8e6 + 2 * s.weights, 0, 2 * s.weights, 2 * s.weights)
+
+    def rotation(self, ranks: int) -> Need:
+        s, own = self.s, self.p.rotate
+        host = _NNCF + 4 * (s.outside + s.block + 3 * s.head)
+        if own.method != "learned":
+            return Need(host)
+        blocks = 1 if own.gradient_checkpointing else s.blocks
+        activations = own.microbatch_size * self.p.data.seqlen * blocks * s.activations
+        shards = ranks if self.p.finetune.sharding == "fsdp" else 1
+        weights = (2 * self.bytes + s.stored_bytes) * s.weights // shards
+        device = weights + self.bytes * activations + 4 * 6 * s.head
+        return self.need(host, device, "set rotate.gradient_checkpointing to true")
+
+    def compression(self, tokens: int) -> Need:
+        s, settings = self.s, self.p.compress
+        disk = s.export_bytes if s.four_bit else 4 * s.weights * (self.p.rotate.method != "none")
+        advice: UserText = "lower compress.calibration_samples"
+        if not s.four_bit or settings.init == "rtn":
+            return self.need(_TORCH + s.outside, 4 * s.matrix, advice, disk=disk)
+        if settings.init == "awq":
+            statistics = settings.calibration_samples * s.blocks * s.activations
+            device = 4 * (2 * s.weights + statistics + self.p.data.seqlen * s.vocabulary)
+            return self.need(_NNCF + s.weights, device, "set compress.init to gptq", disk=disk)
+        at_once = footprint.GPTQ_TOKENS_AT_ONCE["cuda" if self.gpu else "cpu"]
+        streams = footprint.GPTQ_STREAMS * 4 * tokens * s.width
+        if not self.gpu:  # A GPU keeps them only as far as it has room, which is no need.
+            streams = min(streams, spilling.HOST_BYTES)
+        cached = min(block_runner.CACHE_BYTES, 4 * 2 * tokens * s.widest)
+        floats = 2 * s.block + _SQUARE_ARRAYS * s.widest**2 + 8 * s.matrix
+        floats += min(at_once, tokens) * s.activations + s.head * self.gpu
+        device = 4 * floats + cached + streams * (not self.gpu)
+        host = _TORCH + 4 * s.outside
+        return self.need(host, device, advice, disk=disk, working_disk=s.gptq_disk_bytes)
+
+    def tuning(self, teacher_head: int, ranks: int) -> Need:
+        s, p = self.s, self.p
+        shards = ranks if p.finetune.sharding == "fsdp" else 1
+        lasting = max(
+            sum(tuning_memory.lasting(s, p, self.bytes, frozen, teacher_head, shards).values())
+            for frozen in tuning_memory.phases(p)
+        )
+        device = lasting + sum(tuning_memory.passing(s, p, self.bytes, self.gpu, shards).values())
+        full = p.finetune.trainable == "full"
+        state = 4 * s.weights if full else 4 * s.adapters + 8 * s.groups + s.four_bit // 2
+        tuned = s.export_bytes if s.four_bit else 4 * s.weights
+        learns = bool(p.finetune.epochs)
+        host = _NNCF + (2 * state if learns else state - s.four_bit // 2) + 4 * s.head * self.gpu
+        advice: UserText = (
+            "set finetune.gradient_checkpointing to true, or lower finetune.microbatch_size "
+            "or compress.lora_rank"
+        )
+        checkpoint = learns * (3 * (state - s.four_bit // 2) + 2 * state)
+        return self.need(host, device, advice, disk=learns * tuned, working_disk=2 * checkpoint)
+
+    def export(self, tuned: bool = False) -> Need:
+        s = self.s
+        checked = 4 * (s.outside + s.block + 3 * min(256, self.p.data.seqlen) * s.vocabulary)
+        float_model = 4 * s.weights * (tuned and not s.four_bit)
+        peak = max(s.export_bytes + checked, float_model)
+        return Need(_TORCH + peak, disk=s.export_bytes + float_model)
+
+    def evaluation(self) -> Need:
+        s, wwb = self.s, self.p.wwb
+        rows, length = min(wwb.batch_size, wwb.samples), _PROMPT_TOKENS + wwb.max_new_tokens
+        generating = rows * (4 * length * s.cache + 4 * _PROMPT_TOKENS * s.vocabulary)
+        comparing = 4 * (s.head + 8 * 128 * s.vocabulary) + 4 * self.p.data.seqlen * s.cache
+        peak = max(generating + _ENCODER, comparing)
+        return Need(_OPTIMUM + s.export_bytes + peak, advice="lower wwb.batch_size")
+
+    def layers(self) -> Need:
+        s = self.s
+        tokens = min(4, self.p.data.test_samples) * min(256, self.p.data.seqlen)
+        traces = tokens * (6 * s.blocks * s.width + 2 * s.activations)
+        return Need(_TORCH + 4 * (s.outside + s.block + traces))
+
+    def speed(self) -> Need:
+        return Need(_TORCH + 2 * self.s.weights, advice="set speed.enabled to false")

@@ -1,0 +1,40 @@
+"""The float model's predictions on the test data, which both evaluations compare with."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stages.core.base import artifacts, digests, paths, pins
+from stages.core.data import examples
+from stages.core.model import devices, streaming
+from stages.core.teacher import cache
+
+_TOKENS_AT_ONCE = 1024
+
+
+def write(folder: Path, where: devices.Placement) -> None:
+    """Stores its head, and its last hidden states in fp32."""
+    test = examples.read(paths.TOKENS, "test")
+    size = max(1, _TOKENS_AT_ONCE // max(len(one.tokens) for one in test))
+    model = streaming.for_many_passes(pins.fetch(pins.read(paths.MODEL_PIN)), where)
+    cache.write(folder, model, {"test": test}, size, dtype=torch.float32, source=_source(where))
+
+
+@contextmanager
+def stored(where: devices.Placement) -> Iterator[Path]:
+    """Yields the folder of `evaluate_original`, or for a stage run by hand before it, a new one."""
+    if artifacts.was_made_from(paths.ORIGINAL_EVALUATION, _source(where)):
+        yield paths.ORIGINAL_EVALUATION
+        return
+    with tempfile.TemporaryDirectory(dir=paths.ORIGINAL_EVALUATION.parent, prefix=".") as own:
+        write(Path(own), where)
+        yield Path(own)
+
+
+def _source(where: devices.Placement) -> list[Any]:
+    return [asdict(pins.read(paths.MODEL_PIN)), digests.of(paths.TOKENS), str(where.dtype)]

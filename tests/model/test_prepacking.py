@@ -1,0 +1,23 @@
+import pytest
+import tiny
+import torch
+
+from stages.core.data import prompt_files
+from stages.core.model import generation, loading, prepacking
+
+PROMPTS = prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 5)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_prepacked_weights_give_the_same_logits_and_answers(architecture):
+    def model():
+        made = loading.with_linear_layers(tiny.model(architecture))
+        for name, weight in made.named_parameters():
+            if name.endswith("bias"):
+                weight.normal_(std=0.1)
+        return made
+
+    plain, fast, tokens = model(), prepacking.for_generation(model()), torch.arange(5, 45)[None]
+    torch.testing.assert_close(fast(tokens).logits, plain(tokens).logits, rtol=0, atol=1e-4)
+    found, expected = (generation.answer(m, tiny.tokenizer(), PROMPTS, 8, 3) for m in (fast, plain))
+    assert found == expected

@@ -1,0 +1,158 @@
+"""`compress` and `teacher`, stopped by any means and at any point, end as an unbroken run does."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tiny
+from runs import BEFORE
+
+from stages.core.model import forward, spilling
+from stages.core.quant.gptq import fisher, sequential
+
+SAVED = Path("out/checkpoints")
+# Imports once, then forks the stage for each point. It kills itself after so many calls there.
+KILLER = """
+import os, runpy, signal, sys
+import stages.compress, stages.core.runner.torchrun, stages.core.teacher.inference
+from stages.core.base import artifacts
+from stages.core.model import forward, spilling
+from stages.core.quant import artifact
+from stages.core.quant.gptq import fisher, sequential
+from stages.core.teacher import cache
+
+for point in sys.argv[2:]:
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == signal.SIGKILL, point
+        continue
+    module, name, count = point.split(":")
+    real, calls = getattr(globals()[module], name), []
+    def fatal(*args, **kwargs):
+        result = real(*args, **kwargs)
+        calls.append(name)
+        if len(calls) == int(count):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+    setattr(globals()[module], name, fatal)
+    runpy.run_module(f"stages.{sys.argv[1]}", run_name="__main__")
+    os._exit(0)
+"""
+
+
+@pytest.fixture
+def prepared(project, tmp_path):
+    """A bf16 model of three blocks, and two batches to calibrate on."""
+    tiny.model(num_hidden_layers=3).bfloat16().save_pretrained(tmp_path / "deep")
+    tiny.tokenizer().save_pretrained(tmp_path / "deep")
+    project.set({"model": str(tmp_path / "deep"), "teacher.batch_size": 4})
+    project.set({"compress.init": "gptq", "compress.calibration_samples": 24})
+    project.run(*BEFORE[:4], "rotate")
+    return project
+
+
+def finished(project, stage):
+    project.run(stage)
+    folder = Path("out", {"compress": "compressed"}.get(stage, stage))
+    found = {file.name: file.read_bytes() for file in folder.iterdir()}
+    shutil.rmtree(folder)  # as DVC does before a stage
+    assert list(SAVED.iterdir()) == []
+    return found
+
+
+def kill(stage, *points):
+    environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
+    subprocess.run([sys.executable, "-c", KILLER, stage, *points], env=environment, check=True)
+
+
+def counted(monkeypatch, module, name, stop_at=0, stop=None):
+    def spy(*args, **kwargs):
+        calls.append(args)
+        if len(calls) == stop_at:
+            stop()
+        return real(*args, **kwargs)
+
+    real, calls = getattr(module, name), []
+    monkeypatch.setattr(module, name, spy)
+    return calls
+
+
+def test_compress_survives_sigkill_in_each_pass(prepared, monkeypatch):
+    unbroken = finished(prepared, "compress")
+    kill(
+        "compress",
+        "spilling:save_file:1",  # the embeddings, written and not yet in place
+        "spilling:write:4",  # forward: half of the second block
+        "fisher:_at_the_end:2",
+        "fisher:_backward:1",  # its results in place, and its inputs not yet removed
+        "spilling:write:5",  # backward: the first block's gradients, without its statistics
+        "sequential:_quantize_group:6",  # rounding: half of the second block
+        "spilling:write:3",  # half of that block's outputs
+        "artifact:write_part:1",
+    )
+    backward = counted(monkeypatch, fisher, "_backward")
+    groups = counted(monkeypatch, sequential, "_quantize_group")
+    assert finished(prepared, "compress") == unbroken
+    assert not backward and [one[0] for one in groups] == ["model.layers.2"] * 4
+
+
+def test_teacher_survives_sigkill(prepared, monkeypatch):
+    unbroken = finished(prepared, "teacher")
+    kill(
+        "teacher",
+        "forward:hidden_states:3",
+        "cache:_mark:2",
+        "artifacts:flush:1",
+        "cache:_stored:2",
+    )
+    batches = counted(monkeypatch, forward, "hidden_states")
+    assert finished(prepared, "teacher") == unbroken
+    assert len(batches) == 2  # of 7
+
+
+def full_disk():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("stop", "said"),
+    [
+        (full_disk, "No space left.*same command"),
+        (lambda: signal.raise_signal(signal.SIGTERM), "130"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("stage", "module", "name", "count"),
+    [("compress", spilling, "save_file", 12), ("teacher", forward, "hidden_states", 4)],
+)
+def test_a_full_disk_or_a_signal_loses_only_the_step_under_way(
+    prepared, monkeypatch, stage, module, name, count, stop, said
+):
+    calls = counted(monkeypatch, module, name)
+    unbroken, whole = finished(prepared, stage), len(calls)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=said):
+        counted(patch, module, name, count, stop)
+        prepared.run(stage)
+    assert finished(prepared, stage) == unbroken and len(calls) <= 2 * whole + 2
+
+
+def test_a_damaged_working_file_is_named_and_not_used(prepared, monkeypatch, capsys):
+    unbroken = finished(prepared, "compress")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        counted(patch, sequential, "_quantize_group", 6, full_disk)
+        prepared.run("compress")
+    os.truncate(next(SAVED.glob("*/float.1/*")), 999)
+    assert finished(prepared, "compress") == unbroken
+    assert "truncated or damaged" in capsys.readouterr().out
+
+
+def test_the_disk_for_the_working_files_is_checked_first(prepared, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**6))
+    with pytest.raises(SystemExit, match=r"need \d.\d MB in out.*compress.calibration_samples"):
+        prepared.run("compress")
+    assert not list(SAVED.rglob("*.safetensors"))
