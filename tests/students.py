@@ -22,7 +22,7 @@ def student_and_task(architecture, data, settings, where=devices.CPU, on_the_fly
         forward.hidden_states(teacher, everything).numpy(), data.scored_offsets()
     )
     compressed = in_memory.compress(tiny.model(architecture), data, settings)
-    torch.manual_seed(0)
+    torch.manual_seed(1)
     for name, layout in compressed.layouts.items():
         if layout.trainable:
             compressed.quantizers[name].lora_B.data.normal_(std=0.02)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts, disk
+from stages.core.base.errors import UserText
 from stages.core.data import batches
 from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, heads, streaming
@@ -53,7 +54,8 @@ def quantize(
     needed = footprint.result_bytes(model, chosen, rotated)
     if chosen and settings.init == "gptq":
         needed += footprint.gptq_disk_bytes(model, len(calibration) * longest)
-    what, advice = "the working files of compress", "lower compress.calibration_samples"
+    what: UserText = "the working files of compress"
+    advice: UserText = "lower compress.calibration_samples"
     disk.require_room(work, needed - disk.used(work), what, advice)
 
     parts = _Parts(model, rotated, chosen, device, result)
