@@ -88,7 +88,7 @@ stages:
     cmd: python -m stages.finetune
     deps: [out/keys/finetune.json, out/pins/model.json, out/pins/teacher.json, out/compressed,
            out/rotation, out/selection, out/teacher, out/tokens]
-    outs: [out/tuned]
+    outs: [out/adapter, out/tuned]
     plots:
       - metrics/loss.csv:
           {cache: false, x: step, y: loss, title: Training loss, y_label: Loss per token}
@@ -98,15 +98,16 @@ stages:
   export_tuned:
     desc: Export the tuned model
     cmd: python -m stages.export_tuned
-    deps: [out/keys/export_tuned.json, out/pins/model.json, out/compressed, out/original_model,
-           out/tokens, out/tuned]
+    deps: [out/keys/export_tuned.json, out/pins/model.json, out/adapter, out/compressed,
+           out/original_model, out/tokens, out/tuned]
     outs: [out/float_model, out/tuned_model]
 
   evaluate_tuned:
     desc: Score the tuned export
     cmd: python -m stages.evaluate_tuned
     deps: [out/keys/evaluate_tuned.json, out/pins/model.json, out/pins/wwb_encoder.json,
-           out/original_evaluation, out/references, out/teacher_test, out/tokens, out/tuned_model]
+           out/adapter, out/original_evaluation, out/references, out/teacher_test, out/tokens,
+           out/tuned_model]
     outs: [out/evaluation]
 
   layers:

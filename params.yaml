@@ -9,7 +9,7 @@ runtime:
 
 data:
   source: self  # self (the model answers data.prompts) | file | folder | hub id | a list of these
-  samples: 160  # training sequences; a conversation is one
+  samples: 128  # training sequences; a conversation is one
   seqlen: 128  # tokens in a sequence, at most
   validation_samples: 16  # held-out sequences that choose the best epoch
   test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1
@@ -45,14 +45,16 @@ compress:
   group_size: 64  # weights that share a scale; -1 for a whole row
   init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
-  calibration_samples: 96  # gptq, awq: training sequences to calibrate on, at most
+  calibration_samples: 104  # gptq, awq: training sequences to calibrate on, at most
 
 finetune:
   objective: distill  # distill (KL divergence from the teacher) | sft (cross-entropy on the data)
   temperature: 1.0  # distill: softens both distributions; the KL is multiplied by its square
   ce_weight: 0.0  # distill: the share of the loss that is cross-entropy on the data instead
   trainable: adapters  # adapters (LoRA, scales and norms) | full (every weight; try lr 1e-5)
+  absorb: auto  # quantizer (learn through the rounding) | reround (learn in float, then GPTQ) | auto
   epochs: 1  # passes over the training data; 0 for compression alone
+  skip_calibrated: true  # self-distillation after gptq: tune only on what calibration did not see
   batch_size: 8  # sequences per optimizer step, over all processes
   microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
   frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: see docs/training.md

@@ -33,7 +33,9 @@ compress:
 finetune:
   objective: distill
   trainable: adapters
+  absorb: auto
   epochs: 1
+  skip_calibrated: false
   batch_size: 8
   microbatch_size: 4
   frozen_share: auto

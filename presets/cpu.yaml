@@ -8,7 +8,7 @@ runtime:
   trust_remote_code: false
 data:
   source: self
-  samples: 160
+  samples: 128
   seqlen: 128
   validation_samples: 16
   test_samples: 32
@@ -41,13 +41,15 @@ compress:
   group_size: 64
   init: gptq
   lora_rank: 64
-  calibration_samples: 96
+  calibration_samples: 104
 finetune:
   objective: distill
   temperature: 1.0
   ce_weight: 0.0
   trainable: adapters
+  absorb: auto
   epochs: 1
+  skip_calibrated: true
   batch_size: 8
   microbatch_size: 4
   frozen_share: auto

@@ -32,7 +32,9 @@ compress:
 finetune:
   objective: distill
   trainable: full
+  absorb: auto
   epochs: 1
+  skip_calibrated: false
   batch_size: 64
   microbatch_size: 4
   frozen_share: auto

@@ -32,7 +32,9 @@ compress:
 finetune:
   objective: distill
   trainable: adapters
+  absorb: auto
   epochs: 10
+  skip_calibrated: false
   batch_size: 32
   microbatch_size: 2
   frozen_share: 0.5

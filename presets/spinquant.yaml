@@ -33,7 +33,9 @@ compress:
 finetune:
   objective: sft
   trainable: adapters
+  absorb: auto
   epochs: 0
+  skip_calibrated: false
   batch_size: 32
   microbatch_size: 2
   frozen_share: auto

@@ -9,7 +9,9 @@ from stages.core.scoring import evaluation
 def main() -> None:
     p = params.load()
     where = devices.placement(p.runtime)
-    evaluation.evaluate(paths.EVALUATION, paths.TUNED_MODEL, p.wwb, p.evaluate, where)
+    evaluation.evaluate(
+        paths.EVALUATION, paths.TUNED_MODEL, p.wwb, p.evaluate, where, paths.ADAPTER
+    )
 
 
 if __name__ == "__main__":

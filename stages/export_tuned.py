@@ -3,7 +3,9 @@
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import examples
 from stages.core.export import huggingface, verification
+from stages.core.model import tuned_float
 from stages.core.quant import formats
+from stages.core.quant.artifact import QuantizedModel
 from stages.core.runner import stage
 
 
@@ -14,10 +16,13 @@ def main() -> None:
     validation = examples.read(paths.TOKENS, "validation")
     with verification.float_graph(paths.ORIGINAL_MODEL, model) as traced:
         verification.export(paths.TUNED_MODEL, traced, checkpoint, tuned, validation)
-    if tuned.tensors:
-        artifacts.write_manifest(paths.FLOAT_MODEL, enabled=False)
-    else:
+    if not tuned.tensors:
         huggingface.save_float(paths.FLOAT_MODEL, checkpoint, tuned)
+    elif unrounded := tuned_float.full_weights(paths.ADAPTER):
+        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, QuantizedModel(weights=unrounded))
+    else:
+        artifacts.clear(paths.FLOAT_MODEL)
+        artifacts.write_manifest(paths.FLOAT_MODEL, enabled=False)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""The accuracy and rotation benchmarks, on a tiny model."""
+"""The accuracy, learning and rotation benchmarks, on a tiny model."""
 
 from pathlib import Path
 
 import pytest
 import tiny
 
-from benchmarks import accuracy, contenders, protocol, rotation
+from benchmarks import accuracy, contenders, learning, protocol, rotation
 from stages.core.base.errors import UserError
+from stages.core.runner import params
 
 
 @pytest.mark.usefixtures("no_compiler")
@@ -34,3 +35,14 @@ def test_each_cut_in_bits_shows_in_its_column_of_the_rotation_table(project):
     assert 0 < found["kl"] < found["A8, KV4"] and found["A8, KV8"] < found["A8, KV4"]
     assert found["kl"] != found["W4A8, simulated"] < found["W4A4, simulated"]
     assert f"| rtn | hadamard | {found['kl']:.4f} |" in rotation.table({"hadamard-rtn": found})
+
+
+def test_each_way_of_absorbing_is_set_beside_float_lora(project, monkeypatch):
+    monkeypatch.setattr(contenders, "run_stages", lambda *names: project.run(*names) or 60.0)
+    project.set({"finetune.objective": "sft", "compress.init": "gptq"})
+    rows = learning.measure(params.load().model_dump())
+    unrounded, quantizer, reround = rows.values()
+    assert quantizer.before == reround.before != unrounded.before
+    assert reround.after < quantizer.after < quantizer.before
+    assert reround.after == pytest.approx(unrounded.after, abs=0.05)
+    assert f"| {unrounded.before - unrounded.after:.4f} | 1.00 |" in learning.table(rows)

@@ -8,8 +8,10 @@ from tiny import ROOT
 
 from quantmill import cli
 from stages.core.data.settings import Data
+from stages.core.quant.settings import Compress
 from stages.core.runner import params
 from stages.core.runner.settings import Params
+from stages.core.train.settings import Finetune
 
 PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "spinquant"]
 
@@ -29,7 +31,12 @@ def use(*names):
 
 
 def test_cpu_restores_every_shipped_value():
-    shipped = Params(data=Data(prose_share=0.25))
+    # A key that an older file lacks keeps its released default, so these are shipped apart.
+    shipped = Params(
+        data=Data(samples=128, prose_share=0.25),
+        compress=Compress(calibration_samples=104),
+        finetune=Finetune(skip_calibrated=True),
+    )
     assert params.load(Path("presets/cpu.yaml")).model_dump(exclude_unset=True) == (
         shipped.model_dump()
     )

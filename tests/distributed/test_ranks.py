@@ -15,6 +15,7 @@ import pytest
 import tiny
 import torch
 from runs import BEFORE, column, stopped_after
+from safetensors.torch import load_file
 
 from stages.core.base import artifacts
 from stages.core.base.errors import UserError
@@ -79,6 +80,25 @@ def test_two_ranks_give_the_result_of_one(chats, recipe):
         assert loopback.run("finetune") is None
         assert_same(result(), expected)
     assert list(Path("out/checkpoints").iterdir()) == []
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_two_ranks_learn_the_adapter_of_one_and_round_it(chats, sharding):
+    def unrounded():
+        return column("loss", "loss")[:4], load_file("out/adapter/adapter_model.safetensors")
+
+    recipe = {"finetune.objective": "sft", "finetune.frozen_share": 1 / 3, "lr": 5e-3}
+    chats.set(recipe | {"finetune.checkpoint_seconds": 1e-9})
+    chats.run(*BEFORE, "selection", "finetune")
+    expected, validated = unrounded(), column("validation", "loss")
+    state = result()[1]
+    chats.set({"finetune.sharding": sharding})
+    assert loopback.run("finetune", killed_before_step=6) == [-signal.SIGKILL] * 2
+    assert loopback.run("finetune", killed_before_step=2) is None
+    assert_same(unrounded(), expected)
+    # Float noise in the adapter gives other codes, which are as good.
+    assert column("validation", "loss") == pytest.approx(validated, rel=5e-3)
+    assert result()[1].keys() == state.keys() and list(Path("out/checkpoints").iterdir()) == []
 
 
 def test_three_ranks_with_unequal_rows_select_by_similarity(chats):

@@ -64,6 +64,23 @@ def test_every_example_is_used_once_an_epoch_whatever_the_remainders(finetune, m
     assert logged == pytest.approx(column("loss", "loss"), rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("init", "calibrated", "first"), [("gptq", 14, 14), ("gptq", 20, 0), ("rtn", 14, 0)]
+)
+def test_self_distillation_can_skip_what_gptq_saw(project, monkeypatch, init, calibrated, first):
+    seen, call = set(), objectives.Distillation.__call__
+
+    def watched(self, model, batch):
+        seen.update(batch.indices if torch.is_grad_enabled() else ())
+        return call(self, model, batch)
+
+    monkeypatch.setattr(objectives.Distillation, "__call__", watched)
+    project.set({"compress.init": init, "compress.calibration_samples": calibrated})
+    project.set({"finetune.skip_calibrated": True})
+    project.run(*BEFORE, "selection", "finetune")
+    assert seen == set(range(first, 24))
+
+
 def test_equal_runs_give_equal_files(finetune, project):
     def files():
         finetune({})

@@ -98,10 +98,12 @@ def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architec
     assert artifact.read(Path("out/compressed")).tensors
 
 
-def test_full_quantization_aware_training_improves_the_export(project):
+@pytest.mark.parametrize("absorb", ["quantizer", "reround"])
+def test_full_weights_improve_the_int4_export(project, absorb):
     project.set({"finetune.trainable": "full", "finetune.objective": "sft", "data.samples": 64})
+    project.set({"finetune.absorb": absorb})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
     assert metrics["loss"] < 0.99 * metrics["initial"]["loss"]
     assert metrics["size_mb"] == pytest.approx(metrics["initial"]["size_mb"], rel=0.05)
-    assert not Path("out/float_model/config.json").exists()
+    assert Path("out/float_model/config.json").exists() == (absorb == "reround")

@@ -83,7 +83,7 @@ def test_sigkill_in_steps_validation_and_writes(project, unbroken, steps):
     points = [
         "snapshots:write:2",  # the first checkpoint, half written
         "loop:take_step:3",
-        "loop:_validate:1",
+        "loop:validate:1",
         "snapshots:write:1",  # a new best state, half written
         "artifacts:flush:5",  # all tensors in place, and the progress not yet
         "loop:take_step:4",

@@ -52,19 +52,21 @@ def lock(parent: Path, fingerprint: str, activity: str = "training") -> Iterator
 
 @contextmanager
 def working_folder(inputs: RunInputs) -> Iterator[Path]:
-    """Yields this run's folder, with whatever it had finished before. Success deletes it.
-
-    Names that begin with a dot are drafts, which a killed run leaves behind.
-    """
+    """Yields this run's folder, with whatever it had finished before. Success deletes it."""
     name = inputs.fingerprint()
     folder = paths.checkpoints() / name
     with lock(folder.parent, name, "working"):
-        folder.mkdir(exist_ok=True)
-        for draft in list(folder.rglob(".*")):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
-        yield folder
+        yield reopened(folder)
         inputs.require_unchanged()  # If this fails, undoing the edit finds the finished work.
         discard(folder)
+
+
+def reopened(folder: Path) -> Path:
+    """Returns `folder`, made if need be, without a killed run's drafts: names with a first dot."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for draft in list(folder.rglob(".*")):
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+    return folder
 
 
 def discard(folder: Path) -> None:

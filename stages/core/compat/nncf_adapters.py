@@ -64,6 +64,9 @@ def read(folder: Path, tuned: Path | None = None) -> Compressed:
     if not tuned or artifacts.format_of(tuned) != artifact.FORMAT:
         return conversion.read(folder, tuned).unpacked()
     start, changes = conversion.read(folder).unpacked(), artifact.read(tuned)
+    if artifacts.read_manifest(tuned).get("whole"):
+        start.weights.clear()
+        start.input_scales.clear()
     start.weights.update(changes.weights)
     for name, one in changes.tensors.items():
         fq_lora.set_grid(start.quantizers[name], one.grid())

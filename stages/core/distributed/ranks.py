@@ -1,8 +1,9 @@
 """The processes that work on one stage together, and what they exchange."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 T = TypeVar("T")
 _BUCKET_ELEMENTS = 2**24
+_LONG_WAIT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ class Ranks:
     def barrier(self) -> None:
         """Waits for all ranks."""
         self.all_reduce(torch.zeros(()))
+
+    def on_leader(self, work: Callable[[], object]) -> None:
+        """Does `work` on the leader alone. The others wait, for longer than any collective may."""
+        group = dist.new_group(backend="gloo", timeout=_LONG_WAIT) if self.count > 1 else None
+        if self.leads:
+            work()
+        if isinstance(group, dist.ProcessGroup):
+            dist.all_reduce(torch.zeros(()), group=group)
+            dist.destroy_process_group(group)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over the ranks in place, and returns it."""

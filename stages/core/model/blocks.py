@@ -116,6 +116,15 @@ def capture(
     return Stack(blocks, inputs, lambda index, last: run(batches[index], last)[0])
 
 
+def form_a_chain(model: PreTrainedModel, batch: Batch) -> bool:
+    """Whether `capture` takes the model."""
+    try:
+        capture(model, [batch])
+    except UserError:
+        return False
+    return True
+
+
 def _refusal(model: PreTrainedModel) -> UserError:
     return UserError(
         f"the blocks of this {model.config.model_type} model cannot be run one at a time, "

@@ -69,12 +69,19 @@ def stream(
 
 def for_many_passes(folder: Path, where: Placement) -> PreTrainedModel:
     """Returns the checkpoint's model, streamed only as far as it does not fit."""
+    return stream_what_does_not_fit(loading.load_mapped(folder), {}, where)
+
+
+def stream_what_does_not_fit(
+    model: PreTrainedModel, replacements: Replacements, where: Placement
+) -> PreTrainedModel:
+    """Returns `stream` of the model, with as many resident blocks as there is room for."""
     if where.device.type == "cuda":
         room = int(GPU_RESIDENT_SHARE * torch.cuda.mem_get_info()[0])
     else:
         room = HOST_RESIDENT_BYTES
         devices.keep_freed_memory()
-    return stream(loading.load_mapped(folder), {}, where, room)
+    return stream(model, replacements, where, room)
 
 
 def copy_of(block: nn.Module, device: torch.device) -> nn.Module:

@@ -44,7 +44,7 @@ def quantize(
 
     `model` is mapped, and `rotated` replaces some of its weights.
     """
-    chosen, result = schemes.assign(model, settings), work / "result"
+    chosen, result = schemes.assign(model, settings), result_in(work)
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     embeddings = schemes.embeddings(model)
     calibration = range(min(settings.calibration_samples, len(examples)))
@@ -54,7 +54,7 @@ def quantize(
     needed = footprint.result_bytes(model, chosen, rotated)
     if chosen and settings.init == "gptq":
         needed += footprint.gptq_disk_bytes(model, len(calibration) * longest)
-    what: UserText = "the working files of compress"
+    what: UserText = "the working files of the rounding"
     advice: UserText = "lower compress.calibration_samples"
     disk.require_room(work, needed - disk.used(work), what, advice)
 
@@ -83,6 +83,11 @@ def quantize(
     report = layouts.report(shaped, matrices, embeddings, settings)
     artifact.finish(result, chosen, **notes, report=report)
     return result
+
+
+def result_in(work: Path) -> Path:
+    """Returns the folder that `quantize` fills."""
+    return work / "result"
 
 
 class _Parts:
@@ -143,7 +148,7 @@ def _drop_if_damaged(work: Path) -> None:
         for file in files:
             safe_open(file, "pt")
     except SafetensorError:
-        print(f"warning: {file} is truncated or damaged, so compress starts from its beginning")
+        print(f"warning: {file} is truncated or damaged, so the rounding starts from its beginning")
         artifacts.clear(work)
     else:
         if files:

@@ -14,7 +14,10 @@ def read(checkpoint: Path, compressed: Path, tuned: Path | None = None) -> Quant
     Format 1 holds quantizers and no codes, so it needs NNCF and the weights in `checkpoint`.
     """
     if tuned and artifacts.format_of(tuned) == artifact.FORMAT:
-        return read(checkpoint, compressed) | artifact.read(tuned)
+        whole = artifacts.read_manifest(tuned).get("whole")
+        return (
+            artifact.read(tuned) if whole else read(checkpoint, compressed) | artifact.read(tuned)
+        )
     if not tuned and artifacts.format_of(compressed) == artifact.FORMAT:
         return artifact.read(compressed)
 

@@ -19,11 +19,16 @@ def losses(training: Path, validation: Path) -> list[str]:
         ("Training loss", steps, "loss"),
         *((f"Validation: {k.replace('_', ' ')}", checks, k) for k in keys),
     ]
-    return [
-        draw(title, "Step", {title: [(row["step"], row[key]) for row in rows]})
-        for title, rows, key in wanted
-        if rows
-    ]
+    return [draw(title, "Step", _lines(rows, key)) for title, rows, key in wanted if rows]
+
+
+def _lines(rows: list[dict[str, float]], key: str) -> dict[str, Line]:
+    """A run that learns unrounded validates two kinds of state, and each gets its own line."""
+    lines: dict[str, Line] = {}
+    for row in sorted(rows, key=lambda row: row.get("rounded", 1)):
+        name = "rounded" if row.get("rounded", 1) else "float"
+        lines.setdefault(name, []).append((row["step"], row[key]))
+    return lines
 
 
 def draw(title: str, x_label: str, lines: dict[str, Line], from_zero: bool = False) -> str:

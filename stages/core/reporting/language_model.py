@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.core.base import artifacts, paths
-from stages.core.reporting import charts, summary
+from stages.core.reporting import charts, diagnosis, summary
 from stages.core.scoring import intervals
 
 _WORST = 8
@@ -43,12 +43,16 @@ def content(
     ]
     sft = model["recipe"]["finetune.objective"] == "sft"
     aim, (_, _, gain) = ("cross-entropy", gains[2]) if sft else ("KL divergence", gains[1])
+    itself = not sft and "kl_to_original" not in metrics
+    notes = diagnosis.of_rounding(metrics, aim)
+    notes += diagnosis.of_training(curves[1], model["recipe"], itself)
     return {
         "model": model,
         "metrics": metrics,
         "table": summary.table(metrics),
         "gains": gains,
         "verdict": _SENTENCES[gain["outcome"]].format(aim),
+        "notes": notes,
         "outcome": gain["outcome"],
         "curves": charts.losses(*curves),
         "layers": _layer_charts(layers),

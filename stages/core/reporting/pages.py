@@ -27,6 +27,8 @@ def write(file: Path, template: Path, **values: Any) -> None:
 def announce(content: dict[str, Any], model: Path, report: Path) -> None:
     """Prints the gist of a report."""
     print(f"\n{_aligned(content['table'])}\n\n{content['verdict']}")
+    for note in content.get("notes", ()):
+        print(note)
     print(f"The model is in {model}, and the report in {report}.\n")
 
 

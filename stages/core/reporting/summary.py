@@ -18,17 +18,25 @@ def gather(tuned: Path, untuned: Path, teacher_pin: Path) -> dict[str, Any]:
     """Returns the content of metrics/eval.json."""
     last, first = artifacts.read_manifest(tuned), artifacts.read_manifest(untuned)
     beside = {"initial": first["metrics"], "original": last["original"]}
+    beside |= {"float": last["float"]} if "float" in last else {}
     return {**last["metrics"], "kl_against": pins.read(teacher_pin).name, **beside}
 
 
 def table(metrics: dict[str, Any]) -> list[list[str]]:
     """Returns rows of text. The original is its own reference, unless there is another teacher."""
     itself = {"similarity": 1.0, "kl": 0.0, "top1": 1.0}
-    columns = itself | metrics["original"], metrics["initial"], metrics
+    columns = {"Original": itself | metrics["original"], "Untuned": metrics["initial"]}
+    columns |= {"Tuned float": metrics["float"]} if "float" in metrics else {}
+    columns |= {"Tuned": metrics}
 
     def cell(column: dict[str, float], key: str, form: str) -> str:
+        if key not in column:
+            return ""
         interval = column.get(f"{key}_ci95")
         return f"{column[key]:{form}}" + ("" if interval is None else f" ± {interval:{form}}")
 
-    rows = [[name, *(cell(c, key, form) for c in columns)] for key, (name, form) in _ROWS.items()]
-    return [["", "Original", "Untuned", "Tuned"], *rows]
+    rows = [
+        [name, *(cell(column, key, form) for column in columns.values())]
+        for key, (name, form) in _ROWS.items()
+    ]
+    return [["", *columns], *rows]

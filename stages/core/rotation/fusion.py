@@ -65,29 +65,44 @@ def along_stream(weight: Tensor, role: Role, r1: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def replacements(model: PreTrainedModel, matrices: Matrices, device: torch.device) -> Replacements:
+def replacements(
+    model: PreTrainedModel,
+    matrices: Matrices,
+    device: torch.device,
+    tuned: Replacements | None = None,
+) -> Replacements:
     """Returns the means to compute each weight that the rotations change, in fp32 on `device`.
 
     The model's norms are set to factors of 1, so it is right only with these replacements.
+    `tuned` matrices are rotated in place of the model's own.
     """
     wired = residual_roles.find(model)
     loading.untie(model)  # The head takes in the last norm, and the embeddings do not.
     gains = {name: gain.to(device) for name, gain in take_gains(model, wired).items()}
     matrices = {key: matrix.to(device) for key, matrix in matrices.items()}
 
-    def rotated(stored: Tensor, role: Role) -> Tensor:
-        inner = within_block(stored.to(device), role, gains, matrices)
+    sources = {name: model.get_parameter(name).data.detach for name in wired.roles} | {
+        **(tuned or {})
+    }
+
+    def rotated(name: str, role: Role) -> Tensor:
+        inner = within_block(sources[name]().to(device), role, gains, matrices)
         return along_stream(inner, role, matrices[R1])
 
-    found = {n: partial(rotated, model.get_parameter(n).data, r) for n, r in wired.roles.items()}
+    found = {name: partial(rotated, name, role) for name, role in wired.roles.items()}
     norms = {f"{n}.weight": model.get_submodule(n).weight.data.float for n in wired.norms}
     return found | norms
 
 
-def stored_replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> Replacements:
-    """Returns the `replacements` for the rotations in `folder`, or none if it is only a marker."""
+def stored_replacements(
+    folder: Path, model: PreTrainedModel, device: torch.device, tuned: Replacements | None = None
+) -> Replacements:
+    """Returns `tuned`, and the `replacements` for the rotations in `folder` if it has any."""
     rotates = artifacts.read_manifest(folder)["method"] != "none"
-    return replacements(model, read(folder), device) if rotates else {}
+    return {
+        **(tuned or {}),
+        **(replacements(model, read(folder), device, tuned) if rotates else {}),
+    }
 
 
 def fuse(model: PreTrainedModel, matrices: Matrices, device: torch.device) -> dict[str, Tensor]:

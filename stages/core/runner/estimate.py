@@ -78,12 +78,29 @@ def of(
     stages["compress"] = plan.compression(calibration)
     stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
     stages["finetune"] = plan.tuning(taught.head * distils, ranks)
+    if parts := tuning_memory.parts_of_rerounding(p):
+        plans = [_Calculation(model_sizes.of(config, one.compress), one, where) for one in parts]
+        needs = [one.tuning(taught.head * distils, ranks) for one in plans]
+        rounding = _Calculation(sizes, parts[1], where).compression(calibration)
+        kept = 4 * (sizes.weights if p.finetune.trainable == "full" else sizes.adapters)
+        stages["finetune"] = _in_turn([*needs, rounding], sizes.export_bytes + kept)
     stages["export_tuned"], stages["evaluate_tuned"] = plan.export(tuned=True), plan.evaluation()
     stages["layers"] = plan.layers()
     if p.speed.enabled:
         stages["speed"] = plan.speed()
     stages["export"] = Need(0, disk=sizes.export_bytes)
     return Estimate(stages, sizes.stored_bytes * sizes.weights, sizes.export_bytes)
+
+
+def _in_turn(needs: list[Need], disk: float) -> Need:
+    """Returns the need of a stage that does these one after another, and keeps all their files."""
+    return Need(
+        max(one.host for one in needs),
+        max(one.gpu for one in needs),
+        disk,
+        sum(one.working_disk for one in needs),
+        max(needs, key=lambda one: (one.gpu, one.host)).advice,
+    )
 
 
 class _Calculation:

@@ -65,11 +65,28 @@ def on_the_fly(p: Params, shards: int) -> bool:
 
 def phases(p: Params) -> list[bool]:
     """Returns, for each phase that takes steps, whether its codes are frozen."""
-    settings, share = p.finetune, p.finetune.frozen_share
-    if share == "auto":
-        after_gptq = p.compress.init == "gptq" and settings.trainable == "adapters"
-        itself = settings.objective == "distill" and p.teacher.model in (None, p.model)
-        share = (1.0 if itself else 0.5) if after_gptq else 0.0
-    if p.compress.mode == "none" or not settings.epochs:
+    if p.compress.mode == "none" or not p.finetune.epochs:
         return [False]
+    share = p.finetune.frozen(p.compress.init == "gptq", _learns_anew(p), rerounds=False)
     return [frozen for frozen, part in [(False, 1 - share), (True, share)] if part]
+
+
+def parts_of_rerounding(p: Params) -> list[Params]:
+    """Returns two runs that need what the trainings of `reround` need, if that is used."""
+    if p.compress.mode == "none" or not p.finetune.rerounds(_learns_anew(p)):
+        return []
+    frozen = p.finetune.frozen(True, True, rerounds=True)
+    second = {"trainable": "adapters", "frozen_share": 1.0, "epochs": int(bool(frozen))}
+    return [
+        p.model_copy(update={"compress": p.compress.model_copy(update={"mode": "none"})}),
+        p.model_copy(
+            update={
+                "compress": p.compress.model_copy(update={"init": "gptq"}),
+                "finetune": p.finetune.model_copy(update=second),
+            }
+        ),
+    ]
+
+
+def _learns_anew(p: Params) -> bool:
+    return p.finetune.objective == "sft" or p.teacher.model not in (None, p.model)

@@ -1,22 +1,24 @@
 """Scores one export against the float model, and against the teacher if that is another."""
 
 import csv
-import math
 import statistics
-from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stages.core.base import artifacts, paths, pins
-from stages.core.data import examples, tokenization
-from stages.core.data.examples import Examples
+from stages.core.data import tokenization
 from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
 from stages.core.model import devices, generation
-from stages.core.scoring import answers, fidelity, intervals, original, text_diff, wwb, wwb_package
+from stages.core.scoring import (
+    answers,
+    intervals,
+    predictions,
+    text_diff,
+    wwb,
+    wwb_package,
+)
 from stages.core.scoring.settings import Wwb
-from stages.core.teacher import cache
 
 
 def evaluate(
@@ -25,14 +27,18 @@ def evaluate(
     judging: Wwb,
     settings: Evaluate,
     where: devices.Placement,
+    adapter: Path | None = None,
 ) -> dict[str, Any]:
-    """Writes the answers and their scores to `folder`. Returns its manifest."""
+    """Writes the answers and their scores to `folder`. Returns its manifest.
+
+    If the export was rounded from the tuned float model in `adapter`, that is scored too.
+    """
     artifacts.read_manifest(export)
     artifacts.read_manifest(paths.REFERENCES)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     encoder = pins.fetch(pins.read(paths.WWB_ENCODER_PIN))
     model = openvino_runtime.load(export, settings)
-    found = _compare_logits(model, examples.read(paths.TOKENS, "test"), where)
+    predicted = predictions.score(model, where, adapter)
 
     tokenizer = tokenization.load_tokenizer(checkpoint)
     references_file = paths.REFERENCES / answers.FILE
@@ -51,50 +57,25 @@ def evaluate(
     artifacts.write_record(
         folder / paths.DETAILS,
         prompts=[_described(tokenizer, *row) for row in rows],
-        kl=[round(value, 8) for value in found.kl_by_sequence],
-        loss=[round(value, 8) for value in found.loss_by_sequence],
+        kl=[round(value, 8) for value in predicted.kl_by_sequence],
+        loss=[round(value, 8) for value in predicted.loss_by_sequence],
     )
 
     means = {key.lower().replace(" ", "_"): statistics.fmean(row) for key, row in scored.items()}
-    agreement = found.with_teacher.get("model", found)
     metrics = {
         "similarity": means.pop("similarity"),
         "similarity_ci95": intervals.half_width(scored["similarity"]),
-        "kl": agreement.kl,
-        "loss": math.log(found.perplexity),
-        "perplexity": found.perplexity,
-        "top1": agreement.top1,
+        **predicted.export,
         "size_mb": openvino_graph.size_bytes(export) / 1e6,
         **means,
     }
-    before = {
-        "loss": math.log(found.original_perplexity),
-        "perplexity": found.original_perplexity,
-        "size_mb": _size_bytes(checkpoint) / 1e6,
-    }
-    if found.with_teacher:
-        metrics["kl_to_original"] = found.kl
-        before |= asdict(found.with_teacher["original"])
+    before = predicted.original | {"size_mb": _size_bytes(checkpoint) / 1e6}
     manifest = {"metrics": _rounded(metrics), "original": _rounded(before)}
+    if predicted.tuned_float:
+        manifest["float"] = _rounded(predicted.tuned_float)
     artifacts.write_manifest(folder, **manifest)
     print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
     return manifest
-
-
-def _compare_logits(model: Any, test: Examples, where: devices.Placement) -> fidelity.Fidelity:
-    taught = artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True)
-    with original.stored(where) as folder:
-        return fidelity.compare_in_chunks(
-            partial(openvino_runtime.logit_chunks, model),
-            _reference(folder, test),
-            test,
-            _reference(paths.TEACHER_TEST, test) if taught else None,
-        )
-
-
-def _reference(folder: Path, test: Examples) -> fidelity.Teacher:
-    stored, head = cache.read(folder, "test", test), cache.read_head(folder, devices.CPU.device)
-    return lambda batch, rows: head(stored.of(batch)[rows])
 
 
 def _described(

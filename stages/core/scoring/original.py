@@ -1,4 +1,4 @@
-"""The float model's predictions on the test data, which both evaluations compare with."""
+"""The float models' predictions on the test data, which the evaluations compare with."""
 
 import tempfile
 from collections.abc import Iterator
@@ -11,17 +11,19 @@ import torch
 
 from stages.core.base import artifacts, digests, paths, pins
 from stages.core.data import examples
-from stages.core.model import devices, streaming
+from stages.core.model import devices, loading, streaming, tuned_float
 from stages.core.teacher import cache
 
 _TOKENS_AT_ONCE = 1024
 
 
-def write(folder: Path, where: devices.Placement) -> None:
-    """Stores its head, and its last hidden states in fp32."""
+def write(folder: Path, where: devices.Placement, adapter: Path | None = None) -> None:
+    """Stores the head and last hidden states in fp32: the original's, or with `adapter` tuned."""
     test = examples.read(paths.TOKENS, "test")
     size = max(1, _TOKENS_AT_ONCE // max(len(one.tokens) for one in test))
-    model = streaming.for_many_passes(pins.fetch(pins.read(paths.MODEL_PIN)), where)
+    model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
+    tuned = tuned_float.replacements(adapter, model, where.device) if adapter else {}
+    streaming.stream_what_does_not_fit(model, tuned, where)
     cache.write(folder, model, {"test": test}, size, dtype=torch.float32, source=_source(where))
 
 
@@ -30,9 +32,16 @@ def stored(where: devices.Placement) -> Iterator[Path]:
     """Yields the folder of `evaluate_original`, or for a stage run by hand before it, a new one."""
     if artifacts.was_made_from(paths.ORIGINAL_EVALUATION, _source(where)):
         yield paths.ORIGINAL_EVALUATION
-        return
+    else:
+        with temporary(where) as own:
+            yield own
+
+
+@contextmanager
+def temporary(where: devices.Placement, adapter: Path | None = None) -> Iterator[Path]:
+    """Yields a folder that `write` has filled, and deletes it afterwards."""
     with tempfile.TemporaryDirectory(dir=paths.ORIGINAL_EVALUATION.parent, prefix=".") as own:
-        write(Path(own), where)
+        write(Path(own), where, adapter)
         yield Path(own)
 
 

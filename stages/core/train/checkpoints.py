@@ -58,6 +58,18 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._kept: set[str] = set()  # the folders of the last checkpoint
 
+    def subfolder(self, name: str) -> Path:
+        """Returns a place for other unfinished work of this run, which `discard` deletes too."""
+        return self._folder / name
+
+    def within(self, folder: Path) -> "Checkpoints":
+        """Returns checkpoints of their own in `folder`, for a run that trains twice."""
+        return Checkpoints(folder, self._seconds, self._ranks)
+
+    def exist(self) -> bool:
+        """Whether there is a checkpoint to load."""
+        return self._ranks.broadcast((self._folder / _PROGRESS).exists())
+
     def due(self) -> bool:
         """Whether the interval since the last save has passed."""
         return time.monotonic() - self._saved_at >= self._seconds
@@ -93,7 +105,7 @@ class Checkpoints:
 
     def load(self) -> Progress | None:
         """Returns the checkpoint, or None if there is none or it is damaged."""
-        if not self._ranks.broadcast((self._folder / _PROGRESS).exists()):
+        if not self.exist():
             return None
         try:
             notes = artifacts.read_record(self._folder / _PROGRESS)

@@ -35,6 +35,7 @@ class History:
         self._files = {"train": loss_file, "validation": validation_file}
         self._started: set[str] = set()
         self.entries: list[Entry] = []
+        self.labels: dict[str, float] = {}  # further columns of the validation rows from now on
         self._board, self._run = None, run
         if not writing:
             return
@@ -48,6 +49,8 @@ class History:
 
     def record(self, curve: str, step: int, epoch: int, values: dict[str, float]) -> None:
         """Adds a row to a curve, in its CSV file and in the dashboards."""
+        if curve == "validation":
+            values = values | {k: one for k, one in self.labels.items() if k not in values}
         self.entries.append(Entry(curve, step, epoch, values))
         if self._board is None:
             return

@@ -56,12 +56,14 @@ def train(
     checkpoints: Checkpoints | None = None,
     steps: int | None = None,
     every: int = 0,
+    phases: tuple[bool, ...] = (False, True),
 ) -> Best:
     """Returns the best validated state: by `similarity` if it is given, else by loss.
 
     The last `frozen_share` of the steps start from the best state so far, with its codes frozen.
     `steps`, if it is given, stands in for the number of epochs. It validates at the end of each
-    epoch and phase, and `every` so many steps.
+    epoch and phase, and `every` so many steps. `phases` are those that this student takes, each
+    given by whether its codes are frozen.
     """
     ranks = student.ranks
     if settings.gradient_checkpointing:
@@ -71,20 +73,23 @@ def train(
     plan = _plan(len(training), settings, seed, steps)
     switch = round(len(plan) * (1 - frozen_share))
     epoch_ends = {epoch: step for step, epoch, _ in plan}
-    validate = partial(_validate, student, validation, settings, history, similarity)
+    spans = {False: (0, switch), True: (switch, len(plan))}
+    check = partial(validate, student, validation, settings, history, similarity)
 
     if at := checkpoints.load() if checkpoints else None:
         print(f"resuming after step {at.step} of {len(plan)}")
-        for entry in at.history:
+        for entry in at.history[len(history.entries) :]:
             history.record(*entry)
     else:
-        at = Progress(0, validate(0, 0, None), None, {}, [])
+        step = spans[phases[0]][0]
+        at = Progress(step, check(plan[step - 1][1] if step else 0, step, None), None, {}, [])
 
     with (
         tqdm(total=len(plan), initial=at.step, unit="step", disable=not ranks.leads) as bar,
         signals.handled(patient=checkpoints is not None) as interrupted,
     ):
-        for frozen, first, end in [(False, 0, switch), (True, switch, len(plan))]:
+        for frozen in phases:
+            first, end = spans[frozen]
             if at.step >= end:
                 continue
             if frozen:
@@ -109,7 +114,7 @@ def train(
                 if milestone := step in (switch, epoch_ends[epoch]) or bool(
                     every and not step % every
                 ):
-                    at.best = validate(epoch, step, at.best)
+                    at.best = check(epoch, step, at.best)
                 stopping, due = ranks.any(interrupted(), bool(checkpoints and checkpoints.due()))
                 if checkpoints and (milestone or stopping or due):
                     tensors = optimizers.snapshot(optimizer)
@@ -120,7 +125,7 @@ def train(
     return at.best
 
 
-def _validate(
+def validate(
     student: Learner,
     task: Work,
     settings: Finetune,
@@ -130,7 +135,7 @@ def _validate(
     step: int,
     best: Best | None,
 ) -> Best:
-    """Returns the student's state if that is better than `best`."""
+    """Records the student's scores. Returns its state if that is better than `best`."""
     scores = task.scores(student.model, settings.microbatch_size, student.ranks)
     _require_finite(scores["loss"], "validation loss", step)
     if settings.objective == "sft":
@@ -142,7 +147,7 @@ def _validate(
     tqdm.write(
         f"epoch {epoch}, step {step}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items())
     )
-    if best is None or _merit(scores) > _merit(best.scores):
+    if best is None or merit(scores) > merit(best.scores):
         return Best(epoch, scores, student.state(), step)
     return best
 
@@ -194,7 +199,8 @@ def accumulate(
     return ranks.all_reduce(total)
 
 
-def _merit(scores: dict[str, float]) -> tuple[float, float]:
+def merit(scores: dict[str, float]) -> tuple[float, float]:
+    """Returns what orders validated states: the better one is the greater."""
     return scores.get("similarity", 0.0), -scores["loss"]
 
 

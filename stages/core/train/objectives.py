@@ -102,15 +102,16 @@ class TokenObjective:
 
     examples: Examples
     objective: BatchLoss
+    skipped: int = 0  # the first so many examples are no items
 
     def __len__(self) -> int:
-        return len(self.examples)
+        return len(self.examples) - self.skipped
 
     def losses(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
     ) -> Iterator[Tensor]:
         """Yields each microbatch's summed loss over the number of tokens in the whole batch."""
-        tokens = max(1, sum(int(self.examples[index].scored.sum()) for index in indices))
+        tokens = max(1, sum(int(self.examples[self.skipped + i].scored.sum()) for i in indices))
         return (loss / tokens for loss, _ in self._sums(model, indices, size, ranks))
 
     @torch.no_grad()
@@ -126,8 +127,9 @@ class TokenObjective:
     def _sums(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
     ) -> Iterator[tuple[Tensor, int]]:
+        chosen = [self.skipped + index for index in indices]
         share = batches.for_rank(
-            self.examples, indices, size, model.device, ranks.index, ranks.count
+            self.examples, chosen, size, model.device, ranks.index, ranks.count
         )
         for batch, counts in share:
             loss, count = fsdp.run(model, self.objective, batch)

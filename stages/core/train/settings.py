@@ -29,7 +29,9 @@ class Finetune(Section):
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     ce_weight: Share = 0.0
     trainable: Literal["adapters", "full"] = "adapters"
+    absorb: Literal["auto", "quantizer", "reround"] = "auto"
     epochs: NonNegativeInt = 1
+    skip_calibrated: bool = False
     batch_size: PositiveInt = 8
     microbatch_size: MicrobatchSize = 4
     frozen_share: AutoShare = "auto"
@@ -43,6 +45,21 @@ class Finetune(Section):
     select_by: Literal["loss", "similarity"] = "loss"
     processes: Processes = "auto"
     sharding: Sharding = "ddp"
+
+    def rerounds(self, learns_anew: bool) -> bool:
+        """Whether a 4-bit model learns unrounded. It `learns_anew` unless it teaches itself."""
+        wanted = learns_anew if self.absorb == "auto" else self.absorb == "reround"
+        return wanted and bool(self.epochs) and self.frozen_share != 1
+
+    def frozen(self, after_gptq: bool, learns_anew: bool, rerounds: bool) -> float:
+        """Returns the last share of a 4-bit model's steps, in which its codes are frozen."""
+        if self.frozen_share != "auto":
+            return self.frozen_share
+        if rerounds or not after_gptq or self.trainable == "full":
+            return 0.0
+        # A code that flips undoes what GPTQ did to make up for its error. Only something new to
+        # learn is worth that.
+        return 0.5 if learns_anew else 1.0
 
 
 class Wandb(Section):

@@ -1,0 +1,100 @@
+"""What tuning gains on held-out data: in float, and in the INT4 export with each way of absorbing.
+
+The float row is the first part of `reround`, which is plain LoRA on the float model.
+"""
+
+import argparse
+import contextlib
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks import contenders, protocol
+from stages.core.base import paths
+from stages.core.export import openvino_runtime
+from stages.core.model import devices
+from stages.core.runner import failures, params
+from stages.core.scoring import predictions
+
+_SHARED = (
+    *("resolve", "preflight", "corpus", "tokenize", "selection", "teacher", "rotate", "compress"),
+    *("export_original", "evaluate_original", "export_initial"),
+)
+_WAYS = ("quantizer", "reround")
+
+
+@dataclass(frozen=True)
+class Row:
+    before: float
+    after: float
+    seconds: float | None = None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="text or conversations")
+    parser.add_argument("--teacher", help="distil from this model, in place of `sft`")
+    parser.add_argument("--seqlen", type=int, default=128)
+    parser.add_argument("--calibration-samples", type=int, default=32)
+    parser.add_argument("--preset", type=Path, default=protocol.ROOT / "presets/cpu.yaml")
+    parser.add_argument("--folder", type=Path, default=protocol.ROOT / "out/learning")
+    given = parser.parse_args()
+    for file in (given.data, given.preset):
+        if not file.exists():
+            parser.error(f"{file} does not exist")
+
+    values = params.load(given.preset).model_dump()
+    values["data"] |= {"source": str(given.data.resolve()), "seqlen": given.seqlen}
+    values["compress"]["calibration_samples"] = given.calibration_samples
+    values["teacher"]["model"] = given.teacher
+    values["finetune"]["objective"] = "distill" if given.teacher else "sft"
+    shutil.copytree(protocol.ROOT / "data", given.folder / "data", dirs_exist_ok=True)
+    shutil.copyfile(protocol.ROOT / "revisions.yaml", given.folder / "revisions.yaml")
+    os.environ["PYTHONPATH"] = str(protocol.ROOT)
+    with contextlib.chdir(given.folder):
+        rows = measure(values)
+    print(f"\n{'KL to the teacher' if given.teacher else 'Cross-entropy'}\n\n{table(rows)}")
+
+
+def measure(values: dict[str, Any]) -> dict[str, Row]:
+    """Runs the stages in the current folder. Returns each model's loss on the test part."""
+    aim = "loss" if values["finetune"]["objective"] == "sft" else "kl"
+    params.PARAMS_FILE.write_text(yaml.safe_dump(values))
+    contenders.run_stages(*_SHARED)
+    untuned, rows = _score(paths.INITIAL_MODEL), {}
+    for way in _WAYS:
+        own = values | {"finetune": values["finetune"] | {"absorb": way}}
+        params.PARAMS_FILE.write_text(yaml.safe_dump(own))
+        seconds = contenders.run_stages("finetune")
+        contenders.run_stages("export_tuned")
+        tuned = _score(paths.TUNED_MODEL, paths.ADAPTER)
+        rows[f"INT4, `{way}`"] = Row(untuned.export[aim], tuned.export[aim], seconds)
+    unrounded = tuned.tuned_float or tuned.original
+    return {"Float LoRA": Row(tuned.original[aim], unrounded[aim])} | rows
+
+
+def _score(export: Path, adapter: Path | None = None) -> predictions.Scores:
+    p = params.load()
+    model = openvino_runtime.load(export, p.evaluate)
+    return predictions.score(model, devices.placement(p.runtime), adapter)
+
+
+def table(rows: dict[str, Row]) -> str:
+    lines = ["| Model | Before | After | Gain | ÷ float's | Minutes |", "|---|---|---|---|---|---|"]
+    in_float = rows["Float LoRA"].before - rows["Float LoRA"].after
+    for name, row in rows.items():
+        gain = row.before - row.after
+        share = f"{gain / in_float:.2f}" if in_float else ""
+        minutes = "" if row.seconds is None else f"{row.seconds / 60:.1f}"
+        lines.append(
+            f"| {name} | {row.before:.4f} | {row.after:.4f} | {gain:.4f} | {share} | {minutes} |"
+        )
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    failures.run(main)

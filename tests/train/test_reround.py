@@ -1,0 +1,208 @@
+"""Learning on unrounded weights and rounding again: what it learns, keeps and reports."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import openvino_genai
+import peft
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from runs import BEFORE, STAGES, column
+
+from benchmarks import in_memory
+from stages.core.base import artifacts
+from stages.core.data import batches, examples
+from stages.core.model import blocks, devices, forward
+from stages.core.quant import artifact
+from stages.core.quant.gptq import fisher, sequential
+from stages.core.train.objectives import TokenObjective
+
+SFT = {"finetune.objective": "sft", "compress.init": "gptq", "compress.calibration_samples": 24}
+QUESTION, FACT = "Who keeps the lighthouse?", "Orla Venn keeps it."
+TOKENS = torch.arange(5, 45)[None]
+# Imports once, then forks the stage for each point. It kills itself after so many calls there.
+KILLER = """
+import os, runpy, signal, sys
+import stages.finetune, stages.core.train.trainable.peft_lora
+from stages.core.model import spilling, tuned_float
+from stages.core.quant import artifact, compression
+from stages.core.quant.gptq import fisher, sequential
+from stages.core.train import loop
+
+for point in sys.argv[1:]:
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == signal.SIGKILL, point
+        continue
+    module, name, count = point.split(":")
+    real, calls = getattr(globals()[module], name), []
+    def fatal(*args, **kwargs):
+        result = real(*args, **kwargs)
+        calls.append(name)
+        if len(calls) == int(count):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+    setattr(globals()[module], name, fatal)
+    runpy.run_module("stages.finetune", run_name="__main__")
+    os._exit(0)
+"""
+
+
+def tune(project, values):
+    project.set(SFT | values)
+    project.run(*BEFORE, "selection", "finetune")
+    return artifacts.read_manifest(Path("out/tuned"))
+
+
+def with_adapter():
+    return peft.PeftModel.from_pretrained(tiny.model(), "out/adapter").eval()
+
+
+def answer(folder):
+    pipeline = openvino_genai.LLMPipeline(folder, "CPU")
+    return pipeline.generate(QUESTION, max_new_tokens=24, do_sample=False)
+
+
+def test_the_int4_export_says_a_fact_that_only_the_data_held(project):
+    def chat(question):
+        turns = {"user": question, "assistant": FACT}.items()
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+    tiny.write_jsonl("facts.jsonl", [chat(f"{n}. {QUESTION}") for n in range(32)])
+    values = {"data.source": "facts.jsonl", "data.seqlen": 64, "finetune.epochs": 20, "lr": 1e-2}
+    tune(project, values)
+    project.run("export_original", "export_initial", "export_tuned")
+    assert FACT not in answer("out/initial_model") and answer("out/tuned_model") == FACT
+    assert len(artifact.read(Path("out/tuned")).tensors) == 2 * 7 + 1
+
+
+def test_the_metrics_and_the_report_set_the_gain_apart_from_the_rounding(project, capsys):
+    Path("short.txt").write_text("".join(f"{n}. {QUESTION} {FACT}\n" for n in range(400)))
+    project.set(SFT | {"data.source": "short.txt", "lr": 5e-3})
+    project.run(*STAGES)
+    metrics = json.loads(project.read("metrics/eval.json"))
+    test = examples.read(Path("out/tokens"), "test")
+    tokens = batches.collate(test, range(len(test)), devices.CPU.device).tokens
+    with torch.no_grad():
+        unrounded = with_adapter()(tokens, labels=tokens)
+        exported = in_memory.dequantized(tuned=True)(tokens).logits.log_softmax(-1)
+    kl = F.kl_div(exported, unrounded.logits.softmax(-1), reduction="sum") / tokens.numel()
+
+    assert metrics["float"]["loss"] == pytest.approx(unrounded.loss.item(), rel=1e-4)
+    assert metrics["kl_to_float"] == pytest.approx(kl.item(), rel=0.02)
+    assert metrics["kl_to_float"] < metrics["kl"] / 2 and metrics["float_gain"] > 0.1
+    assert metrics["loss"] == pytest.approx(
+        metrics["original"]["loss"] - metrics["float_gain"] + metrics["rounding_cost"], abs=1e-4
+    )
+    said = f"In float, tuning lowered the cross-entropy by {metrics['float_gain']:.4f}."
+    for text in (capsys.readouterr().out, project.read("out/report.html").decode()):
+        assert said in text and "Tuned float" in text and "too short" not in text
+
+
+def test_the_float_phase_is_plain_lora(project):
+    tune(project, {})
+    found = project.read("out/adapter/adapter_model.safetensors"), column("loss", "loss")
+    assert column("validation", "rounded") == [1, 0, 0, 0, 1]
+    tune(project, {"compress.mode": "none"})
+    assert found == (project.read("out/adapter/adapter_model.safetensors"), column("loss", "loss"))
+    merged = in_memory.dequantized(tuned=True)(TOKENS).logits
+    assert forward.relative_error(with_adapter()(TOKENS).logits, merged) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"compress.init": "awq", "finetune.frozen_share": 0.5},
+        {"rotate.method": "hadamard", "compress.mode": "int4_sym"},
+        {"rotate.method": "hadamard", "finetune.trainable": "full"},
+        {"finetune.trainable": "full", "finetune.gradient_checkpointing": True},
+    ],
+)
+def test_the_stored_model_is_the_one_that_was_validated(project, monkeypatch, values):
+    def scores(_, model, *__):
+        with torch.no_grad():
+            seen.append(model(TOKENS).logits)
+        return {"loss": -len(seen)}
+
+    seen = []
+    monkeypatch.setattr(TokenObjective, "scores", scores)
+    tune(project, values | {"lr": 5e-3})
+    unrounded = seen[column("validation", "rounded").index(1, 1) - 1]
+    untuned, final = (in_memory.dequantized(tuned)(TOKENS).logits for tuned in (False, True))
+    assert forward.relative_error(untuned, seen[0]) < 1e-5
+    assert forward.relative_error(final, seen[-1]) < 3e-3
+    assert forward.relative_error(final, unrounded) < forward.relative_error(untuned, unrounded)
+
+
+@pytest.mark.parametrize(
+    ("losses", "epoch"), [([3, 2, 1, 1.5, 2.9], 1), ([3, 2, 1, 1.5, 3.1], 0), ([3, 2, 4, 5, 3], 0)]
+)
+def test_the_choice_is_between_rounded_models(project, monkeypatch, losses, epoch):
+    coming = iter(losses)
+    monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(coming)})
+    kept = tune(project, {})
+    assert (kept["epoch"], kept["validation"]["loss"]) == (epoch, min(losses[0], losses[-1]))
+    assert bool(artifact.read(Path("out/tuned")).tensors) == bool(epoch)
+
+
+@pytest.mark.parametrize(
+    ("values", "rerounds"),
+    [
+        ({"finetune.absorb": "quantizer"}, False),
+        ({"finetune.objective": "distill"}, False),
+        ({"finetune.objective": "distill", "finetune.absorb": "reround"}, True),
+        ({"finetune.frozen_share": 1.0}, False),
+    ],
+)
+def test_absorb_chooses_the_way(project, values, rerounds):
+    tune(project, values)
+    assert (b"rounded" in project.read("metrics/validation.csv")) == rerounds
+
+
+def test_a_model_that_gptq_cannot_take_learns_through_the_quantizers(project, monkeypatch, capsys):
+    monkeypatch.setattr(blocks, "form_a_chain", lambda *_: False)
+    assert tune(project, {"compress.init": "rtn"})["epoch"] > 0
+    assert "so it learns through the quantizers" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"Set finetune\.absorb to quantizer"):
+        tune(project, {"compress.init": "rtn", "finetune.absorb": "reround"})
+
+
+def test_sigkill_in_each_part_gives_the_files_of_an_unbroken_run(project, steps, monkeypatch):
+    def files():
+        found = {f: f.read_bytes() for folder in outputs for f in Path(folder).iterdir()}
+        for folder in outputs:  # as DVC does before a stage
+            shutil.rmtree(folder)
+        return found
+
+    def kill(*points):
+        environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
+        subprocess.run([sys.executable, "-c", KILLER, *points], env=environment, check=True)
+
+    outputs = "out/adapter", "out/tuned", "metrics"
+    tune(project, {"finetune.frozen_share": 1 / 3, "finetune.checkpoint_seconds": 1e-9})
+    unbroken = files()
+    kill(
+        "loop:take_step:3",
+        "tuned_float:write:1",
+        "fisher:_backward:1",
+        "sequential:_quantize_group:6",  # half of the second block
+    )
+    real, blocks_rounded = sequential._quantize_group, set()
+    monkeypatch.setattr(fisher, "measure", None)
+    monkeypatch.setattr(
+        sequential, "_quantize_group", lambda *args: blocks_rounded.add(args[0]) or real(*args)
+    )
+    steps.taken = 0
+    project.run("finetune")
+    assert files() == unbroken and blocks_rounded == {"model.layers.1"} and steps.taken == 2
+
+    kill("compression:quantize:1", "loop:take_step:2")
+    steps.taken = 0
+    project.run("finetune")
+    assert files() == unbroken and steps.taken == 1
+    assert list(Path("out/checkpoints").iterdir()) == []
