@@ -38,7 +38,7 @@ finetune:
   skip_calibrated: false
   batch_size: 32
   microbatch_size: 2
-  frozen_share: 0.25
+  frozen_share: auto
   scale_lr: 2.0e-4
   schedule: linear
   gradient_checkpointing: true
