@@ -9,7 +9,7 @@ runtime:
 
 data:
   source: self  # self (the model answers data.prompts) | file | folder | hub id | a list of these
-  samples: 128  # training sequences; a conversation is one
+  samples: 112  # training sequences; a conversation is one
   seqlen: 128  # tokens in a sequence, at most
   validation_samples: 16  # held-out sequences that choose the best epoch
   test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1

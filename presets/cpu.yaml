@@ -8,7 +8,7 @@ runtime:
   trust_remote_code: false
 data:
   source: self
-  samples: 128
+  samples: 112
   seqlen: 128
   validation_samples: 16
   test_samples: 32

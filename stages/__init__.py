@@ -12,7 +12,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-# Python would spend seconds at exit on collecting the objects that these libraries import.
+# Python would spend seconds on searching the objects that these libraries import for cycles: again
+# and again while they load, and once more at exit.
+gc.set_threshold(*gc.get_threshold()[:2], 500)
 atexit.register(gc.freeze)
 
 # Importing NNCF, torchao and bitsandbytes makes these warn of things that the pipeline never uses.

@@ -33,7 +33,7 @@ def use(*names):
 def test_cpu_restores_every_shipped_value():
     # A key that an older file lacks keeps its released default, so these are shipped apart.
     shipped = Params(
-        data=Data(samples=128, prose_share=0.25),
+        data=Data(samples=112, prose_share=0.25),
         compress=Compress(calibration_samples=104),
         finetune=Finetune(skip_calibrated=True),
     )

@@ -9,9 +9,9 @@ from nncf.torch.function_hook.wrapper import get_hook_storage
 from benchmarks import in_memory
 from stages.core.base.errors import UserError
 from stages.core.data import batches, examples
-from stages.core.model import blocks, forward, loading, spilling
+from stages.core.model import blocks, forward, heads, loading, spilling
 from stages.core.quant import fq_state
-from stages.core.quant.gptq import sequential
+from stages.core.quant.gptq import fisher, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.settings import Compress
 from stages.core.train import student
@@ -129,6 +129,23 @@ def test_activations_on_disk_give_the_same_codes_as_in_memory(monkeypatch):
     expected = compress(model()).unpacked().weights
     monkeypatch.setattr(spilling, "HOST_BYTES", 0)
     torch.testing.assert_close(compress(model()).unpacked().weights, expected, rtol=0, atol=0)
+
+
+def test_sensitivities_in_bf16_are_those_in_fp32(monkeypatch, tmp_path):
+    def measured(fast):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": fast})
+        whole, folder = model(), tmp_path / str(fast)
+        with torch.no_grad():
+            stack = blocks.capture(whole, [HELD_OUT])
+            fisher.measure(stack, heads.verified(whole, HELD_OUT), folder)
+        return fisher.read(folder, stack.blocks[0])
+
+    rough, exact = measured(True), measured(False)
+    assert len(exact) == 7
+    for layer, expected in exact.items():
+        for part in ("tokens", "outputs"):
+            found, wanted = (getattr(one, part).float() for one in (rough[layer], expected))
+            assert 0 < (found - wanted).norm() < 0.05 * wanted.norm()
 
 
 @pytest.mark.gpu

@@ -52,6 +52,12 @@ def tensor_cores() -> Iterator[None]:
         torch.backends.cuda.matmul.fp32_precision = before
 
 
+def rough_products(device: torch.device) -> torch.autocast:
+    """Returns a context that multiplies in bf16 on an x86 CPU that has instructions for it."""
+    fast = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.autocast("cpu", torch.bfloat16, enabled=fast)
+
+
 def lossless_half(tensor: Tensor) -> Tensor:
     """Returns a copy in 16 bits if that loses nothing, as with most checkpoints; else a clone."""
     for dtype in (torch.bfloat16, torch.float16):

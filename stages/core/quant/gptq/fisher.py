@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 
-from stages.core.model import blocks, spilling, streaming
+from stages.core.model import blocks, devices, spilling, streaming
 from stages.core.model.heads import Head
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq.hessian import SecondMoment
@@ -33,7 +33,8 @@ def measure(stack: blocks.Stack, head: Head, folder: Path, seed: int = 0) -> Non
     """Leaves a file for each block in `folder`, going on from what is there already.
 
     The work is done where `head` is. Hidden states and gradients pass from block to block in bf16,
-    which halves the disk space and is much finer than these estimates.
+    which halves the disk space and is much finer than these estimates. Some CPUs also use it
+    for the products.
     """
     spill, count = Spill(folder, head.weight.device), len(stack.blocks)
     left = sum(not _file(folder, block).exists() for block in stack.blocks)
@@ -100,7 +101,8 @@ def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
         module = streaming.copy_of(block.module, spill.device)
         pairs = zip(block.calls, stream, strict=True)
         outputs = (call(module, spill.use(hidden)).bfloat16() for call, hidden in pairs)
-        stream = spill.store(f"inputs.{number + 1}", outputs)
+        with devices.rough_products(spill.device):
+            stream = spill.store(f"inputs.{number + 1}", outputs)
     return stream
 
 
@@ -125,10 +127,10 @@ def _backward(
 
     def record(layer: str, gradient: Tensor) -> None:
         rows = gradient.flatten(0, -2)
-        squared = torch.linalg.vector_norm(rows, dim=-1).square()
+        squared = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32).square()
         lengths.setdefault(layer, []).append(squared)
         # Untamed, the few longest gradients would make up most of the sum.
-        moments[layer].add(rows * squared.clamp(min=1e-30)[:, None] ** -0.25)
+        moments[layer].add(rows * (squared.clamp(min=1e-30)[:, None] ** -0.25).to(rows.dtype))
 
     def see(layer: str, _: Tensor | None, output: Tensor) -> None:
         output.register_hook(lambda gradient: record(layer, gradient))
@@ -136,7 +138,9 @@ def _backward(
     @torch.enable_grad()
     def passed_back(call: blocks.Call, given: Tensor, gradient: Tensor) -> Tensor:
         hidden = spill.use(given).requires_grad_()
-        return torch.autograd.grad(call(module, hidden), hidden, spill.use(gradient))[0].bfloat16()
+        with devices.rough_products(spill.device):
+            output = call(module, hidden)
+        return torch.autograd.grad(output, hidden, spill.use(gradient))[0].bfloat16()
 
     with blocks.forward_hooks(layers, see):
         earlier = spill.store(name, map(passed_back, block.calls, inputs, gradients))

@@ -56,11 +56,15 @@ class SecondMoment:
         self._lower = torch.zeros(width, width, device=device)
 
     def add(self, rows: Tensor) -> None:
-        """Adds `rows`, [positions, width]."""
+        """Adds `rows`, [positions, width], multiplied in their own dtype."""
         strip = _STRIP[rows.device.type]
         for start in range(0, len(self._lower), strip):
             stop = start + strip
-            self._lower[start:stop, :stop].addmm_(rows[:, start:stop].T, rows[:, :stop])
+            part, factors = self._lower[start:stop, :stop], (rows[:, start:stop].T, rows[:, :stop])
+            if rows.dtype == part.dtype:
+                part.addmm_(*factors)
+            else:
+                part.add_(torch.mm(*factors))
 
     def total(self) -> Tensor:
         """Returns `rowsᵀ · rows` over all that were added: [width, width]."""
