@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--teacher", help="distil from this model, in place of `sft`")
     parser.add_argument("--seqlen", type=int, default=128)
     parser.add_argument("--calibration-samples", type=int, default=32)
+    parser.add_argument("--skip-quantizer", action="store_true", help="run `reround` alone")
     parser.add_argument("--preset", type=Path, default=protocol.ROOT / "presets/cpu.yaml")
     parser.add_argument("--folder", type=Path, default=protocol.ROOT / "out/learning")
     given = parser.parse_args()
@@ -56,17 +57,17 @@ def main() -> None:
     shutil.copyfile(protocol.ROOT / "revisions.yaml", given.folder / "revisions.yaml")
     os.environ["PYTHONPATH"] = str(protocol.ROOT)
     with contextlib.chdir(given.folder):
-        rows = measure(values)
+        rows = measure(values, _WAYS[given.skip_quantizer :])
     print(f"\n{'KL to the teacher' if given.teacher else 'Cross-entropy'}\n\n{table(rows)}")
 
 
-def measure(values: dict[str, Any]) -> dict[str, Row]:
+def measure(values: dict[str, Any], ways: tuple[str, ...] = _WAYS) -> dict[str, Row]:
     """Runs the stages in the current folder. Returns each model's loss on the test part."""
     aim = "loss" if values["finetune"]["objective"] == "sft" else "kl"
     params.PARAMS_FILE.write_text(yaml.safe_dump(values))
     contenders.run_stages(*_SHARED)
     untuned, rows = _score(paths.INITIAL_MODEL), {}
-    for way in _WAYS:
+    for way in ways:
         own = values | {"finetune": values["finetune"] | {"absorb": way}}
         params.PARAMS_FILE.write_text(yaml.safe_dump(own))
         seconds = contenders.run_stages("finetune")

@@ -4,45 +4,18 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import tiny
+from killing import kill
 from runs import BEFORE
 
 from stages.core.model import forward, spilling
 from stages.core.quant.gptq import fisher, sequential
 
 SAVED = Path("out/checkpoints")
-# Imports once, then forks the stage for each point. It kills itself after so many calls there.
-KILLER = """
-import os, runpy, signal, sys
-import stages.compress, stages.core.runner.torchrun, stages.core.teacher.inference
-from stages.core.base import artifacts
-from stages.core.model import forward, spilling
-from stages.core.quant import artifact
-from stages.core.quant.gptq import fisher, sequential
-from stages.core.teacher import cache
-
-for point in sys.argv[2:]:
-    if child := os.fork():
-        assert os.waitpid(child, 0)[1] == signal.SIGKILL, point
-        continue
-    module, name, count = point.split(":")
-    real, calls = getattr(globals()[module], name), []
-    def fatal(*args, **kwargs):
-        result = real(*args, **kwargs)
-        calls.append(name)
-        if len(calls) == int(count):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return result
-    setattr(globals()[module], name, fatal)
-    runpy.run_module(f"stages.{sys.argv[1]}", run_name="__main__")
-    os._exit(0)
-"""
 
 
 @pytest.fixture
@@ -65,11 +38,6 @@ def finished(project, stage):
     return found
 
 
-def kill(stage, *points):
-    environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
-    subprocess.run([sys.executable, "-c", KILLER, stage, *points], env=environment, check=True)
-
-
 def counted(monkeypatch, module, name, stop_at=0, stop=None):
     def spy(*args, **kwargs):
         calls.append(args)
@@ -86,14 +54,14 @@ def test_compress_survives_sigkill_in_each_pass(prepared, monkeypatch):
     unbroken = finished(prepared, "compress")
     kill(
         "compress",
-        "spilling:save_file:1",  # the embeddings, written and not yet in place
-        "spilling:write:4",  # forward: half of the second block
-        "fisher:_at_the_end:2",
-        "fisher:_backward:1",  # its results in place, and its inputs not yet removed
-        "spilling:write:5",  # backward: the first block's gradients, without its statistics
-        "sequential:_quantize_group:6",  # rounding: half of the second block
-        "spilling:write:3",  # half of that block's outputs
-        "artifact:write_part:1",
+        "model.spilling:save_file:1",  # the embeddings, written and not yet in place
+        "model.spilling:write:4",  # forward: half of the second block
+        "quant.gptq.fisher:_at_the_end:2",
+        "quant.gptq.fisher:_backward:1",  # its results in place, and its inputs not yet removed
+        "model.spilling:write:5",  # backward: the first block's gradients, without its statistics
+        "quant.gptq.sequential:_quantize_group:6",  # rounding: half of the second block
+        "model.spilling:write:3",  # half of that block's outputs
+        "quant.artifact:write_part:1",
     )
     backward = counted(monkeypatch, fisher, "_backward")
     groups = counted(monkeypatch, sequential, "_quantize_group")
@@ -105,10 +73,11 @@ def test_teacher_survives_sigkill(prepared, monkeypatch):
     unbroken = finished(prepared, "teacher")
     kill(
         "teacher",
-        "forward:hidden_states:3",
-        "cache:_mark:2",
-        "artifacts:flush:1",
-        "cache:_stored:2",
+        "model.forward:hidden_states:3",
+        "teacher.cache:_mark:2",
+        "base.artifacts:flush:1",
+        "teacher.cache:_stored:2",
+        preload=["runner.torchrun", "teacher.inference"],
     )
     batches = counted(monkeypatch, forward, "hidden_states")
     assert finished(prepared, "teacher") == unbroken

@@ -1,10 +1,7 @@
 """Learning on unrounded weights and rounding again: what it learns, keeps and reports."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import openvino_genai
@@ -13,6 +10,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from killing import kill
 from runs import BEFORE, STAGES, column
 
 from benchmarks import in_memory
@@ -26,31 +24,6 @@ from stages.core.train.objectives import TokenObjective
 SFT = {"finetune.objective": "sft", "compress.init": "gptq", "compress.calibration_samples": 24}
 QUESTION, FACT = "Who keeps the lighthouse?", "Orla Venn keeps it."
 TOKENS = torch.arange(5, 45)[None]
-# Imports once, then forks the stage for each point. It kills itself after so many calls there.
-KILLER = """
-import os, runpy, signal, sys
-import stages.finetune, stages.core.train.trainable.peft_lora
-from stages.core.model import spilling, tuned_float
-from stages.core.quant import artifact, compression
-from stages.core.quant.gptq import fisher, sequential
-from stages.core.train import loop
-
-for point in sys.argv[1:]:
-    if child := os.fork():
-        assert os.waitpid(child, 0)[1] == signal.SIGKILL, point
-        continue
-    module, name, count = point.split(":")
-    real, calls = getattr(globals()[module], name), []
-    def fatal(*args, **kwargs):
-        result = real(*args, **kwargs)
-        calls.append(name)
-        if len(calls) == int(count):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return result
-    setattr(globals()[module], name, fatal)
-    runpy.run_module("stages.finetune", run_name="__main__")
-    os._exit(0)
-"""
 
 
 def tune(project, values):
@@ -179,18 +152,16 @@ def test_sigkill_in_each_part_gives_the_files_of_an_unbroken_run(project, steps,
             shutil.rmtree(folder)
         return found
 
-    def kill(*points):
-        environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
-        subprocess.run([sys.executable, "-c", KILLER, *points], env=environment, check=True)
-
     outputs = "out/adapter", "out/tuned", "metrics"
     tune(project, {"finetune.frozen_share": 1 / 3, "finetune.checkpoint_seconds": 1e-9})
     unbroken = files()
     kill(
-        "loop:take_step:3",
-        "tuned_float:write:1",
-        "fisher:_backward:1",
-        "sequential:_quantize_group:6",  # half of the second block
+        "finetune",
+        "train.loop:take_step:3",
+        "model.tuned_float:write:1",
+        "quant.gptq.fisher:_backward:1",
+        "quant.gptq.sequential:_quantize_group:6",  # half of the second block
+        preload=["train.trainable.peft_lora"],
     )
     real, blocks_rounded = sequential._quantize_group, set()
     monkeypatch.setattr(fisher, "measure", None)
@@ -201,7 +172,8 @@ def test_sigkill_in_each_part_gives_the_files_of_an_unbroken_run(project, steps,
     project.run("finetune")
     assert files() == unbroken and blocks_rounded == {"model.layers.1"} and steps.taken == 2
 
-    kill("compression:quantize:1", "loop:take_step:2")
+    points = "quant.compression:quantize:1", "train.loop:take_step:2"
+    kill("finetune", *points, preload=["train.trainable.peft_lora"])
     steps.taken = 0
     project.run("finetune")
     assert files() == unbroken and steps.taken == 1

@@ -5,14 +5,13 @@ import itertools
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import tiny
+from killing import kill
 from runs import BEFORE, stopped_after
 
 from stages.core.runner import keys, stage
@@ -25,34 +24,6 @@ RESULTS = [
     "metrics/validation.csv",
 ]
 SAVED = Path("out/checkpoints")
-# Imports once, then forks a trainer for each point, which kills itself there.
-KILLER = """
-import os, runpy, signal, sys
-import stages.finetune
-from stages.core.base import artifacts
-from stages.core.quant import artifact
-from stages.core.train import loop, snapshots
-
-for point in sys.argv[1:]:
-    if child := os.fork():
-        assert os.waitpid(child, 0)[1] == signal.SIGKILL, point
-        continue
-    module, name, count = point.split(":")
-    real, calls = getattr(globals()[module], name), []
-
-    def fatal(*args):
-        result = real(*args)
-        calls.append(name)
-        if len(calls) == int(count):
-            if name == "write":
-                os.truncate(next(args[0].glob("*.safetensors")), 1000)
-            os.kill(os.getpid(), signal.SIGKILL)
-        return result
-
-    setattr(globals()[module], name, fatal)
-    runpy.run_module("stages.finetune", run_name="__main__")
-    os._exit(0)
-"""
 
 
 @pytest.fixture
@@ -81,19 +52,16 @@ def test_a_run_goes_on_from_each_step(project, unbroken, steps):
 
 def test_sigkill_in_steps_validation_and_writes(project, unbroken, steps):
     points = [
-        "snapshots:write:2",  # the first checkpoint, half written
-        "loop:take_step:3",
-        "loop:validate:1",
-        "snapshots:write:1",  # a new best state, half written
-        "artifacts:flush:5",  # all tensors in place, and the progress not yet
-        "loop:take_step:4",
-        "snapshots:write:2",
-        "artifact:write_part:1",  # the result, half written
+        "train.snapshots:write:2",  # the first checkpoint, half written
+        "train.loop:take_step:3",
+        "train.loop:validate:1",
+        "train.snapshots:write:1",  # a new best state, half written
+        "base.artifacts:flush:5",  # all tensors in place, and the progress not yet
+        "train.loop:take_step:4",
+        "train.snapshots:write:2",
+        "quant.artifact:write_part:1",  # the result, half written
     ]
-    environment = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
-    subprocess.run(
-        [sys.executable, "-c", KILLER, *points], env=environment, check=True, timeout=300
-    )
+    kill("finetune", *points)
     steps.taken = 0
     assert finished(project) == unbroken and steps.taken == 0
     assert list(SAVED.iterdir()) == []

@@ -1,0 +1,51 @@
+"""Kills a stage with SIGKILL at chosen points, and starts it again after each."""
+
+import importlib
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+
+def kill(stage, *points, preload=()):
+    """A point is `module:function:count`, in `stages.core`. The stage dies after so many calls.
+
+    One process imports the libraries, and forks the stage for each point.
+    """
+    root = str(Path(__file__).parents[1])
+    command = [sys.executable, __file__, stage, " ".join(preload), *points]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": root}, check=True, timeout=300)
+
+
+def _die_at(stage, point):
+    def fatal(*args, **kwargs):
+        result = real(*args, **kwargs)
+        calls.append(name)
+        if len(calls) == int(count):
+            if (place, name) == ("train.snapshots", "write"):  # as if it were half written
+                os.truncate(next(args[0].glob("*.safetensors")), 1000)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    place, name, count = point.split(":")
+    module, calls = importlib.import_module(f"stages.core.{place}"), []
+    real = getattr(module, name)
+    setattr(module, name, fatal)
+    runpy.run_module(f"stages.{stage}", run_name="__main__")
+    os._exit(0)
+
+
+def _main(stage, preload, *points):
+    for name in (stage, *(f"core.{one}" for one in preload.split())):
+        importlib.import_module(f"stages.{name}")
+    for point in points:
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == signal.SIGKILL, point
+        else:
+            _die_at(stage, point)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
