@@ -17,8 +17,8 @@ from stages.core.runner.model_sizes import Sizes
 from stages.core.runner.settings import Params
 from stages.core.scoring.settings import Selection, Wwb
 
-# What the imports take: torch with Transformers, then with NNCF, and with optimum besides.
-_TORCH, _NNCF, _OPTIMUM = 560e6, 720e6, 900e6
+# What the imports take: GenAI; torch with Transformers; then with NNCF, and with optimum besides.
+_GENAI, _TORCH, _NNCF, _OPTIMUM = 400e6, 560e6, 720e6, 900e6
 _ENCODER = 250e6  # activations of the similarity model, whose weights stay mapped
 _PROMPT_TOKENS = 64
 _ALLOCATOR = 1.1  # for a GPU's caching allocator and its context
@@ -126,7 +126,8 @@ class _Calculation:
     def hidden_states(self, s: Sizes, tokens: int, bytes_per_position: int) -> Need:
         resident = self.bytes * (s.weights - s.outside)
         if not self.gpu and resident > streaming.HOST_RESIDENT_BYTES:
-            resident = streaming.HOST_RESIDENT_BYTES + self.bytes * s.block
+            block = self.bytes * s.block
+            resident = (streaming.HOST_RESIDENT_BYTES // block + 1) * block
         head = (4 + 2 + 4 * (self.bytes < 4)) * s.head  # It is compared with its 16-bit copy.
         device = resident + self.bytes * (s.outside + tokens * s.activations) + head
         disk = bytes_per_position * self.p.data.seqlen * s.width + s.stored_bytes * s.head
@@ -134,7 +135,8 @@ class _Calculation:
 
     def trace(self) -> Need:
         s = self.s
-        return Need(_OPTIMUM + s.blocks * 8e6 + 2 * s.weights, 0, 2 * s.weights, 2 * s.weights)
+        narrowed = 2 * s.weights * (s.stored_bytes != 2)  # A 16-bit checkpoint stays mapped.
+        return Need(_OPTIMUM + s.blocks * 2e6 + narrowed, 0, 2 * s.weights, 2 * s.weights)
 
     def rotation(self, ranks: int) -> Need:
         s, own = self.s, self.p.rotate
@@ -172,15 +174,17 @@ class _Calculation:
     def tuning(self, teacher_head: int, ranks: int) -> Need:
         s, p = self.s, self.p
         shards = ranks if p.finetune.sharding == "fsdp" else 1
-        lasting = max(
-            sum(tuning_memory.lasting(s, p, self.bytes, frozen, teacher_head, shards).values())
-            for frozen in tuning_memory.phases(p)
-        )
-        device = lasting + sum(tuning_memory.passing(s, p, self.bytes, self.gpu, shards).values())
+        learns, lasting = bool(p.finetune.epochs), 0
+        for frozen in tuning_memory.phases(p):
+            parts = tuning_memory.lasting(s, p, self.bytes, frozen, teacher_head, shards)
+            if not (self.gpu or frozen) and p.compress.init == "gptq":
+                parts.pop("frozen weights", 0)  # They stay mapped.
+            lasting = max(lasting, sum(parts.values()))
+        passing = tuning_memory.passing(s, p, self.bytes, self.gpu, shards).values()
+        device = lasting + (sum(passing) if learns else max(passing))  # Validation keeps none.
         full = p.finetune.trainable == "full"
         state = 4 * s.weights if full else 4 * s.adapters + 8 * s.groups + s.four_bit // 2
         tuned = s.export_bytes if s.four_bit else 4 * s.weights
-        learns = bool(p.finetune.epochs)
         host = _NNCF + (2 * state if learns else state - s.four_bit // 2) + 4 * s.head * self.gpu
         advice: UserText = (
             "set finetune.gradient_checkpointing to true, or lower finetune.microbatch_size "
@@ -199,7 +203,8 @@ class _Calculation:
     def evaluation(self) -> Need:
         s, wwb = self.s, self.p.wwb
         rows, length = min(wwb.batch_size, wwb.samples), _PROMPT_TOKENS + wwb.max_new_tokens
-        generating = rows * (4 * length * s.cache + 4 * _PROMPT_TOKENS * s.vocabulary)
+        # The prompts' logits exist twice: in OpenVINO, and as the copy that it returns.
+        generating = 4 * rows * (length * s.cache + 2 * _PROMPT_TOKENS * s.vocabulary)
         comparing = 4 * (s.head + 8 * 128 * s.vocabulary) + 4 * self.p.data.seqlen * s.cache
         peak = max(generating + _ENCODER, comparing)
         return Need(_OPTIMUM + s.export_bytes + peak, advice="lower wwb.batch_size")
@@ -211,4 +216,4 @@ class _Calculation:
         return Need(_TORCH + 4 * (s.outside + s.block + traces))
 
     def speed(self) -> Need:
-        return Need(_TORCH + 2 * self.s.weights, advice="set speed.enabled to false")
+        return Need(_GENAI + 2 * self.s.weights, advice="set speed.enabled to false")

@@ -48,7 +48,8 @@ def passing(
     per_token = sizes.blocks * sizes.activations
     if settings.gradient_checkpointing or not settings.epochs:
         per_token = sizes.activations + sizes.blocks * sizes.width
-    one_block = 2 * compute_bytes * sizes.block if on_the_fly(p, shards) or shards > 1 else 0
+    copies = 2 if settings.epochs else 1  # with its gradients
+    one_block = copies * compute_bytes * sizes.block if on_the_fly(p, shards) or shards > 1 else 0
     return {
         "activations": compute_bytes * tokens * per_token,
         "logits": _LOGIT_ARRAYS * 4 * min(_LOGITS_AT_ONCE[gpu], tokens * sizes.vocabulary),
