@@ -39,10 +39,14 @@ def test_each_cut_in_bits_shows_in_its_column_of_the_rotation_table(project):
 
 def test_each_way_of_absorbing_is_set_beside_float_lora(project, monkeypatch):
     monkeypatch.setattr(contenders, "run_stages", lambda *names: project.run(*names) or 60.0)
-    project.set({"finetune.objective": "sft", "compress.init": "gptq"})
+    Path("text.txt").write_text("".join(f"{n}. Orla keeps the light.\n" for n in range(400)))
+    project.set({"finetune.objective": "sft", "compress.init": "gptq", "data.source": "text.txt"})
+    project.set({"lr": 5e-3, "compress.calibration_samples": 24})
     rows = learning.measure(params.load().model_dump())
     unrounded, quantizer, reround = rows.values()
     assert quantizer.before == reround.before != unrounded.before
     assert reround.after < quantizer.after < quantizer.before
-    assert reround.after == pytest.approx(unrounded.after, abs=0.05)
+    assert reround.after == pytest.approx(
+        unrounded.after, abs=0.1 * (unrounded.before - unrounded.after)
+    )
     assert f"| {unrounded.before - unrounded.after:.4f} | 1.00 |" in learning.table(rows)
