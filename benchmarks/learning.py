@@ -39,6 +39,8 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="text or conversations")
     parser.add_argument("--teacher", help="distil from this model, in place of `sft`")
     parser.add_argument("--seqlen", type=int, default=128)
+    parser.add_argument("--samples", type=int, help="instead of the preset's")
+    parser.add_argument("--test-samples", type=int, help="instead of the preset's")
     parser.add_argument("--calibration-samples", type=int, default=32)
     parser.add_argument("--skip-quantizer", action="store_true", help="run `reround` alone")
     parser.add_argument("--preset", type=Path, default=protocol.ROOT / "presets/cpu.yaml")
@@ -50,6 +52,8 @@ def main() -> None:
 
     values = params.load(given.preset).model_dump()
     values["data"] |= {"source": str(given.data.resolve()), "seqlen": given.seqlen}
+    for key in ("samples", "test_samples"):
+        values["data"][key] = getattr(given, key) or values["data"][key]
     values["compress"]["calibration_samples"] = given.calibration_samples
     values["teacher"]["model"] = given.teacher
     values["finetune"]["objective"] = "distill" if given.teacher else "sft"
