@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # DVC starts each stage with the first `python` on the PATH.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test venv peers
+.PHONY: run test gpu-check venv peers
 
 run: venv
 	"$(BIN)/dvc" repro
@@ -14,6 +14,9 @@ test: venv
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+gpu-check: venv
+	"$(BIN)/python" -m benchmarks.gpu_check
 
 venv: .venv/installed
 

@@ -11,13 +11,15 @@ stages:
   preflight:
     desc: Download the models, and refuse one that would fail later
     cmd: python -m stages.preflight
-    deps: [out/keys/preflight.json, out/pins/model.json, out/pins/teacher.json]
+    deps: [out/keys/preflight.json, out/pins/lm_eval.json, out/pins/model.json,
+           out/pins/selection_encoder.json, out/pins/teacher.json, out/pins/wwb_encoder.json]
     outs: [out/preflight]
 
   corpus:
     desc: Deal the sources into train, validation and test rows, or have the model write them
     cmd: python -m stages.corpus
-    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json, out/preflight]
+    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json,
+           out/settings/corpus.json, out/preflight]
     outs: [out/corpus]
 
   tokenize:
@@ -144,6 +146,6 @@ stages:
     cmd: python -m stages.evaluate
     deps: [out/keys/evaluate.json, out/pins/model.json, out/pins/teacher.json, metrics/loss.csv,
            metrics/validation.csv, out/evaluation, out/initial_evaluation, out/layers, out/lm_eval,
-           out/model, out/speed, stages/core/templates]
+           out/model, out/speed, out/tokens, stages/core/templates]
     outs: [out/report.html]
     metrics: [metrics/eval.json: {cache: false}]

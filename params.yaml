@@ -23,6 +23,10 @@ data:
   temperature: 0.8  # self: sampling temperature
   batch_size: 64  # self: prompts answered at once
 
+chat:
+  options: {}  # passed to the chat template, such as {enable_thinking: false}
+  date: '2026-01-01'  # the day that the template sees in a run; the export shows the real one
+
 teacher:
   model: null  # hub id or folder of a model with the same vocabulary; empty: `model` teaches itself
   batch_size: 8  # sequences in one forward pass
@@ -46,6 +50,7 @@ compress:
   init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
   calibration_samples: 104  # gptq, awq: training sequences to calibrate on, at most
+  device: auto  # auto (runtime.device) | cpu: round there, if one block is too much for the GPU
 
 finetune:
   objective: distill  # distill (KL divergence from the teacher) | sft (cross-entropy on the data)

@@ -6,11 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import torch
-import transformers
 import yaml
 
-from benchmarks import peaks
+from benchmarks import peaks, random_models
 from stages.core.base import disk, paths, pins
 from stages.core.data import tokenization
 from stages.core.export import openvino_graph
@@ -39,7 +37,7 @@ def main() -> None:
             shutil.copytree(peaks.ROOT / "data", "data")
             peaks.write_text(Path("text.txt"), words=(options.windows + 200) * shipped.data.seqlen)
             params.PARAMS_FILE.write_text(yaml.safe_dump(values))
-            _llama(options.width, count, len(tokenizer)).save_pretrained(
+            random_models.llama(options.width, count, len(tokenizer)).save_pretrained(
                 "model", max_shard_size="50MB"
             )
             tokenizer.save_pretrained("model")
@@ -60,19 +58,6 @@ def main() -> None:
             f"| {count} | {size / 1e6:,.0f} | {compress / 1e6:,.0f} | {compress / rows[0][2]:.2f} "
             f"| {export / 1e6:,.0f} | {(export - imports) / size:.2f} | {stored:.2f} |"
         )
-
-
-def _llama(width: int, blocks: int, vocabulary: int) -> transformers.PreTrainedModel:
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=width,
-        intermediate_size=4 * width,
-        num_hidden_layers=blocks,
-        num_attention_heads=width // 64,
-        tie_word_embeddings=True,
-    )
-    return transformers.LlamaForCausalLM(config).bfloat16()
 
 
 if __name__ == "__main__":

@@ -21,6 +21,9 @@ data:
   prose_share: 0.25
   temperature: 0.8
   batch_size: 64
+chat:
+  options: {}
+  date: '2026-01-01'
 teacher:
   model: null
   batch_size: 8
@@ -42,6 +45,7 @@ compress:
   init: gptq
   lora_rank: 64
   calibration_samples: 104
+  device: auto
 finetune:
   objective: distill
   temperature: 1.0

@@ -79,7 +79,7 @@ def _merge(params: Any, preset: dict[str, Any], known: Any, prefix: str) -> Iter
                 f"{prefix}{key} is a section in one of the preset and params.yaml, "
                 "and a value in the other. Make them agree."
             )
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not prefix:  # Within a section, a mapping is one value.
             yield from _merge(params[key], value, known.get(key) or {}, f"{prefix}{key}.")
         elif params[key] != value:
             yield f"{prefix}{key}: {_shown(params[key])} -> {_shown(value)}"
@@ -87,6 +87,8 @@ def _merge(params: Any, preset: dict[str, Any], known: Any, prefix: str) -> Iter
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_shown(one)}" for key, one in value.items()) + "}"
     return (
         "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
     )

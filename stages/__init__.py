@@ -11,6 +11,8 @@ os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# On a GPU, torch would hand some products to Triton, which needs gcc and Python's headers.
+os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
 
 # Python would spend seconds on searching the objects that these libraries import for cycles: again
 # and again while they load, and once more at exit.

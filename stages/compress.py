@@ -5,13 +5,13 @@ from stages.core.data import examples
 from stages.core.model import devices, loading
 from stages.core.quant import artifact, compression
 from stages.core.rotation import fusion
-from stages.core.runner import params, stage
+from stages.core.runner import gpus, params, stage
 
 
 def main() -> None:
     inputs = stage.inputs("compress")
     p = params.load()
-    device = devices.placement(p.runtime).device
+    device = (devices.CPU if p.compress.device == "cpu" else gpus.placement(p.runtime)).device
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     rotated = fusion.stored_replacements(paths.ROTATION, model, device)
     calibration = examples.read(paths.TOKENS, "train")
@@ -26,5 +26,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     stage.run(
-        main, "Lower compress.calibration_samples or data.seqlen, or set runtime.device to cpu."
+        main,
+        "On a GPU, set compress.device to cpu, which reruns nothing and keeps the finished blocks. "
+        "Otherwise lower compress.calibration_samples or data.seqlen.",
     )

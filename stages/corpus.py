@@ -8,9 +8,9 @@ from stages.core.base import artifacts, paths, pins
 from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
 from stages.core.data import corpus, prompt_files, sources, splits, tokenization
-from stages.core.data.settings import Data
-from stages.core.model import devices, generation, loading, prepacking
-from stages.core.runner import params, stage
+from stages.core.data.settings import Chat, Data
+from stages.core.model import generation, generation_config, original_model
+from stages.core.runner import gpus, params, stage
 
 
 def main() -> None:
@@ -26,12 +26,17 @@ def main() -> None:
     if names != [pin.name for pin in pinned]:
         raise UserError("data.source changed after it was pinned. Run `dvc repro` again.")
 
+    settings = paths.CORPUS_SETTINGS
+    documents = settings.exists() and artifacts.read_record(settings)["documents"]
     piles = {
-        number: splits.SourceSplit(one.source, sources.read(pinned[number], one), shares[number])
+        number: splits.SourceSplit(
+            one.source, sources.read(pinned[number], one, documents), shares[number]
+        )
         for number, one in enumerate(wanted)
         if one.source != "self"
     }
-    measure = partial(tokenization.measure, tokenization.load_tokenizer(checkpoint), p.data.seqlen)
+    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    measure = partial(tokenization.measure, tokenizer, p.data.seqlen)
     splits.assign(list(piles.values()), measure, p.data, p.seed)
     dropped: Counter[str] = Counter()
     for pile in piles.values():
@@ -42,7 +47,7 @@ def main() -> None:
     parts = [
         piles[number].parts
         if number in piles
-        else _written_by_model(checkpoint, pin, shares[number], p.data, p.seed, p.runtime)
+        else _written_by_model(checkpoint, pin, shares[number], p.data, p.chat, p.seed, p.runtime)
         for number, pin in enumerate(pinned)
     ]
     corpus.write(paths.CORPUS, parts, shares, dropped)
@@ -53,10 +58,11 @@ def _written_by_model(
     source: pins.Pin,
     sizes: dict[str, int],
     data: Data,
+    chat: Chat,
     seed: int,
     runtime: Runtime,
 ) -> dict[str, list[corpus.Row]]:
-    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer = tokenization.load_tokenizer(checkpoint, chat)
     prompts = prompt_files.read(pins.fetch(source))
     usable = [
         one for one in prompts if len(tokenization.encode_prompt(tokenizer, one)) < data.seqlen
@@ -66,7 +72,8 @@ def _written_by_model(
     parts = splits.split_prompts(usable, sizes, data.split_seed, seed)
     prose_count = round(data.prose_share * sizes["train"])
     del parts["train"][sizes["train"] - prose_count :]
-    model = prepacking.for_generation(loading.load(checkpoint, devices.placement(runtime)))
+    settings = generation_config.recorded(paths.PREFLIGHT, checkpoint, tokenizer)
+    model = original_model.load(checkpoint, gpus.placement(runtime), settings)
     written = {}
     for part, asked in parts.items():
         part_seed = seed if part == "train" else data.split_seed

@@ -19,6 +19,8 @@ def main() -> None:
         artifacts.read_manifest(paths.SPEED),
         artifacts.read_manifest(paths.LM_EVAL)["metrics"],
     )
+    tokens = artifacts.read_manifest(paths.TOKENS)
+    content |= {"example": tokens.get("example"), "remarks": tokens.get("remarks", {})}
     pages.write(paths.REPORT, paths.REPORT_TEMPLATE, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
     more = {"lm_eval": content["tasks"], "speed": content["speed"]["metrics"]}

@@ -8,8 +8,9 @@ from stages.core.scoring import evaluation
 
 def main() -> None:
     p = params.load()
-    where = devices.placement(p.runtime)
-    evaluation.evaluate(paths.INITIAL_EVALUATION, paths.INITIAL_MODEL, p.wwb, p.evaluate, where)
+    evaluation.evaluate(
+        paths.INITIAL_EVALUATION, paths.INITIAL_MODEL, p.wwb, p.evaluate, devices.CPU, chat=p.chat
+    )
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """Scores the tuned export."""
 
 from stages.core.base import paths
-from stages.core.model import devices
-from stages.core.runner import params, stage
+from stages.core.base.settings import Runtime
+from stages.core.model import devices, tuned_float
+from stages.core.runner import gpus, params, stage
 from stages.core.scoring import evaluation
 
 
 def main() -> None:
     p = params.load()
-    where = devices.placement(p.runtime)
+    runs_in_torch = tuned_float.notes(paths.ADAPTER).get("rerounded")
+    where = gpus.placement(Runtime(device=p.runtime.device)) if runs_in_torch else devices.CPU
     evaluation.evaluate(
-        paths.EVALUATION, paths.TUNED_MODEL, p.wwb, p.evaluate, where, paths.ADAPTER
+        paths.EVALUATION, paths.TUNED_MODEL, p.wwb, p.evaluate, where, paths.ADAPTER, p.chat
     )
 
 

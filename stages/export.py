@@ -12,6 +12,7 @@ def main() -> None:
         lr=p.lr,
         seed=p.seed,
         data=p.data,
+        chat=p.chat,
         teacher=p.teacher,
         rotate=p.rotate,
         compress=p.compress,
@@ -25,7 +26,8 @@ def main() -> None:
         pins.read(paths.MODEL_PIN),
         recipe,
         table=summary.table(metrics),
-        kl_against=metrics["kl_against"],
+        kl_against=model_card.shareable(metrics["kl_against"]),
+        continuous_batching=facts.get("continuous_batching", True),
         tasks=artifacts.read_manifest(paths.LM_EVAL)["metrics"],
     )
     artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)

@@ -4,16 +4,17 @@ from stages.core.base import paths, pins
 from stages.core.data import examples
 from stages.core.export import verification
 from stages.core.quant import formats
-from stages.core.runner import stage
+from stages.core.runner import params, stage
 
 
 def main() -> None:
+    p = params.load()
     model = pins.read(paths.MODEL_PIN)
     checkpoint = pins.fetch(model)
     untuned = formats.read(checkpoint, paths.COMPRESSED)
     validation = examples.read(paths.TOKENS, "validation")
-    with verification.float_graph(paths.ORIGINAL_MODEL, model) as traced:
-        verification.export(paths.INITIAL_MODEL, traced, checkpoint, untuned, validation)
+    with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
+        verification.export(paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat)
 
 
 if __name__ == "__main__":

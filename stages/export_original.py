@@ -3,16 +3,19 @@
 from dataclasses import asdict
 
 from stages.core.base import artifacts, paths, pins
-from stages.core.export import openvino_trace
-from stages.core.runner import stage
+from stages.core.export import genai_check, openvino_trace, verification
+from stages.core.quant.artifact import QuantizedModel
+from stages.core.runner import params, stage
 
 
 def main() -> None:
-    artifacts.read_manifest(paths.PREFLIGHT)
+    p = params.load()
+    generation = artifacts.read_manifest(paths.PREFLIGHT).get("generation")
     model = pins.read(paths.MODEL_PIN)
-    openvino_trace.write(
-        paths.ORIGINAL_MODEL, pins.fetch(model), enabled=True, source=asdict(model)
-    )
+    folder, checkpoint = paths.ORIGINAL_MODEL, pins.fetch(model)
+    openvino_trace.write(folder, checkpoint, p.chat, generation, enabled=True, source=asdict(model))
+    in_torch = verification.torch_logits(checkpoint, QuantizedModel())
+    genai_check.check(folder, checkpoint, p.chat, in_torch)
 
 
 if __name__ == "__main__":

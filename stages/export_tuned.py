@@ -6,20 +6,22 @@ from stages.core.export import huggingface, verification
 from stages.core.model import tuned_float
 from stages.core.quant import formats
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import stage
+from stages.core.runner import params, stage
 
 
 def main() -> None:
+    p = params.load()
     model = pins.read(paths.MODEL_PIN)
     checkpoint = pins.fetch(model)
     tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     validation = examples.read(paths.TOKENS, "validation")
-    with verification.float_graph(paths.ORIGINAL_MODEL, model) as traced:
-        verification.export(paths.TUNED_MODEL, traced, checkpoint, tuned, validation)
+    with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
+        verification.export(paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat)
     if not tuned.tensors:
-        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, tuned)
+        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, tuned, paths.TUNED_MODEL)
     elif unrounded := tuned_float.full_weights(paths.ADAPTER):
-        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, QuantizedModel(weights=unrounded))
+        whole = QuantizedModel(weights=unrounded)
+        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, whole, paths.TUNED_MODEL)
     else:
         artifacts.clear(paths.FLOAT_MODEL)
         artifacts.write_manifest(paths.FLOAT_MODEL, enabled=False)

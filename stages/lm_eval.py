@@ -15,7 +15,7 @@ def main() -> None:
 
         artifacts.read_manifest(paths.TUNED_MODEL)
         model = openvino_runtime.load(paths.TUNED_MODEL, p.evaluate)
-        tokenizer = tokenization.load_tokenizer(paths.TUNED_MODEL)
+        tokenizer = tokenization.load_tokenizer(paths.TUNED_MODEL, p.chat)
         own = lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN))
         found = lm_eval_harness.score(model, tokenizer, settings, own)
     artifacts.write_manifest(paths.LM_EVAL, metrics=found)

@@ -7,11 +7,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core.base import artifacts, errors, paths, pins
 from stages.core.base.errors import UserText
-from stages.core.data import tokenization
-from stages.core.export import openvino_ir
-from stages.core.model import loading, vocabulary
+from stages.core.data import rendering, tokenization
+from stages.core.export import genai_template, openvino_ir
+from stages.core.model import generation_config, loading, vocabulary
 from stages.core.rotation import residual_roles
 from stages.core.runner import capacity, checks, params, stage
+from stages.core.scoring import lm_eval_harness
 
 _DECODER_ONLY: UserText = "Set `{}` to a dense, decoder-only language model."
 
@@ -31,8 +32,25 @@ def main() -> None:
         _skeleton("teacher.model", config)
     capacity.warn()
 
-    tokenizer = tokenization.load_tokenizer(pins.fetch(model))
-    pins.notices(model)  # The model card needs them, perhaps offline.
+    described = pins.fetch_tokenizer(model)
+    tokenizer = tokenization.load_tokenizer(described, p.chat)
+    for name in (one for one in p.chat.options if one not in rendering.source(tokenizer)):
+        print(f"warning: chat.options has {name}, which the model's chat template does not read")
+    genai_template.tokenizer_to_export(described, p.chat)
+    learns_anew = p.finetune.objective == "sft" or teacher != model
+    generation = generation_config.with_stops(
+        generation_config.read(described), tokenizer, learns_anew
+    )
+    for remark in generation_config.remarks(described):
+        print(remark)
+    if p.lm_eval.tasks:
+        lm_eval_harness.load(p.lm_eval.tasks, lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN)))
+
+    # Later stages then need no network.
+    for encoder in map(pins.read, (paths.WWB_ENCODER_PIN, paths.SELECTION_ENCODER_PIN)):
+        if encoder != pins.OFF:
+            pins.fetch(encoder)
+    pins.notices(model)
     _require_whole_weights(pins.fetch(model))
     if teacher != model:
         vocabulary.require_same(tokenizer, tokenization.load_tokenizer(pins.fetch(teacher)))
@@ -40,7 +58,7 @@ def main() -> None:
     if p.data.source == "self" and p.finetune.objective == "distill":
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
         checks.require_room_for_teacher(pins.fetch(teacher), p.data.samples * p.data.seqlen // 2)
-    artifacts.write_manifest(paths.PREFLIGHT)
+    artifacts.write_manifest(paths.PREFLIGHT, generation=generation)
 
 
 def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:

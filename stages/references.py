@@ -2,8 +2,8 @@
 
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import prompt_files, tokenization
-from stages.core.model import devices, generation, loading, prepacking
-from stages.core.runner import params, stage
+from stages.core.model import generation, generation_config, original_model
+from stages.core.runner import gpus, params, stage
 from stages.core.scoring import answers, wwb_package
 
 
@@ -14,8 +14,9 @@ def main() -> None:
     prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
     if len(prompts) < p.wwb.samples:
         print(f"wwb.samples is {p.wwb.samples}, and wwb.prompts has {len(prompts)}: using them all")
-    model = prepacking.for_generation(loading.load(checkpoint, devices.placement(p.runtime)))
-    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    settings = generation_config.recorded(paths.PREFLIGHT, checkpoint, tokenizer)
+    model = original_model.load(checkpoint, gpus.placement(p.runtime), settings)
     if p.wwb.engine == "whowhatbench":
         given = wwb_package.answer(model, tokenizer, prompts, p.wwb.max_new_tokens)
     else:

@@ -24,6 +24,9 @@ def main() -> None:
         checks.require_extra("wandb", "wandb.project")
     _pin_tasks(p.lm_eval)
     artifacts.write_record(paths.SPEED_SETTINGS, **p.speed.model_dump())
+    reads_rows = any(one.source != "self" for one in p.data.sources())
+    documents = reads_rows and p.finetune.objective == "sft"
+    artifacts.write_record(paths.CORPUS_SETTINGS, documents=documents)
     count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
     world_size.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":

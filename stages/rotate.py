@@ -14,15 +14,14 @@ def main() -> None:
         artifacts.write_manifest(paths.ROTATION, method=settings.method)
         return
 
-    from stages.core.model import devices
     from stages.core.rotation import spinquant
-    from stages.core.runner import torchrun
+    from stages.core.runner import gpus, torchrun
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     grouping = p.compress.group_size, p.compress.mode == "int4_sym"
     job = spinquant.Job(checkpoint, settings, p.seed, p.finetune.objective, *grouping)
     if settings.method == "hadamard":
-        spinquant.draw(job, devices.placement(p.runtime).device)
+        spinquant.draw(job, gpus.placement(p.runtime).device)
     else:
         torchrun.run("rotate", partial(spinquant.learn, job, inputs), *params.ranks(), p.runtime)
 

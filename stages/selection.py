@@ -17,13 +17,16 @@ def main() -> None:
         return
 
     from stages.core.data import tokenization
-    from stages.core.model import devices, generation, loading, prepacking
+    from stages.core.model import generation, generation_config, original_model
+    from stages.core.runner import gpus
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(source), p.selection.samples)
+    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    settings = generation_config.recorded(paths.PREFLIGHT, checkpoint, tokenizer)
     given = generation.answer(
-        prepacking.for_generation(loading.load(checkpoint, devices.placement(p.runtime))),
-        tokenization.load_tokenizer(checkpoint),
+        original_model.load(checkpoint, gpus.placement(p.runtime), settings),
+        tokenizer,
         prompts,
         p.selection.max_new_tokens,
         p.selection.batch_size,
@@ -35,6 +38,8 @@ def main() -> None:
         enabled=True,
         max_new_tokens=p.selection.max_new_tokens,
         batch_size=p.selection.batch_size,
+        chat=p.chat.model_dump(mode="json"),
+        generation=settings,
         encoder=asdict(pins.read(paths.SELECTION_ENCODER_PIN)),
     )
 

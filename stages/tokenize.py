@@ -1,21 +1,24 @@
 """Turns the corpus into examples: token sequences, and the positions that are scored."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from stages.core.base import paths, pins
-from stages.core.data import corpus, examples, tokenization
+from stages.core.base import artifacts, paths, pins
+from stages.core.data import corpus, examples, preview, tokenization
 from stages.core.runner import checks, params, stage
 
 
 def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
     shares = corpus.shares(paths.CORPUS)
+    remarks: Counter[str] = Counter()
 
     def encoded(part: str, source: int) -> Iterator[examples.Example]:
+        rows = corpus.read(paths.CORPUS, part, source)
         return tokenization.encode_rows(
-            tokenizer, corpus.read(paths.CORPUS, part, source), p.data.seqlen
+            tokenizer, rows, p.data.seqlen, lambda r: remarks.update([r])
         )
 
     parts = {
@@ -25,6 +28,11 @@ def main() -> None:
     counts = examples.write(paths.TOKENS, parts)
     for part, count in counts.items():
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
+    shown = preview.pieces(tokenizer, examples.read(paths.TOKENS, "train")[0])
+    print(f"the first training sequence, with scored tokens in ⟦ ⟧:\n{preview.for_terminal(shown)}")
+    for remark, times in remarks.items():
+        print(f"note: in {times:,} conversations, {remark}")
+    artifacts.write_manifest(paths.TOKENS, parts=counts, example=shown, remarks=remarks)
     if p.finetune.objective == "distill":  # Now, since costly stages may come before `teacher`.
         positions = counts["train"]["scored"] + counts["validation"]["scored"]
         checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)

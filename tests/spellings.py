@@ -1,12 +1,16 @@
 """Writes the same rows in the ways that people, Windows and spreadsheets save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
+import openpyxl
 import pyarrow
-from pyarrow import parquet
+import pyzstd
+from pyarrow import feather, ipc, parquet
 
 # From text to bytes.
 ENCODINGS = {
@@ -18,7 +22,11 @@ ENCODINGS = {
     "cp1252": lambda text: text.encode("cp1252"),
     "no-last-line-end": lambda text: text.removesuffix("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "zstd-frames": lambda text: b"".join(pyzstd.compress(p.encode()) for p in (text[:9], text[9:])),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode("utf-8-sig")),
 }
+_SUFFIXES = {"gzip": ".gz", "zstd-frames": ".ZST", "bzip2": ".bz2", "xz": ".xz"}
 
 
 def table(rows, delimiter=",", above="", between="", cell=json.dumps, **options):
@@ -60,17 +68,40 @@ LAYOUTS = {
 
 
 def files(folder, rows):
-    """Every layout in every encoding, and Parquet."""
+    """Every layout in every encoding, and Parquet, Arrow and Excel."""
     for name, layout in LAYOUTS.items():
         yield from encoded(folder, name, layout(rows))
     parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
     yield folder / "rows.parquet"
     (folder / "rows.parquet.gz").write_bytes(gzip.compress((folder / "rows.parquet").read_bytes()))
     yield folder / "rows.parquet.gz"
+    columns = pyarrow.Table.from_pylist(rows)
+    feather.write_feather(columns, folder / "file.arrow")
+    with ipc.new_stream(folder / "stream.arrow", columns.schema) as stream:
+        stream.write(columns)
+    yield from (folder / "file.arrow", folder / "stream.arrow")
+    cells = [[c if isinstance(c, str) else json.dumps(c) for c in row.values()] for row in rows]
+    header = list(rows[0])
+    yield workbook(folder / "plain.xlsx", Sheet=[header, *cells])
+    spaced = [[None, *one] for row in cells for one in (row, [])]
+    titled = [[header[0].title()], [], [None, *shouting(rows[0])], *spaced]
+    yield workbook(folder / "titled.XLSX", Notes=[["Made in May"]], Data=titled)
+    yield workbook(folder / "parts.xlsx", May=[header, cells[0]], June=[header, *cells[1:]])
+
+
+def workbook(file, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file
 
 
 def encoded(folder, name, text):
     for encoding, encode in ENCODINGS.items():
-        file = folder / (f"{encoding}-{name}" + ".gz" * (encoding == "gzip"))
+        file = folder / (f"{encoding}-{name}" + _SUFFIXES.get(encoding, ""))
         file.write_bytes(encode(text))
         yield file

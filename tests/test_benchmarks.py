@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from benchmarks import accuracy, contenders, learning, protocol, rotation
+from benchmarks import accuracy, contenders, gpu_check, learning, protocol, rotation
 from stages.core.base.errors import UserError
 from stages.core.runner import params
 
@@ -50,3 +50,20 @@ def test_each_way_of_absorbing_is_set_beside_float_lora(project, monkeypatch):
         unrounded.after, abs=0.1 * (unrounded.before - unrounded.after)
     )
     assert f"| {unrounded.before - unrounded.after:.4f} | 1.00 |" in learning.table(rows)
+
+
+def test_the_gpu_check_runs_at_a_tiny_size_and_writes_what_to_send(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "tests/quant/test_gptq.py")  # Collecting all takes long.
+    monkeypatch.setattr(gpu_check.devices, "placement", lambda _: gpu_check.devices.CPU)
+    monkeypatch.setattr("sys.argv", ["gpu_check", "--report", str(tmp_path / "report.txt")])
+    gpu_check.main()
+    report = (tmp_path / "report.txt").read_text()
+    assert report.count("passed after") == 3 and "gptq: " in report and "torch 2." in report
+    assert "| Stock NNCF loop" in report and "| Ours, adapters" in report
+    assert "With a bug report, send" in capsys.readouterr().out
+
+
+def test_a_part_of_the_gpu_check_that_overruns_is_stopped_and_fails():
+    passed, text = gpu_check._run(["timeit", "import time; time.sleep(60)"], 0.5, gpu=False)
+    assert not passed and "out of time" in text

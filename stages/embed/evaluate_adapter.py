@@ -4,14 +4,13 @@ from stages.core.base import paths, pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.settings import Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
-from stages.core.model import devices
-from stages.core.runner import params, stage
+from stages.core.runner import gpus, params, stage
 
 
 def main() -> None:
     p = params.load_as(Params)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    model = base_models.tuned(checkpoint, paths.ADAPTER, devices.placement(p.runtime))
+    model = base_models.tuned(checkpoint, paths.ADAPTER, gpus.placement(p.runtime))
     embedder = TorchEmbedder(model, prompt_tokens.read_prompter(paths.PROMPTER))
     evaluation.evaluate(paths.ADAPTER_EVALUATION, embedder, paths.CASES, p.evaluate.batch_size)
 

@@ -4,13 +4,12 @@ from stages.core.base import paths, pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.settings import Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
-from stages.core.model import devices
-from stages.core.runner import params, stage
+from stages.core.runner import gpus, params, stage
 
 
 def main() -> None:
     p = params.load_as(Params)
-    where = devices.placement(p.runtime)
+    where = gpus.placement(p.runtime)
     model = base_models.load(pins.fetch(pins.read(paths.MODEL_PIN)), p.lora.base, where).to(
         where.device
     )

@@ -128,12 +128,12 @@ def test_conversations_with_one_first_prompt_go_to_one_part(project):
 def test_rows_with_nothing_to_learn_are_counted_and_replaced(project, capsys):
     good = [chat(f"Topic {i}", "Yes.") for i in range(32)]
     bad = [chat("Why? " * 200, "So."), chat("Alone"), chat("Blank", " "), good[0]]
-    bad.append([*chat("Call"), {"role": "assistant", "tool_calls": [{"name": "f"}]}])
+    bad.append(chat([{"type": "image", "url": "cat.png"}], "A cat."))
     tiny.write_jsonl("d.jsonl", [{"messages": one} for one in good + bad])
     message = "32 usable conversations, and 33 are needed.*within data.seqlen .d.jsonl, line 33"
     with pytest.raises(SystemExit, match=message) as refusal:
         corpus(project, {"data.source": "d.jsonl", "data.samples": 25})
-    for count, reason in [(2, "they have no reply"), (1, "they use tools"), (1, "they repeat")]:
+    for count, reason in [(2, "they have no reply"), (1, "they hold images"), (1, "they repeat")]:
         assert f"{count} conversations are left out, since {reason}" in str(refusal.value)
 
     corpus(project, {"data.samples": 24})

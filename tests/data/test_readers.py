@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import lzma
 from pathlib import Path
 
 import pytest
+import pyzstd
 import spellings
 import tiny
 import yaml
@@ -43,6 +45,8 @@ FORMS = {
     ],
     "orca": [{"id": "x", "system_prompt": SYSTEM, "question": q, "response": r} for q, r in PAIRS],
     "alpaca": [{"system": SYSTEM, "instruction": q, "input": "", "output": r} for q, r in PAIRS],
+    "answer": [{"system": SYSTEM, "question": q, "answer": r} for q, r in PAIRS],
+    "response": [{"system": SYSTEM, "prompt": q, "response": r} for q, r in PAIRS],
     "completion": [{"system": SYSTEM, "prompt": q, "completion": r} for q, r in PAIRS],
 }
 
@@ -161,7 +165,15 @@ def test_a_folder_is_read_in_order_without_what_only_describes_it(tmp_path):
 GOOD = b'{"text": "fine"}\n'
 FAULTS = [
     ("d.txt", b"fine\n\x81\x8d\xe0\xe1", "it is not UTF-8, UTF-16 or"),
-    ("d.xlsx", b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "line 1: .*not text"),
+    ("d.docx", b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "line 1: .*not text"),
+    ("d.xlsx", b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "damaged, or has a password"),
+    ("d.xlsx", b"text\nfine", "Save it again as .xlsx"),
+    ("d.arrow", b"text\nfine", "truncated or damaged"),
+    ("d.jsonl.zst", pyzstd.compress(GOOD * 99)[:-5], "truncated or damaged"),
+    ("d.txt.xz", lzma.compress(GOOD * 99)[:-9], "truncated or damaged"),
+    ("d.jsonl.txt", b"\n" + GOOD, "rows of JSON.*Rename it to end in .jsonl"),
+    ("d.txt", b"[\n" + GOOD + b"]", "holds rows of JSON"),
+    ("d.txt", b"Question;Answer\nWhy?;So.", "rows of a table.*end in .csv"),
     ("d.txt", "text".encode("utf-16")[:-1], "not UTF-8, UTF-16"),
     ("d.txt.gz", gzip.compress(GOOD * 99)[:-9], "truncated or damaged"),
     ("d.parquet", b"PAR1 and no more", "truncated or damaged"),

@@ -72,6 +72,15 @@ def assert_same(found, expected):
         assert (found[1][key] - tensor).float().norm() <= 2e-3 * tensor.float().norm(), key
 
 
+def test_sharded_ranks_in_bf16_keep_their_norms_in_fp32(chats):
+    values = {"runtime.dtype": "bf16", "finetune.frozen_share": 1, "finetune.sharding": "fsdp"}
+    _, expected = alone(chats, values)
+    assert loopback.run("finetune") is None
+    norm = result()[1]["model.norm.weight"]
+    assert norm == pytest.approx(expected["model.norm.weight"], abs=5e-3)
+    assert not torch.equal(norm, norm.bfloat16().float())
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_two_ranks_give_the_result_of_one(chats, recipe):
     expected = alone(chats, RECIPES[recipe])

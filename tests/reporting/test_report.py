@@ -125,7 +125,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
 
     Path("tasks/sums.jsonl").unlink()
     with pytest.raises(SystemExit, match=r"lm_eval\.tasks cannot be loaded.*sums\.jsonl"):
-        project.run("resolve", "lm_eval")
+        project.run("resolve", "preflight")
 
 
 def accuracy_by_hand():

@@ -5,12 +5,14 @@ import tiny
 import torch
 from students import CPU, assert_same, student_and_task
 
+from benchmarks import in_memory
 from stages.core.data import batches
 from stages.core.model import devices, forward
 from stages.core.quant import conversion, fq_lora, fq_state
 from stages.core.quant.settings import Compress
 from stages.core.train import loop, optimizers
 from stages.core.train.settings import Finetune
+from stages.core.train.student import Student
 
 DATA = tiny.random_examples([40, 33, 48, 21] * 3)
 BATCH = batches.collate(DATA, range(len(DATA)), CPU)
@@ -83,3 +85,23 @@ def test_weights_made_on_the_fly_give_the_same_gradients_and_are_not_kept():
         return {name: log.grad for name, log in tuned._tuned._logs.items()}
 
     assert_same(gradients(on_the_fly=True), gradients(on_the_fly=False))
+
+
+def test_in_bf16_validation_sees_what_the_export_gets_of_the_vectors():
+    data, settings = tiny.random_examples([24] * 2), Compress(init="rtn", group_size=32)
+    start = in_memory.compress(tiny.model("qwen2"), data, settings)
+    model = tiny.model("qwen2")
+    torch.nn.init.normal_(model.get_parameter(bias := "model.layers.0.self_attn.q_proj.bias"))
+    student = Student(model, start, devices.Placement(torch.device("cpu"), torch.bfloat16))
+    student.freeze_codes(student.state())
+    tokens = torch.arange(24)[None]
+    before = model(tokens).logits
+    with torch.no_grad():
+        for log in student.parameter_groups(1, 1)[0]["params"]:
+            log += 0.001  # a quarter of bf16's smallest step near 1
+    student.refresh()
+    after, state = model(tokens).logits, student.state().weights
+    assert after.dtype == torch.bfloat16 and not torch.equal(before, after)
+    assert state["model.norm.weight"] == pytest.approx(1.001, abs=1e-5)
+    for name in ("model.norm.weight", bias):
+        assert torch.equal(state[name], model.get_parameter(name).float())

@@ -15,6 +15,7 @@ SELECTION_ENCODER_PIN = Path("out/pins/selection_encoder.json")
 LM_EVAL_PIN = Path("out/pins/lm_eval.json")
 KEYS = Path("out/keys")
 SPEED_SETTINGS = Path("out/settings/speed.json")
+CORPUS_SETTINGS = Path("out/settings/corpus.json")
 LM_EVAL_SETTINGS = Path("out/settings/lm_eval.json")
 
 PREFLIGHT = Path("out/preflight")

@@ -1,5 +1,8 @@
 """A pin names one exact version of an input: a content hash, or a commit on the hub."""
 
+import hashlib
+import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,6 +22,8 @@ class Pin:
 
 
 OFF = Pin("off")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_HUB_SECONDS = 10
 
 
 def write(path: Path, pin: Pin) -> None:
@@ -55,7 +60,7 @@ def fetch(pin: Pin) -> Path:
     if pin.kind == "local":
         return paths.locate(pin.name)
     code = ["*.py", "*.tiktoken"] if pin.remote_code else []
-    folder = _download(pin, ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors", *code])
+    folder = _download(pin, [*_SMALL_FILES, "*.safetensors", *code])
     if not any(folder.glob("*.safetensors")):
         _download(pin, ["pytorch_model*.bin"])
     return folder
@@ -66,6 +71,13 @@ def fetch_config(pin: Pin) -> Path:
     if pin.kind == "local":
         return paths.locate(pin.name)
     return _download(pin, ["config.json", *(["*.py"] if pin.remote_code else [])])
+
+
+def fetch_tokenizer(pin: Pin) -> Path:
+    """Returns a folder with the model's tokenizer and configs, without downloading its weights."""
+    if pin.kind == "local":
+        return paths.locate(pin.name)
+    return _download(pin, [*_SMALL_FILES, *(["*.py", "*.tiktoken"] if pin.remote_code else [])])
 
 
 def notices(pin: Pin) -> Path | None:
@@ -79,15 +91,23 @@ def notices(pin: Pin) -> Path | None:
 
 
 def _download(pin: Pin, patterns: list[str]) -> Path:
+    """Asks the hub only until a download has been seen to finish, which a note records."""
     import httpx
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    request = json.dumps([pin.name, pin.version, patterns, str(constants.HF_HUB_CACHE)])
+    note = paths.workspace() / ".dvc/tmp/downloads" / hashlib.sha256(request.encode()).hexdigest()
+    local = _is_complete(note) or _is_cut_off(pin)
     # Many repositories also hold the weights in other layouts.
     copies = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
     try:
-        return Path(
+        folder = Path(
             snapshot_download(
-                pin.name, revision=pin.version, allow_patterns=patterns, ignore_patterns=copies
+                pin.name,
+                revision=pin.version,
+                allow_patterns=patterns,
+                ignore_patterns=copies,
+                local_files_only=local,
             )
         )
     except (OSError, httpx.HTTPError) as error:
@@ -95,3 +115,27 @@ def _download(pin: Pin, patterns: list[str]) -> Path:
             f"cannot download {pin.name} at {pin.version} ({first_line(error)}). Check the "
             "connection; for a gated model, accept its terms and run `hf auth login`."
         ) from error
+    if not local:
+        with artifacts.replacing(note) as draft:
+            draft.write_text(json.dumps([str(file) for file in folder.rglob("*")]))
+    return folder
+
+
+def _is_complete(note: Path) -> bool:
+    return note.exists() and all(Path(file).exists() for file in json.loads(note.read_text()))
+
+
+def _is_cut_off(pin: Pin) -> bool:
+    """Whether the model is cached and the hub out of reach. A download would wait without end."""
+    import httpx
+    from huggingface_hub import HfApi, constants, try_to_load_from_cache
+
+    if constants.HF_HUB_OFFLINE:
+        return True
+    if try_to_load_from_cache(pin.name, "config.json", revision=pin.version):
+        try:
+            with suppress(OSError):  # It has answered, and the download will say what.
+                HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS)
+        except httpx.HTTPError:
+            return True
+    return False

@@ -1,8 +1,9 @@
 """The folder in which a stage keeps unfinished work, so that the same command can go on."""
 
+import errno
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -26,13 +27,34 @@ class RunInputs(Protocol):
         """Raises `UserError` if the inputs were edited since the stage began."""
 
 
+def file_lock(file: Path) -> AbstractContextManager[object]:
+    """Takes the lock or raises `Timeout`, and returns the context that releases it."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        # A lock that is only a file would outlive a killed process.
+        return FileLock(file, timeout=0, fallback_to_soft=False).acquire()
+    except (OSError, NotImplementedError) as error:
+        if not lacks_locks(error):
+            raise
+        print(
+            f"warning: the file system of {file.parent} has no locks, "
+            "so see to it yourself that no other run does the same work at the same time"
+        )
+        return nullcontext()
+
+
+def lacks_locks(error: Exception) -> bool:
+    """Whether `error` says that the file system cannot lock, as some shared mounts cannot."""
+    codes = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
+    return isinstance(error, NotImplementedError) or getattr(error, "errno", None) in codes
+
+
 @contextmanager
 def lock(parent: Path, fingerprint: str, activity: str = "training") -> Iterator[None]:
     """Keeps other processes out of `parent / fingerprint`. The lock ends with its process."""
-    parent.mkdir(parents=True, exist_ok=True)
     file = parent / f"{fingerprint}.lock"
     try:
-        held = FileLock(file, timeout=0).acquire()
+        held = file_lock(file)
     except Timeout:
         raise UserError(
             f"another process is {activity} with the same parameters and data in {parent}. "

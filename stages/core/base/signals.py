@@ -16,14 +16,15 @@ _PR_SET_PDEATHSIG = 1  # from prctl.h
 def handled(*, patient: bool = False) -> Iterator[Callable[[], bool]]:
     """Turns a signal into KeyboardInterrupt, again at the end if a library has swallowed it.
 
-    If `patient`, the first signal only makes the yielded function true, so that the caller can stop
-    at a good point.
+    If `patient`, a signal only makes the yielded function true, so that the caller can stop at a
+    good point. Only a second SIGINT forces it then, since SIGTERM comes twice when a scheduler
+    signals DVC and the stage together.
     """
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
         received.append(number)
-        if not patient or len(received) > 1:
+        if not patient or received.count(signal.SIGINT) > 1:
             raise KeyboardInterrupt
 
     heeded = [

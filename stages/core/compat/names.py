@@ -23,7 +23,7 @@ MODULES: dict[str, tuple[str, dict[str, str]]] = {
     "cards": ("reporting.model_card", {"recipe": "compat.adapters"}),
     "cayley": ("rotation.cayley", {}),
     "charts": ("reporting.charts", {"curve": "base.curve_files:read"}),
-    "chats": ("data.chat_template", {}),
+    "chats": ("data.chat_template", {"UnusableError": "data.rendering"}),
     "checkpoints": ("train.checkpoints", {"claimed": ":claim"}),
     "compressed": (
         "quant.fq_state",
@@ -164,7 +164,11 @@ MODULES: dict[str, tuple[str, dict[str, str]]] = {
     "sensitivity": ("quant.gptq.fisher", {"take": "compat.torch_adapters"}),
     "shapes": (
         "data.row_formats",
-        {"fields": "files.records", "fitting": ":matching_formats", "choices": ":allowed_formats"},
+        {
+            "fields": "files.records",
+            "fitting": ":matching_formats",
+            "choices": ":allowed_formats",
+        },
     ),
     "sharding": ("distributed.fsdp", {"blocks": "compat.torch_adapters:checkpointable_blocks"}),
     "simulation": (
@@ -176,7 +180,10 @@ MODULES: dict[str, tuple[str, dict[str, str]]] = {
         },
     ),
     "snapshots": ("train.snapshots", {"flush": "base.artifacts"}),
-    "sources": ("data.sources", {"STRUCTURED": "files.records", "records": "files.records:read"}),
+    "sources": (
+        "data.sources",
+        {"STRUCTURED": "files.records", "records": "files.records:read", "files": "data.folders"},
+    ),
     "splitting": ("data.splits", {"Pile": ":SourceSplit", "deal": ":assign"}),
     "student": ("train.student", {"Student": "compat.nncf_adapters", "packed": "quant.fq_state"}),
     "supervision": ("train.objectives", {"Supervision": ":CrossEntropy"}),

@@ -1,39 +1,49 @@
 """Turns a conversation into one example, in which only the assistant's tokens are scored."""
 
 import itertools
-from os.path import commonprefix
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import first_line
+from stages.core.data import rendering, reply_spans, spelling_out
+from stages.core.data.cells import Note
 from stages.core.data.examples import Example
+from stages.core.data.messages import Message
+from stages.core.data.rendering import Tools
+from stages.core.data.rendering import UnusableError as UnusableError
+from stages.core.data.reply_spans import Span
+from stages.core.data.spelling_out import END_OF_THOUGHT
 
-Messages = list[dict[str, str]]
-Span = tuple[int, int]  # of characters
-_STAND_IN = "\ue000reply\ue001"  # No template strips or escapes private-use characters.
+Messages = list[Message]
 _LONGEST_TOKEN = 128  # characters; text beyond `seqlen` of these is not tokenized
-
-
-class UnusableError(Exception):
-    """Says why a conversation has to be left out."""
+# The tags around a thought, and what hides each from a template in as many characters.
+_DISGUISES = {"<think>": "\ue002" * len("<think>"), END_OF_THOUGHT: "\ue003" * len(END_OF_THOUGHT)}
 
 
 def encode(
-    tokenizer: PreTrainedTokenizerBase, messages: Messages, seqlen: int, opening: list[int]
+    tokenizer: PreTrainedTokenizerBase,
+    messages: Messages,
+    seqlen: int,
+    opening: list[int],
+    tools: Tools = (),
+    note: Note = lambda _: None,
 ) -> Example:
     """Returns the conversation's tokens, with the replies scored, or raises `UnusableError`.
 
-    `opening` goes first if there is no template to open the text.
+    `opening` goes first if there is no template to open the text. `note` is told of whatever is
+    changed or lost.
     """
-    if any(one["role"] == "tool" for one in messages):
-        raise UnusableError("they use tools")
-    replies = [i for i, one in enumerate(messages) if one["role"] == "assistant"]
-    if not any(messages[index]["content"].strip() for index in replies):
+    wanted = [index for index, one in enumerate(messages) if _is_learnt(one)]
+    if not any(_parts(messages[index]) for index in wanted):
         raise UnusableError("they have no reply")
-    messages = messages[: replies[-1] + 1]
-    text, spans = (_templated if tokenizer.chat_template else _plain)(tokenizer, messages)
+    messages = _without_marks(tokenizer, messages[: wanted[-1] + 1])
+    messages, tools = spelling_out.fitted(tokenizer, messages, tools, note)
+    if tokenizer.chat_template:
+        text, spans = _templated(tokenizer, messages, tools, note)
+    else:
+        text, spans = _plain(tokenizer, messages)
+    replies = (one for one in messages if one["role"] == "assistant")
+    spans = [span for span, one in zip(spans, replies, strict=True) if _is_learnt(one)]
     tokens, learnt = _tokenized(tokenizer, text[: seqlen * _LONGEST_TOKEN], spans)
     if not tokenizer.chat_template:
         tokens, learnt = opening + tokens, [False] * len(opening) + learnt
@@ -41,7 +51,58 @@ def encode(
     scored = np.array([*learnt[1:seqlen], False])
     if not scored.any():
         raise UnusableError("no reply begins within data.seqlen")
+    if any(learnt[seqlen:]):
+        note("a reply goes on beyond data.seqlen, and is cut there")
     return Example(np.array(tokens[:seqlen], np.int32), scored)
+
+
+def _is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def _parts(reply: Message) -> list[str]:
+    """Returns a reply's reasoning, its answer, and the names of the tools that it calls."""
+    names = [call["function"]["name"] for call in reply.get("tool_calls", ())]
+    content = reply["content"].replace("<think>", "").split(END_OF_THOUGHT)
+    return [
+        one.strip() for one in (reply.get("reasoning_content", ""), *content, *names) if one.strip()
+    ]
+
+
+def _without_marks(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> Messages:
+    """Rows often hold the special tokens that the template is about to add."""
+    ends = {one.strip() for one in rendering.closings(tokenizer)}
+    last = [tokenizer.eos_token, *ends.intersection(rendering.special_tokens(tokenizer))]
+    bare = (
+        rendering.without_marks(one["content"], [tokenizer.bos_token], last) for one in messages
+    )
+    return [one | {"content": content} for one, content in zip(messages, bare, strict=True)]
+
+
+def _templated(
+    tokenizer: PreTrainedTokenizerBase, messages: Messages, tools: Tools, note: Note
+) -> tuple[str, list[Span]]:
+    """Templates drop past turns' reasoning. The last is being written, so it keeps its own."""
+
+    def is_whole(reply: Message, span: Span) -> bool:
+        return all(part in text[slice(*span)] for part in _parts(reply))
+
+    text, spans = reply_spans.find(tokenizer, messages, tools)
+    last = spelling_out.thought_as_text(messages[-1])
+    if END_OF_THOUGHT in last["content"] and not is_whole(messages[-1], spans[-1]):
+        note("the chat template cuts the reasoning out of replies, so the last one's is put back")
+        for tag, disguise in _DISGUISES.items():
+            last["content"] = last["content"].replace(tag, disguise)
+        text, spans = reply_spans.find(tokenizer, [*messages[:-1], last], tools)
+        for tag, disguise in _DISGUISES.items():
+            text = text.replace(disguise, tag)
+    replies = (one for one in messages if one["role"] == "assistant")
+    if not all(is_whole(*pair) for pair in zip(replies, spans, strict=True) if _is_learnt(pair[0])):
+        note(
+            "the chat template leaves out part of a reply, such as an earlier turn's reasoning, "
+            "which is then not learnt; to learn it, add a row that ends with that reply"
+        )
+    return text, spans
 
 
 def _plain(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> tuple[str, list[Span]]:
@@ -56,56 +117,6 @@ def _plain(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> tuple[str,
             text += tokenizer.eos_token or "\n"
             spans.append((start, len(text)))
     return text, spans
-
-
-def _templated(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> tuple[str, list[Span]]:
-    """The rendered text, and where each reply lies in it, with the token that ends its turn.
-
-    A second rendering with stand-ins for the replies shows what the template puts around them.
-    Rendering each beginning instead would fail on templates that treat the last turn differently.
-    """
-    text = _render(tokenizer, messages)
-    replies = [one["content"] for one in messages if one["role"] == "assistant"]
-    masked = [
-        one | {"content": _STAND_IN} if one["role"] == "assistant" else one for one in messages
-    ]
-    frames = _render(tokenizer, masked).split(_STAND_IN)
-    lost = UnusableError("their replies cannot be found in what the chat template makes of them")
-    if len(frames) != len(replies) + 1:
-        raise lost
-    special = [*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()]
-    spans, end = [], 0
-    for reply, (before, after) in zip(replies, itertools.pairwise(frames), strict=True):
-        start = end + len(commonprefix([before, text[end : end + len(before)]]))
-        closing = _end_of_turn(after, frames[-1], special)
-        kept = (one for one in (reply, reply.strip()) if text.startswith(one + after, start))
-        if (found := next(kept, None)) is not None:
-            end = start + len(found)
-        elif not closing or (end := text.find(closing, start)) < 0:  # The template rewrote it.
-            raise lost
-        spans.append((start, end + len(closing)))
-    return text, spans
-
-
-def _end_of_turn(after: str, after_last: str, special: list[str]) -> str:
-    """The special token that follows a reply, or else the text that follows every reply."""
-    space = len(after) - len(after.lstrip())
-    closing = commonprefix([after, after_last])
-    ends = [space + len(one) for one in special if one.strip() and after.startswith(one, space)]
-    return after[: max(ends)] if ends else closing
-
-
-def _render(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> str:
-    try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False))
-    except TemplateError as error:
-        if [one["role"] for one in messages[:2]] != ["system", "user"]:
-            raise UnusableError(f"the chat template refuses them ({first_line(error)})") from error
-    # Some templates know no system role.
-    system, user, *rest = messages
-    return _render(
-        tokenizer, [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
-    )
 
 
 def _tokenized(

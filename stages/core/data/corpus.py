@@ -1,7 +1,8 @@
 """The corpus artifact: one JSON Lines file for each part.
 
-A row is `{"text"}` or `{"messages"}` from a source. The float model writes `{"prose"}`, and the
-completion of `{"prompt", "completion"}`. In a blend each row also has the number of its `source`.
+A row from a source is `{"text"}`, with `ends` if a document ends there, or `{"messages"}`, perhaps
+with `tools`. The float model writes `{"prose"}`, and the completion of `{"prompt", "completion"}`.
+In a blend each row also has the number of its `source`.
 """
 
 import heapq
@@ -29,7 +30,7 @@ def write(
         with (folder / f"{part}.jsonl").open("w", encoding="utf-8") as file:
             for number, parts in enumerate(sources):
                 label = {"source": number} if len(sources) > 1 else {}
-                file.writelines(json.dumps(row | label) + "\n" for row in parts[part])
+                file.writelines(json.dumps(row | label, default=str) + "\n" for row in parts[part])
     totals = {part: sum(share[part] for share in shares) for part in shares[0]}
     artifacts.write_manifest(folder, samples=totals, shares=shares, dropped=dropped)
 

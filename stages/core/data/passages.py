@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stages.core.data.corpus import Row
-from stages.core.data.row_formats import Chat
+from stages.core.data.row_formats import Chat, Document
 
 # A passage is several sequences long, so that few sequences span two of them.
 _PASSAGE_CHARS_PER_TOKEN = 12
@@ -22,7 +22,8 @@ class Unit:
     family: str  # Units that share it go to one part: a passage's text, or the first prompt.
     size: int  # in characters, roughly
     where: str = ""
-    repeats: bool = False  # an earlier conversation
+    repeats: bool = False  # an earlier conversation or document
+    fault: str = ""  # why it has to be left out
 
 
 def fingerprint(text: str) -> bytes:
@@ -30,7 +31,9 @@ def fingerprint(text: str) -> bytes:
     return hashlib.blake2b(" ".join(text.split()).encode(), digest_size=12).digest()
 
 
-def deduplicate(items: Iterable[str | Chat], seqlen: int, seen: set[bytes]) -> Iterator[Unit]:
+def deduplicate(
+    items: Iterable[str | Chat | Document], seqlen: int, seen: set[bytes]
+) -> Iterator[Unit]:
     """Yields conversations, and passages of consecutive lines. `seen` has all that came before."""
     length = seqlen * _PASSAGE_CHARS_PER_TOKEN
 
@@ -51,10 +54,16 @@ def deduplicate(items: Iterable[str | Chat], seqlen: int, seen: set[bytes]) -> I
             messages = list(item.messages)
             while messages and messages[-1]["role"] in ("user", "system"):  # It teaches nothing.
                 messages.pop()
-            whole = str(messages)
+            row = {"messages": messages} | ({"tools": item.tools} if item.tools else {})
+            whole = str(messages) + str(item.tools or "")
             first = next((one["content"] for one in messages if one["role"] == "user"), whole)
             repeats = bool(messages) and not is_new("chat", whole)
-            yield Unit({"messages": messages}, first.casefold(), len(whole), item.where, repeats)
+            yield Unit(row, first.casefold(), len(whole), item.where, repeats, item.fault)
+        elif isinstance(item, Document):
+            repeats = not is_new("document", item.text)
+            *early, last = [item.text] if repeats else pieces.findall(item.text.rstrip())
+            yield from (Unit({"text": piece}, piece, length) for piece in early)
+            yield Unit({"text": last, "ends": True}, last, len(last), item.where, repeats)
         elif len(item.strip()) < _SHORTEST_DUPLICATE or is_new("line", item):
             for piece in pieces.findall(item):
                 passage += piece

@@ -7,42 +7,68 @@ from typing import Any
 import yaml
 
 from stages.core.base.errors import UserError, UserText
-from stages.core.data import row_formats
+from stages.core.data import cells, messages, row_formats
 from stages.core.files import plain_text, records, yaml_nodes
 
 # In the order of preference.
 _COLUMNS = ("prompts", "prompt", "questions", "question", "instruction", "text")
-_EXPECTED: UserText = f"Name the prompts' column one of: {', '.join(_COLUMNS)}."
+_CHATS = ("messages", "conversations", "conversation")
+_EXPECTED: UserText = f"Name the prompts' column one of: {', '.join(_COLUMNS + _CHATS)}."
 
 
 def read(path: Path, limit: int | None = None) -> list[str]:
     """Returns the first `limit` distinct prompts of a text, table, JSON or YAML file."""
     if plain_text.suffix(path) in records.STRUCTURED:
-        found = records.read(path, lambda names: bool(names.intersection(_COLUMNS)), _EXPECTED)
-        cells: Iterator[str] = (cell for where, row in found for cell in _of_row(row, where))
+        rows, note = records.read(path, _is_known, _EXPECTED), cells.once(str(path))
+        found: Iterator[str] = (cell for where, row in rows for cell in _of_row(row, where, note))
     elif plain_text.suffix(path) in (".yaml", ".yml"):
-        cells = _of_node(yaml_nodes.compose(yaml_nodes.read(path), str(path)), str(path))
+        found = _of_node(yaml_nodes.compose(yaml_nodes.read(path), str(path)), str(path))
     else:
-        cells = plain_text.whole_lines(path)
-    distinct = list(dict.fromkeys(filter(None, (cell.strip() for cell in cells))))
+        records.require_plain(path, _is_known)
+        found = plain_text.whole_lines(path)
+    distinct = list(dict.fromkeys(filter(None, (cell.strip() for cell in found))))
     if not distinct:
         raise UserError(f"{path} holds no prompts. Add some.")
     return distinct[:limit]
 
 
-def _of_row(value: Any, where: str) -> Iterator[str]:
+def _is_known(names: set[str]) -> bool:
+    return not names.isdisjoint(_COLUMNS + _CHATS)
+
+
+def _of_row(value: Any, where: str, note: cells.Note) -> Iterator[str]:
     if isinstance(value, dict):
         row = records.fields(value, where)
-        column = next((name for name in _COLUMNS if name in row), None)
+        column = next((name for name in _COLUMNS + _CHATS if name in row), None)
         if column is None and row:
             raise UserError(f"{where}: the row has {', '.join(row)[:200]}. {_EXPECTED}")
-        value = row.get(column or "")
-        if column == "instruction" and not row_formats.is_empty(row.get("input")):
-            value = f"{row_formats.text(value, where)}\n\n{row_formats.text(row['input'], where)}"
-    if isinstance(value, list):
-        yield from (cell for one in value for cell in _of_row(one, where))
+        value = row.pop(column or "", None)
+        if not (cells.is_empty(value) or messages.holds_turns(value)):
+            asked = cells.text(value, where)
+            value = row_formats.question(asked, row, where, note, column == "instruction")
+        cells.note_unused(row, (), note)
+    turns = cells.parsed(value, where) if messages.holds_turns(value) else None
+    if (
+        turns
+        and isinstance(turns[0], dict)
+        and {"role", "from"} & {*records.fields(turns[0], where)}
+    ):
+        yield _first_question(turns, where, note)
+    elif isinstance(value, list):
+        yield from (cell for one in value for cell in _of_row(one, where, note))
     else:
-        yield row_formats.text(value, where)
+        yield cells.text(value, where)
+
+
+def _first_question(turns: list[Any], where: str, note: cells.Note) -> str:
+    try:
+        found = messages.read(turns, where, note)
+    except messages.NotTextError:
+        note("conversations with images or other parts that are not text are left out")
+        return ""
+    if len(found) > 1:
+        note("a prompt is one user's turn, so only the first of a conversation is used")
+    return next((one["content"] for one in found if one["role"] == "user"), "")
 
 
 def _of_node(node: yaml.Node | None, origin: str, listed: bool = False) -> Iterator[str]:

@@ -1,14 +1,13 @@
-"""Recognises what a row holds: text, or a conversation in one of its usual spellings."""
+"""Recognises what a row holds: text, or a conversation in one of its usual sets of columns."""
 
-import ast
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stages.core.base.errors import UserError, UserText
-from stages.core.files import csv_rows, json_rows, plain_text, records
-
-Message = dict[str, str]  # role and content
+from stages.core.data import cells, messages
+from stages.core.data.cells import Note, is_empty, text
+from stages.core.data.messages import Message
+from stages.core.files import csv_rows, records
 
 FORMATS = {
     "text": ("text",),
@@ -18,14 +17,15 @@ FORMATS = {
     "instruction": ("instruction", "output"),
     "prompt": ("prompt", "completion"),
 }
-_SPEAKERS = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot"),
-    "tool": ("tool", "function", "function_call", "observation"),
+# Other columns for the format before the slash. They count only in a row that fits none above.
+_VARIANTS = {
+    "messages/conversation": ("conversation",),
+    "question/answer": ("question", "answer"),
+    "instruction/response": ("instruction", "response"),
+    "prompt/response": ("prompt", "response"),
+    "prompt/answer": ("prompt", "answer"),
 }
-_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTEXTS = ("context", "contexts")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,16 @@ class Chat:
     """A conversation, and its place in the source."""
 
     messages: list[Message]
+    where: str
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    fault: str = ""  # why it has to be left out
+
+
+@dataclass(frozen=True)
+class Document:
+    """A text that has a beginning and an end, and its place in the source."""
+
+    text: str
     where: str
 
 
@@ -43,7 +53,8 @@ def allowed_formats(form: str, column: str | tuple[str, ...]) -> dict[str, tuple
     )
     if named != FORMATS["text"]:
         return {"named": named}
-    return FORMATS if form == "auto" else {form: FORMATS[form]}
+    known = (FORMATS | _VARIANTS).items()
+    return {name: columns for name, columns in known if form in ("auto", name.partition("/")[0])}
 
 
 def expected(allowed: dict[str, tuple[str, ...]]) -> UserText:
@@ -57,116 +68,92 @@ def matching_formats(row: dict[str, Any], allowed: dict[str, tuple[str, ...]]) -
     return [form for form, columns in allowed.items() if all(name in row for name in columns)]
 
 
-def recognise(value: Any, allowed: dict[str, tuple[str, ...]], where: str) -> str | Chat:
+def recognise(
+    value: Any, allowed: dict[str, tuple[str, ...]], where: str, note: Note = lambda _: None
+) -> str | Chat:
     """Returns the row's text or conversation. An empty row gives empty text."""
-    if not isinstance(value, dict):
-        return (
-            Chat(_messages(value, where), where) if isinstance(value, list) else text(value, where)
-        )
+    try:
+        if isinstance(value, dict):
+            return _of_row(value, allowed, where, note)
+        if isinstance(value, list):
+            return Chat(messages.read(value, where, note), where)
+    except messages.NotTextError:
+        return Chat([], where, fault="they hold images or other parts that are not text")
+    return text(value, where)
+
+
+def _of_row(
+    value: dict[Any, Any], allowed: dict[str, tuple[str, ...]], where: str, note: Note
+) -> str | Chat:
     row = records.fields(value, where)
     if all(map(is_empty, row.values())):
         return ""
     if not (forms := matching_formats(row, allowed)):
         raise UserError(f"{where}: the row has {records.column_list(value)}. {expected(allowed)}")
     filled = [form for form in forms if not all(is_empty(row[name]) for name in allowed[form])]
+    filled = [form for form in filled if form not in _VARIANTS] or filled[:1]
     if len(filled) > 1:
         raise UserError(
             f"{where}: the row can be read as {' or as '.join(filled)}. Set data.format to one."
         )
-    if not filled:
-        return ""
-    form = filled[0]
-    cells = [row[name] for name in allowed[form]]
-    if len(cells) == 1 and (form == "text" or (form == "named" and not _holds_turns(cells[0]))):
-        return text(cells[0], where)
+    found: str | Chat = ""
+    if filled:
+        form, columns = filled[0], allowed[filled[0]]
+        own = [row[name] for name in columns]
+        row = {name: cell for name, cell in row.items() if name not in columns}
+        if form == "text" or (
+            form == "named" and len(own) == 1 and not messages.holds_turns(own[0])
+        ):
+            found = text(own[0], where)
+        else:
+            found = _conversation(form, own, row, where, note)
+    cells.note_unused(row, (), note)
+    return found
 
-    system = cells.pop(0) if len(cells) == 3 else row.get("system") or row.get("system_prompt")
-    if form == "instruction" and not is_empty(row.get("input")):
-        cells[0] = f"{text(cells[0], where)}\n\n{text(row['input'], where)}"
-    if len(cells) == 1:
-        messages = _messages(cells[0], where)
+
+def _conversation(form: str, own: list[Any], rest: dict[str, Any], where: str, note: Note) -> Chat:
+    """`own` are the cells of the format's columns. What is used of the `rest` is taken out."""
+    system = own.pop(0) if len(own) == 3 else _take(rest, "system", "system_prompt")
+    turns = [] if is_empty(told := _take(rest, "history")) else messages.history(told, where, note)
+    if len(own) == 1:
+        turns += messages.read(own[0], where, note)
     else:
-        messages = _turns("user", cells[0], where) + _turns("assistant", cells[1], where)
-    if not is_empty(system) and not any(one["role"] == "system" for one in messages):
-        messages.insert(0, {"role": "system", "content": text(system, where)})
-    return Chat(messages, where)
+        if isinstance(own[0], list):
+            turns += messages.read(own[0], where, note)
+        else:
+            turns += question(
+                text(own[0], where), rest, where, note, form.startswith("instruction")
+            )
+        if isinstance(own[1], list):
+            turns += messages.read(own[1], where, note)
+        else:
+            reply = {"role": "assistant", "content": text(own[1], where)}
+            thought = text(_take(rest, *messages.REASONING), where)
+            turns.append(reply | ({"reasoning_content": thought} if thought else {}))
+    if not is_empty(system) and not any(one["role"] == "system" for one in turns):
+        turns.insert(0, {"role": "system", "content": text(system, where)})
+    elif not is_empty(system) and text(system, where) != turns[0]["content"]:
+        note("the system column is not used where the messages have a system message")
+    return Chat(turns, where, messages.tools(_take(rest, "tools", "functions"), where))
 
 
-def is_empty(value: Any) -> bool:
-    """Whether a cell holds nothing but white space."""
-    return not value.strip() if isinstance(value, str) else value is None or value == []
+def question(
+    asked: str, rest: dict[str, Any], where: str, note: Note, has_input: bool
+) -> list[Message]:
+    """Returns the turns up to a question, with the context and input taken out of `rest`."""
+    context, earlier = _take(rest, *_CONTEXTS), []
+    if isinstance(context, list) and all(isinstance(one, str) for one in context):
+        context = "\n\n".join(context)
+    elif messages.holds_turns(context):
+        context, earlier = None, messages.read(context, where, note)
+    elif isinstance(context, dict):
+        context = cells.dumped(context)
+    after = _take(rest, "input") if has_input else None
+    parts = [text(context, where), asked, text(after, where)]
+    content = "\n\n".join(one for one in parts if one.strip()) or asked
+    return [*earlier, {"role": "user", "content": content}]
 
 
-def text(value: Any, where: str) -> str:
-    """Returns a cell as text with Unix line ends, or refuses one that is no text."""
-    if isinstance(value, list) and all(
-        isinstance(p, dict) and p.get("text") is not None for p in value
-    ):
-        return "".join(text(part["text"], where) for part in value)  # content in typed parts
-    if value is None or value != value:  # NaN is pandas' empty cell.
-        return ""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise UserError(
-            f"{where}: {str(value)[:60]} stands where text should. "
-            "Mend the row, or choose other columns with data.column."
-        )
-    found = str(value)
-    if len(found) > plain_text.MAX_ROW_CHARS:
-        raise plain_text.too_long(where)
-    if half := _SURROGATE.search(found):
-        raise UserError(f"{where}: {half[0]!a} is half of a character. Mend or delete it.")
-    return found.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _holds_turns(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return bool(re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", cell, re.I))
-    return isinstance(cell, list)
-
-
-def _turns(role: str, cell: Any, where: str) -> list[Message]:
-    if isinstance(cell, list):
-        return _messages(cell, where)
-    return [{"role": role, "content": text(cell, where)}]
-
-
-def _messages(cell: Any, where: str) -> list[Message]:
-    turns = _parsed(cell, where) if isinstance(cell, str) else cell
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise UserError(
-            f"{where}: {str(cell)[:60]!r} is not a list of messages. Write it as JSON: "
-            '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
-        )
-    messages = [_message(records.fields(turn, where), where) for turn in turns]
-    return [one for one in messages if one["role"] != "system" or one["content"].strip()]
-
-
-def _parsed(cell: str, where: str) -> Any:
-    """A table's cell holds JSON, or Python's spelling if pandas wrote it."""
-    for parse in (json_rows.DECODER.decode, ast.literal_eval):
-        try:
-            value = parse(cell.strip())
-        except (RecursionError, MemoryError):
-            raise plain_text.too_deep(where) from None
-        except (ValueError, SyntaxError, TypeError):
-            continue
-        json_rows.require_shallow(value, where)
-        return value
-    return None
-
-
-def _message(turn: dict[str, Any], where: str) -> Message:
-    if turn.get("tool_calls") or turn.get("function_call"):
-        return {"role": "tool", "content": ""}
-    for speaker, content in [("role", "content"), ("from", "value")]:
-        if turn.get(speaker) is not None and content in turn:
-            if (role := _ROLES.get(str(turn[speaker]).strip().casefold())) is None:
-                raise UserError(
-                    f"{where}: {str(turn[speaker])[:60]!r} is not a known role. "
-                    "Use system, user or assistant."
-                )
-            return {"role": role, "content": text(turn[content], where)}
-    raise UserError(
-        f"{where}: a message has {records.column_list(turn) or 'nothing'}. "
-        "It needs role and content, or from and value."
-    )
+def _take(row: dict[str, Any], *names: str) -> Any:
+    """Removes the first of these cells that is filled, and returns it."""
+    return next((row.pop(name) for name in names if not is_empty(row.get(name))), None)

@@ -1,10 +1,13 @@
-"""The `data` section of the parameters."""
+"""The `data` and `chat` sections of the parameters."""
 
+import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AliasChoices,
+    BeforeValidator,
     Field,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -65,3 +68,25 @@ class Data(Section):
         entries = [Source(source=self.source)] if isinstance(self.source, str) else self.source
         shared = {key: getattr(self, key) for key in ("config", "split", "format", "column")}
         return [Source(**shared | one.model_dump(exclude_unset=True)) for one in entries]
+
+
+# What `apply_chat_template` takes for itself, or gives to the template.
+_RESERVED = {
+    *("conversation", "messages", "chat_template", "add_generation_prompt", "strftime_now"),
+    *("continue_final_message", "tokenize", "padding", "truncation", "max_length"),
+}
+
+
+class Chat(Section):
+    options: Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})] = Field(
+        default={}
+    )
+    date: datetime.date = datetime.date(2026, 1, 1)
+
+    @field_validator("options")
+    @classmethod
+    def _are_variables(cls, value: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in value:
+            if not name.isidentifier() or name in _RESERVED or name.startswith("return_"):
+                raise ValueError(f"{name} cannot be given to a chat template; remove it")
+        return value

@@ -1,61 +1,51 @@
 """Reads a source of training data: a file, a folder of files, or a data set on the hub."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from stages.core.base import digests, pins
+from stages.core.base import pins
 from stages.core.base.errors import UserError, first_line
-from stages.core.data import row_formats
+from stages.core.data import folders, row_formats
+from stages.core.data.cells import Note, once
+from stages.core.data.row_formats import Chat, Document
 from stages.core.data.settings import Source
 from stages.core.files import plain_text, records
 from stages.core.files.records import STRUCTURED
 
-_TEXT = (".txt", ".text", ".raw", ".md", ".markdown", ".rst")
-_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+Item = str | Chat | Document
 
 
-def read(pin: pins.Pin, source: Source) -> Iterator[str | row_formats.Chat]:
-    """Yields lines of text, each with its line end, and conversations."""
+def read(pin: pins.Pin, source: Source, documents: bool = False) -> Iterator[Item]:
+    """Yields lines of text, each with its line end, and conversations.
+
+    With `documents`, a row of text comes whole, in place of its lines.
+    """
     allowed = row_formats.allowed_formats(source.format, source.column)
+    items = partial(_items, documents, once(pin.name))
     if pin.kind == "hub":
         for where, row in _hub_rows(pin, source):
             # Data sets often carry their conversations rendered as text too. A user can drop a
             # column from a file, but not from the hub.
             forms = row_formats.matching_formats(records.fields(row, where), allowed)
             if "text" in forms[:1] and len(forms) > 1:
-                print(f"{pin.name}: reading its text; set data.format to {forms[1]} for chats")
+                other = forms[1].partition("/")[0]
+                print(f"{pin.name}: reading its text; set data.format to {other} for chats")
                 allowed = {"text": allowed["text"]}
-            yield from _items(row, allowed, where)
+            yield from items(row, allowed, where)
         return
-    for file in files(pins.fetch(pin)):
+
+    def is_known(names: set[str]) -> bool:
+        return bool(row_formats.matching_formats(dict.fromkeys(names), allowed))
+
+    for file in folders.files(pins.fetch(pin), source.split):
         if plain_text.suffix(file) in STRUCTURED:
-            found = records.read(
-                file,
-                lambda names: bool(row_formats.matching_formats(dict.fromkeys(names), allowed)),
-                row_formats.expected(allowed),
-            )
-            for where, value in found:
-                yield from _items(value, allowed, where)
+            expected = row_formats.expected(allowed)
+            for where, value in records.read(file, is_known, expected, split=source.split):
+                yield from items(value, allowed, where)
         else:
+            records.require_plain(file, is_known)
             yield from _ended(plain_text.lines(file))
-
-
-def files(path: Path) -> list[Path]:
-    """Returns the data files of a source that is a file or a folder."""
-    if not path.is_dir():
-        if plain_text.suffix(path) in (".yaml", ".yml"):
-            raise UserError(f"{path}: training data is not read from YAML. Save it as JSON Lines.")
-        return [path]
-    found = [f for f in digests.visible_files(path) if plain_text.suffix(f) in STRUCTURED + _TEXT]
-    if any(plain_text.suffix(file) in STRUCTURED for file in found):
-        found = [f for f in found if f.name.lower().partition(".")[0] not in _ABOUT_THE_DATA]
-    if not found:
-        raise UserError(
-            f"{path} holds no data. Its files' names must end in one of "
-            f"{', '.join(_TEXT + STRUCTURED)}, with or without .gz."
-        )
-    return found
 
 
 def named_rows(
@@ -65,18 +55,19 @@ def named_rows(
     if pin.kind == "hub":
         yield from _hub_rows(pin, source)
         return
-    found = files(pins.fetch(pin))
-    for file in [one for one in found if plain_text.suffix(one) in STRUCTURED] or found:
-        yield from records.read(file, is_known, expected)
+    for file in folders.files(pins.fetch(pin), source.split, prose=False):
+        yield from records.read(file, is_known, expected, split=source.split)
 
 
 def _items(
-    value: Any, allowed: dict[str, tuple[str, ...]], where: str
-) -> Iterator[str | row_formats.Chat]:
-    found = row_formats.recognise(value, allowed, where)
-    if isinstance(found, row_formats.Chat):
+    documents: bool, note: Note, value: Any, allowed: dict[str, tuple[str, ...]], where: str
+) -> Iterator[Item]:
+    found = row_formats.recognise(value, allowed, where, note)
+    if isinstance(found, Chat):
         yield found
-    elif found:
+    elif documents and found.strip():
+        yield Document(found, where)
+    elif found and not documents:
         yield from (f"{line}\n" for line in found.removesuffix("\n").split("\n"))
 
 
@@ -106,7 +97,8 @@ def _hub_rows(pin: pins.Pin, source: Source) -> Iterator[tuple[str, Any]]:
             "Check data.source, data.config, data.split and the connection."
         ) from error
     try:
-        yield from ((f"{pin.name}, row {number}", row) for number, row in enumerate(rows, 1))
+        for number, row in enumerate(rows, 1):
+            yield f"{pin.name}, row {number}", records.without_padding(row)
     except faults as error:
         raise UserError(
             f"reading {pin.name} broke off ({first_line(error)}). "

@@ -15,7 +15,7 @@ from stages.core.base.errors import UserError, UserText
 from stages.core.data import passages
 from stages.core.data.corpus import Row
 from stages.core.data.passages import Unit
-from stages.core.data.row_formats import Chat
+from stages.core.data.row_formats import Chat, Document
 from stages.core.data.settings import Data
 
 T = TypeVar("T")
@@ -29,22 +29,25 @@ class SourceSplit:
     """One source, and what has been dealt from it."""
 
     name: str
-    items: Iterable[str | Chat]
+    items: Iterable[str | Chat | Document]
     wanted: dict[str, int]  # sequences for each part
     parts: dict[str, list[Row]] = field(default_factory=dict)
     tokens: int = 0
     dropped: Counter[str] = field(default_factory=Counter)  # conversations, by the reason
     first_dropped: dict[str, str] = field(default_factory=dict)  # a place for each reason
+    kinds: dict[str, str] = field(default_factory=dict)  # what was left out for each reason
 
     def drop(self, unit: Unit, reason: str) -> None:
         """Counts a conversation that is left out."""
         self.dropped[reason] += 1
+        self.kinds[reason] = "conversations" if "messages" in unit.row else "texts"
         self.first_dropped.setdefault(reason, unit.where)
 
     def losses(self) -> list[UserText]:
         """Returns a sentence for each reason why conversations were left out."""
         return [
-            f"{count:,} conversations are left out, since {reason} ({self.first_dropped[reason]})"
+            f"{count:,} {self.kinds.get(reason, 'conversations')} are left out, since {reason} "
+            f"({self.first_dropped[reason]})"
             for reason, count in self.dropped.items()
         ]
 
@@ -93,10 +96,13 @@ def _fill_part(
         if (unit := next(supply, None)) is None:
             raise _too_little(pile, tokens if part == "train" else 0, data)
         family = passages.fingerprint(unit.family)
-        if unit.repeats:
-            pile.drop(unit, "they repeat an earlier one")
+        chat = "messages" in unit.row
+        if unit.fault:
+            pile.drop(unit, unit.fault)
+        elif unit.repeats:
+            pile.drop(unit, f"they repeat an earlier {'one' if chat else 'document'}")
         elif owners.get(family, part) != part:
-            pile.drop(unit, "a held-out one has the same first prompt")
+            pile.drop(unit, f"a held-out one has the same {'first prompt' if chat else 'text'}")
         elif isinstance(size := measure(unit.row), str):
             pile.drop(unit, size)
         else:

@@ -5,27 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from stages.core.base import pins
-from stages.core.base.errors import UserError, UserText, first_line, needs_remote_code
-from stages.core.data import chat_template
+from stages.core.base.errors import UserError
+from stages.core.data import chat_template, rendering, tokenizer_files
+from stages.core.data.cells import Note
 from stages.core.data.examples import Example
+from stages.core.data.rendering import UnusableError
+from stages.core.data.settings import Chat
 
 
-def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    """Returns the checkpoint's tokenizer, or refuses a folder that has none."""
-    advice: UserText = "Save it beside the model with `tokenizer.save_pretrained`."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=pins.may_run_code())
-    except (OSError, ValueError, ImportError) as error:
-        if "trust_remote_code" in str(error):
-            raise needs_remote_code("tokenizer") from error
-        raise UserError(f"no tokenizer in {folder} ({first_line(error)}). {advice}") from error
-    # Given no files, Transformers builds a tokenizer that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UserError(f"no tokenizer in {folder}. {advice}")
-    return tokenizer
+def load_tokenizer(folder: Path, chat: Chat | None = None) -> PreTrainedTokenizerBase:
+    """Returns the checkpoint's tokenizer, set to render as `chat` says, or refuses the folder."""
+    return rendering.configure(tokenizer_files.load(folder), chat or Chat())
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -36,14 +28,23 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     """Returns the tokens before an answer: a user's turn, if there is a chat template."""
     if not tokenizer.chat_template:
-        return bos_prefix(tokenizer) + encode_text(tokenizer, prompt)
-    chat = [{"role": "user", "content": prompt}]
-    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        start = bos_prefix(tokenizer)
+        return start + _single(tokenizer, encode_text(tokenizer, prompt), start)
+    try:
+        text = rendering.render(tokenizer, [{"role": "user", "content": prompt}], to_answer=True)
+    except UnusableError as reason:
+        raise UserError(
+            f"prompts cannot be put to the model, since {reason}. "
+            "Check chat.options, or mend the model's chat_template.jinja."
+        ) from reason
     return encode_text(tokenizer, text)
 
 
 def encode_rows(
-    tokenizer: PreTrainedTokenizerBase, rows: Iterable[dict[str, Any]], seqlen: int
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Iterable[dict[str, Any]],
+    seqlen: int,
+    note: Note = lambda _: None,
 ) -> Iterator[Example]:
     """Yields the corpus's rows as examples. Text is packed; any other row is one sequence."""
     start = bos_prefix(tokenizer)
@@ -51,12 +52,16 @@ def encode_rows(
     waiting: list[int] = []
     for row in rows:
         if "text" in row:
-            waiting += encode_text(tokenizer, row["text"])
+            waiting += _of_text(tokenizer, row)
             while len(waiting) >= room:
-                yield Example(np.array(start + waiting[:room], np.int32), np.ones(seqlen, bool))
-                del waiting[:room]
+                own = start[: len(start) * (waiting[:1] != start)]  # The text may bring its own.
+                if len(window := own + waiting[: seqlen - len(own)]) < seqlen:
+                    break
+                yield Example(np.array(window, np.int32), np.ones(seqlen, bool))
+                del waiting[: seqlen - len(own)]
         elif "messages" in row:
-            yield chat_template.encode(tokenizer, row["messages"], seqlen, start)
+            tools = row.get("tools", ())
+            yield chat_template.encode(tokenizer, row["messages"], seqlen, start, tools, note)
         elif "prose" in row:
             tokens = (start + encode_text(tokenizer, row["prose"]))[:seqlen]
             yield Example(np.array(tokens, np.int32), np.ones(len(tokens), bool))
@@ -69,13 +74,31 @@ def encode_rows(
             yield Example(np.array(tokens, np.int32), scored)
 
 
+def _of_text(tokenizer: PreTrainedTokenizerBase, row: dict[str, Any]) -> list[int]:
+    """Returns the tokens of a passage. One that `ends` a document ends in EOS."""
+    if not row.get("ends"):
+        return _single(tokenizer, encode_text(tokenizer, row["text"]), [])
+    opens = bos_prefix(tokenizer) or tokenizer.bos_token == tokenizer.eos_token
+    text = rendering.without_marks(
+        row["text"], [tokenizer.bos_token] * bool(opens), [tokenizer.eos_token]
+    )
+    return _single(tokenizer, encode_text(tokenizer, text + (tokenizer.eos_token or "\n")), [])
+
+
+def _single(tokenizer: PreTrainedTokenizerBase, tokens: list[int], before: list[int]) -> list[int]:
+    """Returns `tokens` without any BOS or EOS that repeats the token before it."""
+    marks = {tokenizer.bos_token_id, tokenizer.eos_token_id}
+    pairs = zip([*(before[-1:] or [-1]), *tokens], tokens, strict=False)
+    return [token for earlier, token in pairs if token != earlier or token not in marks]
+
+
 def measure(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: dict[str, Any]) -> int | str:
     """Returns the number of tokens that a source's row counts for, or why it is of no use."""
     if "text" in row:
-        return len(encode_text(tokenizer, row["text"]))
+        return len(_of_text(tokenizer, row))
     try:
-        chat_template.encode(tokenizer, row["messages"], seqlen, bos_prefix(tokenizer))
-    except chat_template.UnusableError as reason:
+        next(encode_rows(tokenizer, [row], seqlen))
+    except UnusableError as reason:
         return str(reason)
     return seqlen
 

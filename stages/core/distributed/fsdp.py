@@ -1,6 +1,6 @@
 """Puts a model on its device: whole, or sharded over the ranks block by block with FSDP2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from stages.core.base.errors import UserError
 from stages.core.distributed.ranks import Ranks, mesh
-from stages.core.model import blocks
+from stages.core.model import blocks, wrappers
 from stages.core.model.devices import Placement
 
 T = TypeVar("T")
@@ -30,10 +30,22 @@ class _Root(nn.Module):
         return work()
 
 
-def place(model: PreTrainedModel, where: Placement, ranks: Ranks) -> None:
-    """Moves `model` from the host to `where`. If it is sharded, no device ever holds all of it."""
+def place(
+    model: PreTrainedModel, where: Placement, ranks: Ranks, in_fp32: Sequence[nn.Module] = ()
+) -> None:
+    """Moves `model` from the host to `where`. If it is sharded, no device ever holds all of it.
+
+    The modules `in_fp32` compute in that, whatever the rest does.
+    """
+    in_fp32 = in_fp32 if where.dtype != torch.float32 else ()
+    wide = {weight for module in in_fp32 for weight in module.parameters()}
+    for module in in_fp32:
+        module.register_forward_pre_hook(lambda _, given: _cast(given, torch.float32))
+        module.register_forward_hook(lambda _, __, output: _cast(output, where.dtype))
     for weight in model.parameters():  # Buffers keep their dtype: rotary frequencies need fp32.
-        if weight.is_floating_point():
+        if weight in wide:
+            weight.data = weight.data.to(torch.float32, copy=True)
+        elif weight.is_floating_point():
             weight.data = weight.data.to(where.dtype)
     if not ranks.sharded:
         model.to(where.device)
@@ -41,8 +53,14 @@ def place(model: PreTrainedModel, where: Placement, ranks: Ranks) -> None:
     if not (found := blocks.find_all(model)):
         raise UserError("the model has no blocks to shard. Set sharding to ddp.")
     root = vars(model)[_ROOT] = _Root(model)  # An attribute would make it its own child's child.
-    for module in [*found.values(), root]:
+    for module in [*in_fp32, *found.values(), root]:  # What FSDP gathers at once has one dtype.
         fully_shard(module, mesh=mesh(where.device.type))
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return wrappers.map_tensors(
+        lambda one: one.to(dtype) if one.is_floating_point() else one, value
+    )
 
 
 def run(model: PreTrainedModel, function: Callable[..., T], *arguments: Any) -> T:

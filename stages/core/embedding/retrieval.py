@@ -10,7 +10,7 @@ from typing import Any
 
 from stages.core.base import paths
 from stages.core.base.errors import UserError, UserText
-from stages.core.data import row_formats
+from stages.core.data import cells
 from stages.core.embedding import triplets
 from stages.core.files import json_rows, plain_text, records
 
@@ -67,9 +67,7 @@ def _manifest(file: Path) -> list[Search]:
     for where, value in records.read(paths.locate(str(file)), _has_target, _NAME_COLUMNS):
         if not (row := triplets.filled(value, where, _NAME_COLUMNS)):
             continue
-        text, picture, image = (
-            row_formats.text(row.get(k), where).strip() for k in (*_TARGETS, "image")
-        )
+        text, picture, image = (cells.text(row.get(k), where).strip() for k in (*_TARGETS, "image"))
         captions = _captions(row.get("query"), where)
         if bool(text) == bool(picture) or (image and not (captions and picture)):
             raise UserError(f"{where}: the row fits no kind of query. {_NAME_COLUMNS}")
@@ -106,7 +104,7 @@ def _fashioniq(folder: Path, split: str) -> tuple[list[Search], list[str]]:
         files += [str(folder / "captions" / captions.name), str(listing)]
 
         def image(name: Any, where: str) -> str:
-            endings = [f"{row_formats.text(name, where)}{ending}" for ending in _PICTURES]
+            endings = [f"{cells.text(name, where)}{ending}" for ending in _PICTURES]
             return _image(folder / "images", endings, where)
 
         listed = json_rows.rows(paths.locate(str(listing)))
@@ -136,9 +134,7 @@ def _captions(cell: Any, where: str) -> list[str]:
     if isinstance(cell, str) and cell.lstrip().startswith('["'):
         with contextlib.suppress(ValueError):
             cell = json.loads(cell)
-    texts = (
-        row_formats.text(one, where).strip() for one in (cell if isinstance(cell, list) else [cell])
-    )
+    texts = (cells.text(one, where).strip() for one in (cell if isinstance(cell, list) else [cell]))
     return list(filter(None, texts))
 
 

@@ -2,18 +2,19 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from stages.core.base import pins
 from stages.core.base.errors import UserError, UserText
-from stages.core.data import row_formats, sources
+from stages.core.data import cells, sources
 from stages.core.data.settings import Source
 from stages.core.embedding.settings import Data
 from stages.core.files import records
 
-_TRIPLETS = [("sent0", "sent1"), ("anchor", "positive")]
-_NEGATIVES = ("hard_neg", "negative")
+_TRIPLETS = [("sent0", "sent1"), ("anchor", "positive"), ("query", "positive")]
+_NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(_?\d+)?")
 _PAIRS = [("sentence1", "sentence2"), ("sent0", "sent1"), ("text1", "text2")]
 _SCORES = ("score", "similarity", "label")
 _NAME_TRIPLETS: UserText = (
@@ -32,13 +33,25 @@ class Triplet(NamedTuple):
 
 
 def read(pin: pins.Pin, config: str | None = None, split: str = "train") -> Iterator[Triplet]:
-    """Yields the triplets of a file, a folder or a data set on the hub."""
-    source = Source(source=pin.name, config=config, split=split)
+    """Yields the triplets of a file, a folder or a data set on the hub: one for each negative."""
+    source, note = Source(source=pin.name, config=config, split=split), cells.once(pin.name)
     for where, value in sources.named_rows(pin, source, _is_triplet, _NAME_TRIPLETS):
         if row := filled(value, where, _NAME_TRIPLETS):
-            negative = next((row[name] for name in _NEGATIVES if name in row), None)
             first, second = _both(row, _TRIPLETS, where, _NAME_TRIPLETS)
-            yield Triplet(first, second, row_formats.text(negative, where).strip())
+            columns = [name for name in row if _NEGATIVE.fullmatch(name)]
+            negatives = [one for name in columns for one in _texts(row.pop(name), where) if one]
+            cells.note_unused(row, (), note)
+            yield from (Triplet(first, second, negative) for negative in negatives or [""])
+
+
+def _texts(cell: Any, where: str) -> list[str]:
+    """Returns the one text in a cell, or those of its list, which a table spells as text."""
+    listed = (
+        cells.parsed(cell, where) if str(cell).lstrip().startswith(("['", '["', "[]")) else None
+    )
+    return [
+        cells.text(one, where).strip() for one in (listed if isinstance(listed, list) else [cell])
+    ]
 
 
 def scored_pairs(pin: pins.Pin) -> Iterator[tuple[str, str, float]]:
@@ -50,10 +63,12 @@ def scored_pairs(pin: pins.Pin) -> Iterator[tuple[str, str, float]]:
     def unnamed(cells: list[str]) -> list[str] | None:
         return [*_PAIRS[0], _SCORES[0]] if len(cells) == 3 and _is_number(cells[2]) else None
 
+    note = cells.once(pin.name)
     for where, value in records.read(pins.fetch(pin), is_known, _NAME_PAIRS, unnamed):
         if row := filled(value, where, _NAME_PAIRS):
             first, second = _both(row, _PAIRS, where, _NAME_PAIRS)
-            score = str(next((row[name] for name in _SCORES if name in row), ""))
+            score = str(next((row.pop(name) for name in _SCORES if name in row), ""))
+            cells.note_unused(row, (), note)
             if not _is_number(score):
                 raise UserError(f"{where}: the score, {score[:40]!r}, is no number. Mend the row.")
             yield first, second, float(score.replace(",", "."))
@@ -64,7 +79,7 @@ def filled(value: Any, where: str, advice: str) -> dict[str, Any] | None:
     if not isinstance(value, dict):
         raise UserError(f"{where}: the row has no named columns. {advice}")
     row = records.fields(value, where)
-    return None if all(map(row_formats.is_empty, row.values())) else row
+    return None if all(map(cells.is_empty, row.values())) else row
 
 
 def _is_triplet(names: set[str]) -> bool:
@@ -79,10 +94,11 @@ def _is_number(cell: str) -> bool:
 
 
 def _both(row: dict[str, Any], known: list[tuple[str, str]], where: str, advice: str) -> list[str]:
+    """Takes the first known pair of columns out of `row`, and returns their texts."""
     names = next((pair for pair in known if row.keys() >= set(pair)), None)
     if names is None:
         raise UserError(f"{where}: the row has {', '.join(row)[:200]}. {advice}")
-    texts = [row_formats.text(row[name], where).strip() for name in names]
+    texts = [cells.text(row.pop(name), where).strip() for name in names]
     if not all(texts):
         raise UserError(f"{where}: {names[texts.index('')]} is empty. Fill it, or delete the row.")
     return texts

@@ -3,22 +3,32 @@
 from pathlib import Path
 
 import torch
+from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import artifacts
 from stages.core.data import tokenization
-from stages.core.model import loading
+from stages.core.model import generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 
 
-def save_float(folder: Path, checkpoint: Path, compressed: QuantizedModel) -> None:
-    """Writes an ordinary checkpoint, in fp32 so that no small update rounds away."""
+def save_float(
+    folder: Path, checkpoint: Path, compressed: QuantizedModel, like: Path | None = None
+) -> None:
+    """Writes an ordinary checkpoint, in fp32 so that no small update rounds away.
+
+    It gets the tokenizer and the generation config of the export `like`.
+    """
     model = loading.load_as_saved(checkpoint, torch.float32)
     transposed = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, Conv1D)}
     weights = {n: w.T if n in transposed else w for n, w in compressed.weights.items()}
     loading.apply_weights(
         model, {name: weight.float().contiguous() for name, weight in weights.items()}
     )
+    model.generation_config = GenerationConfig()  # Transformers saves only what it finds flawless.
     model.save_pretrained(folder)
-    tokenization.load_tokenizer(checkpoint).save_pretrained(folder)
+    artifacts.write_json(
+        folder / generation_config.FILE, generation_config.read(like or checkpoint)
+    )
+    tokenization.load_tokenizer(like or checkpoint).save_pretrained(folder)
     artifacts.write_manifest(folder, enabled=True)

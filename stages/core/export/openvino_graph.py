@@ -27,6 +27,11 @@ def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
     notes = artifacts.link(traced, folder, without=(XML, BIN))
     graph = read(traced)
     replace(graph, notes["constants"], notes["head"], model)
+    if model.tensors and graph.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
+        # As in optimum's quantized models, the runtime may then compress the KV cache too.
+        options = graph.get_rt_info("runtime_options").value
+        del options["KV_CACHE_PRECISION"]
+        graph.set_rt_info(options, "runtime_options")
     openvino.save_model(graph, folder / XML, compress_to_fp16=False)
     if notes["head"] in model.tensors | model.weights:
         config = json.loads((folder / "config.json").read_bytes())

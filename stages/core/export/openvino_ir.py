@@ -62,6 +62,11 @@ def write(
             patch_16bit_model=in_16_bits,
             trust_remote_code=pins.may_run_code(),
         )
+    write_tokenizer(folder, tokenizer)
+
+
+def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Writes the tokenizer's own files, and the IRs of it and of its detokenizer."""
     tokenizer.save_pretrained(folder)
     convert.export_tokenizer(tokenizer, folder, task=_TASK)
     # The exporter passes over a tokenizer that it cannot convert.

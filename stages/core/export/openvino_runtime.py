@@ -29,6 +29,11 @@ def load(folder: Path, settings: Evaluate) -> Export:
     )
 
 
+def exact_properties() -> dict[str, str]:
+    """Returns the properties under which OpenVINO adds no error of its own."""
+    return _config(EXACT)
+
+
 def _config(settings: Evaluate) -> dict[str, str]:
     return {
         "INFERENCE_PRECISION_HINT": "f32",
@@ -60,6 +65,15 @@ def logits(model: Export, tokens: Tensor) -> Tensor:
 
 def logit_chunks(model: Export, tokens: Tensor, size: int) -> Iterator[Tensor]:
     """Yields the logits of one sequence, [1, length], for at most `size` positions at a time."""
+    return (chunk[0] for chunk in _through_the_cache(model, tokens, size))
+
+
+def batch_logits(model: Export, tokens: Tensor) -> Tensor:
+    """Returns [batch, length, vocabulary] for sequences that are padded on the right."""
+    return torch.cat(list(_through_the_cache(model, tokens, tokens.shape[1])), 1)
+
+
+def _through_the_cache(model: Export, tokens: Tensor, size: int) -> Iterator[Tensor]:
     # A first call attends to exact keys and values. Only later ones read theirs from the cache.
     lossy = model.ov_config["KV_CACHE_PRECISION"] in ("u8", "u4")
     past, done = None, 0
@@ -70,7 +84,7 @@ def logit_chunks(model: Export, tokens: Tensor, size: int) -> Iterator[Tensor]:
         mask = torch.ones_like(tokens[:, :done])
         output = model(input_ids=part, attention_mask=mask, past_key_values=past)
         past = output.past_key_values
-        yield torch.as_tensor(output.logits[0]).float()
+        yield torch.as_tensor(output.logits).float()
 
 
 def processor() -> str:

@@ -16,17 +16,26 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts
-from stages.core.data import tokenization
-from stages.core.export import openvino_graph, openvino_ir
-from stages.core.model import loading
+from stages.core.data.settings import Chat
+from stages.core.export import genai_template, openvino_graph, openvino_ir
+from stages.core.model import generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 
 _OFFSETS = (0, 1)  # what tracing may have added to a vector
 
 
-def write(folder: Path, checkpoint: Path, **notes: Any) -> None:
+def write(
+    folder: Path,
+    checkpoint: Path,
+    chat: Chat | None = None,
+    generation: generation_config.Settings | None = None,
+    **notes: Any,
+) -> None:
     """Writes the float export. Its manifest has the `constants` that `openvino_graph` replaces."""
-    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer = genai_template.tokenizer_to_export(checkpoint, chat or Chat())
+    generation = generation or generation_config.with_stops(
+        generation_config.read(checkpoint), tokenizer, learns=False
+    )
     unmarked: set[str] = set()
     folder.parent.mkdir(parents=True, exist_ok=True)
     while True:
@@ -36,6 +45,8 @@ def write(folder: Path, checkpoint: Path, **notes: Any) -> None:
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".trace") as name:
             draft = Path(name)
             openvino_ir.write(draft, model, tokenizer, in_16_bits=True)
+            # optimum leaves the file out if it holds, say, a temperature and no `do_sample`.
+            artifacts.write_json(draft / generation_config.FILE, generation)
             constants = _locate(draft, aliases, markers)
             located = {names[0] for names, _ in constants.values()}
             # One that was folded into something else must be traced with its real values.

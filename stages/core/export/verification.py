@@ -13,7 +13,8 @@ from stages.core.base import artifacts, pins
 from stages.core.base.errors import UserError, UserText
 from stages.core.data import batches
 from stages.core.data.examples import Examples
-from stages.core.export import openvino_graph, openvino_runtime
+from stages.core.data.settings import Chat
+from stages.core.export import genai_check, openvino_graph, openvino_runtime
 from stages.core.model import devices, forward, loading, streaming
 from stages.core.quant.artifact import QuantizedModel
 
@@ -22,7 +23,7 @@ _CHECKED_TOKENS = 256
 
 
 @contextmanager
-def float_graph(folder: Path, model: pins.Pin) -> Iterator[Path]:
+def float_graph(folder: Path, model: pins.Pin, chat: Chat | None = None) -> Iterator[Path]:
     """Yields `folder` if it holds the trace of `model`, as it does in the pipeline.
 
     A stage that is run by hand, before `export_original`, gets a trace of its own.
@@ -33,14 +34,22 @@ def float_graph(folder: Path, model: pins.Pin) -> Iterator[Path]:
     from stages.core.export import openvino_trace  # optimum takes seconds to import
 
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".trace") as own:
-        openvino_trace.write(Path(own), pins.fetch(model))
+        openvino_trace.write(Path(own), pins.fetch(model), chat)
         yield Path(own)
 
 
 def export(
-    folder: Path, traced: Path, checkpoint: Path, model: QuantizedModel, examples: Examples
+    folder: Path,
+    traced: Path,
+    checkpoint: Path,
+    model: QuantizedModel,
+    examples: Examples,
+    chat: Chat | None = None,
 ) -> None:
-    """Writes the `traced` graph with the weights of `model`, and checks it on the first example."""
+    """Writes the `traced` graph with the weights of `model`, and checks it.
+
+    It must give torch's logits on the first example, and behave as torch does in GenAI.
+    """
     openvino_graph.write(folder, traced, model)
     advice: UserText = "Install the packages in requirements.txt, or choose another architecture."
     weights = sum(one.shape.numel() for one in model.tensors.values() if one.scheme.bits == 4)
@@ -51,26 +60,35 @@ def export(
 
     tokens = batches.collate(examples, [0], devices.CPU.device).tokens[:, :_CHECKED_TOKENS]
     found = openvino_runtime.exact_logits(folder, tokens)
-    error = forward.relative_error(found, _torch_logits(checkpoint, model, tokens))
+    in_torch = torch_logits(checkpoint, model)
+    error = forward.relative_error(found, in_torch(tokens))
+    del found
     if not error <= _TOLERANCE:
         raise UserError(
             f"the export's logits disagree with the torch student's: the relative error is "
             f"{error:.3g}, and {_TOLERANCE} is allowed. {advice}"
         )
-    artifacts.write_manifest(folder, four_bit_weights=weights)
+    notes = genai_check.check(folder, checkpoint, chat or Chat(), in_torch)
+    artifacts.write_manifest(folder, four_bit_weights=weights, **notes)
     size = openvino_graph.size_bytes(folder) / 1e6
     print(f"{folder}: {size:.1f} MB; logits match torch within {error:.1e}")
 
 
-@torch.no_grad()
-def _torch_logits(checkpoint: Path, quantized: QuantizedModel, tokens: Tensor) -> Tensor:
-    """What it costs to store float matrices in 16 bits is for the evaluation to show."""
+def torch_logits(checkpoint: Path, quantized: QuantizedModel) -> Callable[[Tensor], Tensor]:
+    """Returns a function from tokens, [1, length], to logits, with the weights as exported.
+
+    What it costs to store float matrices in 16 bits is for the evaluation to show.
+    """
 
     def stored(weight: Tensor) -> Callable[[], Tensor]:
         return lambda: openvino_graph.as_stored(weight)
 
-    model, changed = loading.load_mapped(checkpoint), quantized.replacements()
-    floats = {name: weight.data for name, weight in model.named_parameters()} | quantized.weights
-    rounded = {name: stored(one) for name, one in floats.items() if name not in quantized.tensors}
-    streaming.stream(model, {**changed, **rounded})
-    return torch.as_tensor(model(input_ids=tokens, use_cache=False).logits[0])
+    @torch.no_grad()
+    def logits(tokens: Tensor) -> Tensor:
+        model = loading.load_mapped(checkpoint)  # anew, to hold no memory while OpenVINO does
+        floats = {name: one.data for name, one in model.named_parameters()} | quantized.weights
+        rounded = {n: stored(one) for n, one in floats.items() if n not in quantized.tensors}
+        streaming.stream(model, {**quantized.replacements(), **rounded})
+        return torch.as_tensor(model(input_ids=tokens, use_cache=False).logits[0])
+
+    return logits

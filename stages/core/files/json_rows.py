@@ -9,8 +9,13 @@ from typing import Any
 from stages.core.base.errors import UserError
 from stages.core.files import plain_text
 
-# Numbers keep their spelling, as they do in a CSV file. pandas writes NaN for an empty cell.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+class _Number(str):
+    """A number that keeps its spelling, as it would in a CSV file."""
+
+
+# pandas writes NaN for an empty cell.
+DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None)
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _BUFFER_CHARS = 2**16
 
@@ -64,6 +69,15 @@ def rows(path: Path) -> Iterator[tuple[str, Any]]:
         raise UserError(
             f"{path} is truncated: the list from line {list_line} never ends. Copy it again."
         )
+
+
+def with_numbers(value: Any) -> Any:
+    """Returns a value that `DECODER` gave with its numbers as numbers, as a tool needs them."""
+    if isinstance(value, dict):
+        return {key: with_numbers(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(one) for one in value]
+    return json.loads(value) if isinstance(value, _Number) else value
 
 
 def require_shallow(value: Any, where: str) -> None:

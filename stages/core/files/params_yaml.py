@@ -14,6 +14,11 @@ class _Spellings(SafeConstructor):
     """Leaves each value as it is spelt, for the schema to type. So a name `1.10` stays whole."""
 
 
+class _Typed(SafeConstructor):
+    """Gives each value its JSON type, for a mapping whose keys no schema knows."""
+
+
+_Typed.add_constructor("tag:yaml.org,2002:timestamp", _Typed.construct_scalar)
 for _tag in ("bool", "int", "float", "timestamp"):
     _Spellings.add_constructor(f"tag:yaml.org,2002:{_tag}", _Spellings.construct_scalar)
 
@@ -25,8 +30,16 @@ def load(path: Path) -> Any:
 
 def parse(content: bytes | str, origin: str) -> Any:
     """Returns `content` as dictionaries, lists, text and None. Errors name `origin`."""
+    values = _parse(content, origin, _Spellings)
+    match values:
+        case {"chat": {"options": dict(options)}} if options:
+            values["chat"]["options"] = _parse(content, origin, _Typed)["chat"]["options"]
+    return values
+
+
+def _parse(content: bytes | str, origin: str, constructor: type[SafeConstructor]) -> Any:
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _Spellings
+    reader.Constructor = constructor
     try:
         return reader.load(content)
     except RecursionError:

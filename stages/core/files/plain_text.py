@@ -1,16 +1,20 @@
-"""Opens users' files, gzipped or not, as lines of text in UTF-8, UTF-16 or Windows-1252."""
+"""Opens users' files, compressed or not, as lines of text in UTF-8, UTF-16 or Windows-1252."""
 
+import bz2
 import gzip
 import io
 import itertools
+import lzma
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 import charset_normalizer
+import pyzstd
 
 from stages.core.base.errors import UserError, UserText, first_line
 
@@ -19,11 +23,19 @@ MAX_DEPTH = 32
 _PIECE_CHARS = 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _SAMPLE_BYTES, _SEARCHED_BLOCKS = 2**20, 256
+# By its suffix: how each kind of compressed file begins, and what opens it.
+COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
+    ".gz": (rb"\x1f\x8b", gzip.open),
+    ".zst": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", pyzstd.open),
+    ".bz2": (rb"BZh\d1AY&SY", bz2.open),
+    ".xz": (rb"\xfd7zXZ\x00", lzma.open),
+}
 
 
 def suffix(path: Path) -> str:
     """Returns the suffix that tells the format: `.csv` for `rows.CSV.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    name = Path(path.name.lower().replace(".zstd", ".zst"))
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 @contextmanager
@@ -31,12 +43,13 @@ def opened(path: Path) -> Iterator[IO[bytes]]:
     """Yields the file's bytes, unzipped. A failure to read them becomes a `UserError`."""
     try:
         with path.open("rb") as file:
-            gzipped = file.peek(2).startswith(b"\x1f\x8b")
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if gzipped else file
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            start = file.peek(10)
+            fitting = (opener for magic, opener in COMPRESSIONS.values() if re.match(magic, start))
+            yield next(fitting, lambda plain: plain)(file)
+    except (EOFError, zlib.error, lzma.LZMAError, pyzstd.ZstdError) as error:
         raise damaged(path, error) from error
     except OSError as error:
-        if error.errno is None:  # Arrow's way of saying that the content is bad
+        if error.errno is None:  # A decoder's way of saying that the content is bad
             raise damaged(path, error) from error
         raise UserError(
             f"cannot read {path} ({error.strerror}). Check that it is there, and its permissions."

@@ -1,15 +1,18 @@
-"""Reads the rows of a CSV, JSON or Parquet file, each with its place in the file."""
+"""Reads the rows of a CSV, JSON, Excel, Parquet or Arrow file, each with its place in the file."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stages.core.base.errors import UserError
-from stages.core.files import csv_rows, json_rows, plain_text
+from stages.core.files import csv_rows, json_rows, plain_text, sheet_rows
 
 _TABLES = (".csv", ".tsv", ".tab")
 _JSON = (".json", ".jsonl", ".ndjson")
-STRUCTURED = (*_TABLES, *_JSON, ".parquet")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_COLUMNAR = (".parquet", ".arrow", ".feather")
+STRUCTURED = (*_TABLES, *_JSON, *_WORKBOOKS, *_COLUMNAR)
 
 
 def read(
@@ -17,8 +20,12 @@ def read(
     is_known: Callable[[set[str]], bool],
     expected: str,
     unnamed: csv_rows.Unnamed | None = None,
+    split: str = "train",
 ) -> Iterator[tuple[str, Any]]:
-    """Yields each row of a structured file after its place. `is_known` judges a row's names."""
+    """Yields each row of a structured file after its place. `is_known` judges a row's names.
+
+    `split` chooses among a workbook's sheets.
+    """
     if plain_text.suffix(path) in _TABLES:
         yield from csv_rows.rows(path, is_known, expected, unnamed)
     elif plain_text.suffix(path) in _JSON:
@@ -30,8 +37,10 @@ def read(
                 yield from ((f"{where}, item {n}", one) for n, one in enumerate(lists[0], 1))
             else:
                 yield where, value
-    elif plain_text.suffix(path) == ".parquet":
-        yield from _parquet_rows(path)
+    elif plain_text.suffix(path) in _WORKBOOKS:
+        yield from sheet_rows.rows(path, is_known, expected, unnamed, split)
+    elif plain_text.suffix(path) in _COLUMNAR:
+        yield from _columnar_rows(path)
     else:
         raise UserError(
             f"{path} has no columns: its name ends in none of {', '.join(STRUCTURED)}. {expected}"
@@ -42,14 +51,52 @@ def _holds_known_rows(items: list[Any], is_known: Callable[[set[str]], bool]) ->
     return isinstance(items[0], dict) and is_known(set(map(csv_rows.plain_name, items[0])))
 
 
-def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
+def require_plain(path: Path, is_known: Callable[[set[str]], bool]) -> None:
+    """Refuses a file that is about to be read as text, if it holds rows with known columns."""
+    first = next((line for line in plain_text.lines(path) if line.strip()), "").strip()[:4096]
+    kind = None
+    if first.startswith(("{", "[")):
+        with suppress(UserError, StopIteration):
+            row = next(json_rows.rows(path))[1]
+            kind = ".jsonl" if _holds_known_rows([row], is_known) else None
+    for delimiter in ",;\t|":
+        names = [csv_rows.plain_name(one.strip('" ')) for one in first.split(delimiter)]
+        short = all(len(name.split("_")) <= 2 for name in names)
+        if len(names) > 1 and short and is_known(set(names)):
+            kind = kind or ".csv"
+    if kind:
+        raise UserError(
+            f"{path} holds rows of {'JSON' if kind == '.jsonl' else 'a table'}, but its name says "
+            f"that it is plain text. Rename it to end in {kind}."
+        )
+
+
+def without_padding(value: Any, depth: int = 0) -> Any:
+    """Returns an Arrow row without the nulls that give all its tools and calls the same fields."""
+    if isinstance(value, list):
+        return [without_padding(one, depth) for one in value]
+    if isinstance(value, dict):
+        kept = ((key, one) for key, one in value.items() if one is not None or depth < 2)
+        return {key: without_padding(one, depth + 1) for key, one in kept}
+    return value
+
+
+def _columnar_rows(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow
-    from pyarrow import parquet
+    from pyarrow import ipc, parquet
 
     with plain_text.opened(path) as file:
         try:
-            batches = parquet.ParquetFile(file).iter_batches(batch_size=64)
-            rows = (row for batch in batches for row in batch.to_pylist())
+            start = file.read(6)
+            file.seek(0)
+            if plain_text.suffix(path) == ".parquet":
+                batches = parquet.ParquetFile(file).iter_batches(batch_size=64)
+            elif start == b"ARROW1":
+                reader = ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = ipc.open_stream(file)
+            rows = (without_padding(row) for batch in batches for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise plain_text.damaged(path, error) from error

@@ -1,6 +1,7 @@
 """Chooses the device and dtype to compute in, and manages their memory."""
 
 import ctypes
+import gc
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,6 +30,15 @@ CPU = Placement(torch.device("cpu"), torch.float32)
 def placement(runtime: Runtime) -> Placement:
     """Resolves `runtime`: `auto` is CUDA with bf16 where there are such, else the CPU with fp32."""
     cuda = runtime.device != "cpu" and torch.cuda.is_available()
+    if runtime.device != "cpu" and not cuda and (gpus := torch.cuda.device_count()):
+        raise UserError(
+            f"this machine has {gpus} GPU{'s' * (gpus > 1)} that torch cannot use. It was built "
+            f"for CUDA {torch.version.cuda}, so the NVIDIA driver is probably too old: "
+            "`nvidia-smi` must show at least that CUDA version. Upgrade the driver, install a "
+            "build of torch for your CUDA version, or set runtime.device to cpu."
+        )
+    if cuda:  # cuDNN's attention builds a plan for each new shape, and batches here vary.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if runtime.device == "cuda" and not cuda:
         raise UserError(
             "runtime.device is cuda, but torch sees no GPU. "
@@ -65,6 +75,12 @@ def lossless_half(tensor: Tensor) -> Tensor:
         if torch.equal(narrow.to(tensor.dtype), tensor):
             return narrow
     return tensor.clone()
+
+
+def free_memory() -> None:
+    """Frees a model that its hooks hold in cycles, since later work fills a GPU's free memory."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def keep_freed_memory() -> None:

@@ -1,20 +1,29 @@
 """Batched generation, with a torch model or an OpenVINO one."""
 
+import copy
+import itertools
 import random
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
-from transformers import LogitsProcessorList, PreTrainedTokenizerBase
+from transformers import (
+    LogitsProcessorList,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    UnbatchedClassifierFreeGuidanceLogitsProcessor,
+)
 
 from stages.core.base.errors import UserError
 from stages.core.data import tokenization
-from stages.core.model import attention, loading
+from stages.core.model import attention, forward, generation_config, loading
 
 LanguageModel = Any  # a Transformers model, or optimum's wrapper with the same `generate`
 _TOP_K = 50
+_GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
 
 
 def answer(
@@ -113,35 +122,78 @@ def _generate(
     batch_size: int,
     **options: Any,
 ) -> list[list[int]]:
-    eos = model.generation_config.eos_token_id
-    eos = tokenizer.eos_token_id if eos is None else eos
-    stops = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    config, stops = model.generation_config, generation_config.stop_tokens
+    ends = stops(config.eos_token_id) or stops(tokenizer.eos_token_id)
+    options |= _GREEDY | {"eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
     results: dict[int, list[int]] = {}
     with (
         attention.grouped_decoding(model),
         tqdm(total=len(prompts), desc="generating", unit="prompt") as progress,
     ):
-        for start in range(0, len(order), batch_size):
-            indices = order[start : start + batch_size]
-            rows = [prompts[index] for index in indices]
-            width = len(rows[-1])
-            # A row is padded with its own first token: no pad token is needed,
-            # and a repetition penalty sees no token that the prompt lacks.
-            tokens = [row[:1] * (width - len(row)) + row for row in rows]
-            mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-            output = model.generate(
-                input_ids=torch.tensor(tokens, device=model.device),
-                attention_mask=torch.tensor(mask, device=model.device),
-                eos_token_id=stops or None,
-                pad_token_id=stops[0] if stops else 0,
-                do_sample=False,
-                num_beams=1,
-                use_cache=True,
-                **options,
-            )
-            for index, new in zip(indices, output[:, width:].tolist(), strict=True):
-                end = next((i + 1 for i, token in enumerate(new) if token in stops), len(new))
+        longest = options.get("max_length") or max(map(len, prompts)) + options["max_new_tokens"]
+        for indices in _batches(model, prompts, batch_size, longest):
+            inputs = _padded(model, [prompts[index] for index in indices])
+            output = model.generate(**inputs, tokenizer=tokenizer, **options | _guidance(model))
+            answers = output[:, inputs["input_ids"].shape[1] :].tolist()
+            for index, new in zip(indices, answers, strict=True):
+                end = next((i + 1 for i, token in enumerate(new) if token in ends), len(new))
                 results[index] = new[:end]
             progress.update(len(indices))
     return [results[index] for index in range(len(prompts))]
+
+
+def _batches(
+    model: LanguageModel, prompts: list[list[int]], size: int, longest: int
+) -> Iterator[list[int]]:
+    """Yields the prompts' numbers, in batches in which each gets the answer that it would alone."""
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    size = size if generation_config.allows_batches(model.generation_config) else 1
+    groups, extremes = [order], [prompts[index] for index in order[:1] + order[-1:]]
+    uneven = size > 1 and len(set(map(len, extremes))) > 1
+    if uneven and (_rescales_positions(model, longest) or _sees_padding(model, *extremes)):
+        groups = [list(same) for _, same in itertools.groupby(order, lambda i: len(prompts[i]))]
+    return (one[start : start + size] for one in groups for start in range(0, len(one), size))
+
+
+def _rescales_positions(model: LanguageModel, longest: int) -> bool:
+    """Whether RoPE changes its frequencies, for the whole batch, once one row is that long."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    key = "original_max_position_embeddings"
+    limit = rope.get(key) or getattr(config, key, None) or longest
+    return rope.get("rope_type") == "longrope" and longest > limit
+
+
+def _sees_padding(model: LanguageModel, short: list[int], long: list[int]) -> bool:
+    """Whether the logits after `short` change when it shares a batch with `long`."""
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"min_length": 0, "min_new_tokens": 0}
+    alone, together = (
+        model.generate(**_padded(model, rows), **_GREEDY, **options, pad_token_id=0)
+        for rows in ([short], [short, long])
+    )
+    # After a tie the two may go on from different tokens.
+    same = alone.sequences[0, len(short)] == together.sequences[0, len(long)]
+    steps = zip(alone.logits, together.logits[: 2 if same else 1], strict=False)
+    noise = 5e-2 if getattr(model, "dtype", None) == torch.bfloat16 else 5e-3
+    return not all(forward.relative_error(found[0], exact[0]) < noise for exact, found in steps)
+
+
+def _padded(model: LanguageModel, rows: list[list[int]]) -> dict[str, Tensor]:
+    """Pads a row with its own first token, so that a repetition penalty sees no new one."""
+    width = max(map(len, rows))
+    tokens = [row[:1] * (width - len(row)) + row for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    inputs = {"input_ids": tokens, "attention_mask": mask}
+    return {name: torch.tensor(one, device=model.device) for name, one in inputs.items()}
+
+
+def _guidance(model: LanguageModel) -> dict[str, Any]:
+    """An export keeps its KV cache inside, so the unguided pass needs a request of its own."""
+    scale = model.generation_config.guidance_scale
+    if scale in (None, 1) or isinstance(model, PreTrainedModel):
+        return {}
+    twin = copy.copy(model)
+    twin.request = model.request.get_compiled_model().create_infer_request()
+    guide = UnbatchedClassifierFreeGuidanceLogitsProcessor(scale, twin)
+    return {"guidance_scale": None, "logits_processor": LogitsProcessorList([guide])}

@@ -16,6 +16,7 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -23,6 +24,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import pins
 from stages.core.base.errors import UserError, UserText, first_line, needs_remote_code
+from stages.core.model import generation_config
 from stages.core.model.devices import CPU, Placement
 
 _COPY_AGAIN: UserText = "Copy or download the model again."
@@ -127,6 +129,7 @@ def load_as_saved(
             folder,
             dtype=dtype,
             attn_implementation=attention,
+            generation_config=GenerationConfig(**generation_config.read(folder)),
             output_loading_info=True,
             trust_remote_code=pins.may_run_code(),
             **options,

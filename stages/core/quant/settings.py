@@ -1,13 +1,13 @@
 """The `compress` section of the parameters."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import (
     PositiveInt,
     field_validator,
 )
 
-from stages.core.base.settings import Section
+from stages.core.base.settings import MEMORY_ONLY, Section
 
 
 class Compress(Section):
@@ -16,6 +16,7 @@ class Compress(Section):
     init: Literal["rtn", "awq", "gptq"] = "gptq"
     lora_rank: PositiveInt = 64
     calibration_samples: PositiveInt = 96
+    device: Annotated[Literal["auto", "cpu"], MEMORY_ONLY] = "auto"
 
     @field_validator("group_size")
     @classmethod

@@ -1,5 +1,6 @@
 """The model card of a deliverable: where it comes from, how it was made, and how good it is."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from stages.core.base import pins
+from stages.core.base import paths, pins
 from stages.core.base.settings import Section
 from stages.core.reporting import pages
 
 _NOTICES = ("license", "licence", "notice")
+_TEXTS = ("chat.", "prompts.")  # parameters that name no file
 
 
 def recipe(**parameters: Any) -> dict[str, Any]:
@@ -23,6 +25,20 @@ def recipe(**parameters: Any) -> dict[str, Any]:
         else:
             flat[name] = value
     return flat
+
+
+def shareable(value: Any) -> Any:
+    """Returns `value` with each path of this machine cut down to its last part."""
+    if isinstance(value, dict):
+        return {key: shareable(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return [shareable(one) for one in value]
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    places = Path(value), paths.workspace() / value
+    # Unlike Path's own, this `exists` takes text that is too long to be a name.
+    local = value.startswith(("/", "~", "./", "../")) or any(map(os.path.exists, places))
+    return Path(value).name if local else value
 
 
 def write(
@@ -43,14 +59,15 @@ def write(
         "licence": ", ".join(map(str, named)) if isinstance(named, list) else named and str(named),
         "notices": [file.name for file in copied],
     }
+    shared = {k: v if k.startswith(_TEXTS) else shareable(v) for k, v in recipe.items()}
     front: dict[str, Any] = terms | ({"base_model": base.name} if base.kind == "hub" else {})
     pages.write(
         folder / "README.md",
         template,
         front=ModelCardData(**front, tags=["openvino", "quantmill"]).to_yaml(),
-        base=known,
+        base=known | {"name": base.name if base.kind == "hub" else Path(base.name).name},
         recipe=recipe,
-        listing=yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).strip(),
+        listing=yaml.safe_dump(shared, sort_keys=False, allow_unicode=True).strip(),
         **values,
     )
     return known

@@ -1,5 +1,7 @@
 """Fills in the templates of reports and model cards, and lays out tables as text."""
 
+import html
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,28 @@ def write(file: Path, template: Path, **values: Any) -> None:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.filters |= {"markdown": _markdown, "code": _code, "fence": _fence}
     text = environment.get_template(template.name).render(**values)
     file.parent.mkdir(parents=True, exist_ok=True)
     file.unlink(missing_ok=True)  # It may be a link into DVC's cache.
     file.write_text(text.replace("\0", "\ufffd"), encoding="utf-8", errors="replace")
+
+
+def _markdown(value: object) -> str:
+    """Returns text that Markdown shows as it is, on one line."""
+    line = html.escape(" ".join(str(value).split()), quote=False)
+    return re.sub(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+
+
+def _code(value: object) -> str:
+    """Returns `value` as a span of code."""
+    line = " ".join(str(value).split())
+    return f"<code>{_markdown(line)}</code>" if re.search("[`<>]", line) else f"`{line}`"
+
+
+def _fence(text: str) -> str:
+    """Returns a fence that no run of backticks in `text` can close."""
+    return "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def announce(content: dict[str, Any], model: Path, report: Path) -> None:

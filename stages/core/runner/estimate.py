@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from stages.core.base.errors import UserText
 from stages.core.model import spilling, streaming
-from stages.core.model.devices import Placement
+from stages.core.model.devices import CPU, Placement
 from stages.core.quant import footprint
 from stages.core.quant.gptq import block_runner
 from stages.core.runner import model_sizes, tuning_memory
@@ -66,7 +66,8 @@ def of(
     if p.finetune.select_by == "similarity":
         stages["selection"] = plan.answers(p.selection, "lower selection.batch_size")
     stages["export_original"] = plan.trace()
-    stages["evaluate_original"] = plan.hidden_states(sizes, 1024, 4 * p.data.test_samples)
+    exact = _Calculation(sizes, p, Placement(where.device, CPU.dtype))
+    stages["evaluate_original"] = exact.hidden_states(sizes, 1024, 4 * p.data.test_samples)
     if distils := p.finetune.objective == "distill":
         tokens, rows = (
             p.teacher.batch_size * p.data.seqlen,
@@ -75,7 +76,8 @@ def of(
         stages["teacher"] = plan.hidden_states(taught, tokens, 2 * rows)
     if p.rotate.method != "none":
         stages["rotate"] = plan.rotation(ranks)
-    stages["compress"] = plan.compression(calibration)
+    rounds = _Calculation(sizes, p, CPU) if p.compress.device == "cpu" else plan
+    stages["compress"] = rounds.compression(calibration)
     stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
     stages["finetune"] = plan.tuning(taught.head * distils, ranks)
     if parts := tuning_memory.parts_of_rerounding(p):
@@ -116,8 +118,10 @@ class _Calculation:
     def generation(self, rows: int, length: int, advice: UserText) -> Need:
         s = self.s
         prefill = _PROMPT_TOKENS * s.activations
-        each = self.bytes * (2 * length * s.cache + prefill) + 4 * 4 * s.vocabulary
-        return self.need(_TORCH, self.bytes * s.weights + rows * each, advice)
+        each = 4 * (2 * length * s.cache + prefill + 4 * s.vocabulary)
+        narrow = self.bytes < 4 and s.stored_bytes < 4  # One matrix at a time is then widened.
+        weights = 2 * s.weights + 4 * s.head if narrow else 4 * s.weights
+        return self.need(_TORCH, weights + rows * each, advice)
 
     def answers(self, settings: Wwb | Selection, advice: UserText) -> Need:
         rows = min(settings.batch_size, settings.samples)
@@ -128,6 +132,8 @@ class _Calculation:
         if not self.gpu and resident > streaming.HOST_RESIDENT_BYTES:
             block = self.bytes * s.block
             resident = (streaming.HOST_RESIDENT_BYTES // block + 1) * block
+        if self.gpu and self.bytes == 4:  # Scoring streams what does not fit.
+            resident = min(resident, 2 * (s.weights - s.outside))
         head = (4 + 2 + 4 * (self.bytes < 4)) * s.head  # It is compared with its 16-bit copy.
         device = resident + self.bytes * (s.outside + tokens * s.activations) + head
         disk = bytes_per_position * self.p.data.seqlen * s.width + s.stored_bytes * s.head
@@ -136,7 +142,10 @@ class _Calculation:
     def trace(self) -> Need:
         s = self.s
         narrowed = 2 * s.weights * (s.stored_bytes != 2)  # A 16-bit checkpoint stays mapped.
-        return Need(_OPTIMUM + s.blocks * 2e6 + narrowed, 0, 2 * s.weights, 2 * s.weights)
+        checked = 2 * s.weights  # GenAI lays the weights out anew.
+        return Need(
+            _OPTIMUM + s.blocks * 2e6 + max(narrowed, checked), 0, 2 * s.weights, 2 * s.weights
+        )
 
     def rotation(self, ranks: int) -> Need:
         s, own = self.s, self.p.rotate

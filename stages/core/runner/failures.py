@@ -18,6 +18,7 @@ SECRET = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)")
 # What torch, OpenVINO and safetensors say, having no exception class for it.
 _NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate|bad_alloc", re.IGNORECASE)
 _NO_SPACE = re.compile(r"no space left|quota exceeded|file too large", re.IGNORECASE)
+_NO_SHARED_MEMORY = re.compile(r"/dev/shm|shared memory|\bshm", re.IGNORECASE)
 # What gloo and NCCL say to a rank when another has gone.
 _PEER_GONE = re.compile(r"gloo.*(by peer|broken pipe|timed out)|ncclRemoteError", re.I | re.S)
 
@@ -58,6 +59,12 @@ def _leave(code: int) -> NoReturn:
 def _report(error: Exception, to_save_memory: str) -> str:
     if isinstance(error, UserError):
         return f"error: {error}"
+    lacking = _NO_SPACE.search(str(error)) or "nccl" in str(error).lower()
+    if lacking and _NO_SHARED_MEMORY.search(str(error)):
+        return (
+            f"error: there is too little shared memory ({errors.first_line(error)[:160]}). "
+            "Start the container with `--shm-size=8g` or `--ipc=host`, or free /dev/shm."
+        )
     if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
         return f"error: out of memory ({errors.first_line(error)[:160]}). {to_save_memory}"
     if _PEER_GONE.search(str(error)):

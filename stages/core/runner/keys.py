@@ -47,6 +47,7 @@ _PLUMBING = {
     "huggingface_hub",
     "psutil",
     "pydantic",
+    "pyzstd",
     "safetensors",
     "tqdm",
     "yaml",

@@ -8,7 +8,7 @@ from pydantic import (
 )
 
 from stages.core.base.settings import Name, Runtime, Section, Seed
-from stages.core.data.settings import Data
+from stages.core.data.settings import Chat, Data
 from stages.core.export.settings import Evaluate
 from stages.core.quant.settings import Compress
 from stages.core.rotation.settings import Rotate
@@ -23,6 +23,7 @@ class Params(Section):
     seed: Seed = 0
     runtime: Runtime = Runtime()
     data: Data = Data()
+    chat: Chat = Chat()
     teacher: Teacher = Teacher()
     rotate: Rotate = Rotate()
     compress: Compress = Compress()

@@ -20,11 +20,12 @@ from stages.core.base.settings import Processes, Runtime
 from stages.core.distributed import world_size
 from stages.core.distributed.ranks import ALONE, Ranks
 from stages.core.model import devices
-from stages.core.runner import failures
+from stages.core.runner import failures, gpus
 
 Work = Callable[[devices.Placement, Ranks], None]
 _ROOT = Path(__file__).resolve().parents[3]
 _PATIENCE = timedelta(minutes=30)  # for a rank that is still loading or writing
+_SHUTDOWN_SECONDS = 600  # after a signal, for the step under way and its checkpoint
 
 
 def run(stage: str, work: Work, wanted: Processes, sharded: bool, runtime: Runtime) -> None:
@@ -33,9 +34,11 @@ def run(stage: str, work: Work, wanted: Processes, sharded: bool, runtime: Runti
     if dist.is_torchelastic_launched():
         _join(work, where, sharded)
     elif (count := world_size.count(wanted, runtime, torch.cuda.device_count())) == 1:
-        work(where, ALONE)
+        work(gpus.placement(runtime), ALONE)
+    elif where.device.type == "cuda":
+        _torchrun(stage, count, {"CUDA_VISIBLE_DEVICES": gpus.visible(gpus.claim(count))})
     else:
-        _torchrun(stage, count)
+        _torchrun(stage, count, {})
 
 
 def _join(work: Work, where: devices.Placement, sharded: bool) -> None:
@@ -58,7 +61,7 @@ def _join(work: Work, where: devices.Placement, sharded: bool) -> None:
     dist.destroy_process_group()
 
 
-def _torchrun(stage: str, count: int) -> None:
+def _torchrun(stage: str, count: int, given: dict[str, str]) -> None:
     """On this machine alone. It stops all ranks as soon as one fails."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -71,7 +74,9 @@ def _torchrun(stage: str, count: int) -> None:
     search_path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
         environment = defaults | os.environ | {errors.FAULTS: folder, "PYTHONPATH": search_path}
+        environment |= given
         options = ["--standalone", "--local-addr=127.0.0.1", "--nnodes=1", "--max-restarts=0"]
+        options.append(f"--shutdown-timeout={_SHUTDOWN_SECONDS}")
         options += [f"--nproc-per-node={count}", f"--log-dir={folder}", "-m", f"stages.{stage}"]
         before = dict(os.environ)
         os.environ.update(environment)  # The ranks inherit it.

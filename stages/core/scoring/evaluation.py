@@ -7,6 +7,7 @@ from typing import Any
 
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import tokenization
+from stages.core.data.settings import Chat
 from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
 from stages.core.model import devices, generation
@@ -28,6 +29,7 @@ def evaluate(
     settings: Evaluate,
     where: devices.Placement,
     adapter: Path | None = None,
+    chat: Chat | None = None,
 ) -> dict[str, Any]:
     """Writes the answers and their scores to `folder`. Returns its manifest.
 
@@ -40,7 +42,7 @@ def evaluate(
     model = openvino_runtime.load(export, settings)
     predicted = predictions.score(model, where, adapter)
 
-    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer = tokenization.load_tokenizer(checkpoint, chat)
     references_file = paths.REFERENCES / answers.FILE
     references = answers.read(references_file)
     prompts, length = references.prompts, judging.max_new_tokens
@@ -93,7 +95,14 @@ def _write_scores(
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["prompt", "reference", "answer", *scored])
-        writer.writerows(zip(references.prompts, references.answers, given, *columns, strict=True))
+        texts = [map(_as_text, one) for one in (references.prompts, references.answers, given)]
+        writer.writerows(zip(*texts, *columns, strict=True))
+
+
+def _as_text(cell: str) -> str:
+    """Returns the cell with an apostrophe before it, if a spreadsheet would run it as a formula."""
+    risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" * risky + cell
 
 
 def _size_bytes(checkpoint: Path) -> int:

@@ -34,22 +34,43 @@ def manager(names: tuple[str, ...], own: Path | None) -> Any:
     return found
 
 
+def load(names: tuple[str, ...], own: Path | None) -> Any:
+    """Returns the index of tasks, once these have loaded with their data and are seen to run."""
+    index = manager(names, own)
+    try:
+        with contextlib.chdir(own or "."):
+            tasks = index.load(list(names))["tasks"]
+    except Exception as error:  # A task's file can make the harness raise anything.
+        raise UserError(
+            f"lm_eval.tasks cannot be loaded ({type(error).__name__}: {first_line(error)}). "
+            "Install any package that they lack, and check their files, and the connection if "
+            "their data is on the hub. Tasks that run code, such as humaneval, cannot be used."
+        ) from error
+    if unsafe := [name for name, task in tasks.items() if getattr(task, "UNSAFE_CODE", False)]:
+        raise UserError(
+            f"lm_eval.tasks: {unsafe[0]} runs code that the model writes, which this pipeline does "
+            "not allow. Remove it, and run it on out/model in a sandbox."
+        )
+    return index
+
+
 def score(model: Any, tokenizer: Any, settings: LmEval, own: Path | None) -> dict[str, Any]:
     """Returns each task's metrics. A relative path in a task's file starts from `own`."""
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    index = manager(settings.tasks, own)
+    from stages.core.export import openvino_runtime
+
+    class Exported(HFLM):  # type: ignore[misc]
+        def _model_call(self, inps: Any, *_: Any, **__: Any) -> Any:
+            """Takes the logits through the KV cache, so that its precision counts."""
+            return openvino_runtime.batch_logits(model, inps)
+
+    model.generation_config.stop_strings = None  # A task has its own.
+    index = load(settings.tasks, own)
     with contextlib.chdir(own or "."):
-        try:
-            index.load(list(settings.tasks))
-        except Exception as error:  # A task's file can make the harness raise anything.
-            raise UserError(
-                f"lm_eval.tasks cannot be loaded ({type(error).__name__}: {first_line(error)}). "
-                "Check the tasks' files, and the connection if their data is on the hub."
-            ) from error
         found = simple_evaluate(
-            HFLM(model, backend="causal", tokenizer=tokenizer, batch_size=settings.batch_size),
+            Exported(model, backend="causal", tokenizer=tokenizer, batch_size=settings.batch_size),
             tasks=list(settings.tasks),
             task_manager=index,
             num_fewshot=settings.num_fewshot,

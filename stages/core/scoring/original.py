@@ -18,19 +18,23 @@ _TOKENS_AT_ONCE = 1024
 
 
 def write(folder: Path, where: devices.Placement, adapter: Path | None = None) -> None:
-    """Stores the head and last hidden states in fp32: the original's, or with `adapter` tuned."""
+    """Stores the head and last hidden states: the original's, or with `adapter` the tuned model's.
+
+    They are computed in fp32, whatever the dtype of `where`.
+    """
+    where = devices.Placement(where.device, torch.float32)
     test = examples.read(paths.TOKENS, "test")
     size = max(1, _TOKENS_AT_ONCE // max(len(one.tokens) for one in test))
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     tuned = tuned_float.replacements(adapter, model, where.device) if adapter else {}
     streaming.stream_what_does_not_fit(model, tuned, where)
-    cache.write(folder, model, {"test": test}, size, dtype=torch.float32, source=_source(where))
+    cache.write(folder, model, {"test": test}, size, dtype=torch.float32, source=_source())
 
 
 @contextmanager
 def stored(where: devices.Placement) -> Iterator[Path]:
     """Yields the folder of `evaluate_original`, or for a stage run by hand before it, a new one."""
-    if artifacts.was_made_from(paths.ORIGINAL_EVALUATION, _source(where)):
+    if artifacts.was_made_from(paths.ORIGINAL_EVALUATION, _source()):
         yield paths.ORIGINAL_EVALUATION
     else:
         with temporary(where) as own:
@@ -45,5 +49,5 @@ def temporary(where: devices.Placement, adapter: Path | None = None) -> Iterator
         yield Path(own)
 
 
-def _source(where: devices.Placement) -> list[Any]:
-    return [asdict(pins.read(paths.MODEL_PIN)), digests.of(paths.TOKENS), str(where.dtype)]
+def _source() -> list[Any]:
+    return [asdict(pins.read(paths.MODEL_PIN)), digests.of(paths.TOKENS), str(torch.float32)]

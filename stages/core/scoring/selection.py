@@ -4,11 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from stages.core.base import artifacts, pins
 from stages.core.data import tokenization
-from stages.core.model import generation
+from stages.core.data.settings import Chat
+from stages.core.model import generation, generation_config
 from stages.core.scoring import answers
 
 
@@ -23,10 +24,12 @@ def similarity_measure(
     from stages.core.scoring import wwb  # sentence-transformers takes seconds to import
 
     references = answers.read(folder / answers.FILE)
-    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer = tokenization.load_tokenizer(checkpoint, Chat(**manifest.get("chat", {})))
+    settings = generation_config.recorded(folder, checkpoint, tokenizer)
     encoder = wwb.load_encoder(pins.fetch(pins.Pin(**manifest["encoder"])))
 
     def measure(model: PreTrainedModel) -> float:
+        model.generation_config = GenerationConfig(**settings)
         given = generation.answer(
             model,
             tokenizer,

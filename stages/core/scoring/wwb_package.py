@@ -22,6 +22,7 @@ def require() -> None:
 
 def answer(model: Any, tokenizer: Any, prompts: list[str], max_new_tokens: int) -> list[str]:
     """Returns the model's answers as the package generates them."""
+    model.generation_config.stop_strings = None  # The package gives `generate` no tokenizer.
     evaluator = _evaluator(tokenizer, prompts, max_new_tokens, base_model=model, metrics=())
     return list(evaluator.gt_data["answers"])
 
@@ -35,6 +36,7 @@ def score(
     encoder_folder: Path,
 ) -> tuple[list[str], dict[str, list[float]]]:
     """Returns the model's answers, and their scores against the references."""
+    model.generation_config.stop_strings = None
     evaluator = _evaluator(
         tokenizer,
         prompts,

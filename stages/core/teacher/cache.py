@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts
+from stages.core.base import artifacts, resuming
 from stages.core.base.errors import UserError
 from stages.core.data import batches
 from stages.core.data.examples import Examples, write_header
@@ -96,6 +96,7 @@ def _write_rows(
     offsets, everything = examples.scored_offsets(), range(len(examples))
     done = target.marks.read_bytes() if target.marks else bytes(len(examples))
     share = batches.for_rank(examples, everything, size, teacher.device, ranks.index, ranks.count)
+    locks = ranks.count > 1  # On NFS, only a lock keeps machines off each other's pages.
     title = f"hidden states: {target.path.stem}"
     # Writing to the file, unlike through a memory map, keeps no finished rows in memory.
     with (
@@ -109,8 +110,7 @@ def _write_rows(
             if not (ranks.any(wanted)[0] if ranks.sharded else wanted):  # Shards run in lockstep.
                 continue
             hidden = _stored(fsdp.run(teacher, forward.hidden_states, batch), target.dtype)
-            if ranks.count > 1:  # On NFS, only a lock keeps machines off each other's pages.
-                fcntl.lockf(file, fcntl.LOCK_EX)
+            locks = locks and _lock(file)
             for index in batch.indices if wanted else ():
                 rows, hidden = np.split(hidden, [offsets[index + 1] - offsets[index]])
                 file.seek(target.start + int(offsets[index]) * rows.shape[1] * rows.itemsize)
@@ -119,9 +119,24 @@ def _write_rows(
             if wanted and target.marks:
                 os.fsync(file.fileno())
                 _mark(target.marks, batch.indices)
-            if ranks.count > 1:
+            if locks:
                 fcntl.lockf(file, fcntl.LOCK_UN)
             progress.update(min(ranks.count * len(batch.indices), len(done) - progress.n))
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Waits for the file's lock. Returns whether its file system has any."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+    except OSError as error:
+        if not resuming.lacks_locks(error):
+            raise
+        print(
+            f"warning: the file system of {file.name} has no locks. That is safe for ranks on one "
+            "machine; with several machines, run `teacher` on one of them."
+        )
+        return False
+    return True
 
 
 def _mark(marks: Path, indices: Sequence[int]) -> None:

@@ -34,14 +34,22 @@ def run(
         print(
             f"the teacher is {'spread over' if ranks.sharded else 'copied to'} {ranks.count} ranks"
         )
-    if ranks.sharded:
-        fsdp.place(teacher := loading.load_mapped(checkpoint), where, ranks)
-    else:
-        teacher = streaming.for_many_passes(checkpoint, where)
 
+    def load(dtype: torch.dtype) -> PreTrainedModel:
+        if not ranks.sharded:
+            return streaming.for_many_passes(checkpoint, replace(where, dtype=dtype))
+        fsdp.place(mapped := loading.load_mapped(checkpoint), replace(where, dtype=dtype), ranks)
+        return mapped
+
+    teacher = load(where.dtype)
     with resuming.working_folder(inputs) if inputs and ranks.leads else nullcontext() as own:
         work = ranks.broadcast(own)
         for folder, parts in folders.items():
+            if "test" in parts and where.dtype != torch.float32:  # Scores are computed in fp32.
+                del teacher
+                devices.free_memory()
+                ranks = replace(ranks, sharded=False)  # Streamed, it fits in any case.
+                teacher = load(torch.float32)
             if parts:
                 draft = work / folder.name if work else folder
                 cache.write(draft, teacher, parts, settings.batch_size, ranks, work)

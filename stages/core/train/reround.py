@@ -4,7 +4,6 @@ Three parts keep their unfinished work apart: the float training, the rounding, 
 with frozen codes. A resumed run passes quickly through those that it has finished.
 """
 
-import gc
 from functools import partial
 from pathlib import Path
 
@@ -35,11 +34,11 @@ def run(job: Job, saved: Checkpoints, rounding: Compress) -> Outcome:
     """Returns the best state that can be exported, and keeps the tuned float model beside it."""
     job.history.labels = {"rounded": 1}
     untuned = job.validate(_student(job, conversion.read(paths.COMPRESSED), learns=False))
-    _free_memory()
+    devices.free_memory()
 
     job.history.labels = {"rounded": 0}
     epoch = _learn_unrounded(job, saved.within(saved.subfolder("float")))
-    _free_memory()
+    devices.free_memory()
 
     # On a GPU, training again may end elsewhere. The work that follows belongs to one adapter.
     name = digests.of(paths.ADAPTER)[-16:] if job.ranks.leads else ""
@@ -47,7 +46,7 @@ def run(job: Job, saved: Checkpoints, rounding: Compress) -> Outcome:
     source = compression.result_in(work / "rounding") if epoch else paths.COMPRESSED
     if epoch:
         job.ranks.on_leader(partial(_round, job, rounding, work / "rounding"))
-        _free_memory()
+        devices.free_memory()
 
     job.history.labels = {"rounded": 1}
     start = conversion.read(source)
@@ -83,7 +82,8 @@ def _learn_unrounded(job: Job, saved: Checkpoints) -> int:
 
 
 def _round(job: Job, rounding: Compress, work: Path) -> None:
-    model, device = loading.load_mapped(job.checkpoint), job.where.device
+    model = loading.load_mapped(job.checkpoint)
+    device = (devices.CPU if rounding.device == "cpu" else job.where).device
     weights = job.rotate(model, tuned_float.replacements(paths.ADAPTER, model, device))
     calibration = examples.read(paths.TOKENS, "train")
     settings = rounding.model_copy(update={"init": "gptq"})
@@ -98,9 +98,3 @@ def _student(job: Job, start: Compressed, learns: bool) -> Student:
     return Student(
         loading.load_mapped(job.checkpoint), start, job.where, job.ranks, False, on_the_fly
     )
-
-
-def _free_memory() -> None:
-    """A learner's hooks hold it in cycles, and GPTQ sizes its buffers by a GPU's free memory."""
-    gc.collect()
-    torch.cuda.empty_cache()

@@ -31,11 +31,11 @@ def run(
     print(f"training on {where.device} in {where.dtype}{shared * (ranks.count > 1)}")
     name = inputs.fingerprint(str(where))
     suffix = "" if inputs.stage.endswith("finetune") else f"-{inputs.stage}"
-    with (
-        checkpoints.claim(paths.checkpoints(), name, settings.checkpoint_seconds, ranks) as saved,
-        wandb_logging.training(tracker if ranks.leads else None, curves) as logged,
-        closing(History(*curves, ranks.leads, suffix, logged)) as history,
-    ):
-        yield saved, history
+    with checkpoints.claim(paths.checkpoints(), name, settings.checkpoint_seconds, ranks) as saved:
+        with (
+            wandb_logging.training(tracker if ranks.leads else None, curves) as logged,
+            closing(History(*curves, ranks.leads, suffix, logged)) as history,
+        ):
+            yield saved, history
         inputs.require_unchanged()  # If this fails, undoing the edit finds the finished run.
-        saved.discard()
+        saved.discard()  # Last, since closing the log can take long enough to be killed in.

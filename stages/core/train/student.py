@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.base.errors import UserError
@@ -66,7 +66,7 @@ class Student(Learner):
                 weight.data = scaled(exact, compressed.input_scales.get(name))
             if name in self._transient:
                 weight.data = weight.data.new_empty(0)
-        fsdp.place(model, where, ranks)
+        fsdp.place(model, where, ranks, _norms(model, self._vector_names))
 
         own = {n: q.to(where.device) for n, q in self.compressed.quantizers.items() if n in sources}
         sizes = {name: fq_lora.mean_range(compressed.quantizers[name]) for name in own}
@@ -137,8 +137,23 @@ class Student(Learner):
     def state(self) -> State:
         """Returns the quantizers' tensors and the tuned weights, on the host."""
         weights = self._kept | self._tuned.state().weights  # It may set the quantizers' ranges.
+        for name in weights.keys() & self._vector_names:  # The export gets what validation saw.
+            weights[name] = weights[name].to(self.model.get_parameter(name).dtype).float()
         tensors = self.compressed.state().quantizers.items()
         return State({k: self.ranks.rows(v) if _is_a(k) else v for k, v in tensors}, weights)
+
+
+def _norms(model: PreTrainedModel, vectors: list[str]) -> list[nn.Module]:
+    """Returns the layers that hold only vectors. Tuning moves them by less than a step of bf16."""
+    owners = {
+        name: model.get_submodule(name) for name in (one.rpartition(".")[0] for one in vectors)
+    }
+    return [
+        layer
+        for name, layer in owners.items()
+        if not list(layer.children())
+        and all(key in vectors for key, _ in layer.named_parameters(name))
+    ]
 
 
 def _own_rows(compressed: Compressed, ranks: Ranks) -> Compressed:

@@ -13,6 +13,7 @@ from stages.core.train.settings import Wandb
 Curves = tuple[Path, Path]  # of training and validation
 Run = Any
 Tracker = tuple[Wandb, dict[str, Any]]  # where to log, and the parameters
+_UPLOAD_SECONDS = 120  # at the end of a run; `wandb sync` can send the rest
 
 
 @contextmanager
@@ -68,7 +69,9 @@ def _opened(tracker: Tracker | None, earlier: str | None) -> Iterator[Run | None
             resume="allow" if earlier and not settings.offline else None,
             config=None if earlier else config,
             dir=folder,
-            settings=wandb.Settings(console="off", quiet=True, login_timeout=1),
+            settings=wandb.Settings(
+                console="off", quiet=True, login_timeout=1, finish_timeout=_UPLOAD_SECONDS
+            ),
         )
     except wandb.Error as error:
         print(

@@ -1,0 +1,81 @@
+"""Reads single cells of users' rows, and tells users what in a row is not used."""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Container
+from typing import Any
+
+from stages.core.base.errors import UserError, UserText
+from stages.core.files import json_rows, plain_text
+
+Note = Callable[[UserText], None]
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def once(origin: str) -> Note:
+    """Returns a function that prints each note on `origin` the first time that it gets it."""
+    said: set[str] = set()
+
+    def note(remark: UserText) -> None:
+        if remark not in said:
+            said.add(remark)
+            print(f"{origin}: {remark}")
+
+    return note
+
+
+def note_unused(
+    row: dict[str, Any], used: Container[str], note: Note, kind: str = "column"
+) -> None:
+    """Names each filled cell of `row` whose name is not among the `used`."""
+    for name, value in row.items():
+        if name not in used and not is_empty(value):
+            note(f"the {kind} {name[:60] or 'without a name'} is not used")
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a cell holds nothing but white space."""
+    return not value.strip() if isinstance(value, str) else value is None or value == []
+
+
+def text(value: Any, where: str) -> str:
+    """Returns a cell as text with Unix line ends, or refuses one that is no text."""
+    if isinstance(value, list) and all(
+        isinstance(p, dict) and p.get("text") is not None for p in value
+    ):
+        return "".join(text(part["text"], where) for part in value)  # content in typed parts
+    if value is None or value != value:  # NaN is pandas' empty cell.
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise UserError(
+            f"{where}: {str(value)[:60]} stands where text should. "
+            "Mend the row, or choose other columns with data.column."
+        )
+    found = str(value)
+    if len(found) > plain_text.MAX_ROW_CHARS:
+        raise plain_text.too_long(where)
+    if half := _SURROGATE.search(found):
+        raise UserError(f"{where}: {half[0]!a} is half of a character. Mend or delete it.")
+    return found.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parsed(cell: Any, where: str) -> Any:
+    """Returns the value that a table's cell spells in JSON or Python, or None if it spells none."""
+    if not isinstance(cell, str):
+        return cell
+    for parse in (json_rows.DECODER.decode, ast.literal_eval):
+        try:
+            value = parse(cell.strip())
+        except (RecursionError, MemoryError):
+            raise plain_text.too_deep(where) from None
+        except (ValueError, SyntaxError, TypeError):
+            continue
+        json_rows.require_shallow(value, where)
+        return value
+    return None
+
+
+def dumped(value: Any) -> str:
+    """Returns `value` as JSON, spelled as chat templates spell it."""
+    return json.dumps(value, ensure_ascii=False, default=str)

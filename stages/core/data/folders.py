@@ -1,0 +1,62 @@
+"""Chooses the data files of a source that is a file or a folder, and names those that it skips."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from stages.core.base import digests
+from stages.core.base.errors import UserError, UserText
+from stages.core.files import plain_text, split_names
+from stages.core.files.records import STRUCTURED
+
+_TEXT = (".txt", ".text", ".raw", ".md", ".markdown", ".rst")
+_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
+_NAMED_AT_MOST = 20
+
+
+def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
+    """Returns the files to read, in order. Without `prose`, plain text beside rows is skipped."""
+    if not path.is_dir():
+        if plain_text.suffix(path) in (".yaml", ".yml"):
+            raise UserError(f"{path}: training data is not read from YAML. Save it as JSON Lines.")
+        return [path]
+    everything = digests.visible_files(path)
+    has_rows = any(plain_text.suffix(file) in STRUCTURED for file in everything)
+    reasons = {file: _reason_to_skip(file, has_rows, prose) for file in everything}
+    if not (usable := [file for file in everything if not reasons[file]]):
+        raise UserError(
+            f"{path} holds no data. Its files' names must end in one of "
+            f"{', '.join(_TEXT + STRUCTURED)}, with or without "
+            f"{', '.join(plain_text.COMPRESSIONS)}."
+        )
+    names = {file: _names(file.relative_to(path)) for file in usable}
+    chosen = split_names.choose(names, split, str(path))
+    elsewhere: UserText = f"not of the split {split}"
+    skipped = defaultdict(list)
+    for file in sorted(set(everything).difference(chosen)):
+        skipped[reasons[file] or elsewhere].append(file.relative_to(path).as_posix())
+    for reason, found in skipped.items():
+        more = f" and {len(found) - _NAMED_AT_MOST:,} more" * (len(found) > _NAMED_AT_MOST)
+        print(f"{path}: skipped, as {reason}: {', '.join(found[:_NAMED_AT_MOST])}{more}")
+    return chosen
+
+
+def _reason_to_skip(file: Path, has_rows: bool, prose: bool) -> UserText | None:
+    kind, name = plain_text.suffix(file), file.name.lower()
+    if kind not in STRUCTURED + _TEXT:
+        return "no known kind of data"
+    # `save_to_disk` writes a state, and `map` leaves its results beside the rows that it read.
+    saved = (file.parent / "state.json").exists() and (file.parent / "dataset_info.json").exists()
+    if saved and (name == "state.json" or name.startswith("cache-")):
+        return "only about the data"
+    if has_rows and name.partition(".")[0] in _ABOUT_THE_DATA:
+        return "only about the data"
+    return "plain text" if has_rows and kind in _TEXT and not prose else None
+
+
+def _names(file: Path) -> list[str]:
+    """Returns the names that may tell its split. A document called how-to-train.md has none."""
+    if plain_text.suffix(file) in STRUCTURED:
+        return list(file.parts)
+    pieces = (piece for part in file.parts for piece in part.split("."))
+    return [piece for piece in pieces if re.fullmatch(r"[^\W\d_]+([-_]?\d+|-of)*", piece)]

@@ -1,0 +1,131 @@
+"""Renders chats with the model's own template, in the same way for every stage."""
+
+import datetime
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from stages.core.base.errors import first_line
+from stages.core.data import cells
+from stages.core.data.messages import REASONING, Message
+from stages.core.data.settings import Chat
+
+Tools = Sequence[dict[str, Any]]
+STAND_IN = "\ue000reply\ue001"  # No template strips or escapes private-use characters.
+
+
+class UnusableError(Exception):
+    """Says why a conversation has to be left out."""
+
+
+def configure(
+    tokenizer: PreTrainedTokenizerBase, chat: Chat, clock: Callable[[str], str] | None = None
+) -> PreTrainedTokenizerBase:
+    """Makes `tokenizer` render with the run's options and date, also inside other libraries.
+
+    `clock` takes the place of that date.
+    """
+    clock = clock or datetime.datetime.combine(chat.date, datetime.time()).strftime
+    tokenizer.apply_chat_template = partial(
+        type(tokenizer).apply_chat_template, tokenizer, strftime_now=clock, **chat.options
+    )
+    return tokenizer
+
+
+def source(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Returns the text of the chat template, or of all of them if there are several."""
+    template = tokenizer.chat_template or ""
+    return "\n".join(template.values()) if isinstance(template, dict) else str(template)
+
+
+def render(
+    tokenizer: PreTrainedTokenizerBase,
+    messages: list[Message],
+    tools: Tools = (),
+    to_answer: bool = False,
+    strict: bool = False,
+) -> str:
+    """Returns the conversation as text, or raises `UnusableError`.
+
+    If it is `to_answer`, the text ends with the opening of a reply. If `strict`, a template that
+    knows no system role refuses one, which otherwise opens the user's turn.
+    """
+    options = {"tools": list(tools)} if tools else {}
+    refusals = []
+    # Some templates know no system role, and some take a call's arguments as text.
+    for turns in [messages] if strict else [messages, _without_system(messages)]:
+        for spelled in (False, True):
+            given = [_for_template(one, spelled) for one in turns]
+            try:
+                return str(
+                    tokenizer.apply_chat_template(
+                        given, add_generation_prompt=to_answer, tokenize=False, **options
+                    )
+                )
+            except (TemplateError, TypeError) as error:
+                refusals.append(error)
+    raise UnusableError(f"the chat template refuses them ({first_line(refusals[-2])})")
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    if [one["role"] for one in messages[:2]] != ["system", "user"]:
+        return messages
+    system, user, *rest = messages
+    return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
+
+
+def _for_template(message: Message, spell_arguments: bool) -> Message:
+    given = {key: value for key, value in message.items() if key != "weight"}
+    if thought := message.get("reasoning_content"):  # Templates differ in their name for it.
+        given |= dict.fromkeys(REASONING, thought)
+    if spell_arguments and "tool_calls" in message:
+        calls = message["tool_calls"]
+        given["tool_calls"] = [
+            with_arguments(one, cells.dumped(one["function"]["arguments"])) for one in calls
+        ]
+    return given
+
+
+def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
+    """Returns a tool call with other arguments."""
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Returns the texts of the tokens that can mark a turn."""
+    return [t for t in {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()} if t.strip()]
+
+
+def closing(after: str, after_last: str, special: list[str]) -> str:
+    """Returns what ends a turn, given the text `after` it and that after the last reply.
+
+    That is the special token that follows it, or else the text that follows every reply.
+    """
+    space = len(after) - len(after.lstrip())
+    ends = [space + len(one) for one in special if after.startswith(one, space)]
+    return after[: max(ends)] if ends else commonprefix([after, after_last])
+
+
+def closings(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Returns what ends an earlier reply and what ends the last one, or [] if that is not known."""
+    exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": STAND_IN}]
+    try:
+        _, *frames = render(tokenizer, 2 * exchange).split(STAND_IN) if source(tokenizer) else [""]
+    except UnusableError:
+        return []
+    special = special_tokens(tokenizer)
+    last = [closing(after, frames[0], special) for after in frames[-1:]]
+    return [closing(after, frames[-1], special) for after in frames[:1]] + last
+
+
+def without_marks(text: str, first: Sequence[str | None], last: Sequence[str | None]) -> str:
+    """Returns `text` without the special tokens at its ends that are about to be added to it."""
+    for marks, pattern in ((first, r"\A(?:\s*(?:{}))+"), (last, r"(?:(?:{})\s*)+\Z")):
+        if present := [re.escape(one) for one in marks if one and one in text]:
+            text = re.sub(pattern.format("|".join(present)), "", text)
+    return text

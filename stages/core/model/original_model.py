@@ -1,0 +1,38 @@
+"""Loads the float model to write references and data, which are the same whatever trains later."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from transformers import GenerationConfig, PreTrainedModel
+
+from stages.core.model import generation_config, loading, prepacking
+from stages.core.model.devices import CPU, Placement
+
+
+class _Widened(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+def load(folder: Path, where: Placement, settings: generation_config.Settings) -> PreTrainedModel:
+    """Returns the model, which computes in fp32 and generates by `settings`.
+
+    Unless `where` is fp32, 16-bit matrices stay so, and each is widened only while it is used.
+    """
+    if where == CPU:
+        model = prepacking.for_generation(loading.load(folder))
+    else:
+        model = loading.load_mapped(folder)
+        narrow = where.dtype != torch.float32
+        for tensor in [*model.parameters(), *model.buffers()]:
+            tensor.data = tensor.data.to(where.device)
+            if tensor.is_floating_point() and not (narrow and tensor.ndim > 1):
+                tensor.data = tensor.data.float()
+        for module in list(model.modules()):
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight.dtype != torch.float32:
+                    parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+    model.generation_config = GenerationConfig(**settings)
+    return model

@@ -1,0 +1,188 @@
+"""A second device for a machine that has none, so that a tensor in the wrong place fails.
+
+Tensors stay in host memory. Each storage has a tag, so views and tied weights follow it. Operators
+hand their inputs' tag on, and raise where two meet. What C++ makes by itself has no tag, and may
+be on either device.
+"""
+
+import threading
+import weakref
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import safetensors.torch
+import torch
+import torch._dynamo  # It and the next line record torch's functions, and must see the real ones.
+from torch.utils._device import _device_constructors
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stages.core.model import loading
+
+_device_constructors()
+GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
+_FACTORIES = (
+    "tensor as_tensor zeros ones empty full arange eye rand randn randint randperm linspace"
+)
+_LIKES = "zeros_like ones_like empty_like full_like rand_like randn_like"
+_METHODS = "new_zeros new_ones new_empty new_full new_tensor"
+_real = SimpleNamespace(**{n: getattr(torch.Tensor, n) for n in ("to", "numpy", "__deepcopy__")})
+_real_device = torch._C.TensorBase.device.__get__
+_tags = weakref.WeakKeyDictionary()
+_inside = threading.local()
+
+
+def _tag(tensor):
+    return _tags.get(tensor.untyped_storage()) if _real_device(tensor) == HOST else None
+
+
+def _tagged(tensor, device):
+    if _real_device(tensor) == HOST:
+        _tags[tensor.untyped_storage()] = device
+    return tensor
+
+
+def _place(device):
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    return GPU if device.type == "cuda" else device
+
+
+class _Spread(TorchDispatchMode):
+    operators = 0  # that have run on the GPU
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        checked = (args, kwargs)
+        if name in ("copy_", "_foreach_copy_", "set_"):
+            return operator(*args, **kwargs)
+        if (
+            name in ("index", "index_put", "index_put_", "_index_put_impl_")
+            and _tag(args[0]) == GPU
+        ):
+            checked = (args[0], args[2:])  # A GPU takes indices from the host.
+        tensors = [one for one in tree_leaves(checked) if isinstance(one, torch.Tensor)]
+        tags = {_tag(one) for one in tensors if one.ndim or _tag(one) == GPU} - {None}
+        if len(tags) > 1:
+            raise RuntimeError(f"{operator} got tensors on two devices, cuda:0 and cpu")
+        output = operator(*args, **kwargs)
+        self.operators += GPU in tags
+        for one in tree_leaves(output) if tags else ():
+            if isinstance(one, torch.Tensor) and _tag(one) is None:
+                _tagged(one, *tags)
+        return output
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor, device):
+        context.device = _tag(tensor) or HOST
+        return _tagged(tensor.clone(), device)
+
+    @staticmethod
+    def backward(context, gradient):
+        return _tagged(gradient.clone(), context.device), None
+
+
+def _to(tensor, *args, copy=False, **kwargs):
+    if args and isinstance(args[0], torch.Tensor):
+        args = (args[0].device, args[0].dtype)
+    device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+    device = device and _place(device)
+    if device not in (GPU, HOST) or _real_device(tensor) != HOST:
+        return _real.to(tensor, *args, copy=copy, **kwargs)
+    tensor = _real.to(tensor, dtype or tensor.dtype, copy=copy)
+    if device != tensor.device:
+        return _Move.apply(tensor, device)
+    return _tagged(tensor, device)
+
+
+def _made(factory, follows):
+    def make(*args, device=None, **kwargs):
+        source = args[0] if follows and args and isinstance(args[0], torch.Tensor) else None
+        place = _place(device) if device is not None else None
+        made = factory(*args, **kwargs, device=HOST if place == GPU else place)
+        if made is source:
+            return made if place is None else _to(made, place)
+        return _tagged(made, place or (HOST if source is None else _tag(source)))
+
+    return make
+
+
+def _numpy(tensor, force=False):
+    if _tag(tensor) == GPU and not force:
+        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+    return _real.numpy(tensor, force=force)
+
+
+def _deepcopy(tensor, memo):
+    _inside.copying = True
+    try:
+        return _tagged(_real.__deepcopy__(tensor, memo), _tag(tensor))
+    finally:
+        _inside.copying = False
+
+
+def _device(tensor):
+    return (
+        GPU
+        if _tag(tensor) == GPU and not getattr(_inside, "copying", False)
+        else _real_device(tensor)
+    )
+
+
+class _HostFile:
+    def __init__(self, file):
+        self._file = file
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def __getattr__(self, name):
+        def call(*args):
+            found = getattr(self._file, name)(*args)
+            tree_map_only(torch.Tensor, lambda one: _tagged(one, HOST), found)
+            return found
+
+        return call
+
+
+def _on_host(load, *args, device_map=None, **options):
+    model = load(*args, **options)
+    for tensor in [*model.parameters(), *model.buffers()]:
+        _tagged(tensor, HOST)
+    return model.to(device_map[""]) if device_map else model
+
+
+@contextmanager
+def emulated(monkeypatch):
+    """Yields the mode, whose `operators` counts what has run on the GPU."""
+    with monkeypatch.context() as patch:
+        for name, replacement in {
+            "device": property(_device),
+            "is_cuda": property(lambda tensor: _device(tensor) == GPU),
+            "is_cpu": property(lambda tensor: _device(tensor) == HOST),
+            "to": _to,
+            "cpu": lambda tensor: _to(tensor, HOST),
+            "numpy": _numpy,
+            "pin_memory": lambda tensor: tensor,
+            "__deepcopy__": _deepcopy,
+            **{name: _made(getattr(torch.Tensor, name), True) for name in _METHODS.split()},
+        }.items():
+            patch.setattr(torch.Tensor, name, replacement, raising=False)
+        for name in f"{_FACTORIES} {_LIKES}".split():
+            patch.setattr(
+                torch, name, _made(getattr(torch, name), name.endswith(("_like", "as_tensor")))
+            )
+        for name in ("from_numpy", "frombuffer"):
+            real = getattr(torch, name)
+            patch.setattr(torch, name, lambda *a, real=real, **k: _tagged(real(*a, **k), HOST))
+        # Parameters and files are on the host until they are moved.
+        mapped, load = safetensors.torch.safe_open, loading.load_as_saved
+        patch.setattr(safetensors.torch, "safe_open", lambda *a, **k: _HostFile(mapped(*a, **k)))
+        patch.setattr(loading, "load_as_saved", lambda *a, **k: _on_host(load, *a, **k))
+        patch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**34, 2**34))
+        with _Spread() as mode:
+            yield mode

@@ -1,0 +1,345 @@
+"""References are Transformers' own answers, and an export generates as the original does."""
+
+import csv
+import datetime
+import json
+import shutil
+from pathlib import Path
+
+import openvino_genai
+import pytest
+import sentencepiece
+import tiny
+import torch
+import transformers
+from runs import BEFORE, STAGES
+
+from stages.core.base import artifacts
+from stages.core.base.errors import UserError
+from stages.core.data import prompt_files, tokenization
+from stages.core.data.settings import Chat
+from stages.core.export import (
+    genai_check,
+    openvino_graph,
+    openvino_runtime,
+    openvino_trace,
+    verification,
+)
+from stages.core.model import generation, generation_config, loading
+from stages.core.quant.artifact import QuantizedModel
+
+PROMPTS = [*prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 3), "Hi", "Why so? " * 12]
+ASKED = [{"role": "user", "content": "Hi"}]
+
+
+def copied(checkpoint, folder, **settings):
+    shutil.copytree(checkpoint, folder)
+    (folder / generation_config.FILE).write_text(json.dumps({"eos_token_id": 1} | settings))
+    return folder
+
+
+def with_template(folder, template):
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def alone(model, tokenizer, **settings):
+    """Transformers' own greedy answers."""
+    for prompt in PROMPTS:
+        tokens = torch.tensor([tokenization.encode_prompt(tokenizer, prompt)])
+        options = {
+            "do_sample": False,
+            "max_new_tokens": 12,
+            "tokenizer": tokenizer,
+            "pad_token_id": 1,
+        }
+        output = model.generate(
+            tokens, attention_mask=torch.ones_like(tokens), **options | settings
+        )
+        yield tokenizer.decode(output[0, tokens.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory, checkpoint):
+    openvino_trace.write(folder := tmp_path_factory.mktemp("traced"), checkpoint)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def running(traced):
+    return openvino_runtime.load(traced, openvino_runtime.EXACT)
+
+
+MANY = list(range(1, 120))
+CHANGE_ANSWERS = {
+    "eos_token_id": MANY,
+    "repetition_penalty": 2,
+    "encoder_repetition_penalty": 3.0,
+    "no_repeat_ngram_size": 1,
+    "encoder_no_repeat_ngram_size": 1,
+    "bad_words_ids": [[token] for token in MANY[1:]],
+    "sequence_bias": [[[7], 2.0]],
+    "suppress_tokens": MANY,
+    "begin_suppress_tokens": list(range(300)),
+    "forced_eos_token_id": 1,
+    "exponential_decay_length_penalty": [2, 3.0],
+    "guidance_scale": 3.0,
+    "stop_strings": "e",
+    "watermarking_config": {"bias": 3.0},
+    "min_length": 45,
+    "min_new_tokens": 8,
+}
+CHANGE_NONE = {
+    **dict.fromkeys(generation_config._OF_THE_PROGRAM | generation_config._UNSUPPORTED, 2),
+    **dict.fromkeys(
+        ["do_sample", "early_stopping", "renormalize_logits", "remove_invalid_values"], True
+    ),
+    **dict.fromkeys(["top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"], 0.5),
+    **dict.fromkeys(["max_length", "max_new_tokens", "num_beams", "length_penalty"], 3),
+    **dict.fromkeys(["bos_token_id", "forced_bos_token_id", "decoder_start_token_id"], 0),
+    **{"temperature": 0, "top_k": -1, "pad_token_id": -1},
+}
+
+
+def test_every_field_of_the_file_is_among_those_tried():
+    assert vars(transformers.GenerationConfig()).keys() <= (CHANGE_ANSWERS | CHANGE_NONE).keys()
+
+
+@pytest.mark.parametrize("name", CHANGE_ANSWERS)
+def test_references_and_scored_answers_are_transformers_own(tmp_path, checkpoint, running, name):
+    settings = {name: CHANGE_ANSWERS[name]} | ({"eos_token_id": MANY} if "min_" in name else {})
+    model, tokenizer = (
+        loading.load(copied(checkpoint, tmp_path / "m", **settings)),
+        tiny.tokenizer(),
+    )
+    own = transformers.GenerationConfig(
+        **settings | {"repetition_penalty": 2.0} if name == "repetition_penalty" else settings
+    )
+    plain = tiny.model()
+    plain.generation_config.update(**{key: getattr(own, key) for key in settings})
+    expected = list(alone(plain, tokenizer))
+    assert expected != list(alone(tiny.model(), tokenizer))
+    assert generation.answer(model, tokenizer, PROMPTS, 12, 8) == expected
+
+    running.generation_config = model.generation_config
+    found = generation.answer(running, tokenizer, PROMPTS, 12, 8)
+    assert found == list(alone(fp16_rounded(plain), tokenizer))
+
+
+def fp16_rounded(model):
+    for weight in model.parameters():
+        weight.data = openvino_graph.as_stored(weight.data).float()
+    return model
+
+
+def test_no_other_setting_changes_an_answer_or_stops_genai(tmp_path, checkpoint, traced):
+    tokenizer, export = tiny.tokenizer(), shutil.copytree(traced, tmp_path / "export")
+    expected = list(alone(tiny.model(), tokenizer))
+    cases = [{name: value} for name, value in CHANGE_NONE.items()]
+    for number, settings in enumerate([*cases, CHANGE_NONE, {"num_beams": 2, "do_sample": True}]):
+        folder = copied(checkpoint, tmp_path / str(number), **settings)
+        assert generation.answer(loading.load(folder), tokenizer, PROMPTS, 12, 8) == expected, (
+            settings
+        )
+        artifacts.write_json(export / generation_config.FILE, generation_config.read(folder))
+        openvino_genai.GenerationConfig(export / generation_config.FILE).validate()
+
+
+@pytest.mark.parametrize("content", ["{", '{"max_new_tokens": 0}', '{"temperature": "warm"}'])
+def test_a_faulty_generation_config_is_refused_at_the_start(project, checkpoint, content):
+    (copied(checkpoint, Path("m")) / generation_config.FILE).write_text(content)
+    project.set({"model": "m"})
+    with pytest.raises(SystemExit, match=r"^error: the generation settings.*Mend its generation_c"):
+        project.run("resolve", "preflight")
+
+
+def longrope():
+    rope = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 8,
+        "long_factor": [4.0] * 8,
+    }
+    return tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+
+
+def counts_padding_as_positions():
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 64}
+    return tiny.model("bart", **sizes, init_std=0.3, forced_eos_token_id=None)
+
+
+@pytest.mark.parametrize("make", [longrope, counts_padding_as_positions])
+def test_an_answer_does_not_depend_on_its_batch(make):
+    model, tokenizer = make(), tiny.tokenizer()
+    assert generation.answer(model, tokenizer, PROMPTS, 12, 8) == list(alone(model, tokenizer))
+
+
+def test_a_model_that_ignores_padding_still_gets_whole_batches():
+    assert list(generation._batches(tiny.model(), [[5], [6] * 40, [7] * 9], 8, 50)) == [[0, 2, 1]]
+
+
+def test_every_export_keeps_the_generation_config(project, checkpoint, capsys):
+    kept = {"temperature": 0.7, "eos_token_id": [1, 7], "repetition_penalty": 1.1, "min_length": 2}
+    project.set({"model": str(copied(checkpoint, Path("m"), **kept, penalty_alpha=0.6))})
+    project.set({"compress.mode": "none"})
+    project.run(*STAGES)
+    for name in ("original_model", "initial_model", "float_model", "model"):
+        assert json.loads(project.read(f"out/{name}/generation_config.json")) == kept
+    assert openvino_genai.LLMPipeline(
+        "out/model", "CPU"
+    ).get_generation_config().stop_token_ids == {1, 7}
+    said = capsys.readouterr().out
+    assert "takes them: penalty_alpha" in said and "GenAI ignores: min_length" in said
+
+
+def test_after_sft_the_export_stops_where_the_template_ends_a_turn(project):
+    tokenizer = tiny.tokenizer(tiny.TEMPLATE.replace("</s>", "<end>"))
+    tokenizer.add_tokens(["<end>"], special_tokens=True)
+    tiny.model().save_pretrained("m")
+    tokenizer.save_pretrained("m")
+    tiny.write_jsonl("d.jsonl", [{"question": f"No. {n}", "answer": "Yes"} for n in range(40)])
+    project.set({"model": "m", "data.source": "d.jsonl", "finetune.objective": "sft"})
+    project.set({"lr": 1e-2, "finetune.epochs": 10})
+    project.run(*BEFORE, "selection", "export_original", "finetune", "export_tuned")
+    assert (
+        openvino_genai.LLMPipeline("out/tuned_model", "CPU").generate("No. 77", max_new_tokens=30)
+        == "Yes"
+    )
+
+
+@pytest.mark.parametrize("role", ["role | capitalize", "role | title", "role | replace('u', 'y')"])
+def test_a_filter_that_genai_lacks_is_supplied(tmp_path, role):
+    template = tiny.TEMPLATE.replace("message['role']", f"message.{role}")
+    openvino_trace.write(tmp_path / "out", with_template(tmp_path / "m", template))
+    expected = tiny.tokenizer(template).apply_chat_template(ASKED, tokenize=False)
+    assert openvino_genai.Tokenizer(tmp_path / "out").apply_chat_template(ASKED, False) == expected
+    assert (
+        tokenization.load_tokenizer(tmp_path / "out").apply_chat_template(ASKED, tokenize=False)
+        == expected
+    )
+
+
+@pytest.mark.parametrize("part", ["'{}'.format(1)", "'%s' % 1", "'a' 'b'", "'a'.splitlines()[0]"])
+def test_a_template_that_genai_cannot_run_is_refused_at_the_start(project, part):
+    project.set({"model": str(with_template(Path("m"), f"{{{{ {part} }}}}" + tiny.TEMPLATE))})
+    with pytest.raises(SystemExit, match=r"GenAI cannot run the model's chat template.*Rewrite"):
+        project.run("resolve", "preflight")
+
+
+def test_the_export_has_the_live_date_and_the_options_as_defaults(tmp_path):
+    template = "{{ strftime_now('%Y') }} {{ mood.name }} {{ quick }}" + tiny.TEMPLATE
+    chat = Chat(
+        options={"mood": {"name": 'a "b"', "n": [1, None]}, "quick": False}, date="1999-01-01"
+    )
+    openvino_trace.write(tmp_path / "out", with_template(tmp_path / "m", template), chat)
+    converted, year = openvino_genai.Tokenizer(tmp_path / "out"), datetime.date.today().year
+    assert converted.apply_chat_template(ASKED, True).startswith(f'{year} a "b" False<s>')
+    assert " True<s>" in converted.apply_chat_template(ASKED, True, extra_context={"quick": True})
+
+
+@pytest.mark.parametrize(
+    "template", [None, tiny.TEMPLATE, "{{ bos_token }}[INST] {{ messages[0].content }} [/INST]"]
+)
+def test_a_tokenizer_model_alone_will_do(project, template):
+    tiny.model(vocab_size=512, bos_token_id=1, eos_token_id=2).save_pretrained("m")
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(
+        input="data/train_prompts.txt",
+        model_prefix="m/tokenizer",
+        vocab_size=512,
+        minloglevel=2,
+        **options,
+    )
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": template}
+    Path("m/tokenizer_config.json").write_text(json.dumps(config))
+    project.set({"model": "m"})
+    project.run(*BEFORE, "export_initial")
+    expected = sentencepiece.SentencePieceProcessor("m/tokenizer.model").encode("Why is it so?")
+    found = openvino_genai.Tokenizer("out/initial_model").encode(
+        "Why is it so?", add_special_tokens=False
+    )
+    assert found.input_ids.data[0].tolist() == expected
+    assert (
+        tokenization.load_tokenizer(Path("out/initial_model")).encode("Why is it so?")[
+            -len(expected) :
+        ]
+        == expected
+    )
+
+
+@pytest.mark.parametrize(("architecture", "opens"), [("llama", True), ("gemma2", False)])
+def test_the_run_and_the_card_say_if_batching_cannot_open_it(project, capsys, architecture, opens):
+    project.set({"model": str(tiny.save(Path("m"), architecture)), "finetune.epochs": 0})
+    project.run(*STAGES)
+    for text in (capsys.readouterr().out, project.read("out/model/README.md").decode()):
+        assert ("ContinuousBatchingPipeline" in text) != opens
+    if opens:
+        openvino_genai.ContinuousBatchingPipeline(
+            "out/model", openvino_genai.SchedulerConfig(), "CPU"
+        )
+    flag = ["runtime_options", "KV_CACHE_PRECISION"]
+    graphs = [openvino_graph.read(Path("out", name)) for name in ("original_model", "model")]
+    assert [one.has_rt_info(flag) for one in graphs] == [True, False]
+    assert graphs[1].has_rt_info(["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
+
+
+def test_scores_do_not_depend_on_the_trainings_dtype(project):
+    tiny.model().bfloat16().save_pretrained("m")
+    tiny.tokenizer().save_pretrained("m")
+    project.set(
+        {"model": "m", "compress.mode": "none", "finetune.epochs": 0, "data.source": "self"}
+    )
+    project.set({"evaluate.kv_cache_precision": "f32", "data.seqlen": 96, "wwb.max_new_tokens": 40})
+    found = []
+    for dtype in ("bf16", "fp32"):
+        project.set({"runtime.dtype": dtype})
+        project.run(*STAGES)
+        found.append(json.loads(project.read("metrics/eval.json")))
+    assert found[0] == found[1]
+    assert (found[0]["kl"], found[0]["top1"], found[0]["similarity"]) == (0, 1, 1)
+
+
+def test_nor_do_those_against_another_teacher(project):
+    project.set({"teacher.model": str(tiny.save(Path("t"), num_hidden_layers=3))})
+    found = []
+    for dtype in ("bf16", "fp32"):
+        project.set({"runtime.dtype": dtype})
+        project.run(*BEFORE[:5])
+        found.append([project.read(f"out/{n}.npy") for n in ("teacher_test/test", "teacher/train")])
+    assert found[0][0] == found[1][0] and found[0][1] != found[1][1]
+
+
+def test_the_check_in_genai_finds_each_kind_of_fault(tmp_path, checkpoint, traced):
+    right = verification.torch_logits(checkpoint, QuantizedModel())
+    assert genai_check.check(traced, checkpoint, Chat(), right) == {}
+    with pytest.raises(UserError, match="not the greedy answer"):
+        genai_check.check(traced, checkpoint, Chat(), lambda tokens: right(tokens).roll(1, 1))
+    with pytest.raises(UserError, match=r"stops at the tokens \[1\], and should at \[1, 7\]"):
+        genai_check.check(
+            traced, copied(checkpoint, tmp_path / "a", eos_token_id=[1, 7]), Chat(), right
+        )
+    with pytest.raises(UserError, match="other tokens than Transformers"):
+        genai_check.check(traced, with_template(tmp_path / "b", "A" + tiny.TEMPLATE), Chat(), right)
+
+
+def test_users_text_stays_text_and_their_paths_stay_here(project, checkpoint, tmp_path):
+    prompts = ["=1+1", "@SUM(A1)", "-2", "+3"]
+    Path("p.txt").write_text("\n".join(prompts))
+    model = shutil.copytree(checkpoint, tmp_path / "clients" / "a`[b](c)<img>")
+    (model / "README.md").write_text("---\nlicense: '<b>*mit*'\n---\n")
+    project.set({"model": str(model), "wwb.prompts": "p.txt", "finetune.epochs": 0})
+    project.set({"data.source": [str(Path("data/train_prompts.txt").resolve())]})
+    project.run(*STAGES)
+
+    def column(name, key):
+        with Path("out/evaluation", name).open(newline="") as file:
+            return [row[key] for row in csv.DictReader(file)]
+
+    assert column("scores.csv", "prompt") == [f"'{one}" for one in prompts]
+    assert column("answers.csv", "prompts") == prompts
+    card = project.read("out/model/README.md").decode()
+    assert str(tmp_path) not in card and "clients" not in card
+    prose = card.split("---\n", 2)[2].partition("## Recipe")[0]
+    assert r"# a\`\[b\](c)&lt;img&gt;, in INT4" in prose and r"&lt;b&gt;\*mit\*" in prose
+    assert "<img>" not in prose
