@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import corpus, examples, preview, tokenization
@@ -25,10 +26,12 @@ def main() -> None:
         part: corpus.blend([(encoded(part, n), share[part]) for n, share in enumerate(shares)])
         for part in shares[0]
     }
+    first = next(parts["train"])
+    parts["train"] = chain([first], parts["train"])
     counts = examples.write(paths.TOKENS, parts)
     for part, count in counts.items():
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
-    shown = preview.pieces(tokenizer, examples.read(paths.TOKENS, "train")[0])
+    shown = preview.pieces(tokenizer, first)
     print(f"the first training sequence, with scored tokens in ⟦ ⟧:\n{preview.for_terminal(shown)}")
     for remark, times in remarks.items():
         print(f"note: in {times:,} conversations, {remark}")

@@ -98,7 +98,7 @@ def test_these_parameters_only_trade_memory_for_time():
     tuning = {f"finetune.{name}" for name in (*trainer, "processes", "sharding")}
     batches = {f"{name}.batch_size" for name in ("teacher", "selection", "wwb", "lm_eval")}
     expected = tuning | batches | {"teacher.sharding", *(f"rotate.{name}" for name in trainer)}
-    assert set(params.names()) - Params().result_values().keys() == expected
+    assert set(params.names()) - Params().result_values().keys() == expected | {"compress.device"}
     left_out = (
         set(params.names(embedding_settings.Params))
         - embedding_settings.Params().result_values().keys()

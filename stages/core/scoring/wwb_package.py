@@ -22,7 +22,7 @@ def require() -> None:
 
 def answer(model: Any, tokenizer: Any, prompts: list[str], max_new_tokens: int) -> list[str]:
     """Returns the model's answers as the package generates them."""
-    model.generation_config.stop_strings = None  # The package gives `generate` no tokenizer.
+    _without_stop_strings(model)
     evaluator = _evaluator(tokenizer, prompts, max_new_tokens, base_model=model, metrics=())
     return list(evaluator.gt_data["answers"])
 
@@ -36,7 +36,7 @@ def score(
     encoder_folder: Path,
 ) -> tuple[list[str], dict[str, list[float]]]:
     """Returns the model's answers, and their scores against the references."""
-    model.generation_config.stop_strings = None
+    _without_stop_strings(model)
     evaluator = _evaluator(
         tokenizer,
         prompts,
@@ -48,6 +48,12 @@ def score(
     table, _ = evaluator.score(model)
     scores = {measure: [float(value) for value in table[measure]] for measure in _MEASURES}
     return list(evaluator.predictions["answers"]), scores
+
+
+def _without_stop_strings(model: Any) -> None:
+    """The package gives `generate` no tokenizer, which those need."""
+    if config := getattr(model, "generation_config", None):
+        config.stop_strings = None
 
 
 def _evaluator(tokenizer: Any, prompts: list[str], max_new_tokens: int, **options: Any) -> Any:
