@@ -1,10 +1,11 @@
 PYTHON ?= python3
+FAMILY_TESTS := tests/test_families.py tests/test_architectures.py tests/quant/test_experts.py
 UV := uv==0.13.15
 BIN := $(CURDIR)/.venv/bin
 # DVC starts each stage with the first `python` on the PATH.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test gpu-check venv peers
+.PHONY: run test test-families gpu-check venv peers
 
 run: venv
 	"$(BIN)/dvc" repro
@@ -14,6 +15,14 @@ test: venv
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# Each other version of Transformers goes into a folder of its own, in front of the pinned one.
+test-families: venv
+	set -e; for version in 5.2.0 5.5.4; do \
+	  folder="$(CURDIR)/.venv/transformers-$$version"; \
+	  uv pip install --python .venv/bin/python --compile-bytecode --no-deps --target "$$folder" "transformers==$$version"; \
+	  PYTHONPATH="$$folder" OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 $(FAMILY_TESTS); \
+	done
 
 gpu-check: venv
 	"$(BIN)/python" -m benchmarks.gpu_check

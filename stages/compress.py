@@ -22,6 +22,8 @@ def main() -> None:
         artifacts.write_manifest(paths.COMPRESSED, format=artifact.FORMAT, **notes)
     for fate, names in notes["report"].items():
         print(f"{len(names):4} matrices, such as {names[0]}: {fate}")
+    if experts := notes.get("experts"):
+        print(f"{experts['too_few_tokens']} of {experts['total']} experts saw too few tokens")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def main() -> None:
         recipe,
         table=summary.table(metrics),
         kl_against=model_card.shareable(metrics["kl_against"]),
+        sees="tower_bytes" in facts,
         continuous_batching=facts.get("continuous_batching", True),
         tasks=artifacts.read_manifest(paths.LM_EVAL)["metrics"],
     )

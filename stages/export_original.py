@@ -15,7 +15,9 @@ def main() -> None:
     folder, checkpoint = paths.ORIGINAL_MODEL, pins.fetch(model)
     openvino_trace.write(folder, checkpoint, p.chat, generation, enabled=True, source=asdict(model))
     in_torch = verification.torch_logits(checkpoint, QuantizedModel())
-    genai_check.check(folder, checkpoint, p.chat, in_torch)
+    traced = artifacts.read_manifest(folder)
+    notes = genai_check.check(folder, checkpoint, p.chat, in_torch)
+    artifacts.write_manifest(folder, **traced, **notes)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
-"""Measures the error of each block of the untuned and the tuned student, for the report."""
+"""Measures the error of each block of the untuned and the tuned student, for the report.
+
+It also lists what is not in 4 bits.
+"""
 
 from stages.core.base import artifacts, paths, pins
 from stages.core.data import batches, examples
 from stages.core.model import devices, loading, streaming
-from stages.core.quant import formats
+from stages.core.quant import footprint, formats
 from stages.core.rotation import fusion
 from stages.core.runner import stage
 from stages.core.scoring import layer_error
@@ -25,7 +28,17 @@ def main() -> None:
         student = streaming.stream(loading.load_mapped(checkpoint), weights)
         found[name] = layer_error.errors(student, sequences, expected)
         del student
-    artifacts.write_manifest(paths.LAYERS, **found)
+    model, kept = (
+        loading.load_mapped(checkpoint),
+        formats.read(checkpoint, paths.COMPRESSED, paths.TUNED),
+    )
+    loading.untie_if_named(model, kept.tensors)
+    artifacts.write_manifest(
+        paths.LAYERS,
+        **found,
+        above_four_bits=footprint.above_four_bits(model, kept.schemes()),
+        experts=artifacts.read_manifest(paths.COMPRESSED).get("experts"),
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Downloads the models, and refuses one that would fail in a later, costlier stage."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -8,23 +10,25 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from stages.core.base import artifacts, errors, paths, pins
 from stages.core.base.errors import UserText
 from stages.core.data import rendering, tokenization
-from stages.core.export import genai_template, openvino_ir
+from stages.core.export import families, genai_template
 from stages.core.model import generation_config, loading, vocabulary
 from stages.core.rotation import residual_roles
-from stages.core.runner import capacity, checks, params, stage
+from stages.core.runner import capacity, checks, params, recipes, stage
 from stages.core.scoring import lm_eval_harness
 
-_DECODER_ONLY: UserText = "Set `{}` to a dense, decoder-only language model."
+_DECODER_ONLY: UserText = "Set `{}` to a decoder-only language model."
 
 
 def main() -> None:
     p = params.load()
     model, teacher = pins.read(paths.MODEL_PIN), pins.read(paths.TEACHER_PIN)
     # All that the configs can show comes before any weights are fetched.
+    _require_right_version(pins.fetch_config(model))
     config = _float_config("model", pins.fetch_config(model), p.data.seqlen)
-    openvino_ir.require_exportable(config.model_type)
+    families.require_exportable(config.model_type, loading.is_multimodal(config))
     skeleton = _skeleton("model", config)
-    _require_matrices(skeleton)
+    awq = p.compress.init == "awq" and p.compress.mode != "none"
+    recipes.require_possible(skeleton, p.rotate.method != "none", awq, params.ranks()[1])
     if p.rotate.method != "none":
         residual_roles.find(skeleton)
     if teacher != model:
@@ -33,6 +37,11 @@ def main() -> None:
     capacity.warn()
 
     described = pins.fetch_tokenizer(model)
+    if loading.is_multimodal(skeleton.config) and not any(described.glob("*processor_config.json")):
+        raise errors.UserError(
+            f"{described} has no processor for images. "
+            "Save it there with `processor.save_pretrained`."
+        )
     tokenizer = tokenization.load_tokenizer(described, p.chat)
     for name in (one for one in p.chat.options if one not in rendering.source(tokenizer)):
         print(f"warning: chat.options has {name}, which the model's chat template does not read")
@@ -61,9 +70,22 @@ def main() -> None:
     artifacts.write_manifest(paths.PREFLIGHT, generation=generation)
 
 
+def _require_right_version(checkpoint: Path) -> None:
+    """Names the version of Transformers for a model whose config the installed one cannot read."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # Reading it properly will say why.
+        config = json.loads((checkpoint / "config.json").read_bytes())
+        families.require_right_version(config["model_type"], "vision_config" in config)
+
+
 def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
     config = loading.load_config(checkpoint)
-    if getattr(config, "quantization_config", None):
+    if "mxfp4" in str(quantized := getattr(config, "quantization_config", None) or "").lower():
+        raise errors.UserError(
+            f"the {key}'s experts are in MXFP4, and so in 4 bits already: rounding them again "
+            "would add error and save nothing. `optimum-cli export openvino` takes it as it is. To "
+            "tune it here, load it with `Mxfp4Config(dequantize=True)`, save it, and name the copy."
+        )
+    if quantized:
         raise errors.UserError(
             f"the {key} is already quantized. Set `{key}` to its float original."
         )
@@ -85,15 +107,6 @@ def _skeleton(key: str, config: PreTrainedConfig) -> PreTrainedModel:
             f"{config.model_type} is not a causal language model. {_DECODER_ONLY.format(key)}"
         )
     return loading.skeleton(config)
-
-
-def _require_matrices(skeleton: PreTrainedModel) -> None:
-    for name, weight in skeleton.named_parameters():
-        if weight.ndim > 2:
-            raise errors.UserError(
-                f"{name} has {weight.ndim} dimensions, as stacked experts and convolutions do, "
-                f"and NNCF's adapters fit only matrices. {_DECODER_ONLY.format('model')}"
-            )
 
 
 def _require_whole_weights(checkpoint: Path) -> None:

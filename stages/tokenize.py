@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 from stages.core.base import artifacts, paths, pins
-from stages.core.data import corpus, examples, preview, tokenization
+from stages.core.data import corpus, examples, preview, tokenization, tokenizer_files
 from stages.core.runner import checks, params, stage
+
+_CHECKED_ROWS = 100
 
 
 def main() -> None:
@@ -26,12 +28,14 @@ def main() -> None:
         part: corpus.blend([(encoded(part, n), share[part]) for n, share in enumerate(shares)])
         for part in shares[0]
     }
-    first = next(parts["train"])
-    parts["train"] = chain([first], parts["train"])
+    first = list(islice(parts["train"], _CHECKED_ROWS))
+    parts["train"] = chain(first, parts["train"])
+    texts = (tokenizer.decode(one.tokens.tolist()) for one in first)
+    tokenizer_files.require_as_its_json(checkpoint, tokenizer, texts)
     counts = examples.write(paths.TOKENS, parts)
     for part, count in counts.items():
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
-    shown = preview.pieces(tokenizer, first)
+    shown = preview.pieces(tokenizer, first[0])
     print(f"the first training sequence, with scored tokens in ⟦ ⟧:\n{preview.for_terminal(shown)}")
     for remark, times in remarks.items():
         print(f"note: in {times:,} conversations, {remark}")

@@ -3,6 +3,7 @@
 import json
 import math
 
+import families
 import openvino_genai
 import pytest
 import tiny
@@ -24,7 +25,7 @@ VARIATIONS = {
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_tuning_improves_the_export(project, tmp_path, architecture):
-    model = tiny.save(tmp_path / architecture, architecture)
+    model = tiny.save(tmp_path / architecture, families.or_skip(architecture))
     project.set({"model": str(model), "data.samples": 96, "data.test_samples": 16})
     project.set(VARIATIONS[architecture])
     project.run(*STAGES)

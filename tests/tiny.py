@@ -19,7 +19,7 @@ TEMPLATE = (
     "{% for message in messages %}<s>{{ message['role'] }}\n{{ message['content'] }}</s>\n"
     "{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "bos_token_id": 0,
     "eos_token_id": 1,
@@ -50,7 +50,7 @@ ARCHITECTURES = {
 
 def model(architecture="llama", **overrides):
     torch.manual_seed(0)
-    settings = _COMMON | ARCHITECTURES.get(architecture, _DECODER) | overrides
+    settings = COMMON | ARCHITECTURES.get(architecture, _DECODER) | overrides
     config = transformers.AutoConfig.for_model(architecture, **settings)
     attention = "eager" if architecture == "gemma2" else None
     made = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)

@@ -132,7 +132,10 @@ def test_a_missing_whowhatbench_says_how_to_get_it(project, monkeypatch):
         ({"model_type": "bert"}, "bert is an encoder model"),
         ({"model_type": "not_a_type"}, "built into it"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantized"),
-        ({"model_type": "mixtral", "num_hidden_layers": 1}, "stacked experts"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "in MXFP4"),
+        ({"model_type": "olmo3"}, "cannot export olmo3"),
+        ({"model_type": "qwen3_next"}, r"at most 4\.57\.6.*No version from 5\.0 to 5\.5"),
+        ({"model_type": "smolvlm", "vision_config": {}}, "No version from"),
         ({"model_type": "llama"}, "no tokenizer"),
     ],
 )
@@ -148,7 +151,7 @@ def test_an_architecture_capped_below_the_installed_transformers_is_refused(monk
     from optimum.exporters.openvino.model_configs import Gemma2OpenVINOConfig
 
     monkeypatch.setattr(Gemma2OpenVINOConfig, "MAX_TRANSFORMERS_VERSION", "4.57.6")
-    message = f"at most 4.57.6, and {transformers.__version__} is installed. Install such a version"
+    message = f"at most 4.57.6, and {transformers.__version__} is installed. No version"
     with pytest.raises(UserError, match=message):
         openvino_ir.require_exportable("gemma2")
 
@@ -159,3 +162,22 @@ def test_a_checkpoint_that_lacks_weights_is_not_filled_with_noise(project):
     project.set({"model": "model"})
     with pytest.raises(SystemExit, match=r"lacks 9 weights"):
         project.run("resolve", "preflight", "references")
+
+
+@pytest.mark.parametrize(
+    ("config", "version"),
+    [
+        ({"model_type": "qwen3_5", "vision_config": {}}, "5.2.0"),
+        ({"model_type": "granitemoehybrid"}, "5.5.4"),
+        ({"model_type": "gemma4", "vision_config": {}}, "5.5.4"),
+    ],
+)
+def test_preflight_names_the_command_for_the_right_transformers(
+    project, monkeypatch, config, version
+):
+    monkeypatch.setattr("stages.core.export.families.transformers.__version__", "5.1.0")
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(config))
+    project.set({"model": "model"})
+    with pytest.raises(SystemExit, match=f"`pip install transformers=={version}`"):
+        project.run("resolve", "preflight")

@@ -56,7 +56,12 @@ def render(
     knows no system role refuses one, which otherwise opens the user's turn.
     """
     options = {"tools": list(tools)} if tools else {}
-    refusals = []
+    refusals, text = [], source(tokenizer)
+    if re.search(r"""[.'"]type\b""", text) and "image" in text and "string" not in text:
+        # A multimodal model's template may take only lists of parts.
+        messages = [
+            one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages
+        ]
     # Some templates know no system role, and some take a call's arguments as text.
     for turns in [messages] if strict else [messages, _without_system(messages)]:
         for spelled in (False, True):
@@ -73,7 +78,8 @@ def render(
 
 
 def _without_system(messages: list[Message]) -> list[Message]:
-    if [one["role"] for one in messages[:2]] != ["system", "user"]:
+    roles = [one["role"] for one in messages[:2] if isinstance(one["content"], str)]
+    if roles != ["system", "user"]:
         return messages
     system, user, *rest = messages
     return [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]

@@ -4,6 +4,8 @@ Transformers picks a class by the model's type, and some classes build their own
 those in the files. So each is held against the library that wrote the file.
 """
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
 
 import tokenizers
@@ -29,24 +31,48 @@ def load(folder: Path) -> PreTrainedTokenizerBase:
     # Given no files, Transformers builds a tokenizer that knows only its special tokens.
     if len(found) <= len(found.all_special_ids):
         raise UserError(f"no tokenizer in {folder}. {_SAVE}")
-    if not type(found).__module__.startswith("transformers."):  # The model's own code decides.
-        return found
-    if (folder / "tokenizer.json").exists():
-        return _as_its_json(folder, found)
-    return _as_sentencepiece(folder, found) if (folder / "tokenizer.model").exists() else found
+    if _first_differing(folder, found, [_VARIED]):
+        found = PreTrainedTokenizerFast.from_pretrained(folder, **found.special_tokens_map)
+    files = {file.name for file in folder.iterdir()}
+    if _is_built_in(found) and files & {"tokenizer.json", "tokenizer.model"} == {"tokenizer.model"}:
+        found = _as_sentencepiece(folder, found)
+    if not found.chat_template and "chat_template.json" in files:  # that of a multimodal processor
+        found.chat_template = json.loads((folder / "chat_template.json").read_bytes())[
+            "chat_template"
+        ]
+    return found
 
 
-def _as_its_json(folder: Path, found: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    if type(found) is PreTrainedTokenizerFast:
-        return found
+def require_as_its_json(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str]
+) -> None:
+    """Refuses a tokenizer that splits any of `texts` otherwise than the checkpoint's file does."""
+    if (text := _first_differing(folder, tokenizer, texts)) is not None:
+        raise UserError(
+            f"Transformers' {type(tokenizer).__name__} splits {text[:60]!r} otherwise than the "
+            "model's tokenizer.json does. In a copy of the model, set `tokenizer_class` in "
+            "tokenizer_config.json to PreTrainedTokenizerFast."
+        )
+
+
+def _first_differing(
+    folder: Path, found: PreTrainedTokenizerBase, texts: Iterable[str]
+) -> str | None:
+    rebuilt = type(found) is not PreTrainedTokenizerFast and _is_built_in(found)
+    if not (rebuilt and (folder / "tokenizer.json").exists()):
+        return None
     own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     own.no_truncation()
     own.no_padding()
-    if own.encode(_VARIED, add_special_tokens=False).ids == found.encode(
-        _VARIED, add_special_tokens=False
-    ):
-        return found
-    return PreTrainedTokenizerFast.from_pretrained(folder, **found.special_tokens_map)
+    own.add_special_tokens([t for t in found.get_added_vocab() if own.token_to_id(t) is None])
+    options = {"add_special_tokens": False}
+    differing = (t for t in texts if own.encode(t, **options).ids != found.encode(t, **options))
+    return next(differing, None)
+
+
+def _is_built_in(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """The model's own code, if it has any, decides for itself."""
+    return type(tokenizer).__module__.startswith("transformers.")
 
 
 def _as_sentencepiece(folder: Path, found: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:

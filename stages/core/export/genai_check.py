@@ -10,6 +10,7 @@ import openvino_genai
 import torch
 from openvino._offline_transformations import paged_attention_transformation
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from stages.core.base.errors import UserError, UserText
 from stages.core.data.settings import Chat
@@ -21,57 +22,92 @@ _TIE = 0.05  # of the logits' standard deviation: a token this close to the best
 _ADVICE: UserText = "Install the packages in requirements.txt, or choose another model."
 
 
+class _Tokens(openvino_genai.StreamerBase):  # type: ignore[misc]
+    """Collects an answer's tokens, which a pipeline that is given text does not return."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[int] = []
+
+    def write(self, token: int | list[int]) -> Any:
+        self.found += token if isinstance(token, list) else [token]
+        return openvino_genai.StreamingStatus.RUNNING
+
+    def end(self) -> None:
+        pass
+
+
 def check(
     folder: Path, checkpoint: Path, chat: Chat, logits: Callable[[Tensor], Tensor]
 ) -> dict[str, Any]:
     """Refuses an export with other tokens, answers or stops than torch's. Returns notes on it.
 
-    `logits` runs the same weights in torch, from [1, length] to [length, vocabulary].
+    `logits` runs the same weights in torch, from [1, length] to [length, vocabulary]. If only
+    GenAI's paged attention answers wrongly, the export is changed so that GenAI does without it.
     """
     tokenizer = genai_template.today(checkpoint, chat)
-    try:
-        pipeline = openvino_genai.LLMPipeline(folder, "CPU", **openvino_runtime.exact_properties())
-        prompt = genai_template.require_same_tokens(pipeline.get_tokenizer(), tokenizer)
-        own = pipeline.get_generation_config()
-        pipeline.generate(genai_template.PROMPT, max_new_tokens=1, min_new_tokens=0)
-        greedy = openvino_genai.GenerationConfig(max_new_tokens=_NEW_TOKENS, ignore_eos=True)
-        answer = pipeline.generate(openvino.Tensor(np.array([prompt])), greedy).tokens[0]
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())[-300:]
-        raise UserError(f"OpenVINO GenAI cannot run {folder} ({cause}). {_ADVICE}") from error
-    del pipeline
-
-    original = generation_config.with_stops(generation_config.read(checkpoint), tokenizer, False)
-    written = generation_config.read(folder)
-    wanted = {
-        t
-        for one in (original, written)
-        for t in generation_config.stop_tokens(one.get("eos_token_id"))
-    }
-    if wanted and set(own.stop_token_ids) != wanted:
-        raise UserError(
-            f"in OpenVINO GenAI, {folder} stops at the tokens {sorted(own.stop_token_ids)}, "
-            f"and should at {sorted(wanted)}. Run `dvc repro --force export_original`."
+    stops = {
+        token
+        for one in (generation_config.read(checkpoint), generation_config.read(folder))
+        for token in generation_config.stop_tokens(
+            generation_config.with_stops(one, tokenizer, learns=False).get("eos_token_id")
         )
-    expected = logits(torch.tensor([prompt + answer[:-1]]))[len(prompt) - 1 :]
-    gaps = expected.amax(1) - expected[range(len(answer)), answer]
-    if not (gaps <= _TIE * expected.std(1)).all():
+    }
+
+    def wrong_answer(**properties: str) -> str | None:
+        prompt, answer = _answer(folder, tokenizer, stops, properties)
+        expected = logits(torch.tensor([prompt + answer[:-1]]))[len(prompt) - 1 :]
+        gaps = expected.amax(1) - expected[range(len(answer)), answer]
+        return None if (gaps <= _TIE * expected.std(1)).all() else repr(tokenizer.decode(answer))
+
+    if (wrong := wrong_answer()) and not wrong_answer(ATTENTION_BACKEND="SDPA"):
+        openvino_graph.forbid_paging(folder)
+        wrong = wrong_answer()
+    if wrong:
         raise UserError(
-            f"in OpenVINO GenAI, {folder} answers {tokenizer.decode(answer)!r}, "
+            f"in OpenVINO GenAI, {folder} answers {wrong}, "
             f"which is not the greedy answer of the same weights in torch. {_ADVICE}"
         )
     if _takes_paged_attention(folder):
         return {}
     print(
-        f"note: {folder} opens in LLMPipeline, but not in ContinuousBatchingPipeline or a server "
-        "that uses it, since this architecture's attention cannot be paged"
+        f"note: {folder} opens in GenAI, but not in ContinuousBatchingPipeline or a server that "
+        "uses it, since GenAI's paged attention cannot run this architecture correctly"
     )
     return {"continuous_batching": False}
 
 
+def _answer(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, stops: set[int], properties: dict[str, str]
+) -> tuple[list[int], list[int]]:
+    """Returns the tokens of a prompt and of its greedy answer, once all else is seen to work."""
+    greedy = openvino_genai.GenerationConfig(max_new_tokens=_NEW_TOKENS, ignore_eos=True)
+    image, answer = openvino.Tensor(np.full((1, 64, 64, 3), 128, np.uint8)), _Tokens()
+    try:
+        pipeline = openvino_runtime.in_genai(
+            folder, **openvino_runtime.exact_properties(), **properties
+        )
+        prompt = genai_template.require_same_tokens(pipeline.get_tokenizer(), tokenizer)
+        found = set(pipeline.get_generation_config().stop_token_ids)
+        pipeline.generate(genai_template.PROMPT, generation_config=greedy, streamer=answer)
+        # This is the card's snippet, with the model's own settings.
+        seen = {"images": [image]} if openvino_graph.is_multimodal(folder) else {}
+        pipeline.generate(genai_template.PROMPT, **seen, max_new_tokens=1, min_new_tokens=0)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[-300:]
+        raise UserError(f"OpenVINO GenAI cannot run {folder} ({cause}). {_ADVICE}") from error
+    if stops and found != stops:
+        raise UserError(
+            f"in OpenVINO GenAI, {folder} stops at the tokens {sorted(found)}, "
+            f"and should at {sorted(stops)}. Run `dvc repro --force export_original`."
+        )
+    return prompt, answer.found
+
+
 def _takes_paged_attention(folder: Path) -> bool:
     try:
-        paged_attention_transformation(openvino_graph.read(folder))
+        paged_attention_transformation(graph := openvino_graph.read(folder))
+        graph.validate_nodes_and_infer_types()
     except RuntimeError:
         return False
     return True

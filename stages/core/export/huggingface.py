@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
+from transformers import AutoProcessor, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import artifacts
 from stages.core.data import tokenization
-from stages.core.model import generation_config, loading
+from stages.core.model import experts, generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 
 
@@ -22,9 +22,13 @@ def save_float(
     model = loading.load_as_saved(checkpoint, torch.float32)
     transposed = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, Conv1D)}
     weights = {n: w.T if n in transposed else w for n, w in compressed.weights.items()}
+    experts.split(model)
     loading.apply_weights(
         model, {name: weight.float().contiguous() for name, weight in weights.items()}
     )
+    experts.join(model)
+    if loading.is_multimodal(model.config):
+        AutoProcessor.from_pretrained(checkpoint).save_pretrained(folder)
     model.generation_config = GenerationConfig()  # Transformers saves only what it finds flawless.
     model.save_pretrained(folder)
     artifacts.write_json(

@@ -1,7 +1,12 @@
-"""Makes an export out of the traced float graph, by replacing the constants of its weights."""
+"""Makes an export out of the traced float graphs, by replacing the constants of their weights.
+
+A text model is one graph. A multimodal one has several for its language model, and its towers'.
+"""
 
 import json
 import math
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +18,63 @@ from torch import Tensor
 
 from stages.core.base import artifacts
 from stages.core.base.errors import UserError
+from stages.core.export import openvino_constants as nodes
+from stages.core.export.openvino_constants import Node
+from stages.core.model.experts import Names
 from stages.core.quant import tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.tensor import QuantizedTensor
+from stages.core.quant.tensor import QuantizedTensor, Scheme
 
 XML, BIN = "openvino_model.xml", "openvino_model.bin"
-Node = Any
-_INTEGERS = {(4, False): Type.u4, (4, True): Type.i4, (8, False): Type.u8, (8, True): Type.i8}
+_LANGUAGE_MODEL = "openvino_language_model.xml"
+_OF_THE_TEXT = (XML, _LANGUAGE_MODEL, "openvino_text_embeddings")
+
+
+def files(folder: Path) -> list[Path]:
+    """Returns the graphs of the model, without those of its tokenizer. The largest is first."""
+    found = sorted(folder.glob("openvino*_model.xml"))
+    return sorted(found, key=lambda file: file.name not in (XML, _LANGUAGE_MODEL))
+
+
+def is_tower(file: Path) -> bool:
+    """Whether the graph serves only images or sound."""
+    return not file.name.startswith(_OF_THE_TEXT)
+
+
+def is_multimodal(folder: Path) -> bool:
+    """Whether the export takes images too."""
+    return (folder / _LANGUAGE_MODEL).exists()
+
+
+def key(file: Path, node: Node) -> str:
+    """Returns the name of a constant among those of all graphs."""
+    prefix = "" if file.name in (XML, _LANGUAGE_MODEL) else f"{file.stem}:"
+    return prefix + str(node.get_friendly_name())
 
 
 def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
-    """Writes to `folder` what `openvino_trace` wrote to `traced`, with the weights of `model`."""
-    notes = artifacts.link(traced, folder, without=(XML, BIN))
-    graph = read(traced)
-    replace(graph, notes["constants"], notes["head"], model)
-    if model.tensors and graph.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
-        # As in optimum's quantized models, the runtime may then compress the KV cache too.
-        options = graph.get_rt_info("runtime_options").value
-        del options["KV_CACHE_PRECISION"]
-        graph.set_rt_info(options, "runtime_options")
-    openvino.save_model(graph, folder / XML, compress_to_fp16=False)
+    """Writes to `folder` what `openvino_trace` wrote to `traced`, with the weights of `model`.
+
+    If any of those are quantized, the towers go out in 8 bits.
+    """
+    changed = [file for file in files(traced) if model.tensors or not is_tower(file)]
+    names = [file.with_suffix(suffix).name for file in changed for suffix in (".xml", ".bin")]
+    notes = artifacts.link(traced, folder, without=tuple(names))
+    graphs = {file: openvino.Core().read_model(file) for file in changed}
+    shared = replace(
+        {file: one for file, one in graphs.items() if not is_tower(file)}, notes, model, folder
+    )
+    for file, graph in graphs.items():
+        if is_tower(file):
+            _round_tower(graph)
+        if model.tensors and graph.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
+            # As in optimum's quantized models, the runtime may then compress the KV cache too.
+            options = graph.get_rt_info("runtime_options").value
+            del options["KV_CACHE_PRECISION"]
+            graph.set_rt_info(options, "runtime_options")
+        graph.validate_nodes_and_infer_types()
+        openvino.save_model(graph, folder / file.name, compress_to_fp16=False)
+    del shared
     if notes["head"] in model.tensors | model.weights:
         config = json.loads((folder / "config.json").read_bytes())
         (folder / "config.json").unlink()  # It is a link to the float model's.
@@ -40,32 +82,58 @@ def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
 
 
 def read(folder: Path) -> Any:
-    """Returns the graph, with its constants as maps of their file."""
-    return openvino.Core().read_model(folder / XML)
+    """Returns the language model's graph, with its constants as maps of their file."""
+    return openvino.Core().read_model(folder / (_LANGUAGE_MODEL if is_multimodal(folder) else XML))
 
 
-def replace(graph: Any, constants: dict[str, Any], head: str, model: QuantizedModel) -> None:
-    """Puts the weights of `model` into the graph.
+def forbid_paging(folder: Path) -> None:
+    """Makes GenAI run the model with its own attention, as it does with any that it cannot page.
 
-    `constants` has, for the name of each node, the names of its weight and the number that tracing
-    added to it, as Gemma's norms add 1. A tied weight has two names, of which one is the `head`.
+    Paging removes the attention mask, which it cannot do once an output depends on that.
     """
-    wanted = model.tensors.keys() | model.weights.keys()
+    graph, file = read(folder), files(folder)[0]
+    length = opset13.reduce_sum(graph.input("attention_mask"), np.array([1]))
+    length.output(0).get_tensor().set_names({"attended_tokens"})
+    graph.add_results([opset13.result(length)])
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as draft:  # It maps the old file.
+        openvino.save_model(graph, Path(draft, file.name), compress_to_fp16=False)
+        for written in Path(draft).iterdir():
+            written.replace(folder / written.name)
+
+
+def replace(
+    graphs: dict[Path, Any], notes: dict[str, Any], model: QuantizedModel, scratch: Path
+) -> list[Tensor]:
+    """Puts the weights of `model` into the graphs. Returns the tensors whose memory they share.
+
+    For the `key` of each node, the trace's `notes` have `constants`: the names of its weight, and
+    the number that tracing added to it, as Gemma's norms add 1. A tied weight has two names, of
+    which one is the `head`. Or they have `stacks`: the names of the experts' weights in it.
+    """
+    wanted, head = model.tensors.keys() | model.weights.keys(), notes["head"]
+    kept: list[Tensor] = []
     placed: set[str] = set()
-    for node in graph.get_ordered_ops():
-        names, offset = constants.get(node.get_friendly_name(), ([], 0))
+    for file, node in [(f, n) for f, graph in graphs.items() for n in graph.get_ordered_ops()]:
+        if (stack := notes.get("stacks", {}).get(key(file, node))) and stack[0][0] in wanted:
+            new = _stack(node, stack, model, kept, scratch)
+            for port in nodes.consumers(node):
+                port.replace_source_output(new.output(0))
+            placed.update(*stack)
+        names, offset = notes["constants"].get(key(file, node), ([], 0))
         made: dict[str, Node] = {}
         split = len(names) > 1 and head in wanted.intersection(names)
-        for port in _consumers(node) if wanted.intersection(names) else ():
+        for port in nodes.consumers(node) if wanted.intersection(names) else ():
             reader = port.get_node()
-            projects = reader.get_type_name() == "MatMul"
-            name = head if split and projects else names[0]
+            name = head if split and reader.get_type_name() == "MatMul" else names[0]
             if name not in wanted:
                 continue
             if name not in made and name in model.tensors:
-                made[name] = _decoder(name, model.tensors[name])
+                made[name] = nodes.decoder(name, model.tensors[name])
             elif name not in made:
-                made[name] = _float(node, name, model.weights[name] + offset, split)
+                weight = model.weights[name]
+                weight = as_stored(weight) if weight.ndim > 1 else weight.float() + offset
+                shaped = weight.reshape(tuple(node.get_output_shape(0)))
+                made[name] = nodes.floats(name if split else node.get_friendly_name(), shaped, kept)
             port.replace_source_output(made[name].output(0))
             if name in model.input_scales:
                 factors = model.input_scales[name].float().numpy()
@@ -77,6 +145,56 @@ def replace(graph: Any, constants: dict[str, Any], head: str, model: QuantizedMo
             f"the traced graph has no constant for {missing[0]}, so it cannot be replaced. "
             "Install the packages in requirements.txt, or choose another architecture."
         )
+    return kept
+
+
+def _stack(
+    old: Node, names: Names, model: QuantizedModel, kept: list[Tensor], scratch: Path
+) -> Node:
+    """Returns the experts' weights or biases as one constant, with the leading axes of `old`."""
+    flat, shape = [name for own in names for name in own], list(old.get_output_shape(0))
+    if flat[0] in model.tensors:
+        parts = [model.tensors[name] for name in flat]
+
+        def joined(part: Callable[[QuantizedTensor], Any]) -> Tensor:
+            return torch.cat([part(one) for one in parts]).unflatten(0, (*shape[:-2], -1))
+
+        zero_points = None if parts[0].scheme.symmetric else joined(lambda one: one.zero_points)
+        codes, scales = joined(lambda one: one.packed), joined(lambda one: one.scales)
+        return nodes.decoder(flat[0], QuantizedTensor(codes, scales, zero_points, parts[0].scheme))
+    first = model.weights[flat[0]]
+    if first.ndim == 1:
+        whole = torch.cat([model.weights[name].float() for name in flat]).view(*shape[:-1], -1)
+        return nodes.floats(old.get_friendly_name(), whole, kept)
+    # All float experts together are nearly the whole model, so they wait in a file.
+    with tempfile.NamedTemporaryFile(dir=scratch, prefix=".") as file:
+        size, dtype = len(flat) * first.numel(), as_stored(first).dtype
+        whole = torch.from_file(file.name, shared=True, size=size, dtype=dtype)
+    for place, name in zip(whole.view(-1, *first.shape), flat, strict=True):
+        place.copy_(model.weights[name])
+    return nodes.floats(old.get_friendly_name(), whole.view(*shape[:-2], -1, first.shape[1]), kept)
+
+
+def _round_tower(graph: Any) -> None:
+    """Rounds the matrices of linear layers and embeddings to 8 bits, with a scale for each row."""
+
+    def by_rows(port: Any) -> bool:
+        reader = port.get_node()
+        if reader.get_type_name() == "MatMul":
+            return bool(port.get_index() == 1 and reader.get_attributes()["transpose_b"])
+        return bool(reader.get_type_name() == "Gather" and port.get_index() == 0)
+
+    for node in graph.get_ordered_ops():
+        weight = nodes.values(node) if node.get_type_name() == "Constant" else None
+        if (
+            weight is not None
+            and weight.ndim == 2
+            and all(map(by_rows, ports := nodes.consumers(node)))
+        ):
+            rounded = tensor.round_to_nearest(weight, Scheme(8, weight.shape[1], symmetric=False))
+            new = nodes.decoder(node.get_friendly_name(), rounded)
+            for port in ports:
+                port.replace_source_output(new.output(0))
 
 
 def as_stored(weight: Tensor) -> Tensor:
@@ -94,57 +212,10 @@ def four_bit_elements(folder: Path) -> int:
 
 
 def size_bytes(folder: Path) -> int:
-    """Returns the size of the IR's weights."""
-    return (folder / BIN).stat().st_size
+    """Returns the size of the model's weights, with those of any towers."""
+    return sum(file.with_suffix(".bin").stat().st_size for file in files(folder))
 
 
-def _consumers(node: Node) -> list[Any]:
-    """Returns the inputs that read the constant, past any conversion to fp32."""
-    found = []
-    for port in node.output(0).get_target_inputs():
-        converts = port.get_node().get_type_name() == "Convert"
-        found += _consumers(port.get_node()) if converts else [port]
-    return found
-
-
-def _decoder(name: str, weight: QuantizedTensor) -> Node:
-    """Returns Convert → Subtract → Multiply → Reshape → Convert, which the runtime fuses."""
-    scheme, (*leading, groups) = weight.scheme, weight.scales.shape
-    kind = _INTEGERS[scheme.bits, scheme.symmetric]
-    per_group = [*leading, groups] if groups > 1 else leading
-    # Flipping the highest bit of a code subtracts the middle one, in two's complement.
-    packed = (
-        weight.packed ^ (0x88 if scheme.bits == 4 else 0x80) if scheme.symmetric else weight.packed
-    )
-    node = _integers(name, packed, [*per_group, scheme.group_size], kind)
-    if weight.zero_points is not None:
-        zeros = tensor.pack(weight.zero_points.flatten(), scheme.bits)
-        node = opset13.subtract(
-            node, _integers(f"{name}/zero_points", zeros, [*per_group, 1], kind)
-        )
-    scales = opset13.constant(weight.scales.numpy().reshape(*per_group, 1), name=f"{name}/scales")
-    node = opset13.multiply(node, scales)
-    if groups > 1:
-        node = opset13.reshape(node, np.array(weight.shape, np.int64), special_zero=False)
-    return opset13.convert(node, Type.f32)
-
-
-def _integers(name: str, packed: Tensor, shape: list[int], kind: Any) -> Node:
-    stored = openvino.Tensor(packed.contiguous().numpy().reshape(-1), openvino.Shape(shape), kind)
-    constant = openvino.op.Constant(stored, shared_memory=False)
-    constant.set_friendly_name(name)
-    return opset13.convert(constant, Type.f16)
-
-
-def _float(old: Node, name: str, weight: Tensor, shared: bool) -> Node:
-    """Returns what replaces the constant `old`, which may be `shared` with another weight."""
-    values = as_stored(weight.float()).numpy().reshape(tuple(old.get_output_shape(0)))
-    constant = opset13.constant(values, name=old.get_friendly_name() if weight.ndim == 1 else name)
-    if weight.ndim == 1:
-        return constant
-    widening, *others = (port.get_node() for port in old.output(0).get_target_inputs())
-    if shared or others or widening.get_type_name() != "Convert":
-        return opset13.convert(constant, Type.f32)
-    # The traced Convert has a mark that keeps its constant in 16 bits at run time.
-    widening.input(0).replace_source_output(constant.output(0))
-    return widening
+def tower_bytes(folder: Path) -> int:
+    """Returns the size of the weights that serve only images or sound."""
+    return sum(file.with_suffix(".bin").stat().st_size for file in filter(is_tower, files(folder)))

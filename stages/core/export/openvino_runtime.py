@@ -11,17 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.core.base import pins
+from stages.core.export import openvino_graph
 from stages.core.export.settings import Evaluate
 
-Export = Any  # optimum's OVModelForCausalLM
+Export = Any  # optimum's OVModelForCausalLM or OVModelForVisualCausalLM
 EXACT = Evaluate(kv_cache_precision="f32", dynamic_quantization_group_size=0)
 
 
 def load(folder: Path, settings: Evaluate) -> Export:
     """Compiles the export for the CPU in fp32, so that scores do not depend on its bf16 support."""
-    from optimum.intel import OVModelForCausalLM  # It takes seconds to import.
+    from optimum.intel import OVModelForCausalLM, OVModelForVisualCausalLM  # It takes seconds.
 
-    return OVModelForCausalLM.from_pretrained(
+    kind = OVModelForVisualCausalLM if openvino_graph.is_multimodal(folder) else OVModelForCausalLM
+    return kind.from_pretrained(
         folder,
         ov_config=_config(settings),
         load_in_8bit=False,
@@ -44,7 +46,9 @@ def _config(settings: Evaluate) -> dict[str, str]:
 
 
 def exact_logits(folder: Path, tokens: Tensor) -> Tensor:
-    """Returns [length, vocabulary] for one sequence, [1, length], from OpenVINO alone."""
+    """Returns [length, vocabulary] for one sequence, [1, length], from OpenVINO."""
+    if openvino_graph.is_multimodal(folder):  # optimum knows each family's further inputs.
+        return logits(load(folder, EXACT), tokens)
     compiled = openvino.compile_model(folder / "openvino_model.xml", "CPU", _config(EXACT))
     ids = tokens.numpy()
     known = {
@@ -76,20 +80,32 @@ def batch_logits(model: Export, tokens: Tensor) -> Tensor:
 def _through_the_cache(model: Export, tokens: Tensor, size: int) -> Iterator[Tensor]:
     # A first call attends to exact keys and values. Only later ones read theirs from the cache.
     lossy = model.ov_config["KV_CACHE_PRECISION"] in ("u8", "u4")
-    past, done = None, 0
+    past: dict[str, Any] = {}
+    done = 0
     for part in tokens.tensor_split(
         list(range(1 if lossy else size, tokens.shape[1], size)), dim=1
     ):
         done += part.shape[1]
         mask = torch.ones_like(tokens[:, :done])
-        output = model(input_ids=part, attention_mask=mask, past_key_values=past)
-        past = output.past_key_values
-        yield torch.as_tensor(output.logits).float()
+        output = model(input_ids=part, attention_mask=mask, **past)
+        past = {key: output[key] for key in ("past_key_values", "cache_params") if key in output}
+        # A hybrid's logits lie in memory that its next call overwrites.
+        yield torch.as_tensor(output.logits).to(torch.float32, copy="cache_params" in past)
 
 
 def processor() -> str:
     """Returns the CPU's name."""
     return str(openvino.Core().get_property("CPU", "FULL_DEVICE_NAME")).strip()
+
+
+def in_genai(folder: Path, **properties: str) -> Any:
+    """Returns the export in GenAI's pipeline for its kind, on the CPU."""
+    import openvino_genai
+
+    sees = openvino_graph.is_multimodal(folder)
+    return (openvino_genai.VLMPipeline if sees else openvino_genai.LLMPipeline)(
+        folder, "CPU", **properties
+    )
 
 
 def timed(
@@ -98,11 +114,15 @@ def timed(
     """Returns for each run in GenAI the milliseconds to the first token, and per later one."""
     import openvino_genai
 
-    pipeline = openvino_genai.LLMPipeline(folder, "CPU")
+    pipeline = in_genai(folder)
     settings = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
     found = []
     for run in range(runs):  # GenAI would recall a prompt that it has seen.
-        tokens = openvino.Tensor(np.roll(prompt, run, axis=1))
-        measured = pipeline.generate(tokens, settings).perf_metrics
+        tokens = np.roll(prompt, run, axis=1)
+        if isinstance(pipeline, openvino_genai.VLMPipeline):  # It takes only text.
+            text = pipeline.get_tokenizer().decode(tokens[0].tolist())
+            measured = pipeline.generate(text, generation_config=settings).perf_metrics
+        else:
+            measured = pipeline.generate(openvino.Tensor(tokens), settings).perf_metrics
         found.append((measured.get_ttft().mean, measured.get_tpot().mean))
     return found

@@ -3,25 +3,32 @@
 The constants of matrices keep their names. Those of norms and biases lose them, and may be
 reshaped, merged with an equal one, or dropped if they are all 1. So the model is traced with random
 markers in their place, by which they are found before their real values are put back.
+
+Experts lose their names too, and tracing would hold them all in fp32. Their markers are therefore
+thin, wherever the graph does not depend on their width.
 """
 
+import re
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import openvino
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts
 from stages.core.data.settings import Chat
-from stages.core.export import genai_template, openvino_graph, openvino_ir
-from stages.core.model import generation_config, loading
+from stages.core.export import genai_template, openvino_constants, openvino_graph, openvino_ir
+from stages.core.model import experts, generation_config, loading, structure
+from stages.core.model.experts import Names
 from stages.core.quant.artifact import QuantizedModel
 
 _OFFSETS = (0, 1)  # what tracing may have added to a vector
+_THIN = 16  # the inner width of an expert's marker
+Fingerprint = tuple[int, bytes]
 
 
 def write(
@@ -31,74 +38,144 @@ def write(
     generation: generation_config.Settings | None = None,
     **notes: Any,
 ) -> None:
-    """Writes the float export. Its manifest has the `constants` that `openvino_graph` replaces."""
+    """Writes the float export. Its manifest has what `openvino_graph.replace` needs."""
     tokenizer = genai_template.tokenizer_to_export(checkpoint, chat or Chat())
     generation = generation or generation_config.with_stops(
         generation_config.read(checkpoint), tokenizer, learns=False
     )
-    unmarked: set[str] = set()
     folder.parent.mkdir(parents=True, exist_ok=True)
+    of_text = structure.tunable(loading.skeleton(loading.load_config(checkpoint)))
+    unmarked: set[str] = set()
+    thin = True
     while True:
-        model = loading.load_mapped(checkpoint)
-        head, aliases = loading.head_name(model), _aliases(model)
-        values, markers = _mark(model, unmarked)
+        model = loading.load_mapped(checkpoint, towers=True)
+        head, aliases = loading.head_name(model), _aliases(model, of_text)
+        values = _narrow(model)
+        stacks = _mark_experts(model, thin)
+        markers = _mark_vectors(model, of_text - unmarked)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".trace") as name:
             draft = Path(name)
-            openvino_ir.write(draft, model, tokenizer, in_16_bits=True)
+            openvino_ir.write(draft, model, tokenizer, in_16_bits=True, checkpoint=checkpoint)
             # optimum leaves the file out if it holds, say, a temperature and no `do_sample`.
             artifacts.write_json(draft / generation_config.FILE, generation)
-            constants = _locate(draft, aliases, markers)
-            located = {names[0] for names, _ in constants.values()}
+            found, widened = _locate(draft, aliases, markers, stacks)
             # One that was folded into something else must be traced with its real values.
-            if lost := markers.keys() - located:
+            if lost := markers.keys() - {names[0] for names, _ in found["constants"].values()}:
                 unmarked |= lost
                 continue
-            artifacts.write_manifest(draft, constants=constants, head=head)
-            openvino_graph.write(folder, draft, QuantizedModel(weights=values))
-        artifacts.write_manifest(folder, **notes, constants=constants, head=head)
+            artifacts.write_manifest(draft, **found, head=head)
+            stacked = {name for names in stacks.values() for own in names for name in own}
+            real = QuantizedModel(weights={n: values[n] for n in {*markers, *stacked, *widened}})
+            try:
+                openvino_graph.write(folder, draft, real)
+            except RuntimeError:
+                if not (stacks and thin):
+                    raise
+                thin = False
+                continue
+        artifacts.write_manifest(folder, **notes, **found, head=head)
         return
 
 
-def _aliases(model: PreTrainedModel) -> dict[str, list[str]]:
-    """Returns, for each name of a weight, all its names. A tied one has two."""
+def _aliases(model: PreTrainedModel, of_text: set[str]) -> dict[str, list[str]]:
+    """Returns each matrix's names, two if it is tied, by any name that its constant may have."""
     names = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
-        names[weight].append(name)
-    return {name: own for own in names.values() for name in own}
+        if weight.ndim > 1 and name in of_text:
+            names[weight].append(name)
+    found = {_bare(name): own for own in names.values() for name in own}
+    return found | {"weight": names[model.get_input_embeddings().weight]}  # traced on their own
 
 
-def _mark(model: nn.Module, unmarked: set[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Readies the weights for tracing. Returns the vectors' real values, and their markers."""
-    generator, values, markers = torch.Generator().manual_seed(0), {}, {}
+def _bare(name: str) -> str:
+    """Returns the name without the modules that the exporter puts around a model, or takes off."""
+    return re.sub(r"^((self|model|language_model)\.)+|_openvino_orig_", "", name)
+
+
+def _narrow(model: nn.Module) -> dict[str, Tensor]:
+    """Puts the matrices in 16 bits. Returns all weights as they then are."""
+    for weight in model.parameters():
+        weight.data = openvino_graph.as_stored(weight.data)
+    return {name: weight.data for name, weight in model.named_parameters()}
+
+
+def _mark_vectors(model: nn.Module, names: set[str]) -> dict[str, Tensor]:
+    """Puts markers in place of the named vectors, and returns them."""
+    generator, markers = torch.Generator().manual_seed(0), {}
     for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            weight.data = openvino_graph.as_stored(weight.data)
-        elif name not in unmarked:
-            values[name] = weight.data.float()
+        if weight.ndim == 1 and name in names:
             # Multiples of 2⁻¹⁶ from 2 to 3, to which an offset adds without rounding.
             markers[name] = 2 + torch.randint(2**16, weight.shape, generator=generator) / 2**16
             weight.data = markers[name].clone()
-    return values, markers
+    return markers
+
+
+def _mark_experts(model: PreTrainedModel, thin: bool) -> dict[Fingerprint, Names]:
+    """Stacks markers in place of the experts. Returns what each constant from them would hold."""
+    generator, found = torch.Generator().manual_seed(0), {}
+    stacks = [names for *_, names in experts.stacks(model)]
+    matrices = [names for names in stacks if names[0][0].endswith("weight")]
+    # An expert's layers widen and narrow in turn.
+    for up, down in zip(matrices[::2], matrices[1::2], strict=True) if thin else ():
+        inner = model.get_parameter(down[0][0]).shape[1]
+        for axis, names in enumerate((up, down)):
+            for layer in (
+                model.get_submodule(n.removesuffix(".weight")) for own in names for n in own
+            ):
+                for weight in layer.parameters():
+                    shape = list(weight.shape)
+                    if axis < weight.ndim:
+                        shape[axis] = shape[axis] * _THIN // inner
+                    weight.data = weight.data.new_empty(shape)
+    for names in stacks:
+        for name in (name for own in names for name in own):
+            weight = model.get_parameter(name)
+            weight.data = torch.randn(weight.shape, generator=generator).to(weight.dtype)
+        # The exporter may split a stack by its layers, or by its experts.
+        for columns in [slice(None), *(slice(n, n + 1) for n in range(len(names[0])))]:
+            chosen = [own[columns] for own in names]
+            for part in [chosen, *([own] for own in chosen)]:
+                found[_fingerprint([model.get_parameter(n).data for own in part for n in own])] = (
+                    part
+                )
+    experts.join(model)
+    return found
+
+
+def _fingerprint(parts: list[Tensor]) -> Fingerprint:
+    """Returns what tells the parts, end to end, from any other constant."""
+    ends = torch.cat([parts[0].reshape(-1)[:_THIN], parts[-1].reshape(-1)[-_THIN:]])
+    return sum(one.numel() for one in parts), ends.float().numpy().tobytes()
 
 
 def _locate(
-    folder: Path, aliases: dict[str, list[str]], markers: dict[str, Tensor]
-) -> dict[str, tuple[list[str], int]]:
-    """Returns its weight's names and offset for each constant that has one, by the node's name."""
+    folder: Path,
+    aliases: dict[str, list[str]],
+    markers: dict[str, Tensor],
+    stacks: dict[Fingerprint, Names],
+) -> tuple[dict[str, Any], set[str]]:
+    """Returns the manifest's `constants` and `stacks`, and the matrices that are now fp32."""
     by_content = {
         (marker + offset).numpy().tobytes(): ([name], offset)
         for name, marker in markers.items()
         for offset in _OFFSETS
     }
     sizes = {marker.numel() for marker in markers.values()}
-    found = {}
-    for node in openvino_graph.read(folder).get_ordered_ops():
-        if node.get_type_name() == "Constant":
-            own = node.get_friendly_name()
-            name = own.removeprefix("self.").replace("_openvino_orig_", "")
-            small = np.prod(node.get_output_shape(0)) in sizes
-            if small and (content := node.data.tobytes()) in by_content:
-                found[own] = by_content[content]
-            elif name in aliases and name not in markers:
-                found[own] = aliases[name], 0
-    return found
+    found: dict[str, Any] = {"constants": {}, "stacks": {}}
+    widened = set()
+    for file in (one for one in openvino_graph.files(folder) if not openvino_graph.is_tower(one)):
+        for node in openvino.Core().read_model(file).get_ordered_ops():
+            if (
+                node.get_type_name() != "Constant"
+                or (held := openvino_constants.values(node)) is None
+            ):
+                continue
+            key = openvino_graph.key(file, node)
+            if held.numel() in sizes and (content := node.data.tobytes()) in by_content:
+                found["constants"][key] = by_content[content]
+            elif stack := stacks.get(_fingerprint([held])):
+                found["stacks"][key] = stack
+            elif names := aliases.get(_bare(node.get_friendly_name())):
+                found["constants"][key] = names, 0
+                widened |= {names[0]} if held.dtype == torch.float32 else set()
+    return found, widened

@@ -1,5 +1,6 @@
 """Exports a quantized model, and proves that the export is that model."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,15 +12,16 @@ from torch import Tensor
 
 from stages.core.base import artifacts, pins
 from stages.core.base.errors import UserError, UserText
-from stages.core.data import batches
+from stages.core.data import batches, tokenization
 from stages.core.data.examples import Examples
 from stages.core.data.settings import Chat
-from stages.core.export import genai_check, openvino_graph, openvino_runtime
+from stages.core.export import genai_check, openvino_graph, openvino_runtime, token_check
 from stages.core.model import devices, forward, loading, streaming
 from stages.core.quant.artifact import QuantizedModel
 
 _TOLERANCE = 0.01
 _CHECKED_TOKENS = 256
+_CHECKED_ROWS = 100
 
 
 @contextmanager
@@ -68,7 +70,12 @@ def export(
             f"the export's logits disagree with the torch student's: the relative error is "
             f"{error:.3g}, and {_TOLERANCE} is allowed. {advice}"
         )
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    rows = (one.tokens.tolist() for one in itertools.islice(examples, _CHECKED_ROWS))
+    token_check.require_same(folder, tokenizer, map(tokenizer.decode, rows))
     notes = genai_check.check(folder, checkpoint, chat or Chat(), in_torch)
+    if openvino_graph.is_multimodal(folder):
+        notes["tower_bytes"] = openvino_graph.tower_bytes(folder)
     artifacts.write_manifest(folder, four_bit_weights=weights, **notes)
     size = openvino_graph.size_bytes(folder) / 1e6
     print(f"{folder}: {size:.1f} MB; logits match torch within {error:.1e}")

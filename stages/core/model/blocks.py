@@ -101,15 +101,27 @@ def capture(
         with wrappers.wrapping(model, {block.name: record for block in blocks}):
             return forward.hidden_states(model, batch), seen, calls
 
-    _, (hidden, *_), calls = run(probe)
-    for module, call in zip(modules, calls, strict=False):
-        hidden = call(module, hidden)
+    def through(hidden: Tensor, calls: list[Call], sharing: bool = False) -> Tensor:
+        for module, call in zip(modules, calls, strict=False):
+            output = module(hidden, *call.args, **call.kwargs) if sharing else call(module, hidden)
+            hidden = hidden_states_of(output)
+        return hidden
+
+    _, (first, *_), calls = run(probe)
+    try:
+        hidden, sharing = through(first, calls), False
+    except KeyError:
+        # Later blocks read keys and values that earlier ones leave in a shared dictionary. One pass
+        # fills that with the float model's, and each `Call` then works on a copy of it.
+        hidden, sharing = through(first, calls, sharing=True), True
     if len(calls) != len(blocks) or forward.relative_error(run(probe, hidden)[0], expected) > 1e-3:
         raise _refusal(model)
 
     inputs = []
     for batch in batches:
         _, seen, calls = run(batch)
+        if sharing:
+            through(seen[0], calls, sharing=True)
         inputs.append(keep(seen[0]))
         for block, call in zip(blocks, calls, strict=True):
             block.calls.append(call)
@@ -128,7 +140,7 @@ def form_a_chain(model: PreTrainedModel, batch: Batch) -> bool:
 def _refusal(model: PreTrainedModel) -> UserError:
     return UserError(
         f"the blocks of this {model.config.model_type} model cannot be run one at a time, "
-        "as GPTQ needs. Set compress.init to awq."
+        "as GPTQ needs. Set compress.init to awq or rtn."
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 from transformers import (
+    DynamicCache,
     LogitsProcessorList,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -24,6 +25,14 @@ from stages.core.model import attention, forward, generation_config, loading
 LanguageModel = Any  # a Transformers model, or optimum's wrapper with the same `generate`
 _TOP_K = 50
 _GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
+_STATES_IN_CACHE = hasattr(DynamicCache, "has_previous_state")
+
+
+class _CacheWithoutStates(DynamicCache):  # type: ignore[misc]
+    """For a hybrid architecture with attention alone, on whose own cache this question raises."""
+
+    def has_previous_state(self, layer_idx: int | None = None) -> bool:
+        return False
 
 
 def answer(
@@ -179,13 +188,20 @@ def _sees_padding(model: LanguageModel, short: list[int], long: list[int]) -> bo
     return not all(forward.relative_error(found[0], exact[0]) < noise for exact, found in steps)
 
 
-def _padded(model: LanguageModel, rows: list[list[int]]) -> dict[str, Tensor]:
-    """Pads a row with its own first token, so that a repetition penalty sees no new one."""
+def _padded(model: LanguageModel, rows: list[list[int]]) -> dict[str, Any]:
+    """Returns the inputs of `generate`.
+
+    A row is padded with its own first token, so that a repetition penalty sees no new one.
+    """
     width = max(map(len, rows))
     tokens = [row[:1] * (width - len(row)) + row for row in rows]
     mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-    inputs = {"input_ids": tokens, "attention_mask": mask}
-    return {name: torch.tensor(one, device=model.device) for name, one in inputs.items()}
+    lists = {"input_ids": tokens, "attention_mask": mask}
+    inputs: dict[str, Any] = {k: torch.tensor(v, device=model.device) for k, v in lists.items()}
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    if kinds == {"attention"} and isinstance(model, PreTrainedModel) and _STATES_IN_CACHE:
+        inputs["past_key_values"] = _CacheWithoutStates(config=model.config)
+    return inputs
 
 
 def _guidance(model: LanguageModel) -> dict[str, Any]:

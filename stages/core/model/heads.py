@@ -41,7 +41,7 @@ class Head:
 
 def current(model: PreTrainedModel) -> Head:
     """Returns the model's head as it is now. Gradients go through it to the model's weights."""
-    layer, config = model.get_output_embeddings(), model.config
+    layer, config = model.get_output_embeddings(), model.config.get_text_config()
     multiplier = getattr(config, "logit_scale", None) or 1.0
     divisor = getattr(config, "logits_scaling", None) or 1.0
     return Head(

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import accelerate
 import torch
@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -24,7 +26,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import pins
 from stages.core.base.errors import UserError, UserText, first_line, needs_remote_code
-from stages.core.model import generation_config
+from stages.core.model import expert_files, experts, generation_config
 from stages.core.model.devices import CPU, Placement
 
 _COPY_AGAIN: UserText = "Copy or download the model again."
@@ -44,32 +46,37 @@ def load_config(folder: Path) -> PreTrainedConfig:
 
 
 def load(folder: Path, where: Placement = CPU) -> PreTrainedModel:
-    """Returns the whole float model, frozen and with dropout off.
+    """Returns the whole float language model, frozen and with dropout off.
 
     Each weight goes from its file straight to the device.
     """
     if where.device.type == "cpu":
-        return with_linear_layers(load_as_saved(folder, where.dtype))
-    return with_linear_layers(load_as_saved(folder, where.dtype, device_map={"": where.device}))
+        return _for_text(load_as_saved(folder, where.dtype))
+    return _for_text(load_as_saved(folder, where.dtype, device_map={"": where.device}))
 
 
-def load_mapped(folder: Path) -> PreTrainedModel:
+def load_mapped(folder: Path, towers: bool = False) -> PreTrainedModel:
     """Returns the model with each weight unrounded, in its own dtype, as a map of its file.
 
     It takes no memory until weights are used. It is for `streaming`, and cannot be run as it is.
+    With `towers`, a multimodal model keeps its parts for images and sound.
     """
-    stored = {n: w for f in folder.glob("model*.safetensors") for n, w in _mapped(f).items()}
-    stored = {n: w for n, w in stored.items() if w.is_floating_point() and "inv_freq" not in n}
+    files = {n: w for f in folder.glob("model*.safetensors") for n, w in _mapped(f).items()}
+    stored = {n: w for n, w in files.items() if w.is_floating_point() and "inv_freq" not in n}
     dtype = max(stored.values(), key=torch.numel).dtype if stored else torch.float32
-    model = load_as_saved(folder, dtype)
+    apart: experts.Apart = {}
+    if expert_files.has_experts(files):
+        files, apart = expert_files.with_stand_ins(files, skeleton(load_config(folder)))
+    model = load_as_saved(folder, dtype, **{"state_dict": files} if apart else {})
     others = {name: weight for name, weight in stored.items() if weight.dtype != dtype}
     tensors = model.state_dict(keep_vars=True)
     if not others.keys() <= tensors.keys():  # Transformers has renamed them.
-        return load(folder)
+        model, others = load_as_saved(folder, torch.float32), {}
     for name, weight in others.items():
         tensors[name].data = weight
     _recompute_buffers(model)
-    return with_linear_layers(model)
+    experts.split(model, apart)
+    return with_linear_layers(model) if towers else _for_text(model)
 
 
 def _mapped(file: Path) -> dict[str, Tensor]:
@@ -86,7 +93,7 @@ def _recompute_buffers(model: PreTrainedModel) -> None:
     names = [n for n, b in buffers if n not in saved and b.dtype in (torch.bfloat16, torch.float16)]
     if names:
         with accelerate.init_empty_weights(include_buffers=False):
-            empty = AutoModelForCausalLM.from_config(
+            empty = _auto_class(model.config).from_config(
                 copy.deepcopy(model.config),
                 dtype=torch.float32,
                 trust_remote_code=pins.may_run_code(),
@@ -98,9 +105,25 @@ def _recompute_buffers(model: PreTrainedModel) -> None:
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """Returns the model on the meta device: shapes without weights."""
     with torch.device("meta"):
-        made = AutoModelForCausalLM.from_config(config, trust_remote_code=pins.may_run_code())
+        made = _auto_class(config).from_config(config, trust_remote_code=pins.may_run_code())
     made.tie_weights()
-    return with_linear_layers(made)
+    return _for_text(made)
+
+
+def _for_text(model: PreTrainedModel) -> PreTrainedModel:
+    """Returns `model` with linear layers throughout, and without its towers."""
+    if is_multimodal(model.config):
+        needed = {model.get_input_embeddings(), model.get_output_embeddings()}
+        for parent in (model, model.base_model):
+            for name, child in list(parent.named_children()):
+                if needed.isdisjoint(child.modules()):
+                    setattr(parent, name, None)
+    experts.split(model)
+    return with_linear_layers(model)
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
 def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
@@ -117,16 +140,21 @@ def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
 
 
 def load_as_saved(
-    folder: Path, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, **options: Any
+    folder: Path, dtype: torch.dtype, kind: Any = None, **options: Any
 ) -> PreTrainedModel:
     """Returns the frozen model with its own layer classes, or refuses one that lacks weights."""
     transformers.utils.logging.disable_progress_bar()
     config = load_config(folder)
     # SDPA silently leaves out the soft cap on attention scores.
-    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    attention = (
+        "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    )
+    kind, source = kind or _auto_class(config), cast(Path | None, folder)
+    if "state_dict" in options:  # Only a model's own class takes weights that are not in files.
+        kind, source, options["config"] = kind._model_mapping[type(config)], None, config
     try:
         model, report = kind.from_pretrained(
-            folder,
+            source,
             dtype=dtype,
             attn_implementation=attention,
             generation_config=GenerationConfig(**generation_config.read(folder)),
@@ -160,6 +188,7 @@ def untie(model: PreTrainedModel) -> None:
     if head.weight is model.get_input_embeddings().weight:
         head.weight = nn.Parameter(head.weight.data.clone(), head.weight.requires_grad)
         model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = {}
 
 
@@ -188,12 +217,17 @@ def is_encoder(config: PreTrainedConfig) -> bool:
 
 
 def is_causal(config: PreTrainedConfig) -> bool:
-    """Whether it is a decoder-only language model."""
+    """Whether it is a decoder-only language model, perhaps one that also sees."""
     own_code = pins.may_run_code() and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    known = own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    known = own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
     return bool(known and not config.is_encoder_decoder and not is_encoder(config))
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Whether it is a language model with a vision tower."""
+    return hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
     """Returns the most tokens that the model takes, if its config says."""
-    return getattr(config, "max_position_embeddings", None)
+    return getattr(config.get_text_config(), "max_position_embeddings", None)

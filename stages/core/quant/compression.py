@@ -22,7 +22,7 @@ from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
 from stages.core.quant import artifact, footprint, layouts, schemes, tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.gptq import sequential
+from stages.core.quant.gptq import routed, sequential
 from stages.core.quant.grids import Rounded
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
@@ -78,9 +78,10 @@ def quantize(
         _gptq(streaming.stream(model, rotated), loaded, parts, seed, Spill(work, device))
 
     notes: dict[str, Any] = {"init": settings.init, "seed": seed, "lora_rank": settings.lora_rank}
-    shaped = {n: layouts.of(one, shapes[n], settings.lora_rank) for n, one in chosen.items()}
+    shaped = layouts.of_all(chosen, shapes, settings.lora_rank)
     matrices = [name for name, shape in shapes.items() if len(shape) > 1 and chosen]
     report = layouts.report(shaped, matrices, embeddings, settings)
+    notes |= routed.counts(work)
     artifact.finish(result, chosen, **notes, report=report)
     return result
 

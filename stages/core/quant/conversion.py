@@ -20,7 +20,8 @@ _BORDER = 0.499  # of a step; at a half, NNCF's arithmetic may round either way
 def with_quantizers(model: QuantizedModel, rank: int, seed: int) -> Compressed:
     """Returns a student that is exactly `model`: its weights lie on their levels, and B is 0."""
     generator = torch.Generator().manual_seed(seed)
-    shapes = {name: layouts.of(one.scheme, one.shape, rank) for name, one in model.tensors.items()}
+    sides = {name: one.shape for name, one in model.tensors.items()}
+    shapes = layouts.of_all(model.schemes(), sides, rank)
     quantizers = {name: fq_lora.build(layout) for name, layout in shapes.items()}
     for name, quantizer in quantizers.items():
         fq_lora.set_grid(quantizer, model.tensors[name].grid())

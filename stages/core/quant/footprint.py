@@ -1,10 +1,14 @@
 """The bytes that quantized weights and GPTQ's working files take, from the model's shapes alone."""
 
+import re
 from collections.abc import Container
+from operator import itemgetter
+from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
-from stages.core.model import blocks
+from stages.core.model import blocks, structure
 from stages.core.quant.tensor import Scheme
 
 GPTQ_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
@@ -33,6 +37,29 @@ def gptq_disk_bytes(model: PreTrainedModel, tokens: int) -> int:
     stream: int = tokens * model.get_input_embeddings().weight.shape[1]
     waiting = 0
     for block in blocks.find(model).values():
-        outputs = [layer.out_features for layer in blocks.linear_layers(block).values()]
+        outputs = [layer.out_features for layer in structure.dense(block).values()]
         waiting += 2 * max(stream, sum(count**2 + tokens for count in outputs))
     return waiting + GPTQ_STREAMS * 4 * stream
+
+
+def above_four_bits(model: PreTrainedModel, schemes: dict[str, Scheme]) -> list[dict[str, Any]]:
+    """Returns each kind of weight that an export holds in 8 bits or in float, the largest first."""
+    found: dict[tuple[str, int], list[int]] = {}
+    for name, weight in model.named_parameters():
+        scheme = schemes.get(name)
+        if schemes and (bits := scheme.bits if scheme else 16 if weight.ndim == 2 else 32) > 4:
+            kind = re.sub(r"\.\d+(?=\.)", ".*", name)
+            found.setdefault((kind, bits), []).append(exported_bytes(weight.shape, scheme))
+    rows = [
+        {"name": kind, "bits": bits, "count": len(sizes), "bytes": sum(sizes)}
+        for (kind, bits), sizes in found.items()
+    ]
+    return sorted(rows, key=itemgetter("bytes"), reverse=True)
+
+
+def exported_bytes(shape: torch.Size, scheme: Scheme | None) -> int:
+    """Returns what a weight takes in an export. Of the float ones, only matrices are in 16 bits."""
+    if scheme is None:
+        return shape.numel() * (2 if len(shape) == 2 else 4)
+    per_group = 16 + (0 if scheme.symmetric else scheme.bits)
+    return (shape.numel() * scheme.bits + shape.numel() // scheme.group_size * per_group) // 8

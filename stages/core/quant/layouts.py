@@ -1,10 +1,11 @@
 """The shapes of each weight's fake quantizer, and which weights could not be done as asked."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from stages.core.model import structure
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
@@ -53,6 +54,23 @@ def of(scheme: Scheme, shape: Sequence[int], rank: int) -> Layout:
     )
 
 
+def of_all(
+    schemes: Mapping[str, Scheme], shapes: Mapping[str, Sequence[int]], rank: int
+) -> dict[str, Layout]:
+    """Returns each weight's layout. A layer's experts divide the rank among them."""
+    kinds = {name: (structure.kind_and_number(name)[0], *shapes[name]) for name in schemes}
+    experts = Counter(kind for name, kind in kinds.items() if _is_expert(name))
+    return {
+        name: of(scheme, shapes[name], max(1, rank // max(1, experts[kinds[name]])))
+        for name, scheme in schemes.items()
+    }
+
+
+def _is_expert(name: str) -> bool:
+    """Whether it is numbered within its block."""
+    return sum(map(str.isdigit, name.split("."))) > 1
+
+
 def report(
     layouts: dict[str, Layout], matrices: list[str], embeddings: set[str], asked: Compress
 ) -> dict[str, list[str]]:
@@ -61,7 +79,7 @@ def report(
     for name in matrices:
         layout = layouts.get(name)
         if layout is None:
-            fate = "left in float: they belong to no linear layer or embedding"
+            fate = "left in float: routers, gates, and what is no linear layer or embedding"
         elif name in embeddings and not layout.trainable:
             fate = "8-bit, frozen: embeddings and head"
         elif not layout.trainable:
@@ -70,7 +88,9 @@ def report(
             fate = f"4-bit, group size {layout.group_size}, rank {layout.rank}"
             if asked.group_size not in (-1, layout.group_size):
                 fate += f"; {asked.group_size} does not divide their width"
-            if layout.rank != asked.lora_rank:
+            if _is_expert(name):
+                fate += "; experts"
+            elif layout.rank != asked.lora_rank:
                 fate += f"; too narrow for rank {asked.lora_rank}"
         fates[fate].append(name)
     return dict(fates)

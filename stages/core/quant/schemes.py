@@ -4,17 +4,22 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from stages.core.base.errors import UserError
+from stages.core.model import structure
 from stages.core.quant import layouts
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
 
 def assign(model: PreTrainedModel, settings: Compress) -> dict[str, Scheme]:
-    """Returns the scheme of each linear layer's and each embedding's weight, by its name."""
+    """Returns the scheme of each linear layer's and each embedding's weight, by its name.
+
+    Routers and gates get none, and so stay in float.
+    """
     if settings.mode == "none":
         return {}
     eight_bit = embeddings(model)
     linear = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    linear -= structure.gates(model)
     found = {}
     for name, weight in model.named_parameters():
         if name in eight_bit:

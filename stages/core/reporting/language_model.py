@@ -56,6 +56,8 @@ def content(
         "outcome": gain["outcome"],
         "curves": charts.losses(*curves),
         "layers": _layer_charts(layers),
+        "above_four_bits": layers.get("above_four_bits", []),
+        "experts": layers.get("experts"),
         "worst": sorted(after["prompts"], key=lambda row: row["similarity"])[:_WORST],
         "speed": speed,
         "tasks": tasks,
@@ -69,6 +71,7 @@ def _layer_charts(layers: dict[str, Any]) -> list[str]:
         lines: dict[str, charts.Line] = {
             name: [(block, 100 * error) for block, error in enumerate(found[kind])]
             for name, found in layers.items()
+            if name in ("untuned", "tuned")
         }
         if all(lines.values()):
             drawn.append(charts.draw(title, "Layer", lines, from_zero=True))

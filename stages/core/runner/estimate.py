@@ -174,7 +174,7 @@ class _Calculation:
         if not self.gpu:  # A GPU keeps them only as far as it has room, which is no need.
             streams = min(streams, spilling.HOST_BYTES)
         cached = min(block_runner.CACHE_BYTES, 4 * 2 * tokens * s.widest)
-        floats = 2 * s.block + _SQUARE_ARRAYS * s.widest**2 + 8 * s.matrix
+        floats = 2 * s.block + _SQUARE_ARRAYS * s.widest**2 + 8 * s.matrix + s.expert_moments
         floats += min(at_once, tokens) * s.activations + s.head * self.gpu
         device = 4 * floats + cached + streams * (not self.gpu)
         host = _TORCH + 4 * s.outside

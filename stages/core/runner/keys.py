@@ -45,6 +45,7 @@ _PLUMBING = {
     "filelock",
     "httpx",
     "huggingface_hub",
+    "packaging",
     "psutil",
     "pydantic",
     "pyzstd",

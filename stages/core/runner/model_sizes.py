@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig
 
-from stages.core.model import blocks, loading
+from stages.core.model import blocks, loading, structure
 from stages.core.quant import footprint, layouts, schemes
 from stages.core.quant.settings import Compress
-from stages.core.quant.tensor import Scheme
 
 # What autograd keeps of a block for each token, over the inputs and outputs of its linear layers.
 _KEPT_FOR_BACKWARD = 1.27
@@ -35,6 +34,7 @@ class Sizes:
     stored_bytes: int  # of one weight in the checkpoint
     export_bytes: int
     gptq_disk_bytes: int
+    expert_moments: int = 0  # the statistics of one block's experts, which GPTQ holds at once
 
     @property
     def head(self) -> int:
@@ -56,15 +56,21 @@ def of(
     linear = [list(blocks.linear_layers(block).values()) for block in found]
     sides = [(one.in_features, one.out_features) for layers in linear for one in layers]
     four_bit = [
-        layouts.of(scheme, shapes[name], settings.lora_rank)
-        for name, scheme in chosen.items()
-        if scheme.bits == 4
+        one for one in layouts.of_all(chosen, shapes, settings.lora_rank).values() if one.trainable
     ]
     adapters = sum(one.rank * sum(one.shape) for one in four_bit)
 
     total = sum(shape.numel() for shape in shapes.values())
     vocabulary, width = model.get_output_embeddings().weight.shape
-    heads = config.num_attention_heads
+    config = config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    routed = [structure.routed(block) for block in found]
+    experts = max(
+        (len({structure.kind_and_number(n)[1] for n in one}) for one in routed), default=0
+    )
+    expert_sides = [(one.in_features, one.out_features) for own in routed for one in own.values()]
+    idle = 1 - (getattr(config, "num_experts_per_tok", None) or experts) / max(1, experts)
+    touched = sum(map(sum, sides)) - idle * sum(map(sum, expert_sides))  # by one token
     cached = (getattr(config, "num_key_value_heads", None) or heads) * (
         getattr(config, "head_dim", None) or width // heads
     )
@@ -77,19 +83,16 @@ def of(
         widest=max(map(max, sides), default=0),
         width=width,
         vocabulary=vocabulary,
-        activations=round(_KEPT_FOR_BACKWARD * sum(map(sum, sides)) / max(1, len(found))),
+        activations=round(_KEPT_FOR_BACKWARD * touched / max(1, len(found))),
         cache=2 * cached * len(found),
         four_bit=sum(one.shape[0] * one.shape[1] for one in four_bit),
         groups=sum(one.scale_shape[0] * one.scale_shape[1] for one in four_bit),
-        adapters=adapters or settings.lora_rank * sum(a + b for a, b in sides),
+        adapters=adapters
+        or settings.lora_rank * (sum(map(sum, sides)) - sum(map(sum, expert_sides))),
         stored_bytes=stored_bytes,
-        export_bytes=sum(_exported(shape, chosen.get(name)) for name, shape in shapes.items()),
+        export_bytes=sum(
+            footprint.exported_bytes(shape, chosen.get(name)) for name, shape in shapes.items()
+        ),
         gptq_disk_bytes=footprint.gptq_disk_bytes(model, calibration_tokens),
+        expert_moments=experts * max((a for a, _ in expert_sides), default=0) ** 2,
     )
-
-
-def _exported(shape: torch.Size, scheme: Scheme | None) -> int:
-    if scheme is None:
-        return shape.numel() * (2 if len(shape) > 1 else 4)
-    per_group = 16 + (0 if scheme.symmetric else scheme.bits)
-    return (shape.numel() * scheme.bits + shape.numel() // scheme.group_size * per_group) // 8

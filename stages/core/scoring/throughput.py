@@ -17,7 +17,8 @@ def compare(
     export: Path, original: Path, text: NDArray[np.int32], settings: Speed
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the speeds, and the conditions under which they hold. `text` gives the prompt."""
-    context = json.loads((export / "config.json").read_bytes()).get("max_position_embeddings")
+    config = json.loads((export / "config.json").read_bytes())
+    context = (config.get("text_config") or config).get("max_position_embeddings")
     if context:
         new = min(settings.new_tokens, context // 2)
         fitting = {"new_tokens": new, "prompt_tokens": min(settings.prompt_tokens, context - new)}

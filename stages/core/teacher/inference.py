@@ -12,7 +12,7 @@ from stages.core.base.resuming import RunInputs
 from stages.core.data.examples import Examples
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
-from stages.core.model import devices, loading, streaming
+from stages.core.model import devices, loading, streaming, structure
 from stages.core.teacher import cache
 from stages.core.teacher.settings import Teacher
 
@@ -61,6 +61,8 @@ def run(
 
 
 def _spreads(checkpoint: Path, settings: Teacher, where: devices.Placement, ranks: Ranks) -> bool:
+    if structure.has_experts(loading.skeleton(loading.load_config(checkpoint))):
+        return False  # Each rank streams what does not fit.
     if settings.sharding != "auto" or where.device.type != "cuda":
         return settings.sharding == "fsdp"
     skeleton = loading.skeleton(loading.load_config(checkpoint)).to(where.dtype)

@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from stages.core.base.errors import UserError
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import ALONE, Ranks
-from stages.core.model import blocks, devices, loading
+from stages.core.model import blocks, devices, loading, structure
 from stages.core.quant import fq_lora
 from stages.core.quant.fq_state import Compressed, State
 from stages.core.quant.tensor import QuantizedTensor, as_float
@@ -44,8 +44,10 @@ class Student(Learner):
         loading.untie_if_named(model, compressed.packed)
         loading.apply_weights(model, compressed.weights | own_memory)  # `refresh` writes into them.
         self.compressed = _own_rows(compressed, ranks) if ranks.sharded else compressed
-        body = set(model.base_model.parameters())
-        self._vector_names = [n for n, w in model.named_parameters() if w.ndim == 1 and w in body]
+        body, tunable = set(model.base_model.parameters()), structure.tunable(model)
+        vectors = (n for n, w in model.named_parameters() if w.ndim == 1 and w in body)
+        self._vector_names = [name for name in vectors if name in tunable]
+        norms = list(structure.norms(model).values())
         in_blocks = tuple(f"{name}." for name in blocks.find_all(model))
         self._transient = {
             name
@@ -57,7 +59,7 @@ class Student(Learner):
         sources: dict[str, Tensor | QuantizedTensor] = {}
         for name, weight in model.named_parameters():
             layout, packed = compressed.layouts.get(name), compressed.packed.get(name)
-            weight.requires_grad_(full or bool(layout and layout.trainable))
+            weight.requires_grad_((full and name in tunable) or bool(layout and layout.trainable))
             if weight.requires_grad or name in self._vector_names:
                 sources[name] = packed.map(ranks.rows) if packed else ranks.rows(weight.data)
             elif layout:
@@ -66,7 +68,7 @@ class Student(Learner):
                 weight.data = scaled(exact, compressed.input_scales.get(name))
             if name in self._transient:
                 weight.data = weight.data.new_empty(0)
-        fsdp.place(model, where, ranks, _norms(model, self._vector_names))
+        fsdp.place(model, where, ranks, norms)  # Tuning moves them by less than a step of bf16.
 
         own = {n: q.to(where.device) for n, q in self.compressed.quantizers.items() if n in sources}
         sizes = {name: fq_lora.mean_range(compressed.quantizers[name]) for name in own}
@@ -141,19 +143,6 @@ class Student(Learner):
             weights[name] = weights[name].to(self.model.get_parameter(name).dtype).float()
         tensors = self.compressed.state().quantizers.items()
         return State({k: self.ranks.rows(v) if _is_a(k) else v for k, v in tensors}, weights)
-
-
-def _norms(model: PreTrainedModel, vectors: list[str]) -> list[nn.Module]:
-    """Returns the layers that hold only vectors. Tuning moves them by less than a step of bf16."""
-    owners = {
-        name: model.get_submodule(name) for name in (one.rpartition(".")[0] for one in vectors)
-    }
-    return [
-        layer
-        for name, layer in owners.items()
-        if not list(layer.children())
-        and all(key in vectors for key, _ in layer.named_parameters(name))
-    ]
 
 
 def _own_rows(compressed: Compressed, ranks: Ranks) -> Compressed:

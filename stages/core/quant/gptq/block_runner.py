@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
-from stages.core.model import blocks, forward, streaming, wrappers
+from stages.core.model import blocks, forward, streaming, structure, wrappers
 from stages.core.model.spilling import Spill
 
 CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
@@ -16,12 +17,14 @@ CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed
 
 @dataclass(frozen=True)
 class LayerGroup:
-    """Linear layers that read the same input."""
+    """Linear layers that read the same input, or all those of a branch's experts."""
 
     layers: list[str]
     branch: str  # the block's child that holds them: the attention, or the MLP
     ends_branch: bool
-    adds_to_stream: bool  # its one layer's output is added to the residual stream as it is
+    adds_to_stream: bool  # its one layer's output is added to the residual stream
+    routed: bool = False
+    gain: float = 1.0  # by which the block multiplies each branch's output as it adds it
 
 
 class _ReachedError(Exception):
@@ -44,7 +47,7 @@ class BlockRunner:
         self._last_branch: str | None = None
         self._layer_outputs: dict[tuple[str, int], Tensor] = {}
         self._caching_layers = False
-        inner = [name for name in blocks.linear_layers(self.module) if "." in name]
+        inner = [name for name in structure.dense(self.module) if "." in name]
         arounds = {name: partial(self._cached_linear, name) for name in inner}
         arounds |= {name: partial(self._cached_branch, name) for name in branches}
         self._wrapped = ExitStack()
@@ -104,10 +107,26 @@ class BlockRunner:
         self._last_branch, self._caching_layers = None, False
         return seen[0].flatten(0, -2)
 
+    def branch(self, group: LayerGroup) -> nn.Module:
+        """Returns the module that holds the group, to call it directly."""
+        return cast(wrappers.Wrapper, self.module.get_submodule(group.branch)).wrapped
+
+    def branch_inputs(self, group: LayerGroup, batch: int) -> tuple[Any, ...]:
+        """Returns what the block passes to the group's branch."""
+        seen = []
+
+        def see(_: nn.Module, args: tuple[Any, ...]) -> None:
+            seen.append(args)
+            raise _ReachedError
+
+        with self.branch(group).register_forward_pre_hook(see), suppress(_ReachedError):
+            self.output(batch)
+        return seen[0]
+
     def stream_before(self, group: LayerGroup, batch: int) -> Tensor:
         """Returns the residual stream that the group's branch adds to, after `input_of`."""
         earlier = [out for name, out in self._finished[batch].items() if name != group.branch]
-        added = (self._use(blocks.hidden_states_of(one)) for one in earlier)
+        added = (group.gain * self._use(blocks.hidden_states_of(one)) for one in earlier)
         return sum(added, self._use(self._inputs[batch])).flatten(0, -2)
 
     def close(self) -> None:
@@ -122,18 +141,37 @@ class BlockRunner:
         def see(name: str, given: Tensor | None, output: Tensor) -> None:
             seen.setdefault(name, (given, output.clone()))
 
+        experts = structure.routed(self.module)
         with blocks.forward_hooks(blocks.linear_layers(self.module), see):
             output = self.output(0)
         self._finished[0].clear()
-        by_input: dict[tuple[str, int], list[str]] = {}
+        by_branch: dict[str, dict[int, list[str]]] = {}
         for name, (given, _) in seen.items():
-            by_input.setdefault((name.partition(".")[0], id(given)), []).append(name)
-        last = {branch: layers for (branch, _), layers in by_input.items()}
+            by_input = by_branch.setdefault(name.partition(".")[0], {})
+            if name not in experts:
+                by_input.setdefault(id(given), []).append(name)
+        last = {branch: [*groups.values()][-1] for branch, groups in by_branch.items() if groups}
         added = [seen[layers[-1]][1] for layers in last.values()]
-        plain_sum = all(one.shape == output.shape for one in added) and (
-            forward.relative_error(sum(added, self._use(self._inputs[0])), output) < 1e-5
-        )
-        return [
-            LayerGroup(layers, branch, ends := layers == last[branch], ends and plain_sum)
-            for (branch, _), layers in by_input.items()
-        ]
+        gain = 0.0 if experts else _gain(added, self._use(self._inputs[0]), output)
+
+        found = []
+        for branch, groups in by_branch.items():
+            # Experts come first: a later layer's inputs are taken with them already rounded.
+            if own := [name for name in experts if name.startswith(f"{branch}.")]:
+                found.append(LayerGroup(own, branch, False, False, routed=True))
+            for layers in groups.values():
+                ends = layers == last[branch] and not own
+                found.append(LayerGroup(layers, branch, ends, ends and bool(gain), gain=gain))
+        return found
+
+
+def _gain(added: list[Tensor], given: Tensor, output: Tensor) -> float:
+    """Returns the factor with which all of `added` turn `given` into `output`, or else 0."""
+    if not added or any(one.shape != output.shape for one in added):
+        return 0.0
+    total = torch.stack(added).sum(0)
+    fitted = float((total * (output - given)).sum() / total.square().sum())
+    fits = (
+        one for one in (1.0, fitted) if forward.relative_error(given + one * total, output) < 1e-5
+    )
+    return next(fits, 0.0)

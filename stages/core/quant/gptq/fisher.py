@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from tqdm import tqdm
 
-from stages.core.model import blocks, devices, spilling, streaming
+from stages.core.model import blocks, devices, spilling, streaming, structure
 from stages.core.model.heads import Head
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq.hessian import SecondMoment
@@ -121,7 +121,7 @@ def _backward(
 ) -> list[Tensor]:
     """Writes the block's file. Returns the gradients at its inputs, stored under `name`."""
     module = streaming.copy_of(block.module, spill.device)
-    layers = blocks.linear_layers(module)
+    layers = structure.dense(module)
     moments = {key: SecondMoment(one.out_features, spill.device) for key, one in layers.items()}
     lengths: dict[str, list[Tensor]] = {}
 

@@ -7,16 +7,31 @@ arXiv 2505.22988). Both are written in their LDL form (Chee et al., arXiv 2307.1
 no inverse.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from stages.core.quant import grids
 from stages.core.quant.gptq import hessian
 from stages.core.quant.gptq.hessian import LDL
-from stages.core.quant.grids import TOP
+from stages.core.quant.grids import TOP, Grid, Rounded
+from stages.core.quant.tensor import Scheme
 
 _BANDS = 16
 _TILE_WIDTH = {"cpu": 32, "cuda": 64}
+
+
+def round_on_best_grid(
+    weight: Tensor, scheme: Scheme, inputs: LDL, outputs: Callable[[Grid], LDL]
+) -> Rounded:
+    """Returns the codes and grid of `weight`. `outputs` gives the rows' factors for that grid."""
+    groups = weight.reshape(len(weight), -1, scheme.group_size)
+    grid = grids.search(groups, inputs.pivots.view(groups.shape[1:]), scheme.symmetric)
+    step, low = (part.expand_as(groups).flatten(1) for part in (grid.step, grid.low))
+    codes = round_with_feedback(weight, step, low, inputs, outputs(grid))
+    return Rounded(codes.to(torch.int8).view_as(groups), grid, weight.shape)
 
 
 def round_with_feedback(

@@ -16,7 +16,7 @@ from stages.core.model import blocks, devices
 from stages.core.model.heads import Head
 from stages.core.model.spilling import Spill
 from stages.core.quant import grids
-from stages.core.quant.gptq import fisher, hessian, ldlq
+from stages.core.quant.gptq import fisher, hessian, ldlq, routed
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.gptq.fisher import Sensitivity
 from stages.core.quant.gptq.hessian import SecondMoment
@@ -64,8 +64,18 @@ def round_blocks(
                 closing(BlockRunner(block, streams[0], spill)) as original,
                 closing(BlockRunner(block, streams[1], spill)) as student,
             ):
+                counts = torch.ones(0, dtype=torch.bool)
                 for group in original.groups():
+                    if group.routed:
+                        rounded |= routed.quantize(
+                            block.name, group, student, counts, schemes, spill
+                        )
+                        continue
                     rounded |= _quantize_group(block.name, group, original, student, found, schemes)
+                    if group.ends_branch and group.layers[0] in found:
+                        counts = (
+                            found[group.layers[0]].tokens > 0
+                        )  # the tokens that matter after it
                 streams = [
                     spill.store(f"{kind}.{number + 1}", map(one.output, range(len(one))))
                     for kind, one in zip(_STREAMS, (original, student), strict=True)
@@ -125,7 +135,8 @@ def _refit(
         if narrows:  # The product with `weight` is cheaper before the sum than after it.
             missing = missing @ weight.T
         if group.adds_to_stream:
-            missing += original.stream_before(group, batch) - student.stream_before(group, batch)
+            drift = original.stream_before(group, batch) - student.stream_before(group, batch)
+            missing += drift / group.gain
         factors, emphasis = emphasis[: len(given)], emphasis[len(given) :]
         given = given * factors
         moment.add(given)
@@ -149,9 +160,9 @@ def round_layer(
 
     `gradients` is the second moment of the gradients at the layer's outputs.
     """
-    groups = weight.reshape(len(weight), -1, layout.group_size)
-    grid = grids.search(groups, inputs.pivots.view(groups.shape[1:]), layout.symmetric)
-    outputs = hessian.ldl(gradients.to(weight), _OUTPUT_DAMPING, grid.step.square().mean((1, 2)))
-    step, low = (part.expand_as(groups).flatten(1) for part in (grid.step, grid.low))
-    codes = ldlq.round_with_feedback(weight, step, low, inputs, outputs)
-    return Rounded(codes.to(torch.int8).view_as(groups), grid, weight.shape)
+
+    def outputs(grid: grids.Grid) -> hessian.LDL:
+        return hessian.ldl(gradients.to(weight), _OUTPUT_DAMPING, grid.step.square().mean((1, 2)))
+
+    scheme = layout.scheme if isinstance(layout, Layout) else layout
+    return ldlq.round_on_best_grid(weight, scheme, inputs, outputs)

@@ -1,5 +1,7 @@
 """Plain LoRA, through PEFT."""
 
+import re
+
 import peft
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from transformers import PreTrainedModel
 
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
-from stages.core.model import devices
+from stages.core.model import blocks, devices, structure
 from stages.core.train.learner import Learner
 from stages.core.train.trainable.full_weights import FullWeights, master_weight
 
@@ -15,7 +17,7 @@ from stages.core.train.trainable.full_weights import FullWeights, master_weight
 def learner(
     model: PreTrainedModel, rank: int, seed: int, where: devices.Placement, ranks: Ranks
 ) -> Learner:
-    """Takes over `model`, and tunes an adapter on each linear layer but the head."""
+    """Takes over `model`. It tunes adapters on each linear layer but head, experts and gates."""
     torch.manual_seed(seed)
     _with_adapters(model, rank)
     return of_adapters(model, where, ranks)
@@ -45,5 +47,14 @@ def merged(model: PreTrainedModel, rank: int, adapters: dict[str, Tensor]) -> di
 
 def _with_adapters(model: PreTrainedModel, rank: int) -> peft.PeftModel:
     """Changes `model` in place. With alpha equal to the rank, a weight is `W + B·A`."""
-    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
+    spared = {name.removesuffix(".weight") for name in structure.gates(model)}
+    spared |= {
+        f"{p}.{n}" for p, block in blocks.find(model).items() for n in structure.routed(block)
+    }
+    linear, head = blocks.linear_layers(model), model.get_output_embeddings()
+    names = [name for name, layer in linear.items() if name not in spared and layer is not head]
+    # As a pattern, the names are taken as they are, and are not shortened to endings.
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, names))
+    )
     return peft.get_peft_model(model, config).eval()

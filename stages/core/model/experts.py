@@ -1,0 +1,134 @@
+"""Gives each expert of a stack its own linear layers, so that all other code sees only matrices.
+
+The layers' weights are views of the stacks, or maps of the checkpoint's files. Transformers has two
+kinds of stack: one module with all the experts' matrices, and one module for each matrix.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_UP, _DOWN = "gate_up_proj", "down_proj"
+Names = list[list[str]]  # for each expert, the weights whose rows make up its part of a stack
+Apart = dict[str, list[list[Tensor]]]  # by a stack's name, those weights themselves
+
+
+class Stacked(nn.ModuleList):
+    """Takes the place of `native`, which it keeps without its weights."""
+
+    native: Any
+
+    def __init__(self, native: nn.Module, experts: list[nn.Module]) -> None:
+        super().__init__(experts)
+        vars(self)["native"] = native  # An attribute would make it a child.
+        for name, _ in list(native.named_parameters()):
+            setattr(native, name, None)
+
+    def stacks(self) -> dict[str, Names]:
+        """Returns the names within this module of what makes up each of the native weights."""
+        return {"weight": [[f"{number}.weight"] for number in range(len(self))]}
+
+    def forward(self, given: Tensor, counts: Any) -> Tensor:
+        """Takes rows that are sorted by their expert, and how many each has."""
+        return torch.cat(
+            [layer(rows) for layer, rows in zip(self, given.split(counts), strict=True)]
+        )
+
+
+class Experts(Stacked):
+    """Whole experts, each with the layers of a gated MLP."""
+
+    def stacks(self) -> dict[str, Names]:
+        ups = [name for name, _ in self[0].named_children() if name != _DOWN]
+        kinds = {"": "weight"} | (
+            {"_bias": "bias"} if getattr(self.native, "has_bias", False) else {}
+        )
+        return {
+            stack + suffix: [[f"{n}.{layer}.{kind}" for layer in layers] for n in range(len(self))]
+            for stack, layers in ((_UP, ups), (_DOWN, [_DOWN]))
+            for suffix, kind in kinds.items()
+        }
+
+    def forward(self, given: Tensor, chosen: Any, shares: Tensor | None = None) -> Tensor:
+        """Takes [tokens, width], and for each token its experts and their shares: [tokens, k]."""
+        assert shares is not None
+        order = chosen.flatten().argsort(stable=True)
+        counts = torch.bincount(chosen.flatten(), minlength=len(self)).tolist()
+        outputs = []
+        for expert, rows in zip(self, given[order // chosen.shape[1]].split(counts), strict=True):
+            # One with no token still gets a gradient, of 0, so that all ranks have the same ones.
+            if len(rows) or torch.is_grad_enabled():
+                *ups, down = expert.children()
+                outputs.append(
+                    down(self.native._apply_gate(torch.cat([up(rows) for up in ups], -1)))
+                )
+        by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
+        return (by_token * shares[..., None]).sum(1).to(given.dtype)
+
+
+def split(model: nn.Module, apart: Apart | None = None) -> None:
+    """Replaces each stack in `model`. `apart` has the weights of those that are only stand-ins."""
+
+    def matrices(module: Any, name: str, parts: int) -> list[list[Tensor]]:
+        if apart and name in apart:
+            return apart[name]
+        return unstacked(module, model.get_parameter(name).data, parts)
+
+    for name, module in list(model.named_modules()):
+        own = {key: one for key, one in module.named_parameters(recurse=False) if one.ndim == 3}
+        if own.keys() == {_UP, _DOWN} and hasattr(module, "_apply_gate"):
+            # Only a transposed stack may interleave the gate's rows with the others.
+            names = [_UP] if module.is_transposed else ["gate_proj", "up_proj"]
+            experts: list[nn.Module] = []
+            pairs = zip(
+                matrices(module, f"{name}.{_UP}", len(names)),
+                matrices(module, f"{name}.{_DOWN}", 1),
+                strict=True,
+            )
+            for number, (ups, down) in enumerate(pairs):
+                biases: list[Any] = [None] * (len(names) + 1)
+                if module.has_bias:
+                    up, last = (getattr(module, f"{key}_bias").data[number] for key in (_UP, _DOWN))
+                    biases = [*up.chunk(len(names)), last]
+                layers = map(_linear, [*ups, *down], biases)
+                experts.append(nn.ModuleDict(dict(zip([*names, _DOWN], layers, strict=True))))
+            model.set_submodule(name, Experts(module, experts))
+        elif own.keys() == {"weight"} and len(own["weight"]) == getattr(module, "num_experts", 0):
+            model.set_submodule(name, Stacked(module, [_linear(one) for one in module.weight.data]))
+
+
+def unstacked(native: Any, stack: Tensor, parts: int) -> list[list[Tensor]]:
+    """Returns views of a stack: for each expert so many matrices, each [outputs, inputs]."""
+    return [list(one.chunk(parts)) for one in (stack.mT if native.is_transposed else stack)]
+
+
+def stacks(model: nn.Module) -> Iterator[tuple[str, Stacked, str, Names]]:
+    """Yields each stack's module with its name, the stack's name in it, and its weights' names."""
+    for prefix, module in list(model.named_modules()):
+        if isinstance(module, Stacked):
+            for key, names in module.stacks().items():
+                yield prefix, module, key, [[f"{prefix}.{n}" for n in own] for own in names]
+
+
+def join(model: nn.Module) -> None:
+    """Undoes `split`, with copies of the present weights."""
+    found = list(stacks(model))
+    for _, module, key, names in found:
+        stack = torch.stack(
+            [torch.cat([model.get_parameter(n).data for n in own]) for own in names]
+        )
+        turned = stack.ndim == 3 and getattr(module.native, "is_transposed", False)
+        setattr(module.native, key, nn.Parameter(stack.mT.contiguous() if turned else stack, False))
+    for prefix, module, _, _ in found:
+        model.set_submodule(prefix, module.native)
+
+
+def _linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    layer = nn.Linear(1, 1, bias=False, device="meta")
+    layer.out_features, layer.in_features = weight.shape
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
+    return layer

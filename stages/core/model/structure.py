@@ -1,0 +1,78 @@
+"""Tells from a model's structure alone what part each of its weights plays."""
+
+import re
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from stages.core.model import blocks
+
+_GATE_RATIO = 16  # A state's gate has at most one output for so many inputs.
+
+
+def routed(block: nn.Module) -> dict[str, nn.Linear]:
+    """Returns the block's linear layers that belong to experts, and so see only some tokens."""
+    lists = tuple(f"{n}." for n, one in block.named_modules() if isinstance(one, nn.ModuleList))
+    return {n: one for n, one in blocks.linear_layers(block).items() if n.startswith(lists)}
+
+
+def dense(block: nn.Module) -> dict[str, nn.Linear]:
+    """Returns the block's linear layers that see every token."""
+    experts = routed(block)
+    return {n: one for n, one in blocks.linear_layers(block).items() if n not in experts}
+
+
+def kind_and_number(name: str) -> tuple[str, int]:
+    """Returns `mlp.experts.*.up_proj` and 3 for `mlp.experts.3.up_proj`. Its last number counts."""
+    match = re.fullmatch(r"(.*\.)(\d+)(\..*|)", name)
+    return (f"{match[1]}*{match[3]}", int(match[2])) if match else (name, 0)
+
+
+def gates(model: nn.Module) -> set[str]:
+    """Returns the names of the linear layers' weights that choose experts or steer a state.
+
+    They are small, and an error in them changes which way a token takes.
+    """
+    found = set()
+    for prefix, block in blocks.find(model).items():
+        experts = routed(block)
+        count = len({kind_and_number(name)[1] for name in experts})
+        for name, layer in dense(block).items():
+            branch = block.get_submodule(own := name.partition(".")[0])
+            routes = any(one.startswith(f"{own}.") for one in experts)
+            routes |= len(blocks.linear_layers(branch)) == 1
+            steers = has_state(branch) and layer.out_features * _GATE_RATIO <= layer.in_features
+            if steers or (count and routes and layer.out_features in (1, count)):
+                found.add(f"{prefix}.{name}.weight")
+    return found
+
+
+def has_experts(model: nn.Module) -> bool:
+    """Whether any block has experts."""
+    return any(routed(block) for block in blocks.find(model).values())
+
+
+def has_state(module: nn.Module) -> bool:
+    """Whether it mixes tokens by a convolution, as state-space and linear attention layers do."""
+    return any(isinstance(one, nn.Conv1d) for one in module.modules())
+
+
+def norms(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Returns the layers that hold only vectors, by their names."""
+    leaves = ((name, one) for name, one in model.named_modules() if not list(one.children()))
+    return {name: one for name, one in leaves if {w.ndim for w in one.parameters()} == {1}}
+
+
+def tunable(model: PreTrainedModel) -> set[str]:
+    """Returns the names of the weights of linear layers, embeddings and norms.
+
+    An export has these as constants that can be replaced. Tracing folds the others, such as a
+    state's decay, into what it computes from them.
+    """
+    own = norms(model)
+    return {
+        key
+        for name, one in model.named_modules()
+        if name in own or isinstance(one, nn.Linear | nn.Embedding)
+        for key, _ in one.named_parameters(name, recurse=False)
+    }

@@ -1,0 +1,141 @@
+"""GPTQ for experts: each is rounded on the tokens that the quantized model routes to it.
+
+The float model may route a token elsewhere, so there is no refit to its outputs. An expert with
+fewer tokens than it has inputs gets the rest as statistics that its layer's experts share.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stages.core.base import artifacts
+from stages.core.base.errors import UserError
+from stages.core.model import blocks, structure, wrappers
+from stages.core.model.spilling import Spill
+from stages.core.quant.gptq import hessian, ldlq
+from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
+from stages.core.quant.grids import Rounded
+from stages.core.quant.tensor import Scheme
+
+_DAMPING = 0.03
+
+
+def quantize(
+    prefix: str,
+    group: LayerGroup,
+    student: BlockRunner,
+    matters: Tensor,
+    schemes: dict[str, Scheme],
+    spill: Spill,
+) -> dict[str, Rounded]:
+    """Rounds the group's 4-bit layers in the student, and returns them by their weights' names.
+
+    `matters` is false for each position of each batch that is padding, or of no consequence.
+    """
+    inputs = _inputs(group, student, matters, spill)
+
+    def run(batches: list[Any]) -> None:
+        for given in batches:
+            student.branch(group)(*wrappers.map_tensors(lambda one: one.to(spill.device), given))
+
+    layers: dict[str, dict[int, Any]] = {}
+    for name in group.layers:
+        kind, number = structure.kind_and_number(name)
+        layers.setdefault(kind, {})[number] = student.module.get_submodule(name)
+    rounded, starved = {}, set()
+    for depth, kinds in enumerate(_by_input(layers, lambda: run(inputs[:1]))):
+        moments, tokens = _moments(layers[kinds[0]], lambda: run(inputs))
+        shared = sum(one.total() for one in moments.values()) / max(1, sum(tokens.values()))
+        if not torch.as_tensor(shared).isfinite().all():
+            raise UserError(
+                f"the inputs of {prefix}.{kinds[0]} are not finite on the calibration data. "
+                "Check the model's weights for NaN or infinity."
+            )
+        assert isinstance(shared, Tensor)
+        if depth:  # Within the experts, channels of one number have only their size in common.
+            shared = shared.diagonal().mean() * torch.eye(len(shared), device=shared.device)
+        for number, count in tokens.items():
+            if lacking := max(0, len(shared) - count):
+                starved.add(number)
+            factors = hessian.ldl(moments.pop(number).total() + lacking * shared, _DAMPING)
+            for kind in kinds:
+                name = f"{prefix}.{kind.replace('*', str(number))}.weight"
+                if name in schemes and schemes[name].bits == 4:
+                    weight = layers[kind][number].weight
+                    result = _round(weight, schemes[name], factors)
+                    weight.copy_(result.weight())
+                    rounded[name] = result.cpu()
+    with artifacts.replacing(spill.folder / f"experts.{prefix}.{group.branch}.json") as draft:
+        draft.write_text(json.dumps([len(tokens), len(starved)]))
+    return rounded
+
+
+def counts(folder: Path) -> dict[str, dict[str, int]]:
+    """Returns a manifest's entry on the experts that `quantize` has rounded, if there were any."""
+    found = [json.loads(file.read_bytes()) for file in folder.glob("experts.*.json")]
+    total, starved = (sum(one[column] for one in found) for column in (0, 1))
+    return {"experts": {"total": total, "too_few_tokens": starved}} if found else {}
+
+
+def _inputs(group: LayerGroup, student: BlockRunner, matters: Tensor, spill: Spill) -> list[Any]:
+    """Returns the branch's arguments for each batch. It takes each token alone, so some can go."""
+    found = []
+    for batch in range(len(student)):
+        given = student.branch_inputs(group, batch)
+        count = given[0].shape[:-1].numel()
+        own, matters = matters[:count], matters[count:]
+        rows = own.nonzero()[:, 0] if own.any() else torch.arange(count)
+
+        def kept(one: Tensor, rows: Tensor = rows) -> Tensor:
+            chosen = one.flatten(0, -2)[rows]
+            return spill.keep(chosen[None] if one.ndim == 3 else chosen)
+
+        found.append(wrappers.map_tensors(kept, given))
+    return found
+
+
+def _by_input(layers: dict[str, dict[int, Any]], run: Callable[[], None]) -> list[list[str]]:
+    """Returns an expert's kinds of layer in the order of use, grouped by their input."""
+    seen: dict[str, Tensor | None] = {}
+
+    def see(key: str, given: Tensor | None, _: Tensor) -> None:
+        seen.setdefault(key.partition(" ")[2], given)
+
+    every = {f"{n} {kind}": one for kind, own in layers.items() for n, one in own.items()}
+    with blocks.forward_hooks(every, see):
+        run()
+    groups: dict[int, list[str]] = {}
+    for kind, given in seen.items():
+        groups.setdefault(id(given), []).append(kind)
+    return list(groups.values())
+
+
+def _moments(
+    layers: dict[int, nn.Linear], run: Callable[[], None]
+) -> tuple[dict[int, hessian.SecondMoment], dict[int, int]]:
+    """Returns the second moment of each expert's inputs, and the number of its tokens."""
+    moments = {
+        n: hessian.SecondMoment(one.in_features, one.weight.device) for n, one in layers.items()
+    }
+    tokens = dict.fromkeys(layers, 0)
+
+    def see(key: str, given: Tensor | None, _: Tensor) -> None:
+        assert given is not None
+        moments[int(key)].add(rows := given.flatten(0, -2))
+        tokens[int(key)] += len(rows)
+
+    with blocks.forward_hooks({str(number): one for number, one in layers.items()}, see):
+        run()
+    return moments, tokens
+
+
+def _round(weight: Tensor, scheme: Scheme, inputs: hessian.LDL) -> Rounded:
+    rows = torch.arange(len(weight), device=weight.device)
+    independent = hessian.LDL(
+        rows, torch.eye(len(rows), device=weight.device), torch.ones_like(rows)
+    )
+    return ldlq.round_on_best_grid(weight, scheme, inputs, lambda _: independent)
