@@ -53,6 +53,7 @@ def nncf_on_ir(float_export: Path, windows: Tensor, p: Params) -> OVModelForCaus
         }
         for tokens in windows.numpy()[:, None]
     ]
+    inputs = [{k: v for k, v in one.items() if k in model.input_names} for one in inputs]
     model.clear_requests()
     model.model = nncf.compress_weights(
         model.model,

@@ -157,7 +157,7 @@ def _stack(
         parts = [model.tensors[name] for name in flat]
 
         def joined(part: Callable[[QuantizedTensor], Any]) -> Tensor:
-            return torch.cat([part(one) for one in parts]).unflatten(0, (*shape[:-2], -1))
+            return torch.unflatten(torch.cat([part(one) for one in parts]), 0, (*shape[:-2], -1))
 
         zero_points = None if parts[0].scheme.symmetric else joined(lambda one: one.zero_points)
         codes, scales = joined(lambda one: one.packed), joined(lambda one: one.scales)

@@ -65,7 +65,7 @@ class Experts(Stacked):
                     down(self.native._apply_gate(torch.cat([up(rows) for up in ups], -1)))
                 )
         by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
-        return (by_token * shares[..., None]).sum(1).to(given.dtype)
+        return torch.sum(by_token * shares[..., None], 1).to(given.dtype)
 
 
 def split(model: nn.Module, apart: Apart | None = None) -> None:
