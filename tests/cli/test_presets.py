@@ -105,3 +105,9 @@ def test_a_bad_preset_changes_nothing(content, message):
     with pytest.raises(SystemExit, match=message):
         use("mine")
     assert Path("params.yaml").read_bytes() == before
+
+
+def test_chat_options_are_one_value_with_its_own_types():
+    Path("presets/mine.yaml").write_text("chat: {options: {enable_thinking: false, n: 2, a: '2'}}")
+    assert use("mine").chat.options == {"enable_thinking": False, "n": 2, "a": "2"}
+    assert use("cpu").chat.options == {}

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import io
 import json
 import os
 import signal
@@ -28,6 +29,7 @@ from stages.core.quant import compression
 from stages.core.runner import failures, gpus, keys, params, pinning, torchrun
 from stages.core.teacher import cache
 from stages.core.train import wandb_logging
+from stages.core.train.settings import Wandb
 
 
 def test_torch_is_told_to_compile_nothing_before_it_is_imported():
@@ -234,3 +236,17 @@ def test_likelihood_tasks_see_the_precision_of_the_kv_cache(project):
         project.run("lm_eval")
         found.add(json.loads(project.read("metrics/lm_eval.json"))["mine"]["perplexity"])
     assert max(found) / min(found) > 1.005
+
+
+def test_a_terminal_in_ascii_can_show_the_example(project, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii"))
+    project.run(*BEFORE[:4])
+    sys.stdout.flush()
+    assert rb"\u27e6" in shown.getvalue()
+
+
+def test_closing_the_log_has_a_time_limit(project, monkeypatch):
+    wandb, given = pytest.importorskip("wandb"), {}
+    monkeypatch.setattr(wandb, "init", lambda **options: given.update(options))
+    with wandb_logging.training((Wandb(project="p"), {}), (Path(), Path())):
+        assert 0 < given["settings"].finish_timeout <= 600

@@ -1,5 +1,6 @@
 """Builds the nodes that hold a weight in an OpenVINO graph."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,10 @@ def floats(name: str, weight: Tensor, kept: list[Tensor]) -> Node:
 def values(node: Node) -> Tensor | None:
     """Returns a constant's numbers in their own memory, or None if they are no floats."""
     dtype = next((key for key, kind in _FLOATS.items() if kind == node.get_element_type()), None)
-    return torch.from_numpy(node.data).view(dtype) if dtype and node.data.ndim else None
+    if not (dtype and node.data.ndim):
+        return None
+    with warnings.catch_warnings(action="ignore"):  # Torch warns that they are read-only.
+        return torch.from_numpy(node.data).view(dtype)
 
 
 def consumers(node: Node) -> list[Any]:

@@ -45,7 +45,9 @@ def rows(
             for title in chosen:
                 origin = f"{path}, sheet {title}"
                 yield from _rows(values[title], formulas[title], *headers[title], origin)
-        except (zipfile.BadZipFile, KeyError, ParseError, ValueError) as error:
+        except (zipfile.BadZipFile, KeyError, ParseError, ValueError, OSError) as error:
+            if getattr(error, "errno", None):  # The disk has failed, not the content.
+                raise
             raise UserError(
                 f"{path} is truncated or damaged, or has a password. Save it again as .xlsx."
             ) from error

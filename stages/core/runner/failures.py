@@ -1,6 +1,7 @@
 """Reports a command's failure: one message with the cause and the fix, and no secrets."""
 
 import errno
+import io
 import os
 import re
 import sys
@@ -25,6 +26,8 @@ _PEER_GONE = re.compile(r"gloo.*(by peer|broken pipe|timed out)|ncclRemoteError"
 
 def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.") -> None:
     """Runs a command's `main`. An unforeseen exception is a bug, and keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except KeyboardInterrupt:
