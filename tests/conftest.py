@@ -10,6 +10,7 @@ import yaml
 from nncf.torch.quantization import quantize_functions
 from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 
+from stages.core.export import openvino_trace
 from stages.core.runner.settings import Params
 from stages.core.train import loop
 
@@ -39,6 +40,12 @@ def no_signal_stack():
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def traced(tmp_path_factory, checkpoint):
+    openvino_trace.write(folder := tmp_path_factory.mktemp("traced"), checkpoint)
+    return folder
 
 
 @pytest.fixture(scope="session")

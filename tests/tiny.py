@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -162,3 +163,9 @@ class Project:
 
     def read(self, name):
         return (self.folder / name).read_bytes()
+
+
+def with_generation_config(checkpoint, folder, **settings):
+    shutil.copytree(checkpoint, folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | settings))
+    return folder

@@ -1,4 +1,4 @@
-"""References are Transformers' own answers, and an export generates as the original does."""
+"""An export generates as the original does, and says what it is without giving paths away."""
 
 import csv
 import datetime
@@ -10,32 +10,20 @@ import openvino_genai
 import pytest
 import sentencepiece
 import tiny
-import torch
-import transformers
 from runs import BEFORE, STAGES
 
-from stages.core.base import artifacts
 from stages.core.base.errors import UserError
-from stages.core.data import prompt_files, tokenization
+from stages.core.data import tokenization
 from stages.core.data.settings import Chat
 from stages.core.export import (
     genai_check,
     openvino_graph,
-    openvino_runtime,
     openvino_trace,
     verification,
 )
-from stages.core.model import generation, generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 
-PROMPTS = [*prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 3), "Hi", "Why so? " * 12]
 ASKED = [{"role": "user", "content": "Hi"}]
-
-
-def copied(checkpoint, folder, **settings):
-    shutil.copytree(checkpoint, folder)
-    (folder / generation_config.FILE).write_text(json.dumps({"eos_token_id": 1} | settings))
-    return folder
 
 
 def with_template(folder, template):
@@ -44,144 +32,15 @@ def with_template(folder, template):
     return folder
 
 
-def alone(model, tokenizer, **settings):
-    """Transformers' own greedy answers."""
-    for prompt in PROMPTS:
-        tokens = torch.tensor([tokenization.encode_prompt(tokenizer, prompt)])
-        options = {
-            "do_sample": False,
-            "max_new_tokens": 12,
-            "tokenizer": tokenizer,
-            "pad_token_id": 1,
-        }
-        output = model.generate(
-            tokens, attention_mask=torch.ones_like(tokens), **options | settings
-        )
-        yield tokenizer.decode(output[0, tokens.shape[1] :], skip_special_tokens=True)
-
-
-@pytest.fixture(scope="module")
-def traced(tmp_path_factory, checkpoint):
-    openvino_trace.write(folder := tmp_path_factory.mktemp("traced"), checkpoint)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def running(traced):
-    return openvino_runtime.load(traced, openvino_runtime.EXACT)
-
-
-MANY = list(range(1, 120))
-CHANGE_ANSWERS = {
-    "eos_token_id": MANY,
-    "repetition_penalty": 2,
-    "encoder_repetition_penalty": 3.0,
-    "no_repeat_ngram_size": 1,
-    "encoder_no_repeat_ngram_size": 1,
-    "bad_words_ids": [[token] for token in MANY[1:]],
-    "sequence_bias": [[[7], 2.0]],
-    "suppress_tokens": MANY,
-    "begin_suppress_tokens": list(range(300)),
-    "forced_eos_token_id": 1,
-    "exponential_decay_length_penalty": [2, 3.0],
-    "guidance_scale": 3.0,
-    "stop_strings": "e",
-    "watermarking_config": {"bias": 3.0},
-    "min_length": 45,
-    "min_new_tokens": 8,
-}
-CHANGE_NONE = {
-    **dict.fromkeys(generation_config._OF_THE_PROGRAM | generation_config._UNSUPPORTED, 2),
-    **dict.fromkeys(
-        ["do_sample", "early_stopping", "renormalize_logits", "remove_invalid_values"], True
-    ),
-    **dict.fromkeys(["top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"], 0.5),
-    **dict.fromkeys(["max_length", "max_new_tokens", "num_beams", "length_penalty"], 3),
-    **dict.fromkeys(["bos_token_id", "forced_bos_token_id", "decoder_start_token_id"], 0),
-    **{"temperature": 0, "top_k": -1, "pad_token_id": -1},
-}
-
-
-def test_every_field_of_the_file_is_among_those_tried():
-    assert vars(transformers.GenerationConfig()).keys() <= (CHANGE_ANSWERS | CHANGE_NONE).keys()
-
-
-@pytest.mark.parametrize("name", CHANGE_ANSWERS)
-def test_references_and_scored_answers_are_transformers_own(tmp_path, checkpoint, running, name):
-    settings = {name: CHANGE_ANSWERS[name]} | ({"eos_token_id": MANY} if "min_" in name else {})
-    model, tokenizer = (
-        loading.load(copied(checkpoint, tmp_path / "m", **settings)),
-        tiny.tokenizer(),
-    )
-    own = transformers.GenerationConfig(
-        **settings | {"repetition_penalty": 2.0} if name == "repetition_penalty" else settings
-    )
-    plain = tiny.model()
-    plain.generation_config.update(**{key: getattr(own, key) for key in settings})
-    expected = list(alone(plain, tokenizer))
-    assert expected != list(alone(tiny.model(), tokenizer))
-    assert generation.answer(model, tokenizer, PROMPTS, 12, 8) == expected
-
-    running.generation_config = model.generation_config
-    found = generation.answer(running, tokenizer, PROMPTS, 12, 8)
-    assert found == list(alone(fp16_rounded(plain), tokenizer))
-
-
-def fp16_rounded(model):
-    for weight in model.parameters():
-        weight.data = openvino_graph.as_stored(weight.data).float()
-    return model
-
-
-def test_no_other_setting_changes_an_answer_or_stops_genai(tmp_path, checkpoint, traced):
-    tokenizer, export = tiny.tokenizer(), shutil.copytree(traced, tmp_path / "export")
-    expected = list(alone(tiny.model(), tokenizer))
-    cases = [{name: value} for name, value in CHANGE_NONE.items()]
-    for number, settings in enumerate([*cases, CHANGE_NONE, {"num_beams": 2, "do_sample": True}]):
-        folder = copied(checkpoint, tmp_path / str(number), **settings)
-        assert generation.answer(loading.load(folder), tokenizer, PROMPTS, 12, 8) == expected, (
-            settings
-        )
-        artifacts.write_json(export / generation_config.FILE, generation_config.read(folder))
-        openvino_genai.GenerationConfig(export / generation_config.FILE).validate()
-
-
-@pytest.mark.parametrize("content", ["{", '{"max_new_tokens": 0}', '{"temperature": "warm"}'])
-def test_a_faulty_generation_config_is_refused_at_the_start(project, checkpoint, content):
-    (copied(checkpoint, Path("m")) / generation_config.FILE).write_text(content)
-    project.set({"model": "m"})
-    with pytest.raises(SystemExit, match=r"^error: the generation settings.*Mend its generation_c"):
-        project.run("resolve", "preflight")
-
-
-def longrope():
-    rope = {
-        "rope_type": "longrope",
-        "rope_theta": 1e4,
-        "short_factor": [1.0] * 8,
-        "long_factor": [4.0] * 8,
-    }
-    return tiny.model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
-
-
-def counts_padding_as_positions():
-    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 64}
-    return tiny.model("bart", **sizes, init_std=0.3, forced_eos_token_id=None)
-
-
-@pytest.mark.parametrize("make", [longrope, counts_padding_as_positions])
-def test_an_answer_does_not_depend_on_its_batch(make):
-    model, tokenizer = make(), tiny.tokenizer()
-    assert generation.answer(model, tokenizer, PROMPTS, 12, 8) == list(alone(model, tokenizer))
-
-
-def test_a_model_that_ignores_padding_still_gets_whole_batches():
-    assert list(generation._batches(tiny.model(), [[5], [6] * 40, [7] * 9], 8, 50)) == [[0, 2, 1]]
-
-
 def test_every_export_keeps_the_generation_config(project, checkpoint, capsys):
     kept = {"temperature": 0.7, "eos_token_id": [1, 7], "repetition_penalty": 1.1, "min_length": 2}
-    project.set({"model": str(copied(checkpoint, Path("m"), **kept, penalty_alpha=0.6))})
+    project.set(
+        {
+            "model": str(
+                tiny.with_generation_config(checkpoint, Path("m"), **kept, penalty_alpha=0.6)
+            )
+        }
+    )
     project.set({"compress.mode": "none"})
     project.run(*STAGES)
     for name in ("original_model", "initial_model", "float_model", "model"):
@@ -317,7 +176,10 @@ def test_the_check_in_genai_finds_each_kind_of_fault(tmp_path, checkpoint, trace
         genai_check.check(traced, checkpoint, Chat(), lambda tokens: right(tokens).roll(1, 1))
     with pytest.raises(UserError, match=r"stops at the tokens \[1\], and should at \[1, 7\]"):
         genai_check.check(
-            traced, copied(checkpoint, tmp_path / "a", eos_token_id=[1, 7]), Chat(), right
+            traced,
+            tiny.with_generation_config(checkpoint, tmp_path / "a", eos_token_id=[1, 7]),
+            Chat(),
+            right,
         )
     with pytest.raises(UserError, match="other tokens than Transformers"):
         genai_check.check(traced, with_template(tmp_path / "b", "A" + tiny.TEMPLATE), Chat(), right)

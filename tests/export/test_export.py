@@ -35,13 +35,6 @@ def compressed(mode="int4_asym"):
 
 
 @pytest.fixture(scope="module")
-def traced(tmp_path_factory, checkpoint):
-    folder = tmp_path_factory.mktemp("traced")
-    openvino_trace.write(folder, checkpoint)
-    return folder
-
-
-@pytest.fixture(scope="module")
 def exported(tmp_path_factory, traced, checkpoint):
     folder = tmp_path_factory.mktemp("export")
     verification.export(folder, traced, checkpoint, compressed(), DATA)

@@ -155,3 +155,17 @@ def test_a_gpu_does_as_well_as_the_cpu(mode):
     assert error(model, on_gpu) == pytest.approx(
         error(model, compress(model(), mode=mode)), rel=0.1
     )
+
+
+def test_a_block_that_scales_its_branches_still_mends_the_stream():
+    scaled = tiny.model("granite", residual_multiplier=0.25)
+    batch = batches.collate(tiny.random_examples([16] * 2), range(2), torch.device("cpu"))
+    stack = blocks.capture(scaled, [batch])
+    runner = BlockRunner(stack.blocks[0], stack.inputs)
+    last = runner.groups()[-1]
+    assert last.adds_to_stream and last.gain == pytest.approx(0.25)
+    added = runner.module.get_submodule(last.layers[0]).wrapped(
+        runner.input_of(last, 0, final=True)
+    )
+    whole = runner.stream_before(last, 0) + last.gain * added
+    assert torch.allclose(whole, runner.output(0).flatten(0, 1), atol=1e-5)
