@@ -89,6 +89,9 @@ wwb:
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
 
+export:
+  max_token_mismatch: 0.05  # share of the validation texts that the export may tokenize otherwise
+
 evaluate:
   kv_cache_precision: f16  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring
   dynamic_quantization_group_size: 0  # OpenVINO's 8-bit activations, such as 32; 0 for off

@@ -80,6 +80,8 @@ wwb:
   batch_size: 50
   similarity_model: sentence-transformers/all-mpnet-base-v2
   engine: builtin
+export:
+  max_token_mismatch: 0.05
 evaluate:
   kv_cache_precision: f16
   dynamic_quantization_group_size: 0

@@ -14,7 +14,9 @@ def main() -> None:
     untuned = formats.read(checkpoint, paths.COMPRESSED)
     validation = examples.read(paths.TOKENS, "validation")
     with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
-        verification.export(paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat)
+        verification.export(
+            paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat, p.export
+        )
 
 
 if __name__ == "__main__":

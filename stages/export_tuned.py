@@ -16,7 +16,9 @@ def main() -> None:
     tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     validation = examples.read(paths.TOKENS, "validation")
     with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
-        verification.export(paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat)
+        verification.export(
+            paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat, p.export
+        )
     if not tuned.tensors:
         huggingface.save_float(paths.FLOAT_MODEL, checkpoint, tuned, paths.TUNED_MODEL)
     elif unrounded := tuned_float.full_weights(paths.ADAPTER):

@@ -46,9 +46,24 @@ def test_the_file_wins_over_the_class_here_and_in_the_export(renamed, tmp_path):
         tokenizer_files.require_as_its_json(renamed, theirs, TEXTS)
 
     openvino_ir.write_tokenizer(tmp_path / "export", ours)
-    token_check.require_same(tmp_path / "export", ours, TEXTS)
+    token_check.require_same(tmp_path / "export", ours, TEXTS, 0)
     with pytest.raises(UserError, match="exported tokenizer splits 4 of 4 texts otherwise"):
-        token_check.require_same(tmp_path / "export", theirs, TEXTS)
+        token_check.require_same(tmp_path / "export", theirs, TEXTS, 0.05)
+    token_check.require_same(tmp_path / "export", theirs, TEXTS, 1)
+
+
+def test_white_space_before_a_digit_is_split_as_the_file_does(tmp_path, capsys):
+    parts, own = tokenizers.pre_tokenizers, tiny.tokenizer().backend_tokenizer
+    described = json.loads(own.to_str())
+    described["model"]["vocab"]["ĊĊ"] = own.get_vocab_size()
+    described["model"]["merges"].append(["Ċ", "Ċ"])
+    own = tokenizers.Tokenizer.from_str(json.dumps(described))
+    own.pre_tokenizer = parts.Sequence([parts.Digits(True), parts.ByteLevel(False)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=own)
+    assert "ĊĊ" in tokenizer.tokenize("So:\n\n12.")
+    openvino_ir.write_tokenizer(tmp_path, tokenizer)
+    token_check.require_same(tmp_path, tokenizer, ["So:\n\n12.", "a\n\nb 3\n\n"], 0)
+    assert "warning" not in capsys.readouterr().out
 
 
 def test_a_processors_template_that_takes_only_parts_gets_the_prompt(tmp_path):

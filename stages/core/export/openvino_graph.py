@@ -95,10 +95,15 @@ def forbid_paging(folder: Path) -> None:
     length = opset13.reduce_sum(graph.input("attention_mask"), np.array([1]))
     length.output(0).get_tensor().set_names({"attended_tokens"})
     graph.add_results([opset13.result(length)])
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as draft:  # It maps the old file.
+    save_over(graph, file)
+
+
+def save_over(graph: Any, file: Path) -> None:
+    """Replaces the IR that `graph` was read from, and whose weights it still maps."""
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as draft:
         openvino.save_model(graph, Path(draft, file.name), compress_to_fp16=False)
         for written in Path(draft).iterdir():
-            written.replace(folder / written.name)
+            written.replace(file.with_name(written.name))
 
 
 def replace(

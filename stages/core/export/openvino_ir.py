@@ -4,15 +4,21 @@ import logging
 import warnings
 from pathlib import Path
 
+import numpy as np
+import openvino
+from openvino import opset13
+from openvino_tokenizers.tokenizer_pipeline import RegexSplitStep
 from optimum.exporters.openvino import convert, utils
 from optimum.intel import OVConfig
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.core.base import pins
 from stages.core.base.errors import UserError
-from stages.core.export import families
+from stages.core.export import families, openvino_graph
 from stages.core.export.families import require_exportable as require_exportable
 from stages.core.model import loading
+
+_MERGED_DIGITS = RegexSplitStep.byte_level_splitter(individual_digits=True).split_pattern.encode()
 
 
 def write(
@@ -57,3 +63,20 @@ def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
             f"openvino-tokenizers cannot convert this {type(tokenizer).__name__}, so OpenVINO "
             "GenAI could not open the model. Give the model a tokenizer.json, or choose another."
         )
+    _mend_digit_splitting(folder / "openvino_tokenizer.xml")
+
+
+def _mend_digit_splitting(file: Path) -> None:
+    """Keeps white space before a digit whole, in a tokenizer that splits digits off first.
+
+    The converter merges that step with the next into one pattern, which splits such white space.
+    """
+    graph = openvino.Core().read_model(file)
+    for node in (one for one in graph.get_ops() if one.get_type_name() == "RegexSplit"):
+        port = node.input(node.get_input_size() - 1)
+        if (pattern := port.get_source_output().get_node().data.tobytes()) == _MERGED_DIGITS:
+            mended = pattern.replace(rb"(?!\S)", rb"(?![^\s\p{N}])")
+            port.replace_source_output(
+                opset13.constant(np.frombuffer(mended, np.uint8).copy()).output(0)
+            )
+            openvino_graph.save_over(graph, file)

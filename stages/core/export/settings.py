@@ -1,4 +1,4 @@
-"""The `evaluate` section of the parameters: OpenVINO's settings for running an export."""
+"""The `export` section of the parameters, and `evaluate`: OpenVINO's settings for running one."""
 
 from typing import Literal
 
@@ -6,7 +6,11 @@ from pydantic import (
     NonNegativeInt,
 )
 
-from stages.core.base.settings import Section
+from stages.core.base.settings import Section, Share
+
+
+class Export(Section):
+    max_token_mismatch: Share = 0.05
 
 
 class Evaluate(Section):

@@ -10,11 +10,14 @@ from transformers import PreTrainedTokenizerBase
 from stages.core.base.errors import UserError
 from stages.core.data import tokenization
 
-_MOST_DIFFERING = 0.05  # of the texts; OpenVINO's regular expressions differ on a few rare signs
 
+def require_same(
+    folder: Path, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], allowed: float
+) -> None:
+    """Refuses the export in `folder` unless its tokenizer splits `texts` as `tokenizer` does.
 
-def require_same(folder: Path, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str]) -> None:
-    """Refuses the export in `folder` unless its tokenizer splits `texts` as `tokenizer` does."""
+    One text may differ, or the share `allowed`, since OpenVINO's patterns differ on a few signs.
+    """
     converted, texts = openvino_genai.Tokenizer(folder), [one for one in texts if one]
     differing = []
     for text in texts:
@@ -22,11 +25,12 @@ def require_same(folder: Path, tokenizer: PreTrainedTokenizerBase, texts: Iterab
         if found != (expected := tokenization.encode_text(tokenizer, text)):
             same = len(commonprefix([found, expected]))
             differing.append(tokenizer.decode(expected[max(0, same - 3) : same + 3]))
-    if len(differing) > max(1, _MOST_DIFFERING * len(texts)):
+    if len(differing) > max(1, allowed * len(texts)):
         raise UserError(
             f"the exported tokenizer splits {len(differing)} of {len(texts)} texts otherwise than "
             f"Transformers does, such as {differing[0]!r}, so GenAI would feed the model other "
-            "tokens. Install the packages in requirements.txt, or choose another model."
+            "tokens. To accept that, raise export.max_token_mismatch, and tokenize with "
+            "Transformers when you deploy."
         )
     if differing:
         print(f"warning: the exported tokenizer differs from the original on {differing[0]!r}")

@@ -16,6 +16,7 @@ from stages.core.data import batches, tokenization
 from stages.core.data.examples import Examples
 from stages.core.data.settings import Chat
 from stages.core.export import genai_check, openvino_graph, openvino_runtime, token_check
+from stages.core.export.settings import Export
 from stages.core.model import devices, forward, loading, streaming
 from stages.core.quant.artifact import QuantizedModel
 
@@ -47,6 +48,7 @@ def export(
     model: QuantizedModel,
     examples: Examples,
     chat: Chat | None = None,
+    settings: Export | None = None,
 ) -> None:
     """Writes the `traced` graph with the weights of `model`, and checks it.
 
@@ -72,7 +74,8 @@ def export(
         )
     tokenizer = tokenization.load_tokenizer(checkpoint)
     rows = (one.tokens.tolist() for one in itertools.islice(examples, _CHECKED_ROWS))
-    token_check.require_same(folder, tokenizer, map(tokenizer.decode, rows))
+    allowed = (settings or Export()).max_token_mismatch
+    token_check.require_same(folder, tokenizer, map(tokenizer.decode, rows), allowed)
     notes = genai_check.check(folder, checkpoint, chat or Chat(), in_torch)
     if openvino_graph.is_multimodal(folder):
         notes["tower_bytes"] = openvino_graph.tower_bytes(folder)

@@ -57,6 +57,7 @@ _PLUMBING = {
 _DISTRIBUTIONS = {
     "PIL": ("pillow",),
     "openvino_genai": ("openvino-genai", "openvino", "openvino-tokenizers"),
+    "openvino_tokenizers": ("openvino-tokenizers",),
     "optimum": ("optimum", "optimum-intel", "openvino", "openvino-tokenizers"),
     "sentence_transformers": ("sentence-transformers", "torch", "transformers", "tokenizers"),
     "transformers": ("transformers", "tokenizers", "jinja2"),

@@ -9,7 +9,7 @@ from pydantic import (
 
 from stages.core.base.settings import Name, Runtime, Section, Seed
 from stages.core.data.settings import Chat, Data
-from stages.core.export.settings import Evaluate
+from stages.core.export.settings import Evaluate, Export
 from stages.core.quant.settings import Compress
 from stages.core.rotation.settings import Rotate
 from stages.core.scoring.settings import LmEval, Selection, Speed, Wwb
@@ -30,6 +30,7 @@ class Params(Section):
     finetune: Finetune = Finetune()
     selection: Selection = Selection()
     wwb: Wwb = Wwb()
+    export: Export = Export()
     evaluate: Evaluate = Evaluate()
     speed: Speed = Speed()
     lm_eval: LmEval = LmEval()
