@@ -25,7 +25,7 @@ data:
 
 chat:
   options: {}  # passed to the chat template, such as {enable_thinking: false}
-  date: '2026-01-01'  # the day that the template sees in a run; the export shows the real one
+  date: '2026-01-01'  # in quotes: the day that the template sees in a run; the export has the real one
 
 teacher:
   model: null  # hub id or folder of a model with the same vocabulary; empty: `model` teaches itself

@@ -30,7 +30,7 @@ def configure(
 
     `clock` takes the place of that date.
     """
-    clock = clock or datetime.datetime.combine(chat.date, datetime.time()).strftime
+    clock = clock or datetime.datetime.fromisoformat(chat.date).strftime
     tokenizer.apply_chat_template = partial(
         type(tokenizer).apply_chat_template, tokenizer, strftime_now=clock, **chat.options
     )

@@ -81,7 +81,15 @@ class Chat(Section):
     options: Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})] = Field(
         default={}
     )
-    date: datetime.date = datetime.date(2026, 1, 1)
+    date: str = "2026-01-01"  # as text, since DVC refuses a parameter that YAML reads as a date
+
+    @field_validator("date")
+    @classmethod
+    def _is_a_day(cls, value: str) -> str:
+        try:
+            return datetime.date.fromisoformat(value).isoformat()
+        except ValueError:
+            raise ValueError("use a day in quotes, such as '2026-01-31'") from None
 
     @field_validator("options")
     @classmethod
