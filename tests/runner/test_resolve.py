@@ -14,7 +14,7 @@ import tiny
 import transformers
 
 from stages.core.base.errors import UserError
-from stages.core.export import openvino_ir
+from stages.core.export import families
 from stages.core.runner import pinning
 
 
@@ -153,7 +153,7 @@ def test_an_architecture_capped_below_the_installed_transformers_is_refused(monk
     monkeypatch.setattr(Gemma2OpenVINOConfig, "MAX_TRANSFORMERS_VERSION", "4.57.6")
     message = f"at most 4.57.6, and {transformers.__version__} is installed. No version"
     with pytest.raises(UserError, match=message):
-        openvino_ir.require_exportable("gemma2")
+        families.require_exportable("gemma2")
 
 
 def test_a_checkpoint_that_lacks_weights_is_not_filled_with_noise(project):

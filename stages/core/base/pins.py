@@ -22,7 +22,6 @@ class Pin:
 
 
 OFF = Pin("off")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _HUB_SECONDS = 10
 
 
@@ -59,8 +58,7 @@ def fetch(pin: Pin) -> Path:
     """Returns the pinned file or model folder on this machine, downloading it if need be."""
     if pin.kind == "local":
         return paths.locate(pin.name)
-    code = ["*.py", "*.tiktoken"] if pin.remote_code else []
-    folder = _download(pin, [*_SMALL_FILES, "*.safetensors", *code])
+    folder = _download(pin, [*_small_files(pin), "*.safetensors"])
     if not any(folder.glob("*.safetensors")):
         _download(pin, ["pytorch_model*.bin"])
     return folder
@@ -77,7 +75,12 @@ def fetch_tokenizer(pin: Pin) -> Path:
     """Returns a folder with the model's tokenizer and configs, without downloading its weights."""
     if pin.kind == "local":
         return paths.locate(pin.name)
-    return _download(pin, [*_SMALL_FILES, *(["*.py", "*.tiktoken"] if pin.remote_code else [])])
+    return _download(pin, _small_files(pin))
+
+
+def _small_files(pin: Pin) -> list[str]:
+    code = ["*.py", "*.tiktoken"] if pin.remote_code else []
+    return ["*.json", "*.txt", "*.model", "*.jinja", *code]
 
 
 def notices(pin: Pin) -> Path | None:

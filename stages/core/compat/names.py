@@ -70,6 +70,7 @@ MODULES: dict[str, tuple[str, dict[str, str]]] = {
     "ir": (
         "export.openvino_ir",
         {
+            "require_exportable": "export.families",
             "four_bit_elements": "export.openvino_graph",
             "size_bytes": "export.openvino_graph",
             "EXACT": "export.openvino_runtime",

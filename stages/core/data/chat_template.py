@@ -9,8 +9,7 @@ from stages.core.data import rendering, reply_spans, spelling_out
 from stages.core.data.cells import Note
 from stages.core.data.examples import Example
 from stages.core.data.messages import Message
-from stages.core.data.rendering import Tools
-from stages.core.data.rendering import UnusableError as UnusableError
+from stages.core.data.rendering import Tools, UnusableError
 from stages.core.data.reply_spans import Span
 from stages.core.data.spelling_out import END_OF_THOUGHT
 

@@ -50,7 +50,6 @@ def tokenizer_to_export(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase
         for name, value in chat.options.items()
     )
     several = template if isinstance(template, dict) else {"default": template}
-    faults = []
     for opening in (defaults, defaults + _FILTERS):
         # An opening must not swallow the white space with which a template starts.
         changed = {
@@ -58,14 +57,13 @@ def tokenizer_to_export(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase
             for k, one in several.items()
         }
         if fault := _fault(converted, changed["default"], expected):
-            faults.append(fault)
             continue
         converted.set_chat_template(changed["default"])
         require_same_tokens(converted, expected)
         tokenizer.chat_template = changed if isinstance(template, dict) else changed["default"]
         return tokenizer
     raise UserError(
-        f"OpenVINO GenAI cannot run the model's chat template as Transformers does ({faults[-1]}). "
+        f"OpenVINO GenAI cannot run the model's chat template as Transformers does ({fault}). "
         "Its engine lacks `.format`, `%`, `splitlines` and adjacent string literals, among others. "
         "Rewrite that place in chat_template.jinja or tokenizer_config.json; for a model from the "
         "hub, in a copy from `hf download --local-dir`, which you then name as `model`."

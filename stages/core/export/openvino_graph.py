@@ -25,13 +25,13 @@ from stages.core.quant import tensor
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import QuantizedTensor, Scheme
 
-XML, BIN = "openvino_model.xml", "openvino_model.bin"
+XML = "openvino_model.xml"
 _LANGUAGE_MODEL = "openvino_language_model.xml"
 _OF_THE_TEXT = (XML, _LANGUAGE_MODEL, "openvino_text_embeddings")
 
 
 def files(folder: Path) -> list[Path]:
-    """Returns the graphs of the model, without those of its tokenizer. The largest is first."""
+    """Returns the graphs of the model, without those of its tokenizer. The main one is first."""
     found = sorted(folder.glob("openvino*_model.xml"))
     return sorted(found, key=lambda file: file.name not in (XML, _LANGUAGE_MODEL))
 

@@ -15,7 +15,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from stages.core.base import pins
 from stages.core.base.errors import UserError
 from stages.core.export import families, openvino_graph
-from stages.core.export.families import require_exportable as require_exportable
 from stages.core.model import loading
 
 _MERGED_DIGITS = RegexSplitStep.byte_level_splitter(individual_digits=True).split_pattern.encode()

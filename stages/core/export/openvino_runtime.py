@@ -49,7 +49,7 @@ def exact_logits(folder: Path, tokens: Tensor) -> Tensor:
     """Returns [length, vocabulary] for one sequence, [1, length], from OpenVINO."""
     if openvino_graph.is_multimodal(folder):  # optimum knows each family's further inputs.
         return logits(load(folder, EXACT), tokens)
-    compiled = openvino.compile_model(folder / "openvino_model.xml", "CPU", _config(EXACT))
+    compiled = openvino.compile_model(folder / openvino_graph.XML, "CPU", exact_properties())
     ids = tokens.numpy()
     known = {
         "input_ids": ids,
