@@ -11,15 +11,14 @@ stages:
   preflight:
     desc: Download the models, and refuse one that would fail later
     cmd: python -m stages.preflight
-    deps: [out/keys/preflight.json, out/pins/lm_eval.json, out/pins/model.json,
-           out/pins/selection_encoder.json, out/pins/teacher.json, out/pins/wwb_encoder.json]
+    deps: [out/keys/preflight.json, out/pins/lm_eval.json, out/pins/model.json, out/pins/selection_encoder.json,
+           out/pins/teacher.json, out/pins/wwb_encoder.json]
     outs: [out/preflight]
 
   corpus:
     desc: Deal the sources into train, validation and test rows, or have the model write them
     cmd: python -m stages.corpus
-    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json,
-           out/settings/corpus.json, out/preflight]
+    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json, out/settings/corpus.json, out/preflight]
     outs: [out/corpus]
 
   tokenize:
@@ -65,65 +64,92 @@ stages:
     deps: [out/keys/rotate.json, out/pins/model.json, out/teacher, out/tokens]
     outs: [out/rotation]
 
+  sensitivity:
+    desc: Measure how much each weight matters, once for all sizes and schemes
+    cmd: python -m stages.sensitivity
+    deps: [out/keys/sensitivity.json, out/pins/model.json, out/settings/sensitivity.json, out/rotation, out/tokens]
+    outs: [out/sensitivity: {push: false}]
+
+  plan:
+    desc: Choose each weight's scheme, within the size budget if there is one
+    cmd: python -m stages.plan
+    deps: [out/keys/plan.json, out/pins/model.json, out/original_model, out/rotation, out/sensitivity]
+    outs: [out/plan]
+
   compress:
     desc: Quantize the weights, one block at a time
     cmd: python -m stages.compress
-    deps: [out/keys/compress.json, out/pins/model.json, out/rotation, out/tokens]
+    deps: [out/keys/compress.json, out/pins/model.json, out/plan, out/rotation, out/sensitivity, out/tokens]
     outs: [out/compressed]
+
+  baseline:
+    desc: Score plain rounding at the same size, once for a whole sweep
+    cmd: python -m stages.baseline
+    deps: [out/keys/baseline.json, out/pins/model.json, out/pins/wwb_encoder.json, out/original_evaluation,
+           out/original_model, out/plan/schemes.json, out/references, out/teacher_test, out/tokens]
+    outs: [out/baseline]
 
   export_initial:
     desc: Export the untuned model
     cmd: python -m stages.export_initial
-    deps: [out/keys/export_initial.json, out/pins/model.json, out/compressed, out/original_model,
-           out/tokens]
+    deps: [out/keys/export_initial.json, out/pins/model.json, out/compressed, out/original_model, out/tokens]
     outs: [out/initial_model]
 
   evaluate_initial:
     desc: Score the untuned export
     cmd: python -m stages.evaluate_initial
-    deps: [out/keys/evaluate_initial.json, out/pins/model.json, out/pins/wwb_encoder.json,
-           out/initial_model, out/original_evaluation, out/references, out/teacher_test, out/tokens]
+    deps: [out/keys/evaluate_initial.json, out/pins/model.json, out/pins/wwb_encoder.json, out/initial_model,
+           out/original_evaluation, out/references, out/teacher_test, out/tokens]
     outs: [out/initial_evaluation]
 
   finetune:
     desc: Tune the student, and keep the best state
     cmd: python -m stages.finetune
-    deps: [out/keys/finetune.json, out/pins/model.json, out/pins/teacher.json, out/compressed,
-           out/rotation, out/selection, out/teacher, out/tokens]
+    deps: [out/keys/finetune.json, out/pins/model.json, out/pins/teacher.json, out/compressed, out/rotation,
+           out/selection, out/teacher, out/tokens]
     outs: [out/adapter, out/tuned]
     plots:
-      - metrics/loss.csv:
-          {cache: false, x: step, y: loss, title: Training loss, y_label: Loss per token}
-      - metrics/validation.csv:
-          {cache: false, x: step, y: loss, title: Validation loss, y_label: Loss per token}
+      - metrics/loss.csv: {cache: false, x: step, y: loss, title: Training loss, y_label: Loss per token}
+      - metrics/validation.csv: {cache: false, x: step, y: loss, title: Validation loss, y_label: Loss per token}
 
   export_tuned:
     desc: Export the tuned model
     cmd: python -m stages.export_tuned
-    deps: [out/keys/export_tuned.json, out/pins/model.json, out/adapter, out/compressed,
-           out/original_model, out/tokens, out/tuned]
+    deps: [out/keys/export_tuned.json, out/pins/model.json, out/adapter, out/compressed, out/original_model, out/tokens,
+           out/tuned]
     outs: [out/float_model, out/tuned_model]
+
+  export_gguf:
+    desc: Write the same codes for llama.cpp, if export.formats asks for it
+    cmd: python -m stages.export_gguf
+    deps: [out/keys/export_gguf.json, out/pins/model.json, out/settings/gguf.json, out/compressed, out/tuned,
+           out/tuned_model]
+    outs: [out/gguf]
+
+  export_compressed_tensors:
+    desc: Write the same codes for Transformers and vLLM, if export.formats asks for it
+    cmd: python -m stages.export_compressed_tensors
+    deps: [out/keys/export_compressed_tensors.json, out/pins/model.json, out/settings/compressed_tensors.json,
+           out/compressed, out/tuned, out/tuned_model]
+    outs: [out/compressed_tensors]
 
   evaluate_tuned:
     desc: Score the tuned export
     cmd: python -m stages.evaluate_tuned
-    deps: [out/keys/evaluate_tuned.json, out/pins/model.json, out/pins/wwb_encoder.json,
-           out/adapter, out/original_evaluation, out/references, out/teacher_test, out/tokens,
-           out/tuned_model]
+    deps: [out/keys/evaluate_tuned.json, out/pins/model.json, out/pins/wwb_encoder.json, out/adapter,
+           out/original_evaluation, out/references, out/teacher_test, out/tokens, out/tuned_model]
     outs: [out/evaluation]
 
   layers:
     desc: Measure each layer's error
     cmd: python -m stages.layers
-    deps: [out/keys/layers.json, out/pins/model.json, out/compressed, out/rotation, out/tokens,
-           out/tuned]
+    deps: [out/keys/layers.json, out/pins/model.json, out/compressed, out/rotation, out/tokens, out/tuned]
     outs: [out/layers]
 
   speed:
     desc: Time the tuned export against the float one
     cmd: python -m stages.speed
-    deps: [out/keys/speed.json, out/pins/model.json, out/original_model, out/tokens,
-           out/tuned_model]
+    deps: [out/keys/speed.json, out/pins/model.json, out/original_model, out/tokens, out/tuned_model]
     outs: [out/speed]
     metrics: [metrics/speed.json: {cache: false}]
 
@@ -137,15 +163,15 @@ stages:
   export:
     desc: Put the tuned export and its model card together
     cmd: python -m stages.export
-    deps: [out/keys/export.json, out/pins/model.json, out/pins/teacher.json, out/evaluation,
+    deps: [out/keys/export.json, out/pins/model.json, out/pins/teacher.json, out/baseline, out/evaluation,
            out/initial_evaluation, out/lm_eval, out/tuned_model, stages/core/templates]
     outs: [out/model]
 
   evaluate:
-    desc: Set all scores side by side, as metrics and as a report
+    desc: Give the verdict and all scores, as metrics and as a report
     cmd: python -m stages.evaluate
-    deps: [out/keys/evaluate.json, out/pins/model.json, out/pins/teacher.json, metrics/loss.csv,
-           metrics/validation.csv, out/evaluation, out/initial_evaluation, out/layers, out/lm_eval,
-           out/model, out/speed, out/tokens, stages/core/templates]
+    deps: [out/keys/evaluate.json, out/pins/model.json, out/pins/teacher.json, metrics/loss.csv, metrics/validation.csv,
+           out/baseline, out/evaluation, out/initial_evaluation, out/layers, out/lm_eval, out/model, out/plan,
+           out/speed, out/tokens, stages/core/templates]
     outs: [out/report.html]
     metrics: [metrics/eval.json: {cache: false}]

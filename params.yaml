@@ -45,8 +45,12 @@ rotate:  # all but the method are for learned alone
   checkpoint_seconds: 300  # between checkpoints, besides one at each epoch; 0 for those alone
 
 compress:
-  mode: int4_asym  # int4_asym | int4_sym | none (the model stays in float)
+  mode: int4_asym  # int4_asym | int4_sym | int8 | none (the model stays in float)
   group_size: 64  # weights that share a scale; -1 for a whole row
+  size_mb: null  # the most that the export's weights may take; `plan` mixes precisions to fill it
+  embedding_bits: 8  # 8 | 4 | auto (as size_mb prefers), for the embeddings and the head
+  keep_8bit: []  # glob patterns on the names of weights that get 8 bits, such as ['*.down_proj']
+  fused_alike: false  # size_mb: one scheme for layers that share an input, as vLLM needs
   init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
   calibration_samples: 104  # gptq, awq: training sequences to calibrate on, at most
@@ -90,11 +94,20 @@ wwb:
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
 
 export:
+  device: cpu  # cpu | gpu | npu: where it will run; a scheme that the device lacks is refused
+  formats: []  # besides OpenVINO: gguf (llama.cpp), compressed-tensors (Transformers and vLLM)
   max_token_mismatch: 0.05  # share of the validation texts that the export may tokenize otherwise
 
 evaluate:
   kv_cache_precision: f16  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring
   dynamic_quantization_group_size: 0  # OpenVINO's 8-bit activations, such as 32; 0 for off
+
+gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null switches one off
+  max_kl: auto  # auto: 0.10; with a teacher, 0.10 above the original's; none after sft
+  min_top1: auto  # auto: 0.83, if the model teaches itself
+  min_similarity: auto  # auto: 0.80, if the model teaches itself
+  max_size_mb: auto  # auto: compress.size_mb
+  max_loss_increase: auto  # held-out loss less the original's; auto: 0.10 after sft
 
 speed:  # tokens per second and time to first token, in metrics/speed.json
   enabled: true  # false skips the timing

@@ -1,4 +1,4 @@
-"""Accuracy against time: Quantmill and its peers, on the `benchmark` preset and the same tokens.
+"""Accuracy against size and time: Quantmill and its peers, on the same tokens.
 
 Results add up in the work folder, so `--only` can run a few contenders at a time.
 """
@@ -6,14 +6,19 @@ Results add up in the work folder, so `--only` can run a few contenders at a tim
 import contextlib
 import importlib.util
 import multiprocessing
+import shutil
+import statistics
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import contenders, protocol
+import numpy as np
+
+from benchmarks import contenders, llama_cpp, protocol
 from benchmarks.protocol import Results
-from stages.core.base import errors
+from stages.core.base import errors, paths
+from stages.core.export import openvino_runtime
 from stages.core.runner import failures
 
 
@@ -24,6 +29,7 @@ class Contender:
     windows: int  # that it learns from
     init: str = "gptq"
     after: str | None = None  # the contender whose result it starts from, and whose time it adds
+    size_mb: float | None = None
 
 
 CONTENDERS = {
@@ -32,10 +38,23 @@ CONTENDERS = {
     "nncf-gptq": Contender("NNCF AWQ + scale estimation + GPTQ", "nncf_on_ir", 64),
     "stock": Contender("Stock NNCF tuning loop", "stock_loop", 256),
     "auto-round": Contender("auto-round", "auto_round", 64),
-    "gptq-64": Contender("Quantmill compress, 64 windows", "compress", 64),
-    "gptq": Contender("Quantmill compress", "compress", 256),
-    "tuned": Contender("Quantmill compress + finetune", "finetune", 256, after="gptq"),
+    "q4_0": Contender("llama.cpp Q4_0", "Q4_0", 64),
+    "iq4_nl": Contender("llama.cpp IQ4_NL", "IQ4_NL", 64),
+    "q4_k_m": Contender("llama.cpp Q4_K_M", "Q4_K_M", 64),
+    "gptq-64": Contender("Quantmill", "compress", 64),
+    "gptq-64-95": Contender("Quantmill, 95 MB", "compress", 64, after="gptq-64", size_mb=95),
+    "openvino": Contender("Quantmill, in OpenVINO", "openvino", 64, after="gptq-64"),
+    "gguf": Contender("Quantmill, in llama.cpp", "gguf", 64, after="gptq-64"),
+    "compressed-tensors": Contender(
+        "Quantmill, in Transformers", "compressed-tensors", 64, after="gptq-64"
+    ),
+    "gptq": Contender("Quantmill", "compress", 256),
+    "gptq-95": Contender("Quantmill, 95 MB", "compress", 256, after="gptq", size_mb=95),
+    "tuned": Contender("Quantmill, with finetune", "finetune", 256, after="gptq"),
 }
+_SHARED = ("pins", "tokens", "rotation", "selection", "original_model")
+_CHARTED_PEERS = ("nncf-gptq", "auto-round", "q4_0", "iq4_nl", "q4_k_m")
+_TIMED_ROUNDS, _TIMED_TOKENS = 5, 64
 
 
 def main() -> None:
@@ -43,64 +62,102 @@ def main() -> None:
     for package in ["matplotlib", *["auto_round"] * ("auto-round" in options.only)]:
         if not importlib.util.find_spec(package):
             raise errors.UserError(f"{package} is not installed. Run `make peers`.")
+    if any("llama.cpp" in CONTENDERS[name].title for name in options.only):
+        llama_cpp.run("results", "--version")
     with protocol.entered(options) as work:
         if options.only and not work.results:  # Earlier results were made from the same tokens.
-            contenders.run_stages(
-                "resolve", "preflight", "corpus", "tokenize", "rotate", "selection"
-            )
+            contenders.run_stages("resolve", "preflight", "corpus", "tokenize", "rotate")
+            contenders.run_stages("selection", "export_original")
         for name in options.only:
             found = _measure(name, work.values, work.results, options.test, options.test_windows)
             work.record(name, found)
-    print(f"\n{work.values['model']}\n\n{table(work.results)}")
+    print(f"\n{work.values['model']}\n\n{table(work.results)}\n")
+    if {"gptq-64", "auto-round"} <= work.results.keys():
+        ours, theirs = (work.results[name]["seconds"] for name in ("gptq-64", "auto-round"))
+        print(f"On 64 windows, Quantmill takes {ours / theirs:.3f} of auto-round's time.")
+    for name, found in work.results.items():
+        if "speed" in found:
+            print(
+                f"{name} generates {found['speed']:.2f} times as fast as {CONTENDERS[name].after}."
+            )
     plot(work.results, options.folder / "accuracy.svg")
 
 
 def _measure(
     name: str, values: dict[str, Any], results: Results, test: Path, test_windows: int
 ) -> dict[str, float]:
-    """In a folder and a process of its own."""
-    contender = CONTENDERS[name]
-    if contender.after and contender.after not in results:
-        raise errors.UserError(f"{name} starts from {contender.after}. Add that to --only.")
-    home = Path(contender.after or name)
+    """In a process of its own, and in its own folder unless it goes on from another's codes."""
+    contender, after = CONTENDERS[name], CONTENDERS[name].after
+    if after and after not in results:
+        raise errors.UserError(f"{name} starts from {after}. Add that to --only.")
+    home = Path(after if after and not contender.size_mb else name)
     start = {"init": contender.init, "calibration_samples": max(1, contender.windows)}
-    own = values | {"compress": values["compress"] | start}
-    protocol.branch(home, own, ("pins", "tokens", "rotation", "selection"))
+    own = values | {"compress": values["compress"] | start | {"size_mb": contender.size_mb}}
+    if home.name == name:
+        shutil.rmtree(home, ignore_errors=True)
+        protocol.branch(home, own, _SHARED)
+        shutil.copytree("data", home / "data")
+        shutil.copy("revisions.yaml", home)
+    if after and contender.size_mb:
+        shutil.copytree(after / paths.SENSITIVITY, home / paths.SENSITIVITY)
     print(f"\n{contender.title}", flush=True)
     with (
         contextlib.chdir(home),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
         found = pool.submit(contenders.run, contender.method, test, test_windows).result()
-    if contender.after:
-        found["seconds"] += results[contender.after]["seconds"]
+    if after:
+        found["seconds"] += results[after]["measuring" if contender.size_mb else "seconds"]
+    if after and contender.size_mb:
+        found["speed"] = _relative_speed(home / paths.INITIAL_MODEL, after / paths.INITIAL_MODEL)
     return found
 
 
+def _relative_speed(export: Path, other: Path) -> float:
+    """Returns the median ratio of tokens per second in GenAI, with the two taking turns."""
+    prompt, ratios = np.arange(100, 228)[None], []
+    for _ in range(_TIMED_ROUNDS):
+        own, theirs = (
+            openvino_runtime.timed(one, prompt, _TIMED_TOKENS, 2) for one in (export, other)
+        )
+        ratios.append(theirs[-1][1] / own[-1][1])
+    return statistics.median(ratios)
+
+
 def table(results: Results) -> str:
-    rows = ["| Method | Windows | KL | Top-1 | Perplexity | Minutes |", "|---|---|---|---|---|---|"]
+    rows = ["| Method | Windows | MB | KL | Top-1 | Perplexity | Minutes |", "|---" * 7 + "|"]
     for name, contender in CONTENDERS.items():
         if found := results.get(name):
             rows.append(
-                f"| {contender.title} | {contender.windows} | {found['kl']:.4f} "
-                f"| {found['top1']:.3f} | {found['perplexity']:.2f} | {found['seconds'] / 60:.1f} |"
+                f"| {contender.title} | {contender.windows} | {found['size_mb']:.1f} "
+                f"| {found['kl']:.4f} | {found['top1']:.3f} | {found['perplexity']:.2f} "
+                f"| {found['seconds'] / 60:.1f} |"
             )
     return "\n".join(rows)
 
 
 def plot(results: Results, file: Path) -> None:
+    """Draws KL against size: a line for each of our numbers of windows, and the peers' points."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-    for name, found in results.items():
-        title, point = CONTENDERS[name].title, (found["seconds"] / 60, found["kl"])
-        colour = "tab:blue" if title.startswith("Quantmill") else "dimgray"
-        axes.scatter(*point, color=colour)
-        axes.annotate(title, point, (5, 4), textcoords="offset points", color=colour, fontsize=9)
-    axes.set(xlabel="Minutes", ylabel="KL divergence from the float model (lower is better)")
-    axes.set(xlim=(0, 1.35 * axes.get_xlim()[1]), ylim=(0, 1.05 * axes.get_ylim()[1]))
+    points = {name: (found["size_mb"], found["kl"]) for name, found in results.items()}
+    for name in (one for one in _CHARTED_PEERS if one in points):
+        axes.scatter(*points[name], color="dimgray")
+        title = CONTENDERS[name].title.replace(" AWQ + scale estimation + GPTQ", ", its best")
+        axes.annotate(title, points[name], (6, -3), textcoords="offset points", color="dimgray")
+    for names, colour in [(("gptq-64", "gptq-64-95"), "#5b93e0"), (("gptq", "gptq-95"), "#123f85")]:
+        if line := [points[name] for name in names if name in points]:
+            axes.plot(*zip(*line, strict=True), marker="o", color=colour)
+            title = f"Quantmill, {CONTENDERS[names[0]].windows} windows"
+            axes.annotate(
+                title, line[0], (-8, -3), textcoords="offset points", color=colour, ha="right"
+            )
+    axes.set(xlabel="Size, MB", ylabel="KL divergence from the float model (lower is better)")
+    axes.margins(x=0.45)
+    axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantmill"}):
         figure.savefig(file, metadata={"Date": None, "Creator": None, "Format": None, "Type": None})

@@ -11,18 +11,29 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from benchmarks import in_memory, peers
+from benchmarks import in_memory, llama_cpp, peers
 from stages.core.base import paths, pins
 from stages.core.data import batches, examples, tokenization
-from stages.core.export import openvino_ir, openvino_runtime
-from stages.core.model import devices, loading
+from stages.core.export import (
+    compressed_tensors_files,
+    gguf_file,
+    openvino_graph,
+    openvino_ir,
+    openvino_runtime,
+)
+from stages.core.model import devices, loading, prepacking
+from stages.core.quant import artifact, footprint, schemes
+from stages.core.quant.artifact import QuantizedModel
 from stages.core.runner import params
+from stages.core.runner.settings import Params
 from stages.core.scoring import fidelity
 
 _TEST_WINDOW = 256
+Found = dict[str, float]
 
 
 def run_stages(*names: str) -> float:
@@ -34,32 +45,88 @@ def run_stages(*names: str) -> float:
     return time.perf_counter() - start
 
 
-def run(method: str, test_text: Path, test_windows: int) -> dict[str, float]:
-    """`method` is a function of `peers`, or the last stage to run."""
+def run(method: str, test_text: Path, test_windows: int) -> Found:
+    """Returns the scores, `size_mb` and `seconds`.
+
+    `method` is the last stage to run, a format, a function of `peers`, or a type of llama.cpp.
+    """
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     if method in ("compress", "finetune"):
-        seconds = run_stages(*(["compress"] if method == "compress" else ["teacher", "finetune"]))
-        model: Any = in_memory.dequantized(tuned=method == "finetune")
+        model, notes = _ours(method)
+    elif method in ("openvino", "gguf", "compressed-tensors"):
+        model, notes = _written(method, checkpoint)
     else:
-        source = checkpoint
-        if method == "nncf_on_ir":
-            source = Path("out/float_model")
-            openvino_ir.write(
-                source, loading.load(checkpoint), tokenization.load_tokenizer(checkpoint)
-            )
-        train = examples.read(paths.TOKENS, "train")
-        chosen = range(min(p.compress.calibration_samples, len(train)))
-        windows = batches.collate(train, chosen, devices.CPU.device).tokens
-        start = time.perf_counter()
-        model = getattr(peers, method)(source, windows, p)
-        seconds = time.perf_counter() - start
-
+        model, notes = _peer(method, checkpoint, p)
+    ours = partial(logits, model)
+    if isinstance(model, Path):
+        ours = partial(llama_cpp.logits, model, tokenization.load_tokenizer(checkpoint))
+    original = prepacking.for_generation(loading.load(checkpoint))
     test = spread_windows(checkpoint, test_text, test_windows)
-    found = fidelity.compare(
-        partial(logits, model), partial(logits, loading.load(checkpoint)), test
+    found = fidelity.compare(ours, partial(logits, original), test)
+    return notes | {"kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
+
+
+def _ours(stage: str) -> tuple[Any, Found]:
+    """Sensitivities that are there already, from another size, are not measured again."""
+    if stage == "finetune":
+        notes = {"seconds": run_stages("teacher", "finetune")}
+    else:
+        run_stages("resolve")
+        measuring = 0.0 if paths.SENSITIVITY.exists() else run_stages("sensitivity")
+        notes = {"seconds": measuring + run_stages("plan", "compress"), "measuring": measuring}
+        openvino_graph.write(
+            paths.INITIAL_MODEL, paths.ORIGINAL_MODEL, artifact.read(paths.COMPRESSED)
+        )
+    notes["size_mb"] = openvino_graph.size_bytes(paths.INITIAL_MODEL) / 1e6
+    return prepacking.for_generation(in_memory.dequantized(tuned=stage == "finetune")), notes
+
+
+def _written(name: str, checkpoint: Path) -> tuple[Any, Found]:
+    """Writes the codes in out/compressed, and opens them in the format's own runtime."""
+    codes, like = artifact.read(paths.COMPRESSED), paths.INITIAL_MODEL
+    if name == "openvino":
+        model, size = (
+            openvino_runtime.load(like, openvino_runtime.EXACT),
+            openvino_graph.size_bytes(like),
+        )
+    elif name == "gguf":
+        gguf_file.write(paths.GGUF, checkpoint, codes, like, "benchmark")
+        model = paths.GGUF / gguf_file.FILE
+        size = model.stat().st_size
+    else:
+        compressed_tensors_files.write(paths.COMPRESSED_TENSORS, checkpoint, codes, like)
+        model = AutoModelForCausalLM.from_pretrained(paths.COMPRESSED_TENSORS, dtype=torch.float32)
+        size = sum(one.stat().st_size for one in paths.COMPRESSED_TENSORS.glob("*.safetensors"))
+    return model, {"seconds": 0.0, "size_mb": size / 1e6}
+
+
+def _peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Found]:
+    tokenizer, train = tokenization.load_tokenizer(checkpoint), examples.read(paths.TOKENS, "train")
+    chosen = range(min(p.compress.calibration_samples, len(train)))
+    windows = batches.collate(train, chosen, devices.CPU.device).tokens
+    source = checkpoint
+    if method == "nncf_on_ir":
+        openvino_ir.write(source := Path("out/float_model"), loading.load(checkpoint), tokenizer)
+    elif not hasattr(peers, method):
+        gguf_file.write(paths.GGUF, checkpoint, QuantizedModel(), checkpoint, "benchmark")
+    start = time.perf_counter()
+    if hasattr(peers, method):
+        model, size = getattr(peers, method)(source, windows, p), _size_as_ours(checkpoint, p)
+    else:
+        text = tokenizer.decode(windows.flatten())
+        model = llama_cpp.quantize(paths.GGUF / gguf_file.FILE, text, windows.shape[1], method)
+        size = model.stat().st_size
+    return model, {"seconds": time.perf_counter() - start, "size_mb": size / 1e6}
+
+
+def _size_as_ours(checkpoint: Path, p: Params) -> int:
+    """Counts the embeddings as 8 bits, even for a peer that leaves them in float."""
+    model = loading.skeleton(loading.load_config(checkpoint))
+    chosen = schemes.assign(model, p.compress)
+    return sum(
+        footprint.exported_bytes(w.shape, chosen.get(n)) for n, w in model.named_parameters()
     )
-    return {"seconds": seconds, "kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
 
 
 def logits(model: Any, tokens: Tensor) -> Tensor:

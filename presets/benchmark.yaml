@@ -27,6 +27,9 @@ rotate:
 compress:
   mode: int4_asym
   group_size: 64
+  size_mb: null
+  embedding_bits: 8
+  keep_8bit: []
   init: gptq
   lora_rank: 64
   calibration_samples: 256
@@ -45,3 +48,5 @@ finetune:
   select_by: loss
 wwb:
   max_new_tokens: 48
+export:
+  device: cpu

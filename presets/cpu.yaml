@@ -42,6 +42,10 @@ rotate:
 compress:
   mode: int4_asym
   group_size: 64
+  size_mb: null
+  embedding_bits: 8
+  keep_8bit: []
+  fused_alike: false
   init: gptq
   lora_rank: 64
   calibration_samples: 104
@@ -81,10 +85,18 @@ wwb:
   similarity_model: sentence-transformers/all-mpnet-base-v2
   engine: builtin
 export:
+  device: cpu
+  formats: []
   max_token_mismatch: 0.05
 evaluate:
   kv_cache_precision: f16
   dynamic_quantization_group_size: 0
+gates:
+  max_kl: auto
+  min_top1: auto
+  min_similarity: auto
+  max_size_mb: auto
+  max_loss_increase: auto
 speed:
   enabled: true
   prompt_tokens: 128

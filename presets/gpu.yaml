@@ -26,6 +26,9 @@ rotate:
 compress:
   mode: int4_asym
   group_size: 64
+  size_mb: null
+  embedding_bits: 8
+  keep_8bit: []
   init: gptq
   lora_rank: 256
   calibration_samples: 128
@@ -44,3 +47,5 @@ finetune:
   select_by: similarity
 wwb:
   max_new_tokens: 128
+export:
+  device: cpu

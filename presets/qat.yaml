@@ -27,6 +27,9 @@ rotate:
 compress:
   mode: int4_asym
   group_size: 64
+  size_mb: null
+  embedding_bits: 8
+  keep_8bit: []
   init: awq
   lora_rank: 64
   calibration_samples: 32
@@ -45,3 +48,5 @@ finetune:
   select_by: similarity
 wwb:
   max_new_tokens: 48
+export:
+  device: cpu

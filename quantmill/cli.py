@@ -17,7 +17,15 @@ def main(arguments: list[str] | None = None) -> None:
             for line in folders.init(given.folder.expanduser(), given.recipe):
                 print(line)
         elif given.command == "estimate":
-            sys.exit(_estimate(given))
+            options = ["--json"] * given.json + [f"--gpus={given.gpus}"] * (given.gpus is not None)
+            sys.exit(_in_the_pipeline("estimate", "runner.capacity", options))
+        elif given.command == "check":
+            sys.exit(_in_the_pipeline("check", "runner.check", [], needs_own=True))
+        elif given.command == "compare":
+            options = ["--all-commits"] * given.all_commits + [f"--num={given.num}"] * bool(
+                given.num
+            )
+            sys.exit(_in_the_pipeline("compare", "reporting.comparison", options))
         else:
             changes = presets.use(Path(), given.preset)
             print("\n".join(changes) or f"params.yaml already has the values of {given.preset}")
@@ -25,13 +33,20 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(f"error: {error}")
 
 
-def _estimate(given: argparse.Namespace) -> int | str:
-    """Runs the folder's own pipeline code, or this package's if the folder's is too old."""
+def _in_the_pipeline(name: str, module: str, options: list[str], needs_own: bool = False) -> int:
+    """Runs a module of the folder's own pipeline code, or of this package's if that is too old."""
     if Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes():
-        return "error: estimate covers the language-model pipeline alone. Run it in such a folder."
-    root = Path() if Path("stages/core/runner/capacity.py").exists() else template.source()
-    options = ["--json"] * given.json + [f"--gpus={given.gpus}"] * (given.gpus is not None)
-    command = [sys.executable, "-P", "-m", "stages.core.runner.capacity", *options]
+        raise folders.FolderError(
+            f"{name} covers the language-model pipeline alone. Run it in such a folder."
+        )
+    has_own = Path("stages/core", *module.split(".")).with_suffix(".py").exists()
+    if needs_own and not has_own and Path("dvc.yaml").is_file():
+        raise folders.FolderError(
+            f"this folder's pipeline is older than `quantmill {name}`. Run `quantmill init` for a "
+            "new folder, and copy params.yaml and your data into it."
+        )
+    root = Path() if has_own else template.source()
+    command = [sys.executable, "-P", "-m", f"stages.core.{module}", *options]
     search_path = os.pathsep.join(filter(None, [str(root.resolve()), os.getenv("PYTHONPATH")]))
     return subprocess.call(command, env=os.environ | {"PYTHONPATH": search_path})
 
@@ -61,4 +76,8 @@ def _parser() -> argparse.ArgumentParser:
         help="for N GPUs, or 0 for a CPU, in place of this machine",
     )
     estimate.add_argument("--json", action="store_true", help="print bytes, as JSON")
+    commands.add_parser("check", help="print the gates; exit with 1 if one fails")
+    compare = commands.add_parser("compare", help="list the experiments, the best first")
+    compare.add_argument("-n", "--num", type=int, metavar="N", help="those of the last N commits")
+    compare.add_argument("-A", "--all-commits", action="store_true", help="those of every commit")
     return parser

@@ -1,18 +1,24 @@
-"""Sets all scores side by side: in the metrics file, in the report and in the terminal."""
+"""Gives the verdict, and all scores: in the metrics file, in the report and in the terminal."""
 
 from stages.core.base import artifacts, paths
-from stages.core.reporting import language_model, pages, summary
+from stages.core.reporting import gates, language_model, pages, sizing, summary
 from stages.core.runner import params, stage
 from stages.core.runner.settings import Params
 from stages.core.train import wandb_logging
 
 
 def main() -> None:
-    metrics = summary.gather(paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN)
+    p = params.load()
+    metrics = summary.gather(
+        paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN, paths.BASELINE
+    )
+    model = artifacts.read_manifest(paths.MODEL)
+    verdict = gates.described(gates.apply(p.gates, metrics, model["recipe"]))
+    metrics = {"passed": verdict["passed"], **metrics}
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
     content = language_model.content(
         metrics,
-        artifacts.read_manifest(paths.MODEL),
+        model,
         (paths.INITIAL_EVALUATION, paths.EVALUATION),
         curves,
         artifacts.read_manifest(paths.LAYERS),
@@ -21,6 +27,10 @@ def main() -> None:
     )
     tokens = artifacts.read_manifest(paths.TOKENS)
     content |= {"example": tokens.get("example"), "remarks": tokens.get("remarks", {})}
+    content |= {
+        "gates": verdict,
+        "outlook": sizing.outlook(artifacts.read_if_made(paths.PLAN), metrics),
+    }
     pages.write(paths.REPORT, paths.REPORT_TEMPLATE, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
     more = {"lm_eval": content["tasks"], "speed": content["speed"]["metrics"]}

@@ -1,7 +1,7 @@
 """Puts the deliverable together: the tuned export and its model card."""
 
 from stages.core.base import artifacts, paths, pins
-from stages.core.reporting import model_card, summary
+from stages.core.reporting import gates, model_card, summary
 from stages.core.runner import params, stage
 
 
@@ -18,13 +18,17 @@ def main() -> None:
         compress=p.compress,
         finetune=p.finetune,
     )
-    metrics = summary.gather(paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN)
+    metrics = summary.gather(
+        paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN, paths.BASELINE
+    )
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
     base = model_card.write(
         paths.MODEL,
         paths.CARD_TEMPLATE,
         pins.read(paths.MODEL_PIN),
         recipe,
+        gates=gates.described(gates.apply(p.gates, metrics, recipe)),
+        device=p.export.device.upper(),
         table=summary.table(metrics),
         kl_against=model_card.shareable(metrics["kl_against"]),
         sees="tower_bytes" in facts,

@@ -13,9 +13,10 @@ def main() -> None:
     checkpoint = pins.fetch(model)
     untuned = formats.read(checkpoint, paths.COMPRESSED)
     validation = examples.read(paths.TOKENS, "validation")
+    allowed = p.export.max_token_mismatch
     with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
         verification.export(
-            paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat, p.export
+            paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat, allowed
         )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from stages.core.base import artifacts, paths, pins
-from stages.core.export import genai_check, openvino_trace, verification
+from stages.core.export import genai_check, openvino_sizes, openvino_trace, verification
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.runner import params, stage
 
@@ -17,7 +17,8 @@ def main() -> None:
     in_torch = verification.torch_logits(checkpoint, QuantizedModel())
     traced = artifacts.read_manifest(folder)
     notes = genai_check.check(folder, checkpoint, p.chat, in_torch)
-    artifacts.write_manifest(folder, **traced, **notes)
+    sizes = openvino_sizes.of_trace(folder, traced)
+    artifacts.write_manifest(folder, **traced, **notes, sizes=sizes)
 
 
 if __name__ == "__main__":

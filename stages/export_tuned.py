@@ -15,9 +15,10 @@ def main() -> None:
     checkpoint = pins.fetch(model)
     tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     validation = examples.read(paths.TOKENS, "validation")
+    allowed = p.export.max_token_mismatch
     with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
         verification.export(
-            paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat, p.export
+            paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat, allowed
         )
     if not tuned.tensors:
         huggingface.save_float(paths.FLOAT_MODEL, checkpoint, tuned, paths.TUNED_MODEL)

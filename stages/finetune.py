@@ -49,6 +49,9 @@ def _tune(
     if rerounds and not after_gptq and not reround.can_round(checkpoint):
         _do_without_gptq(settings)
         rerounds = False
+    # 8-bit weights have no adapters, so without 4-bit ones only the norms and biases can learn.
+    bits = {one["bits"] for one in start.get("schemes", {}).values()}
+    only_vectors = bits == {8} and settings.trainable == "adapters"
     refines = after_gptq and not learns_anew and not rerounds and settings.skip_calibrated
 
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
@@ -56,6 +59,7 @@ def _tune(
     with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
         # The first release knew only the quantizers, and its checkpoints go on through them.
         rerounds = rerounds and not saved.exist()
+        frozen = settings.frozen(after_gptq, learns_anew, rerounds)
         job = Job(
             checkpoint,
             lambda one, tuned: fusion.stored_replacements(paths.ROTATION, one, where.device, tuned),
@@ -63,7 +67,7 @@ def _tune(
             lr,
             seed,
             compress.lora_rank,
-            settings.frozen(after_gptq, learns_anew, rerounds) if quantized else 0.0,
+            1.0 if only_vectors and not rerounds else frozen if quantized else 0.0,
             _skipped(compress.calibration_samples, settings.batch_size) if refines else 0,
             selection.similarity_measure(paths.SELECTION, checkpoint, answers_at_once),
             where,

@@ -1,6 +1,6 @@
 """Measures the error of each block of the untuned and the tuned student, for the report.
 
-It also lists what is not in 4 bits.
+It also lists each weight's scheme, and what is not in 4 bits.
 """
 
 from stages.core.base import artifacts, paths, pins
@@ -37,6 +37,7 @@ def main() -> None:
         paths.LAYERS,
         **found,
         above_four_bits=footprint.above_four_bits(model, kept.schemes()),
+        schemes={n: one.scheme.label(one.shape[-1]) for n, one in kept.tensors.items()},
         experts=artifacts.read_manifest(paths.COMPRESSED).get("experts"),
     )
 

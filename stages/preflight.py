@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from stages.core.base import artifacts, errors, paths, pins
 from stages.core.base.errors import UserText
 from stages.core.data import rendering, tokenization
-from stages.core.export import families, genai_template
+from stages.core.export import families, genai_template, limits
 from stages.core.model import generation_config, loading, vocabulary
 from stages.core.rotation import residual_roles
 from stages.core.runner import capacity, checks, params, recipes, stage
@@ -46,6 +46,12 @@ def main() -> None:
     for name in (one for one in p.chat.options if one not in rendering.source(tokenizer)):
         print(f"warning: chat.options has {name}, which the model's chat template does not read")
     genai_template.tokenizer_to_export(described, p.chat)
+    if p.export.device == "npu":
+        limits.require_for_npu(skeleton, p.compress)
+    if "gguf" in p.export.formats:
+        limits.require_for_gguf(skeleton, tokenizer, p.compress)
+    if "compressed-tensors" in p.export.formats:
+        limits.require_for_compressed_tensors(skeleton, p.compress)
     learns_anew = p.finetune.objective == "sft" or teacher != model
     generation = generation_config.with_stops(
         generation_config.read(described), tokenizer, learns_anew

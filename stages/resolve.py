@@ -27,6 +27,14 @@ def main() -> None:
     reads_rows = any(one.source != "self" for one in p.data.sources())
     documents = reads_rows and p.finetune.objective == "sft"
     artifacts.write_record(paths.CORPUS_SETTINGS, documents=documents)
+    artifacts.write_record(paths.SENSITIVITY_SETTINGS, needed=p.compress.needs_sensitivity())
+    for name, file in {
+        "gguf": paths.GGUF_SETTINGS,
+        "compressed-tensors": paths.COMPRESSED_TENSORS_SETTINGS,
+    }.items():
+        if name in p.export.formats:
+            checks.require_extra(name.replace("-", "_"), "export.formats")
+        artifacts.write_record(file, enabled=name in p.export.formats)
     count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
     world_size.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":

@@ -115,10 +115,10 @@ def model(family, **overrides):
     torch.manual_seed(0)
     kind, settings = TEXT[family]
     config = transformers.AutoConfig.for_model(kind, **settings | overrides)
-    return _varied(transformers.AutoModelForCausalLM.from_config(config))
+    return varied(transformers.AutoModelForCausalLM.from_config(config))
 
 
-def _varied(made):
+def varied(made):
     """Norms of all 1 and biases of all 0 would hide faults."""
     for weight in made.requires_grad_(False).parameters():
         if weight.numel() > 1 and weight.min() == weight.max():
@@ -150,7 +150,7 @@ def save(folder, family, **overrides):
         family, text_config=text | overrides, vision_config=vision, **ids
     )
     made = transformers.AutoModelForImageTextToText.from_config(config)
-    _varied(made).bfloat16().save_pretrained(folder)
+    varied(made).bfloat16().save_pretrained(folder)
     _processor(family, tokenizer).save_pretrained(folder)
     return folder
 

@@ -14,10 +14,14 @@ from stages.core.runner import params
 @pytest.mark.parametrize("method", ["stock_loop", "nncf_on_ir", "compress"])
 def test_a_contender_is_timed_and_scored(project, monkeypatch, method):
     monkeypatch.setenv("PYTHONPATH", str(tiny.ROOT))
-    project.run("resolve", "preflight", "corpus", "tokenize", "rotate")
+    monkeypatch.setattr(contenders, "run_stages", lambda *names: project.run(*names) or 60.0)
+    project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
     found = contenders.run(method, Path("data/eval_prompts.txt"), 2)
     assert found["seconds"] > 0 and 0.001 < found["kl"] < 0.1
     assert f"| {found['kl']:.4f} |" in accuracy.table({"stock": found})
+    for name in ["openvino", "compressed-tensors"] * (method == "compress"):
+        written = contenders.run(name, Path("data/eval_prompts.txt"), 2)
+        assert written["kl"] == pytest.approx(found["kl"], rel=0.01)
 
 
 def test_results_of_another_protocol_are_not_mixed_in(project):

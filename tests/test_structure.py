@@ -32,7 +32,7 @@ MAY_IMPORT = {
     "scoring": "files data model teacher export",
     "reporting": "scoring",
     "embedding": "files data model distributed quant train scoring reporting",
-    "runner": "files model distributed quant settings compat.names",
+    "runner": "files model distributed quant settings compat.names reporting.gates reporting.pages",
     "compat": "data model quant teacher train rotation export scoring",
 }
 
@@ -75,6 +75,8 @@ def test_no_library_is_patched():
         ("openvino", "export"),
         ("optimum", "export"),
         ("lm_eval", "scoring.lm_eval_harness"),
+        ("gguf", "export"),
+        ("compressed_tensors", "export"),
         ("wandb", "train.wandb_logging"),
         ("whowhatbench", "scoring.wwb_package"),
     ],
@@ -91,6 +93,8 @@ def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     stage, source = ALL[name], b"".join(keys.modules(name).values()).decode()
     named = {getattr(paths, one) for one in re.findall(r"\bpaths\.([A-Z_]+)\b", source)}
     named -= {paths.DETAILS}
+    if name != "baseline":  # It alone depends on the schemes without the rest of the plan.
+        named = {paths.PLAN if one == paths.PLAN_SCHEMES else one for one in named}
     used = {one.parent if one.parent.name == "templates" else one for one in named} - {paths.PARAMS}
     assert stage["cmd"] == f"python -m stages.{name}" and "params" not in stage
     assert stage["deps"][0] == keys.file(name).as_posix()

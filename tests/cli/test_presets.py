@@ -13,7 +13,7 @@ from stages.core.runner import params
 from stages.core.runner.settings import Params
 from stages.core.train.settings import Finetune
 
-PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "qat", "spinquant"]
+PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "npu", "qat", "spinquant"]
 
 
 @pytest.fixture(autouse=True)

@@ -44,7 +44,8 @@ def use(preset, recipe):
 
 
 @pytest.mark.parametrize(
-    ("preset", "rows"), [("gpu", None), ("chat", ANTEATER), ("distill", ORCA), ("spinquant", None)]
+    ("preset", "rows"),
+    [("gpu", None), ("npu", None), ("chat", ANTEATER), ("distill", ORCA), ("spinquant", None)],
 )
 def test_a_preset_goes_through_every_stage(project, checkpoint, encoder, preset, rows):
     use(preset, tiny.ROOT)

@@ -1,5 +1,7 @@
 """GPTQ on whole models, and what NNCF makes of its result."""
 
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
@@ -10,10 +12,11 @@ from benchmarks import in_memory
 from stages.core.base.errors import UserError
 from stages.core.data import batches, examples
 from stages.core.model import blocks, forward, heads, loading, spilling
-from stages.core.quant import fq_state
-from stages.core.quant.gptq import fisher, sequential
+from stages.core.quant import fq_state, grids
+from stages.core.quant.gptq import fisher, head, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.settings import Compress
+from stages.core.quant.tensor import Scheme, round_to_nearest
 from stages.core.train import student
 
 CPU = torch.device("cpu")
@@ -48,10 +51,14 @@ def test_it_beats_plain_rounding_on_other_tokens(architecture):
 @pytest.mark.parametrize("group_size", [32, -1])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_artifact_and_nncfs_quantizers_have_gptqs_own_codes(monkeypatch, mode, group_size):
-    own, real = {}, sequential._quantize_group
-    monkeypatch.setattr(
-        sequential, "_quantize_group", lambda *given: own.update(found := real(*given)) or found
-    )
+    def spy(*given):
+        found = real(*given)
+        for name, one in found.matrices.items():  # Column scales leave steps that fp16 rounds.
+            own[name] = replace(one, grid=grids.Grid(grids.storable(one.grid.step), one.grid.low))
+        return found
+
+    own, real = {}, sequential._round_block
+    monkeypatch.setattr(sequential, "_round_block", spy)
     result = compress(model(), mode=mode, group_size=group_size)
     untuned, stripped = student.Student(model(), result).model, fq_state.packed(model(), result)
     hooks = get_hook_storage(stripped).named_hooks()
@@ -169,3 +176,17 @@ def test_a_block_that_scales_its_branches_still_mends_the_stream():
     )
     whole = runner.stream_before(last, 0) + last.gain * added
     assert torch.allclose(whole, runner.output(0).flatten(0, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(8, 64, True), Scheme(4, 32, False)])
+@torch.no_grad()
+def test_feedback_lowers_the_error_of_the_heads_logits(tmp_path, monkeypatch, scheme):
+    whole, batch = model(), batches.collate(DATA, range(40), CPU)
+    whole.model.norm.weight.copy_(torch.logspace(-1, 1, 64))  # Some inputs then matter little.
+    whole.model.layers[1].mlp.down_proj.weight += 0.3 * torch.randn(64, 2) @ torch.randn(2, 128)
+    fisher.measure(blocks.capture(whole, [batch]), heads.verified(whole, batch), tmp_path)
+    weight, hidden = whole.lm_head.weight, forward.hidden_states(whole, HELD_OUT)
+    monkeypatch.setitem(head._ELEMENTS_AT_ONCE, "cpu", 100 * 64)
+    fed, plain = head.quantize(weight, scheme, tmp_path, CPU), round_to_nearest(weight, scheme)
+    errors = [(hidden @ (one.dequantize() - weight).T).norm() for one in (fed, plain)]
+    assert errors[0] < 0.8 * errors[1]

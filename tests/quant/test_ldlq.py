@@ -8,6 +8,7 @@ from stages.core.quant import grids
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.gptq.fisher import fisher_gradient
 from stages.core.quant.gptq.hessian import SecondMoment, ldl
+from stages.core.quant.tensor import Scheme
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +59,36 @@ def test_tiles_equal_rounding_one_element_at_a_time(shape):
             codes[row, column] = nearest(ordered[row, column] + passed)
             errors[row, column] = ordered[row, column] - 0.4 * codes[row, column]
     assert torch.equal(fast(weight, inputs, outputs)[outputs.order][:, inputs.order], codes)
+
+
+@pytest.mark.parametrize(
+    "scheme", [Scheme(4, 32, False), Scheme(4, 16, True), Scheme(8, 160, True)]
+)
+def test_layers_together_equal_each_alone_and_the_plain_loop_on_their_grids(scheme):
+    weights = [torch.randn(rows, 160).double() for rows in (40, 7, 33)]
+    inputs = ldl(moment(160), 0.01, None, ldlq.group_to_keep(scheme))
+    outputs = [ldl(moment(len(one)), 0.01) for one in weights]
+    together = ldlq.round_layers(weights, scheme, inputs, outputs)
+    for weight, rows, found in zip(weights, outputs, together, strict=True):
+        (alone,) = ldlq.round_layers([weight], scheme, inputs, [rows])
+        assert torch.equal(found.weight(), alone.weight())
+        step, low = (x.expand_as(found.codes).flatten(1) for x in (found.grid.step, found.grid.low))
+        if scheme.bits == 4:
+            fixed = ldlq.round_with_feedback(weight, step.double(), low.double(), inputs, rows)
+            assert torch.equal(found.codes.flatten(1), fixed.to(torch.int8))
+        assert ((found.codes.flatten(1) - low).clamp(0, scheme.top) + low).equal(
+            found.codes.flatten(1).to(low.dtype)
+        )
+
+
+def test_factors_of_scaled_channels_and_the_stored_triangle_equal_the_plain_ones():
+    whole, scales = moment(24), torch.rand(24).double() + 0.5
+    found = ldl(whole, 0, None, 8).divided(scales)
+    assert all(len(set(group.tolist())) == 1 for group in found.order.view(3, 8) // 8)
+    rebuilt = (found.upper * found.pivots[found.order]) @ found.upper.T
+    expected = hessian.permuted(whole / scales / scales[:, None], found.order, found.order)
+    torch.testing.assert_close(rebuilt, expected)
+    torch.testing.assert_close(hessian.from_triangle(hessian.triangle(whole)), whole)
 
 
 def test_each_side_lowers_the_loss():

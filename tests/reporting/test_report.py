@@ -84,11 +84,15 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     project.set({"wandb.project": "tests", "wandb.offline": True})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
-    kls = [f"{one['kl']:.4f}" for one in (metrics["initial"], metrics)]
-    assert re.search(rf"KL divergence +0.0000 +{kls[0]} +{kls[1]}\n", capsys.readouterr().out)
+    kls = [f"{one['kl']:.4f}" for one in (metrics["baseline"], metrics["initial"], metrics)]
+    printed = capsys.readouterr().out
+    scores = re.search(rf"KL divergence +0.0000 +{' +'.join(kls)}\n", printed)
+    verdict = "PASSED: every gate holds." if metrics["passed"] else "FAILED: "
+    assert printed.index(verdict) < scores.start()
 
     page = Page("out/report.html")
     assert all(text in page.text for text in [*MARKUP, *kls, "Each layer's own error"])
+    assert page.text.index(verdict) < page.text.index("The model takes")
     tags = [tag for tag, _ in page.tags]
     assert tags.count("svg") == 4 and "mark" in tags and not {"script", "img", "link"} & set(tags)
     links = [v for _, given in page.tags for k, v in given.items() if k.endswith(("href", "src"))]
@@ -100,7 +104,8 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     card = ModelCard.load("out/model/README.md")
     assert card.data.license == "mit" and project.read("out/model/LICENSE") == b"The terms."
     assert json.loads(project.read("out/pins/model.json"))["version"] in card.text
-    assert f"| KL divergence | 0.0000 | {kls[0]} | {kls[1]} |" in card.text
+    assert f"| KL divergence | 0.0000 | {' | '.join(kls)} |" in card.text
+    assert card.text.strip().splitlines()[2].startswith(f"**{verdict}")
     snippet, recipe = re.findall(r"```\w+\n(.*?)```", card.text, re.DOTALL)
     assert yaml.safe_load(recipe)["lr"] == tiny.SMALL_RUN["lr"]
     exec(snippet.replace("print(", "len("))

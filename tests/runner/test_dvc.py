@@ -13,10 +13,10 @@ import tiny
 import yaml
 
 AFTER_LR = {"resolve", "finetune", "export_tuned", "evaluate_tuned", "layers", "speed", "lm_eval"}
-AFTER_LR |= {"export", "evaluate"}
+AFTER_LR |= {"export_gguf", "export_compressed_tensors", "export", "evaluate"}
 
 
-def shell(command, folder=None):
+def shell(command, folder=None, status=0):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "DVC_SITE_CACHE_DIR": str(Path.cwd().parent / "site-cache"),
@@ -25,8 +25,8 @@ def shell(command, folder=None):
     done = subprocess.run(
         command.split(), cwd=folder, env=environment, capture_output=True, text=True
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr * bool(status)
 
 
 def ran(command):
@@ -46,7 +46,7 @@ def repository(project, tmp_path):
         shutil.copy(tiny.ROOT / name, name)
     # A relative path out of the repository, which an experiment's own copy does not have.
     shutil.copy("data/train_prompts.txt", tmp_path / "text.txt")
-    project.set({"data.source": "../text.txt"})
+    project.set({"data.source": "../text.txt", "gates.min_top1": 0.1, "gates.min_similarity": 0.1})
     shell("git init")
     shell("git config user.name Test")
     shell("git config user.email test@example.com")
@@ -57,6 +57,53 @@ def edit(name, old, new):
     text = Path(name).read_text()
     assert old in text
     Path(name).write_text(text.replace(old, new))
+
+
+def assert_a_failed_gate_loses_nothing(repository, baseline):
+    weights = repository.read("out/model/openvino_model.bin")
+    assert shell("quantmill check").startswith("PASSED")
+    repository.set({"gates.max_kl": 1e-6, "export.formats": ["gguf"]})
+    assert "out of date" in shell("quantmill check", status=2)
+    assert ran("dvc repro") == {"resolve", "preflight", "export_gguf", "export", "evaluate"}
+    said = shell("quantmill check", status=1)
+    assert said.startswith("FAILED: KL divergence") and "compress.init to gptq" in said
+    assert json.loads(repository.read("metrics/eval.json")) == json.loads(baseline) | {
+        "passed": False
+    }
+    assert repository.read("out/model/openvino_model.bin") == weights
+    assert all(b"FAILED" in repository.read(f"out/{n}") for n in ("report.html", "model/README.md"))
+    assert repository.read("out/gguf/model.gguf").startswith(b"GGUF")
+
+    # `dvc status` sees neither of these.
+    for file, addition, named in [
+        ("stages/core/quant/grids.py", "LOGIC = True\n", "stages.core.quant.grids"),
+        ("../text.txt", "More.\n", "../text.txt"),
+    ]:
+        before = repository.read(file)
+        append(file, addition)
+        assert named in shell("quantmill check", status=2)
+        Path(file).write_bytes(before)
+    repository.set({"model": "another/model"})
+    assert "changed: model" in shell("quantmill check", status=2)
+    shell("git checkout .")
+
+
+def assert_a_queued_sweep_is_compared():
+    shell("dvc exp remove --all-commits")
+    shell("dvc exp run --queue --name sweep -S lr=5e-4 -S gates.max_kl=1,1e-6")
+    assert shell("quantmill compare").count("queued") == 2
+    shell("dvc exp run --run-all")
+    lines = shell("quantmill compare").splitlines()
+    header, *rows = (line.split() for line in lines[:4])
+    assert header == ["Experiment", "lr", "max_kl", "KL", "Similarity", "MB", "Verdict"]
+    assert sorted(row[1:3] for row in rows) == [
+        ["0.0005", "1"],
+        ["0.0005", "1e-06"],
+        ["0.002", "auto"],
+    ]
+    assert [row[-1] for row in rows] == ["passed", "passed", "FAILED"] and rows[2][0] == "sweep-2"
+    assert float(rows[0][3]) <= float(rows[1][3].rstrip("~"))
+    assert max(map(len, lines)) <= 100 and not set("?!") & set("".join(lines))
 
 
 def assert_the_rules_of_keys(repository, monkeypatch):
@@ -122,6 +169,9 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatc
     # The same experiment in a copy of the workspace, as `--queue` runs it, is found in the cache.
     assert ran("dvc exp run --temp -S lr=5e-4") == {"resolve"}
     shell("git checkout .")
+
+    assert_a_failed_gate_loses_nothing(repository, baseline)
+    assert_a_queued_sweep_is_compared()
 
     repository.set({"selection.samples": 2})  # Selection is off, so its marker stays the same.
     assert ran("dvc repro") == {"resolve", "selection"}

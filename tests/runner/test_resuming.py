@@ -50,23 +50,29 @@ def counted(monkeypatch, module, name, stop_at=0, stop=None):
     return calls
 
 
-def test_compress_survives_sigkill_in_each_pass(prepared, monkeypatch):
-    unbroken = finished(prepared, "compress")
+def test_sensitivity_and_compress_survive_sigkill_in_each_pass(prepared, monkeypatch):
+    alone = finished(prepared, "compress")  # With no sensitivities, it measures them itself.
+    unbroken = finished(prepared, "sensitivity")
+    kill(
+        "sensitivity",
+        "model.spilling:write:4",  # forward: half of the second block
+        "quant.gptq.fisher:fisher_gradient:2",
+        "quant.gptq.fisher:_backward:1",  # its results in place, and its inputs not yet removed
+        "model.spilling:write:5",  # backward: the first block's gradients, without its statistics
+    )
+    backward = counted(monkeypatch, fisher, "_backward")
+    prepared.run("sensitivity")
+    assert {file.name: file.read_bytes() for file in Path("out/sensitivity").iterdir()} == unbroken
     kill(
         "compress",
         "model.spilling:save_file:1",  # the embeddings, written and not yet in place
-        "model.spilling:write:4",  # forward: half of the second block
-        "quant.gptq.fisher:_at_the_end:2",
-        "quant.gptq.fisher:_backward:1",  # its results in place, and its inputs not yet removed
-        "model.spilling:write:5",  # backward: the first block's gradients, without its statistics
-        "quant.gptq.sequential:_quantize_group:6",  # rounding: half of the second block
+        "quant.gptq.sequential:_round_group:6",  # half of the second block
         "model.spilling:write:3",  # half of that block's outputs
         "quant.artifact:write_part:1",
     )
-    backward = counted(monkeypatch, fisher, "_backward")
-    groups = counted(monkeypatch, sequential, "_quantize_group")
-    assert finished(prepared, "compress") == unbroken
-    assert not backward and [one[0] for one in groups] == ["model.layers.2"] * 4
+    rounded = counted(monkeypatch, sequential, "_round_block")
+    assert finished(prepared, "compress") == alone
+    assert len(backward) == 1 and [one[0].name for one in rounded] == ["model.layers.2"]
 
 
 def test_teacher_survives_sigkill(prepared, monkeypatch):
@@ -113,7 +119,7 @@ def test_a_full_disk_or_a_signal_loses_only_the_step_under_way(
 def test_a_damaged_working_file_is_named_and_not_used(prepared, monkeypatch, capsys):
     unbroken = finished(prepared, "compress")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        counted(patch, sequential, "_quantize_group", 6, full_disk)
+        counted(patch, sequential, "_round_group", 6, full_disk)
         prepared.run("compress")
     os.truncate(next(SAVED.glob("*/float.1/*")), 999)
     assert finished(prepared, "compress") == unbroken

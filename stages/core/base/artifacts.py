@@ -97,7 +97,12 @@ def format_of(folder: Path) -> int:
 
 def was_made_from(folder: Path, source: Any) -> bool:
     """Whether the folder is finished, and its manifest names `source` as what it was made from."""
-    return (folder / MANIFEST).exists() and read_manifest(folder).get("source") == source
+    return bool(read_if_made(folder).get("source") == source)
+
+
+def read_if_made(folder: Path) -> dict[str, Any]:
+    """Returns the folder's manifest, or nothing if its stage has not run."""
+    return read_manifest(folder) if (folder / MANIFEST).exists() else {}
 
 
 def _remedy(folder: Path) -> UserText:

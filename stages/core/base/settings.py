@@ -27,6 +27,11 @@ def one_fault(advice: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def as_list(value: object) -> object:
+    """A text stands for the list of its words, and nothing for an empty list."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value or ()
+
+
 Name = Annotated[str, Field(min_length=1)]
 OptionalName = Annotated[str | None, BeforeValidator(lambda value: value or None)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]

@@ -20,7 +20,8 @@ from stages.core.model import devices, loading
 from stages.core.quant import artifact, compression, conversion, fq_lora
 from stages.core.quant.fq_lora import Quantizer
 from stages.core.quant.fq_state import Compressed, State
-from stages.core.quant.layouts import SMALLEST_FALLBACK_GROUP, Layout
+from stages.core.quant.layouts import Layout
+from stages.core.quant.planning import SMALLEST_FALLBACK_GROUP
 from stages.core.quant.settings import Compress
 from stages.core.train import student
 from stages.core.train.trainable import scales

@@ -13,7 +13,7 @@ from stages.core.base.errors import UserError
 from stages.core.model import blocks
 from stages.core.model.heads import Head
 from stages.core.model.spilling import Spill
-from stages.core.quant.gptq import fisher, hessian, sequential
+from stages.core.quant.gptq import fisher, hessian, ldlq, sequential
 from stages.core.quant.grids import Rounded
 from stages.core.quant.layouts import Layout
 from stages.core.rotation import fusion
@@ -64,11 +64,21 @@ def quantize(
 ) -> dict[str, Rounded]:
     """Returns GPTQ's result for all blocks at once."""
     rounded: dict[str, Rounded] = {}
-    schemes, seed = {n: one.scheme for n, one in layouts.items()}, int(torch.randint(2**31, ()))
+    schemes = {name: one.scheme for name, one in layouts.items() if one.trainable}
+    seed = int(torch.randint(2**31, ()))
     with tempfile.TemporaryDirectory(dir=scratch) as work:
         spill = Spill(Path(work), head.weight.device)
-        sequential.round_blocks(stack, head, schemes, seed, spill, lambda _, f: rounded.update(f))
+        fisher.measure(stack, head, Path(work), seed)
+        sequential.round_blocks(
+            stack, Path(work), schemes, {}, spill, lambda _, one: rounded.update(one.matrices)
+        )
     return rounded
+
+
+def round_layer(weight: Tensor, layout: Layout, inputs: hessian.LDL, gradients: Tensor) -> Rounded:
+    """Returns the codes and grid of `weight`, given the moment of its outputs' gradients."""
+    outputs = hessian.ldl(gradients.to(weight), 0.3, weight.square().mean(1))
+    return ldlq.round_layers([weight], layout.scheme, inputs, [outputs])[0]
 
 
 def take(folder: Path, block: blocks.Block, device: torch.device) -> dict[str, fisher.Sensitivity]:

@@ -19,7 +19,7 @@ from stages.core.embedding import base_models, embedder
 from stages.core.embedding.embedder import Prompter
 from stages.core.embedding.settings import Export
 from stages.core.embedding.torch_embedder import TorchEmbedder
-from stages.core.quant import layouts
+from stages.core.quant import planning
 
 _LEAST_COSINE = 0.999
 _TEXTS = ["A kite.", "Three swimmers wait on their blocks for the start of the race."]
@@ -109,7 +109,7 @@ def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Ex
         if name == embedder.LANGUAGE and settings.weights == "int4":
             fallback = nncf.AdvancedCompressionParameters(
                 group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
-                min_adjusted_group_size=layouts.SMALLEST_FALLBACK_GROUP,
+                min_adjusted_group_size=planning.SMALLEST_FALLBACK_GROUP,
             )
             options = {
                 "mode": nncf.CompressWeightsMode.INT4_ASYM,

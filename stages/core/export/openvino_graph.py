@@ -6,7 +6,6 @@ A text model is one graph. A multimodal one has several for its language model, 
 import json
 import math
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from stages.core.export.openvino_constants import Node
 from stages.core.model.experts import Names
 from stages.core.quant import tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.tensor import QuantizedTensor, Scheme
+from stages.core.quant.tensor import Scheme
 
 XML = "openvino_model.xml"
 _LANGUAGE_MODEL = "openvino_language_model.xml"
@@ -66,7 +65,7 @@ def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
     )
     for file, graph in graphs.items():
         if is_tower(file):
-            _round_tower(graph)
+            round_tower(graph)
         if model.tensors and graph.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
             # As in optimum's quantized models, the runtime may then compress the KV cache too.
             options = graph.get_rt_info("runtime_options").value
@@ -159,14 +158,8 @@ def _stack(
     """Returns the experts' weights or biases as one constant, with the leading axes of `old`."""
     flat, shape = [name for own in names for name in own], list(old.get_output_shape(0))
     if flat[0] in model.tensors:
-        parts = [model.tensors[name] for name in flat]
-
-        def joined(part: Callable[[QuantizedTensor], Any]) -> Tensor:
-            return torch.unflatten(torch.cat([part(one) for one in parts]), 0, (*shape[:-2], -1))
-
-        zero_points = None if parts[0].scheme.symmetric else joined(lambda one: one.zero_points)
-        codes, scales = joined(lambda one: one.packed), joined(lambda one: one.scales)
-        return nodes.decoder(flat[0], QuantizedTensor(codes, scales, zero_points, parts[0].scheme))
+        stacked = tensor.joined([model.tensors[name] for name in flat])
+        return nodes.decoder(flat[0], stacked.map(lambda one: one.unflatten(0, (*shape[:-2], -1))))
     first = model.weights[flat[0]]
     if first.ndim == 1:
         whole = torch.cat([model.weights[name].float() for name in flat]).view(*shape[:-1], -1)
@@ -180,7 +173,7 @@ def _stack(
     return nodes.floats(old.get_friendly_name(), whole.view(*shape[:-2], -1, first.shape[1]), kept)
 
 
-def _round_tower(graph: Any) -> None:
+def round_tower(graph: Any) -> None:
     """Rounds the matrices of linear layers and embeddings to 8 bits, with a scale for each row."""
 
     def by_rows(port: Any) -> bool:

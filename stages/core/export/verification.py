@@ -48,7 +48,7 @@ def export(
     model: QuantizedModel,
     examples: Examples,
     chat: Chat | None = None,
-    settings: Export | None = None,
+    allowed_mismatch: float = Export().max_token_mismatch,
 ) -> None:
     """Writes the `traced` graph with the weights of `model`, and checks it.
 
@@ -74,8 +74,7 @@ def export(
         )
     tokenizer = tokenization.load_tokenizer(checkpoint)
     rows = (one.tokens.tolist() for one in itertools.islice(examples, _CHECKED_ROWS))
-    allowed = (settings or Export()).max_token_mismatch
-    token_check.require_same(folder, tokenizer, map(tokenizer.decode, rows), allowed)
+    token_check.require_same(folder, tokenizer, map(tokenizer.decode, rows), allowed_mismatch)
     notes = genai_check.check(folder, checkpoint, chat or Chat(), in_torch)
     if openvino_graph.is_multimodal(folder):
         notes["tower_bytes"] = openvino_graph.tower_bytes(folder)

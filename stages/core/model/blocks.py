@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def __call__(self, block: nn.Module, hidden: Tensor) -> Tensor:
+    def __call__(self, block: Callable[..., Any], hidden: Tensor) -> Tensor:
         args, kwargs = wrappers.map_tensors(
             lambda tensor: tensor.to(hidden.device), (self.args, self.kwargs)
         )
@@ -37,6 +37,7 @@ class Block:
     name: str
     module: nn.Module
     calls: list[Call]  # one for each batch
+    trial: tuple[Call, Tensor] | None = None  # a call and hidden states of only a few tokens
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,10 @@ def capture(
         raise _refusal(model)
     modules = [block.module for block in blocks]
 
-    tokens = batches[0].tokens[:1, :16]
-    probe = Batch([0], tokens, torch.arange(tokens.numel()), torch.full_like(tokens[0], -1))
+    trial = probe(batches[0])
     outputs: list[Any] = []
     with modules[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
-        expected = forward.hidden_states(model, probe)
+        expected = forward.hidden_states(model, trial)
     extras = outputs[0][1:] if isinstance(outputs[0], tuple | list) else None
 
     def run(batch: Batch, last: Tensor | None = None) -> tuple[Tensor, list[Tensor], list[Call]]:
@@ -107,16 +107,17 @@ def capture(
             hidden = hidden_states_of(output)
         return hidden
 
-    _, (first, *_), calls = run(probe)
+    _, (first, *_), calls = run(trial)
     try:
         hidden, sharing = through(first, calls), False
     except KeyError:
         # Later blocks read keys and values that earlier ones leave in a shared dictionary. One pass
         # fills that with the float model's, and each `Call` then works on a copy of it.
         hidden, sharing = through(first, calls, sharing=True), True
-    if len(calls) != len(blocks) or forward.relative_error(run(probe, hidden)[0], expected) > 1e-3:
+    if len(calls) != len(blocks) or forward.relative_error(run(trial, hidden)[0], expected) > 1e-3:
         raise _refusal(model)
 
+    blocks = [replace(one, trial=(call, first)) for one, call in zip(blocks, calls, strict=True)]
     inputs = []
     for batch in batches:
         _, seen, calls = run(batch)
@@ -126,6 +127,12 @@ def capture(
         for block, call in zip(blocks, calls, strict=True):
             block.calls.append(call)
     return Stack(blocks, inputs, lambda index, last: run(batches[index], last)[0])
+
+
+def probe(batch: Batch) -> Batch:
+    """Returns the batch's first few tokens, all scored: enough to try a model on."""
+    tokens = batch.tokens[:1, :16]
+    return Batch([0], tokens, torch.arange(tokens.numel()), torch.full_like(tokens[0], -1))
 
 
 def form_a_chain(model: PreTrainedModel, batch: Batch) -> bool:
@@ -147,6 +154,21 @@ def _refusal(model: PreTrainedModel) -> UserError:
 def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
     """Returns the linear layers inside `module` by their names."""
     return {name: one for name, one in module.named_modules() if isinstance(one, nn.Linear)}
+
+
+def by_input(layers: dict[str, Any], run: Callable[[], object]) -> list[tuple[str, ...]]:
+    """Returns the layers that `run` calls, in the order of use and grouped by their input."""
+    seen: dict[str, Tensor | None] = {}
+
+    def see(name: str, given: Tensor | None, _: Tensor) -> None:
+        seen.setdefault(name, given)
+
+    with forward_hooks(layers, see):
+        run()
+    groups: dict[int, list[str]] = {}
+    for name, given in seen.items():
+        groups.setdefault(id(given), []).append(name)
+    return [tuple(group) for group in groups.values()]
 
 
 @contextmanager

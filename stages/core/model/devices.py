@@ -64,8 +64,13 @@ def tensor_cores() -> Iterator[None]:
 
 def rough_products(device: torch.device) -> torch.autocast:
     """Returns a context that multiplies in bf16 on an x86 CPU that has instructions for it."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=rough_dtype(device) == torch.bfloat16)
+
+
+def rough_dtype(device: torch.device) -> torch.dtype:
+    """Returns the dtype in which `rough_products` multiplies."""
     fast = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-    return torch.autocast("cpu", torch.bfloat16, enabled=fast)
+    return torch.bfloat16 if fast else torch.float32
 
 
 def lossless_half(tensor: Tensor) -> Tensor:

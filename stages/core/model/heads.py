@@ -26,7 +26,11 @@ class Head:
     softcap: float = 0.0  # 0: none
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        logits = torch.nn.functional.linear(hidden.float(), self.weight, self.bias)
+        return self.transformed(torch.nn.functional.linear(hidden.float(), self.weight))
+
+    def transformed(self, product: Tensor) -> Tensor:
+        """Returns the logits, given the product of the hidden states and the weight."""
+        logits = product if self.bias is None else product + self.bias
         if self.scale != 1:
             logits = logits * self.scale
         if self.softcap:

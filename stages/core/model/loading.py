@@ -104,10 +104,19 @@ def _recompute_buffers(model: PreTrainedModel) -> None:
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """Returns the model on the meta device: shapes without weights."""
+    return _for_text(_on_meta(config))
+
+
+def has_transposed_layers(config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint holds its linear layers as GPT-2's Conv1D."""
+    return any(isinstance(one, Conv1D) for one in _on_meta(config).modules())
+
+
+def _on_meta(config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
         made = _auto_class(config).from_config(config, trust_remote_code=pins.may_run_code())
     made.tie_weights()
-    return _for_text(made)
+    return made
 
 
 def _for_text(model: PreTrainedModel) -> PreTrainedModel:

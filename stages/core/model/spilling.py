@@ -3,10 +3,11 @@
 import uuid
 import weakref
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -45,9 +46,14 @@ class Spill:
         self.remove(name)
         draft, kept = self.folder / f".{name}", []
         artifacts.clear(draft)
-        for number, tensor in enumerate(tensors):
-            write(file := draft / f"{number:06}.safetensors", {"values": tensor})
-            kept.append(tensor if self._take_room(tensor) else load_file(file)["values"])
+        with ThreadPoolExecutor(1) as disk:  # It waits for the disk while the next is computed.
+            flushes = []
+            for number, tensor in enumerate(tensors):
+                write(file := draft / f"{number:06}.safetensors", {"values": tensor}, durable=False)
+                flushes.append(disk.submit(artifacts.flush, file))
+                kept.append(tensor if self._take_room(tensor) else load_file(file)["values"])
+            for flush in flushes:
+                flush.result()
         draft.rename(self.folder / name)
         return kept
 
@@ -83,3 +89,17 @@ def write(file: Path, tensors: dict[str, Tensor], durable: bool = True) -> None:
             f"cannot write in {file.parent} ({first_line(error)}). Free some disk space and run "
             "the same command: it goes on from the last finished block."
         ) from error
+
+
+def drop_if_damaged(work: Path) -> None:
+    """Empties a folder of working files if one is damaged, and says if the work goes on from it."""
+    files = list(work.rglob("*.safetensors"))
+    try:
+        for file in files:
+            safe_open(file, "pt")
+    except SafetensorError:
+        print(f"warning: {file} is truncated or damaged, so the work starts from its beginning")
+        artifacts.clear(work)
+    else:
+        if files:
+            print(f"resuming from the working files in {work}")

@@ -5,7 +5,7 @@ import re
 from torch import nn
 from transformers import PreTrainedModel
 
-from stages.core.model import blocks
+from stages.core.model import blocks, loading
 
 _GATE_RATIO = 16  # A state's gate has at most one output for so many inputs.
 
@@ -28,6 +28,11 @@ def kind_and_number(name: str) -> tuple[str, int]:
     return (f"{match[1]}*{match[3]}", int(match[2])) if match else (name, 0)
 
 
+def is_expert(name: str) -> bool:
+    """Whether the weight of that name is numbered within its block."""
+    return sum(map(str.isdigit, name.split("."))) > 1
+
+
 def gates(model: nn.Module) -> set[str]:
     """Returns the names of the linear layers' weights that choose experts or steer a state.
 
@@ -47,6 +52,16 @@ def gates(model: nn.Module) -> set[str]:
     return found
 
 
+def unusual_traits(model: PreTrainedModel) -> list[str]:
+    """Returns how the model differs from a dense one for text, each as the end of a sentence."""
+    traits = {
+        "has experts": has_experts(model),
+        "has state-space layers": has_state(model),
+        "is multimodal": loading.is_multimodal(model.config),
+    }
+    return [name for name, found in traits.items() if found]
+
+
 def has_experts(model: nn.Module) -> bool:
     """Whether any block has experts."""
     return any(routed(block) for block in blocks.find(model).values())
@@ -57,7 +72,7 @@ def has_state(module: nn.Module) -> bool:
     return any(isinstance(one, nn.Conv1d) for one in module.modules())
 
 
-def norms(model: PreTrainedModel) -> dict[str, nn.Module]:
+def norms(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the layers that hold only vectors, by their names."""
     leaves = ((name, one) for name, one in model.named_modules() if not list(one.children()))
     return {name: one for name, one in leaves if {w.ndim for w in one.parameters()} == {1}}

@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts, disk
+from stages.core.base import disk
 from stages.core.base.errors import UserText
 from stages.core.data import batches
 from stages.core.data.examples import Examples
-from stages.core.model import blocks, devices, heads, streaming
+from stages.core.model import blocks, devices, spilling, streaming
 from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
-from stages.core.quant import artifact, footprint, layouts, schemes, tensor
+from stages.core.quant import artifact, footprint, layouts, schemes, sensitivity, tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.gptq import routed, sequential
-from stages.core.quant.grids import Rounded
+from stages.core.quant.gptq import folding, head, routed, sequential
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
@@ -39,18 +37,21 @@ def quantize(
     seed: int,
     device: torch.device,
     work: Path,
+    planned: dict[str, Scheme] | None = None,
+    measured: Path | None = None,
 ) -> Path:
     """Returns a folder in `work` that holds the artifact. `model` is of no use afterwards.
 
-    `model` is mapped, and `rotated` replaces some of its weights.
+    `model` is mapped, and `rotated` replaces some of its weights. Without `planned` schemes they
+    are uniform. Unless the sensitivities are `measured` already, GPTQ measures them in `work`.
     """
-    chosen, result = schemes.assign(model, settings), result_in(work)
+    chosen, result = planned or schemes.assign(model, settings), result_in(work)
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     embeddings = schemes.embeddings(model)
     calibration = range(min(settings.calibration_samples, len(examples)))
     longest = max(len(examples[index].tokens) for index in calibration)
 
-    _drop_if_damaged(work)
+    spilling.drop_if_damaged(work)
     needed = footprint.result_bytes(model, chosen, rotated)
     if chosen and settings.init == "gptq":
         needed += footprint.gptq_disk_bytes(model, len(calibration) * longest)
@@ -61,7 +62,7 @@ def quantize(
     parts = _Parts(model, rotated, chosen, device, result)
     if not chosen or settings.init == "rtn":
         for name in tqdm(parts.missing(), desc="rounding", unit="block"):
-            parts.write(name, {})
+            parts.write(name, QuantizedModel())
     elif settings.init == "awq":
         from stages.core.quant import awq  # NNCF takes seconds to import
 
@@ -69,13 +70,20 @@ def quantize(
         streaming.stream(model, rotated, devices.Placement(device, torch.float32), streaming.ALL)
         floats = {n: model.get_parameter(n).data.cpu() for n in rotated if n not in chosen}
         sequences = [one.tokens for one in batches.in_order(examples, calibration, 1, device)]
+        # AWQ leaves the embeddings as they are, and NNCF would give them schemes of its own.
+        own = {n: w.data for n, w in model.named_parameters() if n in embeddings}
+        rounded = {n: tensor.round_to_nearest(w, chosen[n]).map(Tensor.cpu) for n, w in own.items()}
         whole = QuantizedModel(weights=floats) | awq.quantize(model, sequences, settings)
+        whole |= QuantizedModel(rounded)
         artifact.write_part(result / "weights.safetensors", whole)
         chosen = whole.schemes()
     else:
-        size = max(1, footprint.GPTQ_TOKENS_AT_ONCE[device.type] // longest)
-        loaded = list(batches.by_length(examples, calibration, size, devices.CPU.device))
-        _gptq(streaming.stream(model, rotated), loaded, parts, seed, Spill(work, device))
+        folder = measured or work / "sensitivity"
+        loaded = sensitivity.calibration(examples, len(calibration), folder, device)
+        streaming.stream(model, rotated)
+        if not measured and parts.missing():
+            sensitivity.measure(model, loaded, seed, folder, device)
+        _gptq(model, loaded, parts, folder, Spill(work, device))
 
     notes: dict[str, Any] = {"init": settings.init, "seed": seed, "lora_rank": settings.lora_rank}
     shaped = layouts.of_all(chosen, shapes, settings.lora_rank)
@@ -114,13 +122,13 @@ class _Parts:
         """Returns the names of the parts that are still to be written, in order."""
         return [part for part in self._names if not self._file(part).exists()]
 
-    def write(self, part: str, rounded: dict[str, Rounded]) -> None:
-        """Writes a part. Whatever is to be quantized and not yet `rounded` is rounded plainly."""
-        found = QuantizedModel()
+    def write(self, part: str, done: QuantizedModel) -> None:
+        """Writes a part. Whatever is to be quantized and not yet `done` is rounded plainly."""
+        found = QuantizedModel() | done
         for name in self._names[part]:
-            if one := rounded.get(name):
-                found.tensors[name] = tensor.from_grid(one.codes, one.grid, self.schemes[name])
-            elif name in self.schemes:
+            if name in done.tensors or name in done.weights:
+                continue
+            if name in self.schemes:
                 weight = self._weights[name]().to(self._device)
                 found.tensors[name] = tensor.round_to_nearest(weight, self.schemes[name])
             else:
@@ -132,25 +140,22 @@ class _Parts:
 
 
 def _gptq(
-    model: PreTrainedModel, calibration: list[batches.Batch], parts: _Parts, seed: int, spill: Spill
+    model: PreTrainedModel, loaded: list[batches.Batch], parts: _Parts, measured: Path, spill: Spill
 ) -> None:
     if _OUTSIDE in parts.missing():
-        parts.write(_OUTSIDE, {})
+        own = model.get_output_embeddings().weight
+        name = next(name for name, weight in model.named_parameters() if weight is own)
+        rounded = head.quantize(own.data, parts.schemes[name], measured, spill.device)
+        parts.write(_OUTSIDE, QuantizedModel({name: rounded}))
+
+    def save(part: str, block: sequential.RoundedBlock) -> None:
+        matrices = block.matrices.items()
+        packed = {n: tensor.from_grid(one.codes, one.grid, parts.schemes[n]) for n, one in matrices}
+        parts.write(part, QuantizedModel(packed, block.vectors))
+
     if missing := parts.missing():
-        head = heads.verified(model, calibration[0]).to(spill.device)
-        stack = blocks.capture(model, calibration, spill.keep)
+        stack, folds = blocks.capture(model, loaded, spill.keep), folding.find(model, loaded[0])
+        if not any(folds.values()):
+            print("column scales would change this model's outputs, so it gets none")
         done = [block.name for block in stack.blocks].index(missing[0])
-        sequential.round_blocks(stack, head, parts.schemes, seed, spill, parts.write, done)
-
-
-def _drop_if_damaged(work: Path) -> None:
-    files = list(work.rglob("*.safetensors"))
-    try:
-        for file in files:
-            safe_open(file, "pt")
-    except SafetensorError:
-        print(f"warning: {file} is truncated or damaged, so the rounding starts from its beginning")
-        artifacts.clear(work)
-    else:
-        if files:
-            print(f"resuming from the working files in {work}")
+        sequential.round_blocks(stack, measured, parts.schemes, folds, spill, save, done)

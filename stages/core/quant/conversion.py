@@ -50,11 +50,11 @@ def for_tuning(
 
     A weight near the border of two levels crosses it after a small step, so tuning starts from
     those weights. They are `model`'s, `rotated`, and rescaled as AWQ did. GPTQ's codes are not the
-    nearest to any, and stay packed. So do 8-bit ones, unless the `full` weights are tuned.
+    nearest to any, and stay packed. So do all 8-bit ones, unless the `full` weights are tuned.
     """
     student, init = read(folder), artifacts.read_manifest(folder).get("init")
     for name, quantized in list(student.packed.items()):
-        if init != "gptq" if student.layouts[name].trainable else full:
+        if init != "gptq" and (full or student.layouts[name].trainable):
             del student.packed[name]
             if name in rotated or init == "awq":
                 weight = (

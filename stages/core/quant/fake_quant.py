@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stages.core.quant import layouts
+from stages.core.quant import planning
 
 FLOAT_BITS = 16  # stands for no rounding
 
@@ -40,6 +40,6 @@ def fake_quantize_weight(weight: Tensor, bits: int, group_size: int, symmetric: 
     """Rounds `weight`, [outputs, inputs], in the groups that `compress` gives a linear layer."""
     width = weight.shape[1]
     size = width if group_size == -1 else width & -width if width % group_size else group_size
-    if size != group_size and size < layouts.SMALLEST_FALLBACK_GROUP:
+    if size != group_size and size < planning.SMALLEST_FALLBACK_GROUP:
         size, bits = width, max(bits, 8)
     return fake_quantize(weight.reshape(-1, size), bits, symmetric, smooth=True).view_as(weight)

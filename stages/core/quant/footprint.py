@@ -29,17 +29,34 @@ def result_bytes(model: PreTrainedModel, schemes: dict[str, Scheme], floats: Con
     return total
 
 
-def gptq_disk_bytes(model: PreTrainedModel, tokens: int) -> int:
-    """Returns the most that GPTQ's working files take, for so many tokens with their padding.
+def sensitivity_bytes(model: PreTrainedModel, tokens: int) -> int:
+    """Returns the size of the sensitivities, for so many tokens with their padding."""
+    return sum(_sensitivities(model, tokens)) + 4 * model.get_output_embeddings().in_features ** 2
+
+
+def sensitivity_disk_bytes(model: PreTrainedModel, tokens: int) -> int:
+    """Returns the most that their measurement takes.
 
     Each block's inputs wait in bf16 until the backward pass replaces them by its sensitivities.
     """
-    stream: int = tokens * model.get_input_embeddings().weight.shape[1]
-    waiting = 0
-    for block in blocks.find(model).values():
-        outputs = [layer.out_features for layer in structure.dense(block).values()]
-        waiting += 2 * max(stream, sum(count**2 + tokens for count in outputs))
-    return waiting + GPTQ_STREAMS * 4 * stream
+    stream = _stream(model, tokens)
+    more = sum(max(0, 2 * stream - one) for one in _sensitivities(model, tokens))
+    return sensitivity_bytes(model, tokens) + more + 2 * 4 * stream
+
+
+def gptq_disk_bytes(model: PreTrainedModel, tokens: int) -> int:
+    """Returns the most that the hidden states take while GPTQ rounds."""
+    return GPTQ_STREAMS * 4 * _stream(model, tokens)
+
+
+def _stream(model: PreTrainedModel, tokens: int) -> int:
+    return int(tokens * model.get_input_embeddings().weight.shape[1])
+
+
+def _sensitivities(model: PreTrainedModel, tokens: int) -> list[int]:
+    """For each block: a triangle and a number for each token, in bf16, for each dense layer."""
+    layers = (structure.dense(block).values() for block in blocks.find(model).values())
+    return [sum(one.out_features**2 + 2 * tokens for one in own) for own in layers]
 
 
 def above_four_bits(model: PreTrainedModel, schemes: dict[str, Scheme]) -> list[dict[str, Any]]:
@@ -61,5 +78,4 @@ def exported_bytes(shape: torch.Size, scheme: Scheme | None) -> int:
     """Returns what a weight takes in an export. Of the float ones, only matrices are in 16 bits."""
     if scheme is None:
         return shape.numel() * (2 if len(shape) == 2 else 4)
-    per_group = 16 + (0 if scheme.symmetric else scheme.bits)
-    return (shape.numel() * scheme.bits + shape.numel() // scheme.group_size * per_group) // 8
+    return scheme.bytes(shape.numel())

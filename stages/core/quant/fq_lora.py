@@ -68,9 +68,9 @@ def ranges(quantizer: Quantizer) -> dict[str, nn.Parameter]:
 def grid(quantizer: Quantizer) -> Grid:
     """Returns the levels that the quantizer rounds to."""
     if isinstance(quantizer, layers.SymmetricQuantizer):
-        scale = quantizer.scale
-        step = scale.abs().clamp(min=quantizer.eps) / 8
-        return Grid(step, torch.where(scale > -quantizer.eps, -8.0, -7.0))
+        scale, middle = quantizer.scale, quantizer.levels // 2
+        step = scale.abs().clamp(min=quantizer.eps) / middle
+        return Grid(step, (scale <= -quantizer.eps).float() - middle)
     low, width = TuneRange.apply(
         quantizer.input_low, quantizer.input_range.abs() + quantizer.eps, quantizer.levels
     )
@@ -82,7 +82,8 @@ def grid(quantizer: Quantizer) -> Grid:
 def set_grid(quantizer: Quantizer, levels: Grid) -> None:
     """Makes the quantizer round to `levels`, with its adapter at 0."""
     if isinstance(quantizer, layers.SymmetricQuantizer):
-        values = {"scale": levels.step * torch.where(levels.low == -8, 8, -8)}
+        middle = quantizer.levels // 2
+        values = {"scale": levels.step * torch.where(levels.low == -middle, middle, -middle)}
     else:
         values = {
             "input_low": levels.step * levels.low,

@@ -1,30 +1,32 @@
-"""The 16 levels that each group of weights may take, and the search for good ones."""
+"""The levels that each group of weights may take, and the search for good ones."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-TOP = 15  # the highest level, counted from the lowest
-_SHRINKS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8)  # the shares of a group's span that are tried
+TOP = 15  # the highest level of 4 bits, counted from the lowest
+# The shares of a group's span that are tried: the first, the last, and how many. The longer a group
+# is, the rarer are its extremes. With 8 bits no clipping pays.
+_SHRINKS = {"short": (1.04, 0.82, 12), "long": (1.0, 0.56, 12), "fine": (1.0, 1.0, 1)}
+_LONGEST_SHORT_GROUP = 128
 _SMALLEST_STEP = 2.0**-20
-_ELEMENTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}  # on a CPU, what its cache holds
+_ELEMENTS_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}  # on a CPU, what its cache holds
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A group's levels are `step` times the whole numbers from `low` to `low + TOP`."""
+    """A group's levels are `step` times the whole numbers from `low` up: 16 for 4 bits."""
 
     step: Tensor  # positive, with 1 for the axis along which a group runs
-    low: Tensor  # the same shape: minus the zero point, or -8 or -7 for a symmetric quantizer
+    low: Tensor  # the same shape: minus the zero point, or for 4 symmetric bits -8 or -7
 
 
 @dataclass(frozen=True)
 class Rounded:
     """A weight while it is worked on: unpacked codes, and their grid."""
 
-    codes: Tensor  # int8, split into groups: the multiples of the step
+    codes: Tensor  # int8 (int16 for 8 bits), split into groups: the multiples of the step
     grid: Grid
     shape: torch.Size  # of the weight
 
@@ -48,38 +50,39 @@ def storable(step: Tensor) -> Tensor:
     return step.clamp(min=_SMALLEST_STEP).half().float()
 
 
-def search(groups: Tensor, costs: Tensor, symmetric: bool) -> Grid:
+def search(groups: Tensor, costs: Tensor, symmetric: bool, top: int = TOP) -> Grid:
     """Returns the grids with the least rounding error, each column's counted `costs` times.
 
     `groups` is [rows, groups, group size], and `costs` [groups, group size].
     """
-    rows = max(1, _ELEMENTS_AT_ONCE[groups.device.type] // costs.numel())
-    steps, lows = [], []
-    for part in groups.split(rows):
-        step, low = map(torch.stack, zip(*_candidates(part, symmetric), strict=True))
-        errors = [_error(part, costs, *candidate) for candidate in zip(step, low, strict=True)]
-        best = torch.stack(errors).min(0, keepdim=True).indices
-        steps.append(step.gather(0, best)[0])
-        lows.append(low.gather(0, best)[0])
-    return Grid(torch.cat(steps), torch.cat(lows))
+    kind = "fine" if top > TOP else "long" if costs.shape[-1] > _LONGEST_SHORT_GROUP else "short"
+    shrinks = torch.linspace(*_SHRINKS[kind], device=groups.device).view(-1, 1, 1, 1)
+    rows = max(1, _ELEMENTS_AT_ONCE[groups.device.type] // (costs.numel() * len(shrinks)))
+    step, low = _candidates(groups, shrinks, symmetric, top)
+    parts = zip(groups.split(rows), step.split(rows, 1), low.split(rows, 1), strict=True)
+    errors = torch.cat([_error(*part, top, costs) for part in parts], 1) * step.square()
+    best = errors.min(0, keepdim=True).indices
+    return Grid(step.gather(0, best)[0], low.gather(0, best)[0])
 
 
-def _candidates(groups: Tensor, symmetric: bool) -> Iterator[tuple[Tensor, Tensor]]:
+def _candidates(
+    groups: Tensor, shrinks: Tensor, symmetric: bool, top: int
+) -> tuple[Tensor, Tensor]:
+    """Returns steps and lowest codes, each [candidates, rows, groups, 1]."""
     least = groups.amin(-1, keepdim=True).clamp(max=0)
     most = groups.amax(-1, keepdim=True).clamp(min=0)
-    for shrink in _SHRINKS:
-        if symmetric:
-            for low in (-8, -7):
-                step = torch.maximum(least / low, most / (low + TOP))
-                yield storable(shrink * step), torch.full_like(step, low)
-        else:
-            step = storable(shrink * (most - least) / TOP)
-            centred = ((least + most) / step - TOP) / 2
-            yield step, centred.floor().clamp(-TOP, 0)
-            yield step, (centred.floor() + 1).clamp(-TOP, 0)
+    if symmetric:  # The side with one more level goes to the largest value.
+        low = (most > -least).to(groups.dtype) - (top + 1) // 2
+        step = storable(shrinks * torch.maximum(least / low, most / (low + top)))
+        return step, low.expand_as(step)
+    step = storable(shrinks * ((most - least) / top))
+    return step, (((least + most) / step - top) / 2).round_().clamp_(-top, 0)
 
 
-def _error(groups: Tensor, costs: Tensor, step: Tensor, low: Tensor) -> Tensor:
-    exact = groups / step
-    squares = exact.round().clamp_(low, low + TOP).sub_(exact).square_()
-    return squares.mul_(costs).sum(-1, keepdim=True) * step.square()
+def _error(groups: Tensor, step: Tensor, low: Tensor, top: int, costs: Tensor) -> Tensor:
+    """Returns each candidate's error, in squared steps."""
+    exact = groups * step.reciprocal()
+    codes = exact.round()
+    # These two are vectorized on a CPU, as `clamp` between tensors is not.
+    torch.minimum(torch.maximum(codes, low, out=codes), low + top, out=codes)
+    return codes.sub_(exact).square_().mul_(costs).sum(-1, keepdim=True)

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stages.core.model import structure
+from stages.core.quant import planning
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
-
-SMALLEST_FALLBACK_GROUP = 16  # for a width that the group size does not divide
 
 
 @dataclass(frozen=True)
@@ -59,16 +58,11 @@ def of_all(
 ) -> dict[str, Layout]:
     """Returns each weight's layout. A layer's experts divide the rank among them."""
     kinds = {name: (structure.kind_and_number(name)[0], *shapes[name]) for name in schemes}
-    experts = Counter(kind for name, kind in kinds.items() if _is_expert(name))
+    experts = Counter(kind for name, kind in kinds.items() if structure.is_expert(name))
     return {
         name: of(scheme, shapes[name], max(1, rank // max(1, experts[kinds[name]])))
         for name, scheme in schemes.items()
     }
-
-
-def _is_expert(name: str) -> bool:
-    """Whether it is numbered within its block."""
-    return sum(map(str.isdigit, name.split("."))) > 1
 
 
 def report(
@@ -82,15 +76,21 @@ def report(
             fate = "left in float: routers, gates, and what is no linear layer or embedding"
         elif name in embeddings and not layout.trainable:
             fate = "8-bit, frozen: embeddings and head"
+        elif not layout.trainable and (asked.mode == "int8" or not _must_be_8_bit(layout, asked)):
+            fate = "8-bit, frozen"
         elif not layout.trainable:
             fate = f"8-bit, frozen: no usable group size divides their width, {layout.group_size}"
         else:
             fate = f"4-bit, group size {layout.group_size}, rank {layout.rank}"
-            if asked.group_size not in (-1, layout.group_size):
+            if asked.group_size != -1 and layout.shape[1] % asked.group_size:
                 fate += f"; {asked.group_size} does not divide their width"
-            if _is_expert(name):
+            if structure.is_expert(name):
                 fate += "; experts"
             elif layout.rank != asked.lora_rank:
                 fate += f"; too narrow for rank {asked.lora_rank}"
         fates[fate].append(name)
     return dict(fates)
+
+
+def _must_be_8_bit(layout: Layout, asked: Compress) -> bool:
+    return planning.four_bits(layout.shape[1], asked).bits == 8

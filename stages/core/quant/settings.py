@@ -1,22 +1,52 @@
 """The `compress` section of the parameters."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
+    PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
 
-from stages.core.base.settings import MEMORY_ONLY, Section
+from stages.core.base.settings import MEMORY_ONLY, Name, Section, as_list
+
+
+def _as_bits(value: object) -> object:
+    return int(str(value)) if value in ("8", "4") else value
 
 
 class Compress(Section):
-    mode: Literal["int4_asym", "int4_sym", "none"] = "int4_asym"
+    mode: Literal["int4_asym", "int4_sym", "int8", "none"] = "int4_asym"
     group_size: int = 64
+    size_mb: PositiveFloat | None = None
+    embedding_bits: Annotated[Literal[8, 4, "auto"], BeforeValidator(_as_bits)] = 8
+    keep_8bit: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    fused_alike: bool = False
     init: Literal["rtn", "awq", "gptq"] = "gptq"
     lora_rank: PositiveInt = 64
     calibration_samples: PositiveInt = 96
     device: Annotated[Literal["auto", "cpu"], MEMORY_ONLY] = "auto"
+
+    def needs_sensitivity(self) -> bool:
+        """Whether GPTQ or a budget will ask how much each weight matters."""
+        return self.mode != "none" and (self.init == "gptq" or self.size_mb is not None)
+
+    @model_validator(mode="after")
+    def _can_be_mixed(self) -> Self:
+        if self.size_mb is not None and self.mode in ("int8", "none"):
+            raise ValueError(
+                f"compress.size_mb mixes 4 and 8 bits, but compress.mode is {self.mode}: "
+                "set that to int4_asym, or compress.size_mb to null"
+            )
+        mixes = self.size_mb is not None or self.keep_8bit or self.mode == "int8"
+        if mixes and self.init == "awq" and self.mode != "none":
+            raise ValueError(
+                "AWQ gives every linear layer 4 bits, which compress.size_mb, compress.keep_8bit "
+                "and compress.mode int8 do not: set compress.init to gptq"
+            )
+        return self
 
     @field_validator("group_size")
     @classmethod

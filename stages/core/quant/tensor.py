@@ -1,7 +1,7 @@
 """The quantized tensor: packed integer codes, with a scale and a zero point for each group."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +32,17 @@ class Scheme:
     def middle(self) -> int:
         """The zero point of a symmetric scheme."""
         return 1 << (self.bits - 1)
+
+    def bytes(self, elements: int) -> int:
+        """Returns what so many weights take in an export, with their scales and zero points."""
+        groups = elements // self.group_size
+        zero_points = 0 if self.symmetric else -(-groups * self.bits // 8)
+        return elements * self.bits // 8 + 2 * groups + zero_points
+
+    def label(self, width: int) -> str:
+        """Returns a few words for it, in a matrix of that width."""
+        groups = "whole rows" if self.group_size == width else f"groups of {self.group_size}"
+        return f"{self.bits} bits, {groups}"
 
 
 @dataclass(frozen=True)
@@ -106,13 +117,17 @@ def from_grid(multiples: Tensor, grid: Grid, scheme: Scheme) -> QuantizedTensor:
 def round_to_nearest(weight: Tensor, scheme: Scheme) -> QuantizedTensor:
     """Quantizes `weight` with levels that span each group, 0 among them."""
     rows = max(1, _ELEMENTS_AT_ONCE[weight.device.type] * weight.shape[-2] // weight.numel())
-    parts = [_nearest(part.float(), scheme) for part in weight.split(rows, -2)]
+    return joined([_nearest(part.float(), scheme) for part in weight.split(rows, -2)])
+
+
+def joined(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    """Returns the rows of all `parts`, which have one scheme, as one tensor."""
     zero_points = [one.zero_points for one in parts if one.zero_points is not None]
     return QuantizedTensor(
         torch.cat([one.packed for one in parts], -2),
         torch.cat([one.scales for one in parts], -2),
         torch.cat(zero_points, -2) if zero_points else None,
-        scheme,
+        parts[0].scheme,
     )
 
 

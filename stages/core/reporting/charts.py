@@ -41,8 +41,11 @@ def draw(title: str, x_label: str, lines: dict[str, Line], from_zero: bool = Fal
     axes = figure.subplots()
     for number, (name, points) in enumerate(lines.items(), 1):
         marker = "o" if len(points) <= _MARKED_POINTS else None
+        size = 3 if len(points) > 1 else 7
         colour = _COLOURS[len(lines) - number]
-        axes.plot(*zip(*points, strict=True), label=name, color=colour, marker=marker, markersize=3)
+        axes.plot(
+            *zip(*points, strict=True), label=name, color=colour, marker=marker, markersize=size
+        )
     axes.set_title(title, loc="left", fontsize=11)
     axes.set_xlabel(x_label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.core.base import artifacts, paths
-from stages.core.reporting import charts, diagnosis, summary
+from stages.core.reporting import charts, diagnosis, sizing, summary
 from stages.core.scoring import intervals
 
 _WORST = 8
@@ -57,6 +57,7 @@ def content(
         "curves": charts.losses(*curves),
         "layers": _layer_charts(layers),
         "above_four_bits": layers.get("above_four_bits", []),
+        "schemes": sizing.scheme_grid(layers.get("schemes", {})),
         "experts": layers.get("experts"),
         "worst": sorted(after["prompts"], key=lambda row: row["similarity"])[:_WORST],
         "speed": speed,

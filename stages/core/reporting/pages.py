@@ -46,10 +46,18 @@ def _fence(text: str) -> str:
 
 def announce(content: dict[str, Any], model: Path, report: Path) -> None:
     """Prints the gist of a report."""
+    if "gates" in content:
+        print(f"\n{verdict_text(content['gates'])}")
     print(f"\n{_aligned(content['table'])}\n\n{content['verdict']}")
     for note in content.get("notes", ()):
         print(note)
     print(f"The model is in {model}, and the report in {report}.\n")
+
+
+def verdict_text(verdict: dict[str, Any]) -> str:
+    """Returns what `gates.described` gave, for a terminal."""
+    table = [_aligned(verdict["table"])] * (len(verdict["table"]) > 1)
+    return "\n\n".join([verdict["sentence"], *table, *verdict["advice"]])
 
 
 def _aligned(table: list[list[str]]) -> str:

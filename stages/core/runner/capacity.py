@@ -66,7 +66,7 @@ def table(found: Estimate) -> UserText:
     for name, one in found.stages.items():
         counts = one.host, one.gpu, one.disk, one.working_disk
         rows.append([name, *(f"{count / 1e9:,.2f} GB" if count else "-" for count in counts)])
-    lines = [f"{name:<18}" + "".join(f"{cell:>15}" for cell in cells) for name, *cells in rows]
+    lines = [f"{name:<26}" + "".join(f"{cell:>15}" for cell in cells) for name, *cells in rows]
     return "\n".join(lines) + (
         f"\n\nThe export's weights take {disk.size(found.export_bytes)}, and the checkpoint's "
         f"{disk.size(found.checkpoint_bytes)}.\nOne run needs about {disk.size(found.disk())} of "

@@ -3,7 +3,7 @@
 Memory leaves out mapped files, which the kernel can drop at any time.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
@@ -77,16 +77,23 @@ def of(
     if p.rotate.method != "none":
         stages["rotate"] = plan.rotation(ranks)
     rounds = _Calculation(sizes, p, CPU) if p.compress.device == "cpu" else plan
+    if p.compress.needs_sensitivity():
+        stages["sensitivity"] = rounds.sensitivity(calibration)
     stages["compress"] = rounds.compression(calibration)
+    if p.compress.mode != "none":
+        stages["baseline"] = replace(plan.evaluation(), working_disk=sizes.export_bytes)
     stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
     stages["finetune"] = plan.tuning(taught.head * distils, ranks)
     if parts := tuning_memory.parts_of_rerounding(p):
         plans = [_Calculation(model_sizes.of(config, one.compress), one, where) for one in parts]
         needs = [one.tuning(taught.head * distils, ranks) for one in plans]
         rounding = _Calculation(sizes, parts[1], where).compression(calibration)
+        rounding = replace(rounding, working_disk=rounding.working_disk + sizes.measuring_bytes)
         kept = 4 * (sizes.weights if p.finetune.trainable == "full" else sizes.adapters)
         stages["finetune"] = _in_turn([*needs, rounding], sizes.export_bytes + kept)
     stages["export_tuned"], stages["evaluate_tuned"] = plan.export(tuned=True), plan.evaluation()
+    for name in p.export.formats:
+        stages[f"export_{name.replace('-', '_')}"] = plan.other_format()
     stages["layers"] = plan.layers()
     if p.speed.enabled:
         stages["speed"] = plan.speed()
@@ -108,6 +115,7 @@ def _in_turn(needs: list[Need], disk: float) -> Need:
 class _Calculation:
     def __init__(self, sizes: Sizes, p: Params, where: Placement) -> None:
         self.s, self.p = sizes, p
+        self.quantized = p.compress.mode != "none"
         self.gpu, self.bytes = where.device.type == "cuda", where.dtype.itemsize
 
     def need(self, host: float, device: float, advice: UserText, **disk: float) -> Need:
@@ -159,16 +167,26 @@ class _Calculation:
         device = weights + self.bytes * activations + 4 * 6 * s.head
         return self.need(host, device, "set rotate.gradient_checkpointing to true")
 
+    def sensitivity(self, tokens: int) -> Need:
+        """It holds one block where the rounding holds two, but all of that block's statistics."""
+        s = self.s
+        passing = s.measuring_bytes - s.sensitivity_bytes
+        return self._gptq(tokens, disk=s.sensitivity_bytes, working_disk=passing)
+
     def compression(self, tokens: int) -> Need:
         s, settings = self.s, self.p.compress
-        disk = s.export_bytes if s.four_bit else 4 * s.weights * (self.p.rotate.method != "none")
-        advice: UserText = "lower compress.calibration_samples"
-        if not s.four_bit or settings.init == "rtn":
-            return self.need(_TORCH + s.outside, 4 * s.matrix, advice, disk=disk)
+        rotated = 4 * s.weights * (self.p.rotate.method != "none")
+        disk = s.export_bytes if self.quantized else rotated
+        if not self.quantized or settings.init == "rtn":
+            return self.need(_TORCH + s.outside, 4 * s.matrix, Need.advice, disk=disk)
         if settings.init == "awq":
             statistics = settings.calibration_samples * s.blocks * s.activations
             device = 4 * (2 * s.weights + statistics + self.p.data.seqlen * s.vocabulary)
             return self.need(_NNCF + s.weights, device, "set compress.init to gptq", disk=disk)
+        return self._gptq(tokens, disk=disk, working_disk=s.gptq_disk_bytes)
+
+    def _gptq(self, tokens: int, **disk: float) -> Need:
+        s = self.s
         at_once = footprint.GPTQ_TOKENS_AT_ONCE["cuda" if self.gpu else "cpu"]
         streams = footprint.GPTQ_STREAMS * 4 * tokens * s.width
         if not self.gpu:  # A GPU keeps them only as far as it has room, which is no need.
@@ -178,7 +196,7 @@ class _Calculation:
         floats += min(at_once, tokens) * s.activations + s.head * self.gpu
         device = 4 * floats + cached + streams * (not self.gpu)
         host = _TORCH + 4 * s.outside
-        return self.need(host, device, advice, disk=disk, working_disk=s.gptq_disk_bytes)
+        return self.need(host, device, "lower compress.calibration_samples", **disk)
 
     def tuning(self, teacher_head: int, ranks: int) -> Need:
         s, p = self.s, self.p
@@ -193,7 +211,7 @@ class _Calculation:
         device = lasting + (sum(passing) if learns else max(passing))  # Validation keeps none.
         full = p.finetune.trainable == "full"
         state = 4 * s.weights if full else 4 * s.adapters + 8 * s.groups + s.four_bit // 2
-        tuned = s.export_bytes if s.four_bit else 4 * s.weights
+        tuned = s.export_bytes if self.quantized else 4 * s.weights
         host = _NNCF + (2 * state if learns else state - s.four_bit // 2) + 4 * s.head * self.gpu
         advice: UserText = (
             "set finetune.gradient_checkpointing to true, or lower finetune.microbatch_size "
@@ -205,9 +223,14 @@ class _Calculation:
     def export(self, tuned: bool = False) -> Need:
         s = self.s
         checked = 4 * (s.outside + s.block + 3 * min(256, self.p.data.seqlen) * s.vocabulary)
-        float_model = 4 * s.weights * (tuned and not s.four_bit)
+        float_model = 4 * s.weights * (tuned and not self.quantized)
         peak = max(s.export_bytes + checked, float_model)
         return Need(_TORCH + peak, disk=s.export_bytes + float_model)
+
+    def other_format(self) -> Need:
+        """Either format takes up to a fifth more than OpenVINO's, and one has a 16-bit head."""
+        s = self.s
+        return Need(_TORCH + 4 * s.head + 8 * s.matrix, disk=1.2 * s.export_bytes + s.head)
 
     def evaluation(self) -> Need:
         s, wwb = self.s, self.p.wwb

@@ -55,6 +55,7 @@ _PLUMBING = {
 }
 # The distributions behind an imported name, where that is not simply the one of the same name.
 _DISTRIBUTIONS = {
+    "compressed_tensors": ("compressed-tensors",),
     "PIL": ("pillow",),
     "openvino_genai": ("openvino-genai", "openvino", "openvino-tokenizers"),
     "openvino_tokenizers": ("openvino-tokenizers",),
@@ -180,6 +181,8 @@ def _idle(stage: str, values: dict[str, Any]) -> set[str]:
     selects = values.get("finetune.select_by") == "similarity"
     used = {
         "whowhatbench": values.get("wwb.engine") == "whowhatbench",
+        "gguf": "gguf" in values.get("export.formats", ()),
+        "compressed_tensors": "compressed-tensors" in values.get("export.formats", ()),
         "lm_eval": values.get("lm_eval.tasks"),
         "sentence_transformers": stage != "finetune" or selects,
     }

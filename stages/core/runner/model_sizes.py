@@ -34,6 +34,8 @@ class Sizes:
     stored_bytes: int  # of one weight in the checkpoint
     export_bytes: int
     gptq_disk_bytes: int
+    sensitivity_bytes: int
+    measuring_bytes: int  # the most that those take on disk, while they are measured
     expert_moments: int = 0  # the statistics of one block's experts, which GPTQ holds at once
 
     @property
@@ -61,6 +63,7 @@ def of(
     adapters = sum(one.rank * sum(one.shape) for one in four_bit)
 
     total = sum(shape.numel() for shape in shapes.values())
+    uniform = sum(footprint.exported_bytes(one, chosen.get(name)) for name, one in shapes.items())
     vocabulary, width = model.get_output_embeddings().weight.shape
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
@@ -90,9 +93,11 @@ def of(
         adapters=adapters
         or settings.lora_rank * (sum(map(sum, sides)) - sum(map(sum, expert_sides))),
         stored_bytes=stored_bytes,
-        export_bytes=sum(
-            footprint.exported_bytes(shape, chosen.get(name)) for name, shape in shapes.items()
-        ),
+        export_bytes=round(min(settings.size_mb * 1e6, 1.01 * total))
+        if settings.size_mb
+        else uniform,
+        sensitivity_bytes=footprint.sensitivity_bytes(model, calibration_tokens),
+        measuring_bytes=footprint.sensitivity_disk_bytes(model, calibration_tokens),
         gptq_disk_bytes=footprint.gptq_disk_bytes(model, calibration_tokens),
         expert_moments=experts * max((a for a, _ in expert_sides), default=0) ** 2,
     )

@@ -69,6 +69,17 @@ def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
     return Pin("local", name, digests.of(folder), remote_code)
 
 
+def is_current(pin: Pin) -> bool:
+    """Whether `resolve` would pin the same again."""
+    if pin.kind == "local":
+        return (path := paths.locate(pin.name)).exists() and digests.of(path) == pin.version
+    held = _read_revisions()
+    return pin.kind != "hub" or pin.version in (
+        held.get(pin.name),
+        held.get(f"datasets/{pin.name}"),
+    )
+
+
 def _on_hub(name: str) -> bool:
     looks_like_id = _HUB_ID.fullmatch(name) and not _FILE_NAME.fullmatch(name)
     return bool(looks_like_id) and not paths.locate(name).exists()

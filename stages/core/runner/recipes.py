@@ -3,26 +3,21 @@
 from transformers import PreTrainedModel
 
 from stages.core.base.errors import UserError
-from stages.core.model import loading, structure
+from stages.core.model import structure
 
 
 def require_possible(
     skeleton: PreTrainedModel, rotates: bool, uses_awq: bool, shards: bool
 ) -> None:
     """Returns if the model can be rotated, given to AWQ and sharded, as far as those are asked."""
-    traits = {
-        "has experts": structure.has_experts(skeleton),
-        "has state-space layers": structure.has_state(skeleton),
-        "is multimodal": loading.is_multimodal(skeleton.config),
-    }
-    if not (trait := next((name for name, found in traits.items() if found), None)):
+    if not (traits := structure.unusual_traits(skeleton)):
         return
-    model = f"this {skeleton.config.model_type} model {trait}"
+    model = f"this {skeleton.config.model_type} model {traits[0]}"
     if rotates:
         raise UserError(f"{model}, so it cannot be rotated. Set rotate.method to none.")
     if uses_awq:
         raise UserError(f"{model}, which NNCF's AWQ does not take here. Set compress.init to gptq.")
-    if shards and traits["has experts"]:
+    if shards and structure.has_experts(skeleton):
         raise UserError(
             f"{model}, which cannot be sharded. Set finetune.sharding to ddp, and to save "
             "memory finetune.gradient_checkpointing to true."

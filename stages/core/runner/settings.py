@@ -11,6 +11,7 @@ from stages.core.base.settings import Name, Runtime, Section, Seed
 from stages.core.data.settings import Chat, Data
 from stages.core.export.settings import Evaluate, Export
 from stages.core.quant.settings import Compress
+from stages.core.reporting.settings import Gates
 from stages.core.rotation.settings import Rotate
 from stages.core.scoring.settings import LmEval, Selection, Speed, Wwb
 from stages.core.teacher.settings import Teacher
@@ -32,6 +33,7 @@ class Params(Section):
     wwb: Wwb = Wwb()
     export: Export = Export()
     evaluate: Evaluate = Evaluate()
+    gates: Gates = Gates()
     speed: Speed = Speed()
     lm_eval: LmEval = LmEval()
     wandb: Wandb = Wandb()

@@ -49,7 +49,12 @@ class Inputs:
 
     def fingerprint(self, *more: str) -> str:
         """Returns a digest of the key, the input artifacts' content, and `more`."""
-        content = [self.values, [digests.of(path) for path in self.artifacts], more]
+        # A stage that is run by hand can do without some, and names the others if they are missing.
+        content = [
+            self.values,
+            [digests.of(path) for path in self.artifacts if path.exists()],
+            more,
+        ]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -1,15 +1,15 @@
 """The `selection`, `wwb`, `speed` and `lm_eval` sections of the parameters."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveInt,
-    field_validator,
 )
 
-from stages.core.base.settings import MicrobatchSize, Name, OptionalName, Section
+from stages.core.base.settings import MicrobatchSize, Name, OptionalName, Section, as_list
 
 WWB_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 
@@ -39,14 +39,9 @@ class Speed(Section):
 
 
 class LmEval(Section):
-    tasks: tuple[Name, ...] = ()
+    tasks: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
     folder: OptionalName = None
     limit: PositiveInt | None = None
     num_fewshot: NonNegativeInt | None = None
     chat: bool = False
     batch_size: MicrobatchSize = 4
-
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _listed(cls, value: Any) -> Any:
-        return value.replace(",", " ").split() if isinstance(value, str) else value or ()

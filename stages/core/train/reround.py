@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from stages.core.base import digests, paths, pins, resuming
+from stages.core.base import artifacts, digests, paths, pins, resuming
 from stages.core.data import batches, examples
 from stages.core.model import blocks, devices, loading, streaming, tuned_float
-from stages.core.quant import artifact, compression, conversion
+from stages.core.quant import artifact, compression, conversion, planning
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.fq_state import Compressed
 from stages.core.quant.settings import Compress
@@ -88,8 +88,10 @@ def _round(job: Job, rounding: Compress, work: Path) -> None:
     calibration = examples.read(paths.TOKENS, "train")
     settings = rounding.model_copy(update={"init": "gptq"})
     print("rounding the tuned float model")
+    in_format_2 = artifacts.format_of(paths.COMPRESSED) == artifact.FORMAT
+    planned = planning.read_schemes(paths.COMPRESSED / artifacts.MANIFEST) if in_format_2 else None
     compression.quantize(
-        model, weights, calibration, settings, job.seed, device, resuming.reopened(work)
+        model, weights, calibration, settings, job.seed, device, resuming.reopened(work), planned
     )
 
 

@@ -41,11 +41,13 @@ class BlockRunner:
         self._keep = spill.keep if spill else Tensor.detach
         self._use = spill.use if spill else Tensor.clone  # A copy, since a block may add in place.
         self._calls, self._inputs = block.calls, inputs
+        self._trial = block.trial or (block.calls[0], inputs[0])
         branches = [n for n, m in self.module.named_children() if blocks.linear_layers(m)]
         self._finished: list[dict[str, Any]] = [{} for _ in inputs]  # the branches' outputs
         self._batch = 0
         self._last_branch: str | None = None
         self._layer_outputs: dict[tuple[str, int], Tensor] = {}
+        self._narrowed: dict[str, Tensor] = {}
         self._caching_layers = False
         inner = [name for name in structure.dense(self.module) if "." in name]
         arounds = {name: partial(self._cached_linear, name) for name in inner}
@@ -69,18 +71,29 @@ class BlockRunner:
             raise _ReachedError
         return wrappers.map_tensors(self._use, finished[name])
 
-    def _cached_linear(
-        self, name: str, forward: Callable[[Tensor], Tensor], given: Tensor
-    ) -> Tensor:
+    def _cached_linear(self, name: str, layer: nn.Linear, given: Tensor) -> Tensor:
         """A branch that is cut short will run again, and need its first layers' outputs again."""
         output = self._layer_outputs.pop((name, self._batch), None)
-        output = forward(given) if output is None else output
+        output = self._linear(name, layer, given) if output is None else output
         if (
             self._caching_layers
             and sum(one.nbytes for one in self._layer_outputs.values()) < CACHE_BYTES
         ):
             self._layer_outputs[name, self._batch] = output.clone()
         return output
+
+    def _linear(self, name: str, layer: nn.Linear, given: Tensor) -> Tensor:
+        """Under `devices.rough_products`, a weight is narrowed once, and laid out by columns."""
+        if type(layer) is not nn.Linear or not torch.is_autocast_enabled(given.device.type):
+            return torch.as_tensor(layer(given))
+        if name not in self._narrowed:
+            self._narrowed[name] = layer.weight.bfloat16().T.contiguous().T
+        return nn.functional.linear(given, self._narrowed[name], layer.bias)
+
+    def set_weight(self, layer: str, weight: Tensor) -> None:
+        """Replaces the weight of the linear layer of that name."""
+        self.module.get_parameter(f"{layer}.weight").copy_(weight)
+        self._narrowed.pop(layer, None)
 
     def output(self, batch: int) -> Tensor:
         """Returns the block's output for the batch of that number."""
@@ -132,18 +145,19 @@ class BlockRunner:
     def close(self) -> None:
         """Frees the copy now. Its wrappers would otherwise hold it in a cycle."""
         self._wrapped.close()
-        del self.module, self._finished, self._inputs
+        del self.module, self._finished, self._inputs, self._narrowed
 
     def groups(self) -> list[LayerGroup]:
-        """Returns the block's linear layers in the order of use, as seen on the first batch."""
+        """Returns the block's linear layers in the order of use, as seen on a few tokens."""
         seen: dict[str, tuple[Tensor | None, Tensor]] = {}
 
         def see(name: str, given: Tensor | None, output: Tensor) -> None:
             seen.setdefault(name, (given, output.clone()))
 
         experts = structure.routed(self.module)
+        (call, hidden), self._batch = self._trial, 0
         with blocks.forward_hooks(blocks.linear_layers(self.module), see):
-            output = self.output(0)
+            output = call(self.module, self._use(hidden))
         self._finished[0].clear()
         by_branch: dict[str, dict[int, list[str]]] = {}
         for name, (given, _) in seen.items():
@@ -152,7 +166,7 @@ class BlockRunner:
                 by_input.setdefault(id(given), []).append(name)
         last = {branch: [*groups.values()][-1] for branch, groups in by_branch.items() if groups}
         added = [seen[layers[-1]][1] for layers in last.values()]
-        gain = 0.0 if experts else _gain(added, self._use(self._inputs[0]), output)
+        gain = 0.0 if experts else _gain(added, self._use(hidden), output)
 
         found = []
         for branch, groups in by_branch.items():

@@ -4,6 +4,8 @@ A random gradient whose covariance is the Fisher information of the predictions,
 curvature of the KL divergence, is sent back through the float model one block at a time.
 """
 
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +13,18 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
-from stages.core.model import blocks, devices, spilling, streaming, structure
+from stages.core.model import blocks, devices, spilling, streaming
 from stages.core.model.heads import Head
 from stages.core.model.spilling import Spill
-from stages.core.quant.gptq.hessian import SecondMoment
+from stages.core.quant.gptq import hessian
+from stages.core.quant.gptq.recorder import Recorder
 
-_CHUNK_ELEMENTS = 2**23
+_CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
+_SHORT = 256
+_HEAD = "sensitivity.head.safetensors"
 
 
 @dataclass(frozen=True)
@@ -30,63 +36,82 @@ class Sensitivity:
 
 
 def measure(stack: blocks.Stack, head: Head, folder: Path, seed: int = 0) -> None:
-    """Leaves a file for each block in `folder`, going on from what is there already.
+    """Leaves a file for each block and one for the head in `folder`, going on from what is there.
 
     The work is done where `head` is. Hidden states and gradients pass from block to block in bf16,
     which halves the disk space and is much finer than these estimates. Some CPUs also use it
     for the products.
     """
     spill, count = Spill(folder, head.weight.device), len(stack.blocks)
-    left = sum(not _file(folder, block).exists() for block in stack.blocks)
+    left = sum(not _file(folder, block.name).exists() for block in stack.blocks)
     gradients = spill.restore(f"gradients.{left}")
-    if left and not gradients:
-        outputs = _forward(stack, spill)
-        found = (_at_the_end(stack, head, i, one, seed) for i, one in enumerate(outputs))
-        gradients, left = spill.store(f"gradients.{count}", found), count
-        del outputs
-    spill.remove(f"inputs.{count}")
+    with devices.tensor_cores():
+        if left and not gradients:
+            found = _at_the_end(stack, head, _forward(stack, spill), folder, seed)
+            gradients, left = spill.store(f"gradients.{count}", found), count
+        spill.remove(f"inputs.{count}")
 
-    numbers = range(left)[::-1]
-    for number in tqdm(
-        numbers, desc="gptq: backward", unit="block", initial=count - left, total=count
-    ):
-        inputs = spill.restore(f"inputs.{number}") if number else stack.inputs
-        gradients = _backward(stack.blocks[number], inputs, gradients, spill, f"gradients.{number}")
-        spill.remove(f"inputs.{number}")
-        spill.remove(f"gradients.{number + 1}")
+        numbers = range(left)[::-1]
+        for number in tqdm(
+            numbers, desc="sensitivity: backward", unit="block", initial=count - left, total=count
+        ):
+            inputs = spill.restore(f"inputs.{number}") if number else stack.inputs
+            gradients = _backward(
+                stack.blocks[number], inputs, gradients, spill, f"gradients.{number}"
+            )
+            spill.remove(f"inputs.{number}")
+            spill.remove(f"gradients.{number + 1}")
     spill.remove("gradients.0")
 
 
-def read(folder: Path, block: blocks.Block) -> dict[str, Sensitivity]:
-    """Returns what `measure` found for the block's layers, as maps of its file, in bf16."""
-    found = load_file(_file(folder, block))
-    names = {key.rpartition("/")[0] for key in found}
-    return {n: Sensitivity(found[f"{n}/tokens"], found[f"{n}/outputs"]) for n in names}
+def read(
+    folder: Path, block: blocks.Block, layers: Collection[str] | None = None
+) -> dict[str, Sensitivity]:
+    """Returns what `measure` found for the block's dense layers, or for some of them, in bf16."""
+    found = stored(folder, block.name)
+    names = [key.removesuffix("/outputs") for key in found if key.endswith("/outputs")]
+    return {
+        name: Sensitivity(found[f"{name}/tokens"], hessian.from_triangle(found[f"{name}/outputs"]))
+        for name in names
+        if layers is None or name in layers
+    }
+
+
+def stored(folder: Path, block: str) -> dict[str, Tensor]:
+    """Returns maps of all that `Recorder.results` gave for the block of that name."""
+    return load_file(_file(folder, block))
+
+
+def head_inputs(folder: Path) -> tuple[Tensor, int]:
+    """Returns the second moment of the head's inputs, and the number of scored tokens."""
+    found = load_file(folder / _HEAD)
+    return found["inputs"], int(found["count"])
 
 
 def remove(folder: Path, block: blocks.Block) -> None:
     """Deletes the block's file."""
-    _file(folder, block).unlink(missing_ok=True)
+    _file(folder, block.name).unlink(missing_ok=True)
 
 
 def fisher_gradient(hidden: Tensor, head: Head) -> Tensor:
     """Returns a gradient at `hidden` whose part at the logits has the covariance `diag(p) - p·pᵀ`.
 
-    The gradient for a sampled label has that covariance too, but far heavier tails.
+    The gradient for a sampled label has that covariance too, but far heavier tails. The products
+    are in the dtype of the head's weight.
     """
-    chunk = max(1, _CHUNK_ELEMENTS // len(head.weight))
+    chunk = max(1, _CHUNK_ELEMENTS[hidden.device.type] // len(head.weight))
     gradients = []
-    for rows in hidden.split(chunk):
-        leaf = rows.detach().requires_grad_()
+    for rows in hidden.detach().split(chunk):
+        linear = rows.to(head.weight.dtype) @ head.weight.T
         with torch.enable_grad():
-            logits = head(leaf)
+            logits = head.transformed(linear.requires_grad_())
         p = logits.softmax(-1)
         # Each row's signs are a window on one sequence, which is much cheaper to draw.
-        signs = torch.randn(sum(p.shape)).sign().to(p.device).as_strided(p.shape, (1, 1))
+        signs = torch.randn(sum(p.shape)).sign().to(p).as_strided(p.shape, (1, 1))
         noise = p.sqrt().mul_(signs)
         noise.addcmul_(p, noise.sum(-1, keepdim=True), value=-1)
-        gradients += torch.autograd.grad(logits, leaf, noise)
-    return torch.cat(gradients)
+        gradients.append(torch.autograd.grad(logits, linear, noise)[0] @ head.weight)
+    return torch.cat(gradients).to(hidden.dtype)
 
 
 def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
@@ -95,7 +120,7 @@ def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
     done = next((n for n in range(count) if not spill.restore(f"inputs.{n + 1}")), count)
     stream = spill.restore(f"inputs.{done}") if done else stack.inputs
     for number in tqdm(
-        range(done, count), desc="gptq: forward", unit="block", initial=done, total=count
+        range(done, count), desc="sensitivity: forward", unit="block", initial=done, total=count
     ):
         block = stack.blocks[number]
         module = streaming.copy_of(block.module, spill.device)
@@ -106,14 +131,22 @@ def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
     return stream
 
 
-def _at_the_end(stack: blocks.Stack, head: Head, batch: int, output: Tensor, seed: int) -> Tensor:
-    """Returns the random gradient at the last block's `output`, [batch, length, width]."""
-    torch.manual_seed(int(np.random.SeedSequence([seed, batch]).generate_state(1)[0]))
-    last = output.cpu().float().requires_grad_()
-    with torch.enable_grad():
-        hidden = stack.finish(batch, last)
-    gradient = fisher_gradient(hidden.detach().to(head.weight.device), head)
-    return torch.autograd.grad(hidden, last, gradient.cpu())[0].bfloat16()
+def _at_the_end(
+    stack: blocks.Stack, head: Head, outputs: list[Tensor], folder: Path, seed: int
+) -> Iterator[Tensor]:
+    """Yields the random gradient at each of the last block's `outputs`. Writes the head's file."""
+    device = head.weight.device
+    head = Head(head.weight.to(devices.rough_dtype(device)), head.bias, head.scale, head.softcap)
+    moment, count = hessian.SecondMoment(head.weight.shape[1], device), 0
+    for batch, output in enumerate(outputs):
+        torch.manual_seed(int(np.random.SeedSequence([seed, batch]).generate_state(1)[0]))
+        last = output.cpu().float().requires_grad_()
+        with torch.enable_grad():
+            hidden = stack.finish(batch, last)
+        moment.add(given := hidden.detach().to(device))
+        count += len(given)
+        yield torch.autograd.grad(hidden, last, fisher_gradient(given, head).cpu())[0].bfloat16()
+    spilling.write(folder / _HEAD, {"inputs": moment.total(), "count": torch.tensor(count)})
 
 
 def _backward(
@@ -121,34 +154,26 @@ def _backward(
 ) -> list[Tensor]:
     """Writes the block's file. Returns the gradients at its inputs, stored under `name`."""
     module = streaming.copy_of(block.module, spill.device)
-    layers = structure.dense(module)
-    moments = {key: SecondMoment(one.out_features, spill.device) for key, one in layers.items()}
-    lengths: dict[str, list[Tensor]] = {}
+    recorder = Recorder(module, spill.device)
 
-    def record(layer: str, gradient: Tensor) -> None:
-        rows = gradient.flatten(0, -2)
-        squared = torch.linalg.vector_norm(rows, dim=-1, dtype=torch.float32).square()
-        lengths.setdefault(layer, []).append(squared)
-        # Untamed, the few longest gradients would make up most of the sum.
-        moments[layer].add(rows * (squared.clamp(min=1e-30)[:, None] ** -0.25).to(rows.dtype))
-
-    def see(layer: str, _: Tensor | None, output: Tensor) -> None:
-        output.register_hook(lambda gradient: record(layer, gradient))
-
-    @torch.enable_grad()
     def passed_back(call: blocks.Call, given: Tensor, gradient: Tensor) -> Tensor:
         hidden = spill.use(given).requires_grad_()
-        with devices.rough_products(spill.device):
+        # On a CPU, the fused attention's backward pass is the slower one for short sequences.
+        short = spill.device.type == "cpu" and hidden.shape[1] <= _SHORT
+        attention = sdpa_kernel(SDPBackend.MATH) if short else nullcontext()
+        with (
+            torch.enable_grad(),
+            devices.rough_products(spill.device),
+            attention,
+            recorder.watching(),
+        ):
             output = call(module, hidden)
-        return torch.autograd.grad(output, hidden, spill.use(gradient))[0].bfloat16()
+        return recorder.backpropagate(hidden, output, spill.use(gradient)).bfloat16()
 
-    with blocks.forward_hooks(layers, see):
-        earlier = spill.store(name, map(passed_back, block.calls, inputs, gradients))
-    found = {f"{layer}/tokens": torch.cat(parts).bfloat16() for layer, parts in lengths.items()}
-    found |= {f"{layer}/outputs": moments.pop(layer).total().bfloat16() for layer in lengths}
-    spilling.write(_file(spill.folder, block), found)
+    earlier = spill.store(name, map(passed_back, block.calls, inputs, gradients))
+    spilling.write(_file(spill.folder, block.name), recorder.results())
     return earlier
 
 
-def _file(folder: Path, block: blocks.Block) -> Path:
-    return folder / f"sensitivity.{block.name}.safetensors"
+def _file(folder: Path, block: str) -> Path:
+    return folder / f"sensitivity.{block}.safetensors"

@@ -14,14 +14,12 @@ from torch import Tensor, nn
 
 from stages.core.base import artifacts
 from stages.core.base.errors import UserError
-from stages.core.model import blocks, structure, wrappers
+from stages.core.model import blocks, devices, structure, wrappers
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.grids import Rounded
 from stages.core.quant.tensor import Scheme
-
-_DAMPING = 0.03
 
 
 def quantize(
@@ -32,7 +30,7 @@ def quantize(
     schemes: dict[str, Scheme],
     spill: Spill,
 ) -> dict[str, Rounded]:
-    """Rounds the group's 4-bit layers in the student, and returns them by their weights' names.
+    """Rounds the group's layers in the student, and returns them by their weights' names.
 
     `matters` is false for each position of each batch that is padding, or of no consequence.
     """
@@ -61,12 +59,13 @@ def quantize(
         for number, count in tokens.items():
             if lacking := max(0, len(shared) - count):
                 starved.add(number)
-            factors = hessian.ldl(moments.pop(number).total() + lacking * shared, _DAMPING)
-            for kind in kinds:
-                name = f"{prefix}.{kind.replace('*', str(number))}.weight"
-                if name in schemes and schemes[name].bits == 4:
-                    weight = layers[kind][number].weight
-                    result = _round(weight, schemes[name], factors)
+            moment = moments.pop(number).total() + lacking * shared
+            names = [f"{prefix}.{kind.replace('*', str(number))}.weight" for kind in kinds]
+            if scheme := schemes.get(names[0]):  # They are one stack, and so have one scheme.
+                weights = [layers[kind][number].weight for kind in kinds]
+                factors = hessian.of_inputs(moment, count, ldlq.group_to_keep(scheme))
+                results = ldlq.round_layers(weights, scheme, factors)
+                for name, weight, result in zip(names, weights, results, strict=True):
                     weight.copy_(result.weight())
                     rounded[name] = result.cpu()
     with artifacts.replacing(spill.folder / f"experts.{prefix}.{group.branch}.json") as draft:
@@ -85,33 +84,26 @@ def _inputs(group: LayerGroup, student: BlockRunner, matters: Tensor, spill: Spi
     """Returns the branch's arguments for each batch. It takes each token alone, so some can go."""
     found = []
     for batch in range(len(student)):
-        given = student.branch_inputs(group, batch)
+        with devices.rough_products(spill.device):
+            given = student.branch_inputs(group, batch)
         count = given[0].shape[:-1].numel()
         own, matters = matters[:count], matters[count:]
         rows = own.nonzero()[:, 0] if own.any() else torch.arange(count)
 
         def kept(one: Tensor, rows: Tensor = rows) -> Tensor:
             chosen = one.flatten(0, -2)[rows]
+            chosen = chosen.float() if chosen.is_floating_point() else chosen
             return spill.keep(chosen[None] if one.ndim == 3 else chosen)
 
         found.append(wrappers.map_tensors(kept, given))
     return found
 
 
-def _by_input(layers: dict[str, dict[int, Any]], run: Callable[[], None]) -> list[list[str]]:
+def _by_input(layers: dict[str, dict[int, Any]], run: Callable[[], None]) -> list[tuple[str, ...]]:
     """Returns an expert's kinds of layer in the order of use, grouped by their input."""
-    seen: dict[str, Tensor | None] = {}
-
-    def see(key: str, given: Tensor | None, _: Tensor) -> None:
-        seen.setdefault(key.partition(" ")[2], given)
-
     every = {f"{n} {kind}": one for kind, own in layers.items() for n, one in own.items()}
-    with blocks.forward_hooks(every, see):
-        run()
-    groups: dict[int, list[str]] = {}
-    for kind, given in seen.items():
-        groups.setdefault(id(given), []).append(kind)
-    return list(groups.values())
+    groups = blocks.by_input(every, run)
+    return list(dict.fromkeys(tuple(key.partition(" ")[2] for key in one) for one in groups))
 
 
 def _moments(
@@ -131,11 +123,3 @@ def _moments(
     with blocks.forward_hooks({str(number): one for number, one in layers.items()}, see):
         run()
     return moments, tokens
-
-
-def _round(weight: Tensor, scheme: Scheme, inputs: hessian.LDL) -> Rounded:
-    rows = torch.arange(len(weight), device=weight.device)
-    independent = hessian.LDL(
-        rows, torch.eye(len(rows), device=weight.device), torch.ones_like(rows)
-    )
-    return ldlq.round_on_best_grid(weight, scheme, inputs, lambda _: independent)

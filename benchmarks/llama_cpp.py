@@ -1,0 +1,56 @@
+"""Runs the programs of llama.cpp, which must be on the PATH."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from stages.core.base.errors import UserError
+
+
+def is_installed() -> bool:
+    return bool(shutil.which("llama-results"))
+
+
+def run(program: str, *arguments: object) -> str:
+    """Returns what `llama-PROGRAM` prints."""
+    if not is_installed():
+        raise UserError("llama.cpp is not on the PATH. Install it, for instance from conda-forge.")
+    command = [f"llama-{program}", *map(str, arguments)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        raise UserError(f"{command[0]} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
+    return done.stdout.decode(errors="replace")
+
+
+def tokens_and_logits(model: Path, text: str) -> tuple[list[int], Tensor]:
+    """Returns llama.cpp's tokens for the text, and its logits: [length, vocabulary]."""
+    with tempfile.TemporaryDirectory() as folder:
+        prompt, result = Path(folder, "prompt.txt"), Path(folder, "result.gguf")
+        prompt.write_text(text + "\n", encoding="utf-8")  # It drops one newline at the end.
+        run("results", "-m", model, "-f", prompt, "--no-escape", "-c", 512, "-o", result)
+        found = {one.name: torch.tensor(one.data) for one in gguf.GGUFReader(result).tensors}
+    tokens = found["tokens"].flatten().tolist()
+    return tokens, found["logits"].view(len(tokens), -1)
+
+
+def logits(model: Path, tokenizer: PreTrainedTokenizerBase, tokens: Tensor) -> Tensor:
+    """Returns the logits for `tokens`, [1, length], once llama.cpp has found the same ones."""
+    own, found = tokens_and_logits(model, tokenizer.decode(tokens[0]))
+    if own != tokens[0].tolist():
+        raise UserError("llama.cpp tokenizes a test window otherwise than Transformers does.")
+    return found
+
+
+def quantize(source: Path, text: str, length: int, kind: str) -> Path:
+    """Returns llama.cpp's own quantization of a float file, with an importance matrix."""
+    calibration, matrix = source.with_name("calibration.txt"), source.with_name("imatrix.gguf")
+    calibration.write_text(text, encoding="utf-8")
+    run("imatrix", "-m", source, "-f", calibration, "-c", length, "--no-ppl", "-o", matrix)
+    run("quantize", "--imatrix", matrix, source, target := source.with_name(f"{kind}.gguf"), kind)
+    return target

@@ -1,0 +1,32 @@
+"""Scores plain rounding to the planned schemes: what the same size gives with no data at all."""
+
+import tempfile
+from pathlib import Path
+
+from stages.core.base import artifacts, paths, pins
+from stages.core.export import openvino_graph
+from stages.core.model import devices, loading
+from stages.core.quant import planning, tensor
+from stages.core.quant.artifact import QuantizedModel
+from stages.core.runner import params, stage
+from stages.core.scoring import evaluation
+
+
+def main() -> None:
+    p = params.load()
+    artifacts.clear(paths.BASELINE)
+    if not (schemes := planning.read_schemes(paths.PLAN_SCHEMES)):
+        artifacts.write_manifest(paths.BASELINE, enabled=False)
+        return
+    model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
+    rounded = {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in schemes.items()}
+    with tempfile.TemporaryDirectory(dir=paths.BASELINE, prefix=".") as draft:
+        export = Path(draft, "plain_rounding")
+        openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded))
+        artifacts.write_manifest(export)
+        del model, rounded
+        evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate, devices.CPU, chat=p.chat)
+
+
+if __name__ == "__main__":
+    stage.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")

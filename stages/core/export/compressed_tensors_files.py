@@ -1,0 +1,141 @@
+"""Writes a model's codes as a compressed-tensors checkpoint, for Transformers and vLLM.
+
+Its `pack-quantized` layout is ours, read as 32-bit words. The embeddings and the head go out as
+their levels in fp16, since those programs expect floats there.
+"""
+
+import json
+from collections import defaultdict
+from importlib import metadata
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.functional import pad
+
+from stages.core.base import artifacts
+from stages.core.data import tokenization
+from stages.core.model import blocks, generation_config, loading
+from stages.core.quant import schemes, tensor
+from stages.core.quant.artifact import QuantizedModel
+from stages.core.quant.tensor import QuantizedTensor
+
+_LAYOUT = "pack-quantized"
+_ROWS_AT_ONCE = 4096
+_FUSED_IN_VLLM = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+
+
+def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> None:
+    """Writes the checkpoint, with the tokenizer and the generation config of the export `like`."""
+    float_model = loading.load_mapped(checkpoint)
+    loading.untie_if_named(float_model, model.tensors | model.weights)
+    tables, packed = schemes.embeddings(float_model), {}
+    state = dict(float_model.state_dict()) | model.weights
+    if float_model.get_output_embeddings().weight is float_model.get_input_embeddings().weight:
+        del state[loading.head_name(float_model)]
+    for name, weight in model.tensors.items():
+        if name in tables:
+            state[name] = _levels(weight)
+        else:
+            del state[name]
+            packed[name.removesuffix(".weight")] = weight
+            state |= {f"{name}_{key}": one for key, one in parts_of(weight).items()}
+
+    artifacts.clear(folder)
+    _save(folder, state)
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    config["tie_word_embeddings"] = loading.head_name(float_model) not in state
+    left = [name for name in blocks.linear_layers(float_model) if name not in packed]
+    artifacts.write_json(
+        folder / "config.json", config | {"quantization_config": _described(packed, left)}
+    )
+    artifacts.write_json(folder / generation_config.FILE, generation_config.read(like))
+    tokenization.load_tokenizer(like).save_pretrained(folder)
+    artifacts.write_manifest(folder, enabled=True)
+    print(f"{folder}: {sum(one.nbytes for one in state.values()) / 1e6:.1f} MB")
+    if layer := _unlike_its_fellows(packed):
+        print(
+            f"warning: Transformers loads this, but vLLM does not: it fuses {layer} with a layer "
+            "of another scheme. Set compress.fused_alike to true."
+        )
+
+
+def parts_of(weight: QuantizedTensor) -> dict[str, Tensor]:
+    """Returns the tensors of one layer, by what follows `weight_` in their names."""
+    found = {
+        "packed": _words(weight.packed),
+        "scale": weight.scales,
+        "shape": torch.tensor(weight.shape),
+    }
+    if weight.zero_points is not None:  # They are packed down the columns.
+        found["zero_point"] = _words(tensor.pack(weight.zero_points.T, weight.scheme.bits)).T
+    return found
+
+
+def _words(packed: Tensor) -> Tensor:
+    lacking = -packed.shape[1] % 4
+    return (pad(packed, (0, lacking)) if lacking else packed).contiguous().view(torch.int32)
+
+
+def _levels(weight: QuantizedTensor) -> Tensor:
+    levels = torch.empty(weight.shape, dtype=torch.float16)
+    for start in range(0, len(levels), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        levels[rows] = weight.map(itemgetter(rows)).dequantize()
+    return levels
+
+
+def _save(folder: Path, state: dict[str, Tensor]) -> None:
+    shards = split_state_dict_into_shards_factory(
+        state,
+        get_storage_size=lambda one: one.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size="2GB",
+    )
+    for file, names in shards.filename_to_tensors.items():
+        save_file(
+            {name: state[name].contiguous() for name in names}, folder / file, {"format": "pt"}
+        )
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        artifacts.write_json(folder / "model.safetensors.index.json", index)
+
+
+def _described(packed: dict[str, QuantizedTensor], left: list[str]) -> dict[str, Any]:
+    """Returns the `quantization_config`, as the format's own package validates and spells it."""
+    from compressed_tensors.quantization import QuantizationConfig
+
+    layers = defaultdict(list)
+    for name, one in packed.items():
+        size = None if one.scheme.group_size == one.shape[1] else one.scheme.group_size
+        layers[one.scheme.bits, size, one.scheme.symmetric].append(name)
+    groups = {
+        f"group_{number}": {
+            "targets": names if len(layers) > 1 else ["Linear"],
+            "format": _LAYOUT,
+            "weights": {
+                "num_bits": bits,
+                "type": "int",
+                "symmetric": symmetric,
+                "strategy": "group" if size else "channel",
+                "group_size": size,
+            },
+        }
+        for number, ((bits, size, symmetric), names) in enumerate(layers.items())
+    }
+    whole = {"config_groups": groups, "format": _LAYOUT, "ignore": left}
+    config = QuantizationConfig.model_validate(whole | {"quantization_status": "compressed"})
+    return {**config.model_dump(), "version": metadata.version("compressed-tensors")}
+
+
+def _unlike_its_fellows(packed: dict[str, QuantizedTensor]) -> str | None:
+    for name, one in packed.items():
+        parent, _, own = name.rpartition(".")
+        fellows = next((group for group in _FUSED_IN_VLLM if own in group), ())
+        if any(packed.get(f"{parent}.{other}", one).scheme != one.scheme for other in fellows):
+            return name
+    return None

@@ -1,0 +1,78 @@
+"""Refuses a family or a scheme that a device or a format cannot hold, before any costly stage."""
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from stages.core.base.errors import UserError, UserText
+from stages.core.model import loading, structure
+from stages.core.quant import planning, schemes
+from stages.core.quant.settings import Compress
+
+_NPU_GROUP = 128
+
+
+def require_for_npu(skeleton: PreTrainedModel, settings: Compress) -> None:
+    """Returns if all linear layers get what OpenVINO's guide asks for on an NPU."""
+    found = schemes.inventory_of(skeleton).values()
+    divides = all(one.columns % _NPU_GROUP == 0 for one in found if one.role == "linear")
+    fixes = {
+        "compress.mode to int4_sym": settings.mode != "int4_sym",
+        f"compress.group_size to {'128 or ' * divides}-1": settings.group_size != -1
+        and not (divides and settings.group_size == _NPU_GROUP),
+        "compress.size_mb to null": settings.size_mb is not None,
+        "compress.keep_8bit to []": settings.keep_8bit,
+        "compress.embedding_bits to 8": settings.embedding_bits == 4,
+    }
+    if needed := [fix for fix, found in fixes.items() if found]:
+        raise UserError(
+            "export.device is npu, which takes symmetric 4-bit layers throughout, in groups of 128 "
+            f"or by rows. Set {' and '.join(needed)}, as `quantmill use npu` does."
+        )
+
+
+def require_for_gguf(
+    skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, settings: Compress
+) -> None:
+    """Returns if llama.cpp can be given the model, its tokenizer and its schemes."""
+    from stages.core.export import gguf_architecture, gguf_file, gguf_vocabulary
+
+    gguf_architecture.require_known(skeleton.config)
+    gguf_vocabulary.rules(tokenizer)
+    _require_no_awq("gguf", settings)
+    matrices, block = schemes.inventory_of(skeleton), gguf_file.BLOCK
+    for name, scheme in planning.uniform(matrices, settings).items():
+        if matrices[name].columns % block:
+            raise UserError(
+                f"GGUF holds blocks of {block} weights, which do not divide the rows of {name}. "
+                f"{gguf_architecture.WITHOUT}"
+            )
+        if scheme.group_size % block:
+            raise UserError(
+                f"GGUF holds blocks of {block} weights, and {name} would get groups of "
+                f"{scheme.group_size}. Set compress.group_size to 32, 64 or 128."
+            )
+
+
+def require_for_compressed_tensors(skeleton: PreTrainedModel, settings: Compress) -> None:
+    """Returns if Transformers can load the model's codes in that format."""
+    without: UserText = "Take compressed-tensors out of export.formats."
+    if settings.mode == "none":
+        raise UserError(
+            "compress.mode is none, so there are no codes: out/float_model is the checkpoint for "
+            f"Transformers and vLLM. {without}"
+        )
+    traits = structure.unusual_traits(skeleton)
+    traits += ["has transposed layers"] * loading.has_transposed_layers(skeleton.config)
+    if traits:
+        raise UserError(
+            f"this {skeleton.config.model_type} model {traits[0]}, and compressed-tensors is "
+            f"written only for dense text models. {without}"
+        )
+    _require_no_awq("compressed-tensors", settings)
+
+
+def _require_no_awq(name: str, settings: Compress) -> None:
+    if settings.init == "awq" and settings.mode != "none":
+        raise UserError(
+            f"AWQ can leave factors on a layer's inputs, for which {name} has no place. "
+            "Set compress.init to gptq."
+        )

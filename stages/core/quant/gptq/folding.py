@@ -1,0 +1,135 @@
+"""Column scales: they give the inputs that matter finer levels, and cost no bytes.
+
+A layer's columns are multiplied by the scales before rounding. The inverse is folded into what
+makes its input: a norm's weight, or the rows of the linear layer before it. Where that leaves the
+model's outputs unchanged is found by trying it, so no architecture is named here.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from transformers import PreTrainedModel
+
+from stages.core.data.batches import Batch
+from stages.core.model import blocks, devices, forward, streaming, structure, wrappers
+
+# The powers come from runs on validation text.
+_COST_POWER, _SIZE_POWER = 0.14, 0.3
+_LARGEST = 8.0
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Where the inverse of some layers' column scales goes."""
+
+    source: str  # the norm or linear layer, by its name in the block
+    rows: Tensor  # for each column, the source's output that it reads; heads may share one
+    offset: int = 0  # what the source adds to its weight, as Gemma's norms add 1
+
+    def shared(self, values: Tensor) -> Tensor:
+        """Returns one value for each column: the mean over all that read the same output."""
+        rows = self.rows.to(values.device)
+        same = torch.zeros(int(self.rows.max()) + 1, device=values.device)
+        return same.index_put_((rows,), values, accumulate=True)[rows] * self._share()
+
+    def factors(self, source: Tensor, scales: Tensor) -> Tensor:
+        """Returns what each row of the source's weight is to be multiplied by."""
+        return scales.new_ones(len(source)).index_put_((self.rows.to(scales.device),), 1 / scales)
+
+    def vectors(self, block: nn.Module, scales: Tensor) -> dict[str, Tensor]:
+        """Returns the source's new vectors by their names: a norm's weight, and any bias."""
+        found = {}
+        for key, one in block.get_submodule(self.source).named_parameters():
+            if one.ndim == 1:
+                offset = self.offset if key == "weight" else 0
+                found[f"{self.source}.{key}"] = (one + offset) * self.factors(one, scales) - offset
+        return found
+
+    def _share(self) -> float:
+        return len(self.rows.unique()) / len(self.rows)
+
+
+Folds = dict[tuple[str, ...], Fold]  # of one block, by the layers that read the input
+
+
+def column_scales(costs: Tensor, sizes: Tensor) -> Tensor:
+    """Returns scales near 1, from the cost of an error in each column and its squared weights."""
+    logs = sum(
+        power * one.clamp(min=1e-6 * one.mean() + 1e-30).log()
+        for power, one in ((_COST_POWER, costs), (-_SIZE_POWER, sizes))
+    )
+    assert isinstance(logs, Tensor)
+    return (logs - logs.mean()).exp().clamp(1 / _LARGEST, _LARGEST)
+
+
+@torch.no_grad()
+def find(model: PreTrainedModel, batch: Batch) -> dict[str, Folds]:
+    """Returns each block's folds, by its name. There are none if all together change the model."""
+    found: dict[str, Folds] = {}
+    generator, probe = torch.Generator().manual_seed(0), blocks.probe(batch)
+
+    def folded(name: str, stored: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        block, call = streaming.copy_of(stored, devices.CPU.device), blocks.Call(args, kwargs)
+        groups = blocks.by_input(structure.dense(block), lambda: call(block, hidden.clone()))
+        added, found[name] = call(block, hidden.clone()) - hidden, {}
+        kept: dict[str, Tensor] = {}
+        for layers in groups:
+            for fold in _candidates(block, layers, groups, found[name]):
+                scales = fold.shared(2 ** torch.randn(len(fold.rows), generator=generator))
+                trial = kept | _scaled(block, kept, layers, fold, scales)
+                output = call(partial(_run, block, trial), hidden.clone())
+                if forward.relative_error(output - hidden, added) < _TOLERANCE:
+                    found[name][layers], kept = fold, trial
+                    break
+        return _run(block, kept, hidden, *args, **kwargs)
+
+    expected = forward.hidden_states(model, probe)
+    with wrappers.wrapping(model, {name: partial(folded, name) for name in blocks.find(model)}):
+        error = forward.relative_error(forward.hidden_states(model, probe), expected)
+    return found if error < _TOLERANCE else {}
+
+
+def _run(block: nn.Module, weights: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+    return functional_call(block, weights, args, kwargs)
+
+
+def _scaled(
+    block: nn.Module, kept: dict[str, Tensor], layers: tuple[str, ...], fold: Fold, scales: Tensor
+) -> dict[str, Tensor]:
+    """Returns the weights that the fold changes, starting from those `kept` so far."""
+    weights = dict(block.named_parameters()) | kept
+    changed = {f"{layer}.weight": weights[f"{layer}.weight"] * scales for layer in layers}
+    if (source := weights[f"{fold.source}.weight"]).ndim == 2:
+        changed[f"{fold.source}.weight"] = source * fold.factors(source, scales)[:, None]
+    return changed | fold.vectors(block, scales)
+
+
+def _candidates(
+    block: nn.Module, layers: tuple[str, ...], groups: list[tuple[str, ...]], taken: Folds
+) -> Iterator[Fold]:
+    """Yields what might make the input of `layers`, the likeliest first."""
+    width, branch = block.get_submodule(layers[0]).in_features, layers[0].partition(".")[0]
+    assert isinstance(width, int)
+    columns, used = torch.arange(width), {fold.source for fold in taken.values()}
+    before = [name for group in groups[: groups.index(layers)] for name in group]
+    for name in reversed([one for one in before if one.startswith(f"{branch}.")]):
+        count = len(block.get_parameter(f"{name}.weight"))
+        if name in used:
+            continue
+        # A fused layer has the values, or the MLP's linear half, in its last rows.
+        if count >= width:
+            yield Fold(name, count - width + columns)
+        attention = block.get_submodule(name.rpartition(".")[0])
+        size, sharing = (getattr(attention, key, 1) for key in ("head_dim", "num_key_value_groups"))
+        if sharing > 1 and count >= width // sharing:
+            rows = columns // (size * sharing) * size + columns % size
+            yield Fold(name, count - width // sharing + rows)
+    for name, norm in structure.norms(block).items():
+        if name not in used and getattr(norm, "weight", columns[:0]).shape == (width,):
+            yield from (Fold(name, columns, offset) for offset in (0, 1))

@@ -1,0 +1,40 @@
+"""Predicts the KL divergence that rounding one weight adds, without rounding it.
+
+With E the error, H the second moment of the inputs x and G that of the gradients g, it is about
+`½ · mean(|g|² |x|²) · trace(Eᵀ G E H) / (trace G · trace H)`. An error is spread evenly over its
+step. GPTQ's feedback leaves of each diagonal element of H and G only its LDL pivot.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from stages.core.quant.grids import TOP
+from stages.core.quant.inventory import MEASURED_GROUPS
+
+_ELEMENTS_AT_ONCE = 2**22
+
+
+def kl_by_group(weight: Tensor, strength: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Returns the KL of 4 bits in each of the `MEASURED_GROUPS`.
+
+    `strength` is `mean(|g|² |x|²)`. `rows` and `columns` are the cost of an error in each, as
+    shares of G's trace and of H's.
+    """
+    width, found = weight.shape[1], []
+    height = max(1, _ELEMENTS_AT_ONCE // width)
+    for size in (min(width, one) if one > 0 else width for one in MEASURED_GROUPS):
+        beside = -width % size
+        costs = pad(columns, (0, beside)).view(-1, size).sum(1)
+        total = columns.new_zeros(())
+        for part, own in zip(weight.split(height), rows.split(height), strict=True):
+            groups = (pad(part, (0, beside)) if beside else part).unflatten(1, (-1, size))
+            spans = groups.amax(-1).clamp(min=0) - groups.amin(-1).clamp(max=0)
+            total += own @ spans.float().square() @ costs
+        found.append(total)
+    return torch.stack(found) * (strength / (2 * 12 * TOP**2))
+
+
+def shares(costs: Tensor, diagonal: Tensor) -> Tensor:
+    """Returns `costs` as shares of the trace of a moment with this diagonal, or 0 if that is 0."""
+    return (costs / diagonal.sum()).nan_to_num(0.0, 0.0)

@@ -1,0 +1,128 @@
+"""Gathers the statistics of one block's inputs and gradients, batch by batch."""
+
+from collections import Counter, defaultdict
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stages.core.model import blocks, devices, structure
+from stages.core.quant.gptq import folding, hessian, prediction
+from stages.core.quant.gptq.hessian import SecondMoment, squared_lengths
+
+STREAM = "stream/strength"  # the sum of |g|² |x|² at the block's input
+# Untamed, the few longest gradients would make up most of their moment.
+_GRADIENT_POWER = -0.3
+_TOKENS_PER_INPUT = 3  # The inputs' moment serves only the prediction, for which these are enough.
+
+
+class Recorder:
+    """Dense layers get whole second moments. An expert's layers get only their diagonals."""
+
+    def __init__(self, block: nn.Module, device: torch.device) -> None:
+        self._layers, self._dense = blocks.linear_layers(block), structure.dense(block)
+        self._device = device
+        self._seen: dict[str, tuple[Tensor, Tensor]] = {}
+        self._lengths: dict[str, list[Tensor]] = defaultdict(list)
+        self._outputs: dict[str, SecondMoment] = {}
+        self._inputs: dict[tuple[str, ...], SecondMoment] = {}  # by the layers that read them
+        self._counted: Counter[tuple[str, ...]] = Counter()  # the tokens in those
+        self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Returns the context for a batch's forward pass."""
+
+        def see(layer: str, given: Tensor | None, output: Tensor) -> None:
+            assert given is not None
+            self._seen[layer] = given, output
+
+        return blocks.forward_hooks(self._layers, see)
+
+    def backpropagate(self, hidden: Tensor, output: Tensor, gradient: Tensor) -> Tensor:
+        """Records the batch just watched, and returns the gradient at the block's input."""
+        seen, self._seen, found = self._seen, {}, {}
+        for layer, (_, own) in seen.items():
+            own.register_hook(lambda one, layer=layer: found.update({layer: one.flatten(0, -2)}))
+        earlier = torch.autograd.grad(output, hidden, gradient)[0]
+        self._sums[STREAM] += (
+            squared_lengths(earlier).flatten() @ squared_lengths(hidden.detach()).flatten()
+        )
+        groups = defaultdict(list)
+        for layer in (one for one in seen if one in found):
+            groups[id(seen[layer][0])].append(layer)
+        for layers in groups.values():
+            given = seen[layers[0]][0].detach().flatten(0, -2)
+            self._record(given, {layer: found.pop(layer) for layer in layers})
+        return earlier
+
+    def _record(self, given: Tensor, gradients: dict[str, Tensor]) -> None:
+        sizes, lengths = (
+            squared_lengths(given),
+            {name: squared_lengths(one) for name, one in gradients.items()},
+        )
+        for layer, rows in gradients.items():
+            self._sums[f"{layer}/strength"] += lengths[layer] @ sizes
+            if layer in self._dense:
+                self._lengths[layer].append(lengths[layer])
+                tamed = lengths[layer].clamp(min=1e-30)[:, None] ** _GRADIENT_POWER
+                self._moment(self._outputs, layer, rows).add(rows * tamed.to(rows.dtype))
+            else:
+                for key, one in (("rows", rows), ("columns", given)):
+                    name = f"{layer}/{key}"
+                    self._sums[name] = self._sums[name] + one.float().square().sum(0)
+        layers = tuple(layer for layer in gradients if layer in self._dense)
+        if layers and self._counted[layers] < _TOKENS_PER_INPUT * given.shape[1]:
+            self._counted[layers] += len(given)
+            rough = devices.rough_dtype(self._device)
+            factors = hessian.emphasis(given, torch.stack([lengths[n] for n in layers]).sum(0))
+            self._moment(self._inputs, layers, given).add(given.to(rough) * factors.to(rough))
+
+    def _moment(self, moments: dict[Any, SecondMoment], key: Any, rows: Tensor) -> SecondMoment:
+        if key not in moments:
+            moments[key] = SecondMoment(rows.shape[1], self._device)
+        return moments[key]
+
+    def results(self) -> dict[str, Tensor]:
+        """Returns tensors named `LAYER/PART`, and `STREAM`.
+
+        Each layer has `kl`: `prediction.kl_by_group` summed over the scored tokens, in one row for
+        GPTQ and one for plain rounding. A dense one also has the parts of a `Sensitivity`, and
+        `input`, a number that it shares with the layers that read the same.
+        """
+        found = {STREAM: self._sums[STREAM]}
+        for number, layers in enumerate(list(self._inputs)):
+            found |= self._of_dense(layers)
+            found |= {f"{layer}/input": torch.tensor(number) for layer in layers}
+        for layer in (one for one in self._layers if f"{one}/rows" in self._sums):
+            rows, columns = (self._sums[f"{layer}/{key}"] for key in ("rows", "columns"))
+            kl = self._kl(layer, 1.0, prediction.shares(rows, rows), columns, columns)
+            found[f"{layer}/kl"] = torch.stack([kl, kl])
+        return found
+
+    def _of_dense(self, layers: tuple[str, ...]) -> dict[str, Tensor]:
+        found = {f"{layer}/tokens": torch.cat(self._lengths[layer]).bfloat16() for layer in layers}
+        tokens = self._counted[layers]
+        moment = self._inputs.pop(layers).total()
+        diagonal, pivots = moment.diagonal().clone(), hessian.of_inputs(moment, tokens).pivots
+        del moment
+        for layer in layers:
+            outputs, weight = self._outputs.pop(layer).total(), self._layers[layer].weight
+            found[f"{layer}/outputs"] = hessian.triangle(outputs.bfloat16())
+            plain = prediction.shares(outputs.diagonal(), outputs.diagonal())
+            rows = hessian.of_outputs(outputs, tokens, weight).pivots
+            rows = prediction.shares(rows, outputs.diagonal())
+            scales = folding.column_scales(pivots, plain @ weight.square())
+            found[f"{layer}/kl"] = torch.stack(
+                [
+                    self._kl(layer, scales, rows, pivots / scales.square(), diagonal),
+                    self._kl(layer, 1.0, plain, diagonal, diagonal),
+                ]
+            )
+        return found
+
+    def _kl(
+        self, layer: str, scales: Tensor | float, rows: Tensor, costs: Tensor, diagonal: Tensor
+    ) -> Tensor:
+        weight, strength = self._layers[layer].weight * scales, self._sums[f"{layer}/strength"]
+        return prediction.kl_by_group(weight, strength, rows, prediction.shares(costs, diagonal))

@@ -1,0 +1,45 @@
+"""The matrices that can be quantized, with all that a plan needs to know of each."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from stages.core.quant.grids import TOP
+from stages.core.quant.tensor import Scheme
+
+MEASURED_GROUPS = (32, 64, 128, -1)  # -1 is a whole row
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One weight. `tokens` are the head and the embeddings of tokens; a `table` is any other."""
+
+    rows: int
+    columns: int
+    role: Literal["linear", "tokens", "table"]
+    stack: str  # a name that it shares with the experts that an export holds in one constant
+    fused: str = ""  # a name that it shares with the layers that read the same input
+    # The KL that 4 bits add in each of the `MEASURED_GROUPS`: after GPTQ, and after plain rounding.
+    kl: list[list[float]] | None = None
+
+    def predicted_kl(self, scheme: Scheme, gptq: bool) -> float:
+        """Returns the KL that the scheme adds, or 0 if the matrix was not measured."""
+        if self.kl is None:
+            return 0.0
+        sizes = [min(one, self.columns) if one > 0 else self.columns for one in MEASURED_GROUPS]
+        four_bits = np.interp(np.log(scheme.group_size), np.log(sizes), self.kl[not gptq])
+        return float(four_bits) * (TOP / scheme.top) ** 2
+
+
+Inventory = dict[str, Matrix]  # by the weight's name
+
+
+def described(inventory: Inventory) -> dict[str, Any]:
+    """Returns it as JSON values."""
+    return {name: asdict(matrix) for name, matrix in inventory.items()}
+
+
+def parse(values: dict[str, Any]) -> Inventory:
+    """Undoes `described`."""
+    return {name: Matrix(**fields) for name, fields in values.items()}

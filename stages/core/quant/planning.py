@@ -1,0 +1,190 @@
+"""Chooses each weight's scheme: one for all alike, or the mix with the least KL in a size."""
+
+import math
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from stages.core.base import artifacts
+from stages.core.base.errors import UserError, UserText
+from stages.core.quant.inventory import MEASURED_GROUPS, Inventory, Matrix
+from stages.core.quant.knapsack import Knapsack
+from stages.core.quant.settings import Compress
+from stages.core.quant.tensor import Scheme
+
+SMALLEST_FALLBACK_GROUP = 16  # for a width that the group size does not divide
+SLACK = 0.01  # the share of a budget that may stay unused
+_CURVE_POINTS = 100
+
+Schemes = dict[str, Scheme]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What an export's size depends on, besides the schemes."""
+
+    other_bytes: int  # of all but the matrices of the inventory
+    copies: dict[str, int] = field(default_factory=dict)  # of a matrix that it holds more than once
+
+    def of(self, inventory: Inventory, schemes: Schemes) -> int:
+        """Returns the bytes of the matrices in `schemes`."""
+        return sum(
+            self.copies.get(name, 1) * one.bytes(inventory[name].rows * inventory[name].columns)
+            for name, one in schemes.items()
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each weight's scheme, and what is predicted for them. KL needs a measured inventory."""
+
+    schemes: Schemes
+    size_bytes: int
+    kl: float | None = None
+    curve: list[tuple[int, float]] = field(default_factory=list)  # the least KL at each size
+
+
+def sizes_after(traced: dict[str, Any], inventory: Inventory, settings: Compress) -> Sizes:
+    """Returns the sizes for an export of a trace, given its `openvino_sizes.of_trace`."""
+    held = {n: one for n, one in traced["matrices"].items() if n in inventory}
+    replaced = sum(size for size, _ in held.values()) * (settings.mode != "none")
+    return Sizes(traced["bytes"] - replaced, {name: copies for name, (_, copies) in held.items()})
+
+
+def uniform(inventory: Inventory, settings: Compress) -> Schemes:
+    """Returns the schemes without a budget."""
+    if settings.mode == "none":
+        return {}
+    kept = _kept_in_8_bits(inventory, settings)
+    found = {}
+    for name, one in inventory.items():
+        asked = {"linear": settings.mode != "int8", "tokens": settings.embedding_bits == 4}
+        four = asked.get(one.role) and name not in kept
+        found[name] = four_bits(one.columns, settings) if four else _eight_bits(one)
+    if settings.mode != "int8" and not kept and all(one.bits == 8 for one in found.values()):
+        raise UserError(
+            f"compress.group_size {settings.group_size} fits none of this model's layers. "
+            "Choose a divisor of its hidden size, or -1 for one group per row."
+        )
+    return found
+
+
+def make(inventory: Inventory, settings: Compress, sizes: Sizes) -> Plan:
+    """Returns the plan that fills `size_mb`, or without that the uniform one."""
+    chosen, gptq = uniform(inventory, settings), settings.init == "gptq"
+    if not chosen or all(one.kl is None for one in inventory.values()):
+        return Plan(chosen, sizes.other_bytes + sizes.of(inventory, chosen))
+
+    def kl(schemes: Schemes) -> float:
+        return sum(inventory[name].predicted_kl(one, gptq) for name, one in schemes.items())
+
+    units = options(inventory, settings)
+    sack = Knapsack([[(sizes.of(inventory, one), kl(one)) for one in unit] for unit in units])
+    if settings.size_mb is not None:
+        require_room(inventory, settings, sizes)
+        budget = round(settings.size_mb * 1e6)
+        picks = sack.best(budget - sizes.other_bytes, int(SLACK * budget))
+        mixed = {
+            n: s for unit, pick in zip(units, picks, strict=True) for n, s in unit[pick].items()
+        }
+        chosen = {name: mixed[name] for name in chosen}
+    curve = [(sizes.other_bytes + size, cost) for size, cost in sack.frontier(_CURVE_POINTS)]
+    return Plan(chosen, sizes.other_bytes + sizes.of(inventory, chosen), kl(chosen), curve)
+
+
+def require_room(inventory: Inventory, settings: Compress, sizes: Sizes) -> None:
+    """Refuses a budget below the smallest possible size, and names that size."""
+    units = options(inventory, settings)
+    least = sizes.other_bytes + sum(min(sizes.of(inventory, one) for one in unit) for unit in units)
+    if settings.size_mb is not None and round(settings.size_mb * 1e6) < least:
+        more: UserText = ", or empty compress.keep_8bit" * bool(settings.keep_8bit)
+        more += ", or set compress.embedding_bits to auto" * (settings.embedding_bits == 8)
+        raise UserError(
+            f"compress.size_mb is {settings.size_mb:g}, but this model takes at least "
+            f"{math.ceil(least / 1e3) / 1e3:.10g} MB. Raise it to that{more}."
+        )
+
+
+def options(inventory: Inventory, settings: Compress) -> list[list[Schemes]]:
+    """Returns the choices for each set of weights that must have one scheme."""
+    kept, fixed = _kept_in_8_bits(inventory, settings), uniform(inventory, settings)
+    units = defaultdict(list)
+    for name, one in inventory.items():
+        units[(settings.fused_alike and one.fused) or one.stack].append(name)
+
+    found = []
+    for names in units.values():
+        first = inventory[names[0]]
+        groups = {one if one > 0 else first.columns for one in MEASURED_GROUPS}
+        symmetric = settings.mode == "int4_sym"
+        choices = [Scheme(4, size, symmetric) for size in sorted(groups) if size % 32 == 0]
+        choices = [one for one in choices if first.columns % one.group_size == 0]
+        choices += [fixed[names[0]], _eight_bits(first)]
+        if first.role == "tokens" and settings.embedding_bits != "auto":
+            choices = [one for one in choices if one.bits == fixed[names[0]].bits]
+        if kept.intersection(names):
+            found.append([dict.fromkeys(names, _eight_bits(first))])
+        elif first.role == "table":
+            found.append([{names[0]: fixed[names[0]]}])
+        else:
+            found.append([dict.fromkeys(names, one) for one in dict.fromkeys(choices)])
+    return found
+
+
+def source(model: dict[str, Any], rotated: bool, settings: Compress) -> dict[str, Any]:
+    """Returns what a plan was made for, given the model's pin."""
+    unused = {"lora_rank", "calibration_samples", "device"}
+    return {"model": model, "rotated": rotated, **settings.model_dump(mode="json", exclude=unused)}
+
+
+def write(schemes_file: Path, plan: Plan, made_for: dict[str, Any]) -> None:
+    """Stores the schemes, and beside them a manifest with the predictions.
+
+    They are apart so that a stage can depend on the schemes alone.
+    """
+    fields = asdict(plan)
+    artifacts.clear(schemes_file.parent)
+    artifacts.write_record(schemes_file, schemes=fields.pop("schemes"))
+    artifacts.write_manifest(schemes_file.parent, source=made_for, **fields)
+
+
+def read_schemes(file: Path) -> Schemes:
+    """Returns the schemes in a plan's file, or in the manifest of a quantized model."""
+    return {name: Scheme(**one) for name, one in artifacts.read_record(file)["schemes"].items()}
+
+
+def _kept_in_8_bits(inventory: Inventory, settings: Compress) -> set[str]:
+    """Returns the weights that `keep_8bit` names, and the rest of their stacks of experts."""
+    stacks = set()
+    for pattern in settings.keep_8bit:
+        found = {
+            one.stack
+            for name, one in inventory.items()
+            if fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern)
+        }
+        if not found:
+            names = [name for name, one in inventory.items() if one.role == "linear"]
+            raise UserError(
+                f"compress.keep_8bit has {pattern!r}, which matches no weight that is quantized. A "
+                f"pattern must match a whole name, such as {names[0]}, as "
+                f"'*.{names[0].split('.', 3)[-1]}' does. Mend it, or remove it."
+            )
+        stacks |= found
+    return {name for name, one in inventory.items() if one.stack in stacks}
+
+
+def _eight_bits(matrix: Matrix) -> Scheme:
+    """It is symmetric, since that is what GGUF, vLLM and an NPU hold."""
+    return Scheme(8, matrix.columns, symmetric=True)
+
+
+def four_bits(width: int, settings: Compress) -> Scheme:
+    """Returns the scheme nearest to the settings that a layer of this width can have."""
+    size = width if settings.group_size == -1 else settings.group_size
+    if width % size or size % 2:
+        size = width & -width  # the largest power of two that divides it
+        if size < SMALLEST_FALLBACK_GROUP:
+            return Scheme(8, width, symmetric=True)
+    return Scheme(4, size, settings.mode == "int4_sym")

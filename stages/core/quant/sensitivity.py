@@ -1,0 +1,108 @@
+"""The sensitivity artifact: what GPTQ needs of the float model, and each weight's predicted KL."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from stages.core.base import artifacts, digests, disk
+from stages.core.base.errors import UserError, UserText
+from stages.core.data import batches
+from stages.core.data.batches import Batch
+from stages.core.data.examples import Examples
+from stages.core.model import blocks, devices, heads
+from stages.core.model.spilling import Spill
+from stages.core.quant import footprint
+from stages.core.quant.gptq import fisher, hessian, prediction, recorder
+from stages.core.quant.inventory import Inventory
+
+_BATCHING = "batching.json"
+_SPREAD = 0.6  # a usual 1 - Σp², which is the squared length of the gradient at the logits
+
+
+def source(
+    model: dict[str, Any], rotation: Path, tokens: Path, samples: int, seed: int
+) -> dict[str, Any]:
+    """Returns what a measurement was made from, given the model's pin."""
+    folders = {"rotation": digests.of(rotation), "tokens": digests.of(tokens)}
+    return {"model": model, **folders, "calibration_samples": samples, "seed": seed}
+
+
+def calibration(
+    examples: Examples, samples: int, folder: Path, device: torch.device
+) -> list[Batch]:
+    """Returns the batches of the measurement in `folder`, on whichever device it was begun."""
+    chosen, file = range(min(samples, len(examples))), folder / _BATCHING
+    if not file.exists():
+        longest = max(len(examples[index].tokens) for index in chosen)
+        with artifacts.replacing(file) as draft:
+            draft.write_text(str(max(1, footprint.GPTQ_TOKENS_AT_ONCE[device.type] // longest)))
+    size = json.loads(file.read_bytes())
+    return list(batches.by_length(examples, chosen, size, devices.CPU.device))
+
+
+@torch.no_grad()
+def measure(
+    model: PreTrainedModel, loaded: list[Batch], seed: int, folder: Path, device: torch.device
+) -> None:
+    """Measures the streamed `model` into `folder`, going on from what is there."""
+    needed = footprint.sensitivity_disk_bytes(model, sum(one.tokens.numel() for one in loaded))
+    what: UserText = "the sensitivities"
+    advice: UserText = "lower compress.calibration_samples"
+    disk.require_room(folder, needed - disk.used(folder), what, advice)
+    head = heads.verified(model, loaded[0]).to(device)
+    fisher.measure(blocks.capture(model, loaded, Spill(folder, device).keep), head, folder, seed)
+
+
+@torch.no_grad()
+def with_predictions(
+    inventory: Inventory, model: PreTrainedModel, loaded: list[Batch], folder: Path
+) -> Inventory:
+    """Returns the inventory with what `measure` found."""
+    found, fused, names = {}, {}, list(blocks.find(model))
+    for block in names:
+        for key, value in fisher.stored(folder, block).items():
+            layer, _, part = key.rpartition("/")
+            if part == "kl":
+                found[f"{block}.{layer}.weight"] = value
+            elif part == "input":
+                fused[f"{block}.{layer}.weight"] = f"{block}/{int(value)}"
+
+    # Tokens are read and predicted about as often as they occur, so only those rows count.
+    ids = torch.cat([one.tokens.flatten()[one.scored] for one in loaded])
+    rows, counts = ids.unique(return_counts=True)
+    shares, (moment, tokens) = counts / len(ids), fisher.head_inputs(folder)
+    _require_finite([moment, *found.values()])
+    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    for name, weight in model.named_parameters():
+        if weight is head:
+            costs = hessian.of_inputs(moment, tokens).pivots, moment.diagonal()
+            columns = [prediction.shares(one, moment.diagonal()) for one in costs]
+            strength = _SPREAD * moment.trace()
+            found[name] = torch.stack(
+                [prediction.kl_by_group(weight[rows], strength, shares, one) for one in columns]
+            )
+        if weight is embedding:
+            unit = torch.nn.functional.normalize(weight[rows], dim=1)
+            strength = fisher.stored(folder, names[0])[recorder.STREAM]
+            even = torch.full_like(unit[0], 1 / unit.shape[1])
+            own = prediction.kl_by_group(unit, strength, shares, even).expand(2, -1)
+            found[name] = found.get(name, 0) + own
+    return {
+        name: replace(one, kl=(found[name] / tokens).tolist(), fused=fused.get(name, ""))
+        if name in found
+        else one
+        for name, one in inventory.items()
+    }
+
+
+def _require_finite(values: list[Tensor]) -> None:
+    if not all(one.isfinite().all() for one in values):
+        raise UserError(
+            "the model's inputs or gradients are not finite on the calibration data. "
+            "Check its weights for NaN or infinity."
+        )

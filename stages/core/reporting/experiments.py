@@ -1,0 +1,81 @@
+"""Reads the experiments from DVC's own records: `dvc exp show`, and the outputs in its cache."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stages.core.base import paths
+from stages.core.base.errors import UserError, first_line
+
+_WORKSPACE = "workspace"
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A commit, an experiment or the workspace."""
+
+    name: str
+    revision: str
+    params: dict[str, Any]  # by their dotted names
+    metrics: dict[str, Any]  # empty until it has finished
+    state: str  # why there are no metrics, such as `queued`
+    outputs: dict[str, str]  # the hash of each
+
+    @cached_property
+    def details(self) -> dict[str, list[float]] | None:
+        """The `kl` and `loss` of each test sequence, and each prompt's `similarity`, if cached."""
+        import dvc.api
+        from dvc.exceptions import DvcException
+
+        revision = None if self.revision == _WORKSPACE else self.revision
+        try:
+            found = json.loads(dvc.api.read(str(paths.EVALUATION / paths.DETAILS), rev=revision))
+        except (DvcException, OSError):
+            return None
+        similarity = [row["similarity"] for row in found["prompts"]]
+        return {"kl": found["kl"], "loss": found["loss"], "similarity": similarity}
+
+
+def read(options: list[str]) -> list[Experiment]:
+    """Returns what `dvc exp show` lists with these options, and the workspace if it is new."""
+    command = [sys.executable, "-m", "dvc", "exp", "show", "--json", *options]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(
+            f"`dvc exp show` failed ({first_line(Exception(done.stderr))}). "
+            "Run this in the folder of dvc.yaml, after a first `git commit`."
+        )
+    workspace, *found = _all(json.loads(done.stdout))
+    # A commit from before any run, or a workspace that repeats another row, says nothing.
+    repeats = any(one.metrics == workspace.metrics for one in found)
+    return [one for one in [workspace] * (not repeats) + found if one.metrics or one.state]
+
+
+def _all(commits: list[dict[str, Any]]) -> Iterator[Experiment]:
+    for commit in commits:
+        yield _parsed(commit, commit.get("name"), "")
+        for run in commit.get("experiments") or ():
+            state = (run.get("executor") or {}).get("state", "success")
+            yield _parsed(run["revs"][0], run.get("name"), "" if state == "success" else state)
+
+
+def _parsed(record: dict[str, Any], name: str | None, state: str) -> Experiment:
+    data = record.get("data") or {}
+
+    def content(kind: str, file: object) -> dict[str, Any]:
+        return dict((data.get(kind) or {}).get(str(file), {}).get("data") or {})
+
+    params: dict[str, Any] = {}
+    for key, value in content("params", paths.PARAMS).items():
+        inner = value.items() if isinstance(value, dict) else [("", value)]
+        params |= {f"{key}.{own}".rstrip("."): one for own, one in inner}
+    # One that has not finished still has the metrics of the commit that it started from.
+    metrics = {} if state else content("metrics", paths.EVAL_METRICS)
+    outputs = {path: one.get("hash") for path, one in (data.get("outs") or {}).items()}
+    revision = record["rev"]
+    title = name or (revision if revision == _WORKSPACE else revision[:7])
+    return Experiment(title, revision, params, metrics, state, outputs)

@@ -1,0 +1,114 @@
+"""The verdict: whether the export's scores are within the limits, and what would help if not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stages.core.base.errors import UserText
+from stages.core.reporting.settings import Gates
+
+# The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
+_ROUNDING_KL, _TOP1, _SIMILARITY = 0.10, 0.83, 0.80
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One limit, and the score that is held against it."""
+
+    name: str  # of its parameter
+    title: str
+    value: float
+    limit: float
+    form: str  # in which to show both
+    advice: str
+
+    @property
+    def holds(self) -> bool:
+        """Whether the score is within the limit."""
+        return self.value <= self.limit if ".max_" in self.name else self.value >= self.limit
+
+    def cells(self) -> list[str]:
+        """Returns its row of `table`."""
+        side = "at most" if ".max_" in self.name else "at least"
+        shown = format(self.value, self.form), f"{side} {self.limit:{self.form}}"
+        return [self.title, *shown, self.name, "holds" if self.holds else "FAILS"]
+
+
+def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> list[Gate]:
+    """Returns each gate that is on. `recipe` has the run's parameters by their dotted names."""
+    sft, original = recipe["finetune.objective"] == "sft", metrics["original"]
+    itself = not sft and "kl_to_original" not in metrics
+    closer = _to_come_closer(recipe, itself)
+    scores = {  # Each has its title, value, form, limit for `auto`, and advice.
+        "max_kl": (
+            "KL divergence", metrics["kl"], ".4f",
+            None if sft else original.get("kl", 0) + _ROUNDING_KL, _to_stray_less(sft) or closer,
+        ),
+        "min_top1": (
+            "Top-1 agreement", metrics["top1"], ".1%",
+            _TOP1 if itself else None, _to_stray_less(sft) or closer,
+        ),
+        "min_similarity": (
+            "Similarity", metrics["similarity"], ".3f",
+            _SIMILARITY if itself else None, _to_stray_less(not itself) or closer,
+        ),
+        "max_size_mb": (
+            "Size, MB", metrics["size_mb"], ",.3f",
+            recipe.get("compress.size_mb"), _to_shrink(recipe, settings),
+        ),
+        "max_loss_increase": (
+            "Loss over the original's", metrics["loss"] - original["loss"], "+.4f",
+            _ROUNDING_KL if sft else None, closer,
+        ),
+    }  # fmt: skip
+    found = []
+    for key, (title, value, form, automatic, advice) in scores.items():
+        limit = automatic if getattr(settings, key) == "auto" else getattr(settings, key)
+        if limit is not None:
+            found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
+    return found
+
+
+def described(gates: list[Gate]) -> dict[str, Any]:
+    """Returns `passed`, a `sentence` that says so, the `table`, and `advice` on the failures."""
+    failed = [one for one in gates if not one.holds]
+    if failed:
+        rows = map(Gate.cells, failed)
+        sentence = "FAILED: " + "; ".join(f"{r[0]} is {r[1]}, and should be {r[2]}" for r in rows)
+    else:
+        sentence = "PASSED: " + ("every gate holds" if gates else "no gate is switched on")
+    return {
+        "passed": not failed,
+        "sentence": f"{sentence}.",
+        "table": [["Gate", "Value", "Limit", "Parameter", ""], *map(Gate.cells, gates)],
+        "advice": list(dict.fromkeys(one.advice for one in failed)),
+    }
+
+
+def _to_come_closer(recipe: dict[str, Any], itself: bool) -> UserText:
+    steps = [] if itself else ["raise finetune.epochs or data.samples", "try another lr"]
+    if recipe["compress.mode"] != "none" and recipe["compress.init"] != "gptq":
+        steps.append("set compress.init to gptq")
+    elif recipe["compress.mode"] != "none":
+        both = recipe["compress.calibration_samples"] >= recipe["data.samples"]
+        steps.append("raise compress.calibration_samples" + " and data.samples" * both)
+    if recipe["compress.mode"].startswith("int4"):
+        budget = recipe.get("compress.size_mb")
+        steps.append("raise compress.size_mb" if budget else "allow more bytes in compress.size_mb")
+    if recipe.get("compress.embedding_bits") == 4:
+        steps.append("set compress.embedding_bits to 8")
+    return f"To come closer: {'; '.join(steps or ['lower lr'])}."
+
+
+def _to_stray_less(learns_anew: bool) -> UserText:
+    return learns_anew * (
+        "This run learns something new, and so moves away from the original. To move less, lower "
+        "lr or finetune.epochs; or set the gates on that distance to auto."
+    )
+
+
+def _to_shrink(recipe: dict[str, Any], settings: Gates) -> UserText:
+    mode = "" if recipe["compress.mode"].startswith("int4") else "compress.mode to int4_asym, "
+    return (
+        f"To make it smaller: set {mode}compress.size_mb to {settings.max_size_mb}, and "
+        "compress.embedding_bits to auto."
+    )

@@ -1,0 +1,18 @@
+"""The `gates` section of the parameters."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from stages.core.base.settings import Section, Share, one_fault
+
+Auto = Literal["auto"] | None
+_Cosine = Annotated[float, Field(ge=-1, le=1)]
+
+
+class Gates(Section):
+    max_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = "auto"
+    min_top1: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = "auto"
+    min_similarity: Annotated[Auto | _Cosine, one_fault("use auto, null, or from -1 to 1")] = "auto"
+    max_size_mb: Annotated[Auto | PositiveFloat, one_fault("use auto, null, or above 0")] = "auto"
+    max_loss_increase: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"

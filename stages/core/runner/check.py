@@ -1,0 +1,82 @@
+"""`quantmill check`: prints the gates. It exits with 1 if one fails, and 2 if it cannot tell."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stages.core.base import artifacts, paths, pins
+from stages.core.base.errors import UserError, first_line
+from stages.core.files import params_yaml
+from stages.core.reporting import gates, pages
+from stages.core.runner import keys, params, pinning
+from stages.core.runner.settings import Params
+
+_SHOWN = 3
+
+
+def main() -> int:
+    """Returns the exit status."""
+    try:
+        p = params.load()
+        if not paths.EVAL_METRICS.exists() or not keys.file("evaluate").exists():
+            raise UserError("there are no results here. Run `dvc repro`, or `dvc pull` them.")
+        if changes := list(dict.fromkeys(_changes(p))):
+            more = f", and {len(changes) - _SHOWN} more" * (len(changes) > _SHOWN)
+            raise UserError(
+                f"the results are out of date, since these have changed: "
+                f"{', '.join(changes[:_SHOWN])}{more}. Run `dvc repro`, and check again."
+            )
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    metrics = json.loads(paths.EVAL_METRICS.read_bytes())
+    verdict = gates.described(gates.apply(p.gates, metrics, p.result_values()))
+    print(pages.verdict_text(verdict))
+    return 0 if verdict["passed"] else 1
+
+
+def _changes(p: Params) -> Iterator[str]:
+    """Yields what differs from when the results were made.
+
+    DVC sees code, libraries and data only through what `resolve` wrote, so that is looked at too.
+    """
+    for stage in keys.declared("resolve"):
+        if keys.file(stage).exists():
+            then, now = artifacts.read_record(keys.file(stage)), keys.of(stage, p)
+            for part in ("params", "code", "libraries"):
+                both = then.get(part, {}) | now[part]
+                yield from (n for n in both if then.get(part, {}).get(n) != now[part].get(n))
+    for file in sorted(paths.MODEL_PIN.parent.glob("*.json")):
+        yield from (pin.name for pin in pins.read_all(file) if not pinning.is_current(pin))
+    yield from _changes_that_dvc_sees(p)
+
+
+def _changes_that_dvc_sees(p: Params) -> Iterator[str]:
+    """An output that is only missing, as after `dvc pull`, does not outdate anything."""
+    command = [sys.executable, "-m", "dvc", "status", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(
+            f"`dvc status` fails here ({first_line(Exception(done.stderr))}). Mend that."
+        )
+    for entries in json.loads(done.stdout).values():
+        for entry in entries:
+            if entry == "changed command":
+                yield "dvc.yaml"
+            for files in entry.values() if isinstance(entry, dict) else ():
+                changed = [name for name, state in files.items() if state in ("modified", "new")]
+                yield from (name for name in changed if name != str(paths.PARAMS))
+    then, now = _locked_parameters(), p.result_values()
+    yield from (name for name in now if then[name] != now[name] and not name.startswith("wandb."))
+
+
+def _locked_parameters() -> dict[str, Any]:
+    locked = params_yaml.parse(Path("dvc.lock").read_bytes(), "dvc.lock")["stages"]["resolve"]
+    return Params.model_validate(locked["params"][str(paths.PARAMS)]).result_values()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

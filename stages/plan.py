@@ -1,0 +1,30 @@
+"""Chooses each weight's scheme, and predicts the size and the KL of that and of other choices."""
+
+from collections import Counter
+from dataclasses import asdict
+
+from stages.core.base import artifacts, paths, pins
+from stages.core.quant import inventory, planning
+from stages.core.runner import params, stage
+
+
+def main() -> None:
+    p = params.load()
+    settings = p.compress
+    matrices = inventory.parse(artifacts.read_manifest(paths.SENSITIVITY)["matrices"])
+    traced = artifacts.read_manifest(paths.ORIGINAL_MODEL)["sizes"]
+    plan = planning.make(matrices, settings, planning.sizes_after(traced, matrices, settings))
+    rotated = artifacts.read_manifest(paths.ROTATION)["method"] != "none"
+    made_for = planning.source(asdict(pins.read(paths.MODEL_PIN)), rotated, settings)
+    planning.write(paths.PLAN_SCHEMES, plan, made_for)
+
+    kinds = Counter(one.label(matrices[name].columns) for name, one in plan.schemes.items())
+    for kind, count in sorted(kinds.items()):
+        print(f"{count:4} matrices: {kind}")
+    print(f"the export's weights will take {plan.size_bytes / 1e6:.1f} MB")
+    if settings.size_mb and plan.size_bytes < (1 - planning.SLACK) * settings.size_mb * 1e6:
+        print(f"no mix of 4 and 8 bits comes nearer to compress.size_mb, {settings.size_mb:g}")
+
+
+if __name__ == "__main__":
+    stage.run(main)

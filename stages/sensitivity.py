@@ -1,0 +1,48 @@
+"""Measures how much each weight matters, once for every size and scheme. It can resume."""
+
+from dataclasses import asdict
+
+from stages.core.base import artifacts, paths, pins, resuming
+from stages.core.data import examples
+from stages.core.model import devices, loading, spilling, streaming
+from stages.core.quant import inventory, schemes, sensitivity
+from stages.core.rotation import fusion
+from stages.core.runner import gpus, params, stage
+
+
+def main() -> None:
+    inputs = stage.inputs("sensitivity")
+    p = params.load()
+    pin, samples = pins.read(paths.MODEL_PIN), p.compress.calibration_samples
+    needed = artifacts.read_record(paths.SENSITIVITY_SETTINGS)["needed"]
+    on_cpu = p.compress.device == "cpu" or not needed
+    device = (devices.CPU if on_cpu else gpus.placement(p.runtime)).device
+    model = loading.load_mapped(pins.fetch(pin))
+    rotated = fusion.stored_replacements(paths.ROTATION, model, device)
+    matrices = schemes.inventory_of(model)
+    artifacts.clear(paths.SENSITIVITY)
+    if not needed:
+        artifacts.write_manifest(paths.SENSITIVITY, matrices=inventory.described(matrices))
+        return
+
+    train = examples.read(paths.TOKENS, "train")
+    source = sensitivity.source(asdict(pin), paths.ROTATION, paths.TOKENS, samples, p.seed)
+    devices.keep_freed_memory()
+    with resuming.working_folder(inputs) as work:
+        spilling.drop_if_damaged(work)
+        loaded = sensitivity.calibration(train, samples, work, device)
+        sensitivity.measure(streaming.stream(model, rotated), loaded, p.seed, work, device)
+        matrices = sensitivity.with_predictions(matrices, model, loaded, work)
+        artifacts.write_manifest(work)
+        artifacts.link(work, paths.SENSITIVITY)
+        artifacts.write_manifest(
+            paths.SENSITIVITY, source=source, matrices=inventory.described(matrices)
+        )
+
+
+if __name__ == "__main__":
+    stage.run(
+        main,
+        "On a GPU, set compress.device to cpu, which reruns nothing and keeps the finished blocks. "
+        "Otherwise lower compress.calibration_samples or data.seqlen.",
+    )

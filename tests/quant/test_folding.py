@@ -1,0 +1,88 @@
+"""Column scales: where they fold, and that folding changes no output."""
+
+import families
+import pytest
+import tiny
+import torch
+
+from stages.core.data import batches
+from stages.core.model import forward, loading, streaming
+from stages.core.quant import artifact, compression
+from stages.core.quant.gptq import folding
+from stages.core.quant.settings import Compress
+
+CPU = torch.device("cpu")
+DATA = tiny.random_examples([48] * 24)
+BATCH = batches.collate(tiny.random_examples([32] * 4, seed=1), range(4), CPU)
+LLAMA = ["input_layernorm", "v_proj", "post_attention_layernorm", "up_proj"]
+SOURCES = {
+    "llama": LLAMA,
+    "qwen2": LLAMA,
+    "qwen3": LLAMA,
+    "phi3": ["input_layernorm", "qkv_proj", "post_attention_layernorm", "gate_up_proj"],
+    "gemma2": ["input_layernorm", "v_proj", "pre_feedforward_layernorm", "up_proj"],
+    "gpt2": ["ln_1", "c_attn", "ln_2"],  # Its MLP has no linear half.
+    "olmo2": ["v_proj", "up_proj"],  # Its norms come after the branches.
+    "cohere": ["input_layernorm", "v_proj", "up_proj"],  # One norm feeds both branches.
+}
+
+
+def model(architecture):
+    made = families.varied(tiny.model(architecture))
+    return loading.with_linear_layers(made)
+
+
+def sources(made):
+    found = folding.find(made, BATCH)
+    return [[one.source.split(".")[-1] for one in own.values()] for own in found.values()]
+
+
+@pytest.mark.parametrize("architecture", SOURCES)
+def test_folds_are_found_wherever_they_hold_and_nowhere_else(architecture):
+    assert sources(model(architecture)) == [SOURCES[architecture]] * 2
+
+
+def test_a_norm_that_also_feeds_a_router_is_left_alone(tmp_path):
+    made = streaming.stream(loading.load_mapped(families.save(tmp_path, "qwen3_moe")))
+    assert sources(made) == [["input_layernorm", "v_proj"]] * 2
+
+
+def test_nothing_is_folded_if_a_later_block_would_notice():
+    made, seen = model("llama"), {}
+    first, second = made.model.layers
+    first.self_attn.v_proj.register_forward_hook(lambda _, __, out: seen.update(values=out))
+    second.self_attn.v_proj.register_forward_hook(lambda *_: seen["values"])
+    assert folding.find(made, BATCH) == {}
+
+
+@pytest.mark.parametrize("architecture", SOURCES)
+def test_in_8_bits_the_folded_model_is_the_original(architecture, tmp_path):
+    """Any fault of the folding would stand out against so fine a rounding."""
+    settings = Compress(mode="int8", calibration_samples=24)
+    result = artifact.read(
+        compression.quantize(model(architecture), {}, DATA, settings, 0, CPU, tmp_path)
+    )
+    found = streaming.stream(model(architecture), result.replacements())(BATCH.tokens).logits
+    original = model(architecture)
+    assert forward.relative_error(found, original(BATCH.tokens).logits) < 0.03
+    moved = [(one / original.get_parameter(n) - 1).abs().max() for n, one in result.weights.items()]
+    assert architecture in ("olmo2", "cohere") or max(moved) > 0.05
+
+
+def test_scales_lower_the_error_where_inputs_differ_in_size(monkeypatch, tmp_path):
+    def uneven():
+        made = model("llama")
+        for block in made.model.layers:
+            block.post_attention_layernorm.weight[::16] *= 8
+            block.input_layernorm.weight[::16] *= 4
+        return made
+
+    def error(name):
+        (work := tmp_path / name).mkdir()
+        result = compression.quantize(uneven(), {}, DATA, Compress(), 0, CPU, work)
+        found = streaming.stream(uneven(), artifact.read(result).replacements())
+        return forward.relative_error(found(BATCH.tokens).logits, uneven()(BATCH.tokens).logits)
+
+    scaled = error("scaled")
+    monkeypatch.setattr(folding, "find", lambda *_: {})
+    assert scaled < 0.95 * error("plain")

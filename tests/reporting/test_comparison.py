@@ -1,0 +1,71 @@
+"""The table of `quantmill compare`. tests/runner/test_dvc.py reads it from DVC."""
+
+from stages.core.reporting import comparison
+from stages.core.reporting.experiments import Experiment
+
+NOISE = [0.004, -0.004, 0.003, -0.003]
+BASE = {"lr": 2e-4, "seed": 0, "data.samples": 9, "wwb.samples": 9, "compress.size_mb": None}
+
+
+def run(name, kl, params=None, noise=0, passed=True, data="a", cached=True, loss=1.0):
+    metrics = {"kl": kl, "similarity": 0.8, "size_mb": 86, "kl_against": "m", "loss": loss}
+    outputs = {"out/original_evaluation": data}
+    made = Experiment(name, name, BASE | (params or {}), metrics | {"passed": passed}, "", outputs)
+    each = {
+        key: [metrics[key] + noise * one for one in NOISE] for key in ("kl", "loss", "similarity")
+    }
+    vars(made)["details"] = each if cached else None
+    return made
+
+
+def test_it_orders_the_runs_and_marks_what_cannot_be_told_apart():
+    waiting = Experiment("waiting", "w", BASE | {"lr": 1.0}, {}, "queued", {})
+    found = [
+        waiting,
+        run("large", 0.01, {"compress.size_mb": 95}, passed=False),
+        run("worse", 0.07, {"lr": 5e-4}, noise=1),
+        run("close", 0.051, {"lr": 5e-5}, noise=1),
+        run("best", 0.05),
+        run("elsewhere", 0.08, {"data.samples": 99}, data="b"),
+        run("pulled", 0.09, cached=False),
+    ]
+    header, *rows = (line.split() for line in comparison.table(found).splitlines())
+    assert header == [
+        "Experiment",
+        "lr",
+        "data.samples",
+        "size_mb",
+        "KL",
+        "Similarity",
+        "MB",
+        "Verdict",
+    ]
+    assert rows[:7] == [
+        ["best", "0.0002", "9", "null", "0.0500", "0.800", "86.0", "passed"],
+        ["close", "5e-05", "9", "null", "0.0510~", "0.800~", "86.0", "passed"],
+        ["worse", "0.0005", "9", "null", "0.0700", "0.800~", "86.0", "passed"],
+        ["elsewhere", "0.0002", "99", "null", "0.0800!", "0.800~", "86.0", "passed"],
+        ["pulled", "0.0002", "9", "null", "0.0900?", "0.800?", "86.0", "passed"],
+        ["large", "0.0002", "9", "95", "0.0100", "0.800~", "86.0", "FAILED"],
+        ["waiting", "1", "9", "null", "queued"],
+    ]
+    assert [row[0] for row in rows[8:]] == ["~", "!", "?"]
+
+
+def test_many_long_parameters_fit_in_100_columns_and_none_is_lost():
+    def values(mark):
+        return {f"section.key_{n}": f"{mark}{n}" + "-long" * n for n in range(12)}
+
+    text = comparison.table([run("x" * 60, 0.05, values("a")), run("y", 0.06, values("b"))])
+    assert max(map(len, text.splitlines())) <= 100
+    assert all(f"key_{n}" in text and f"b{n}" in text for n in range(12))
+
+
+def test_after_sft_the_loss_orders_them():
+    sft = {"finetune.objective": "sft"}
+    text = comparison.table([run("near", 0.05, sft, loss=2.0), run("learnt", 0.3, sft, loss=1.5)])
+    assert [line.split()[:2] for line in text.splitlines()[:3]] == [
+        ["Experiment", "Loss"],
+        ["learnt", "1.5000"],
+        ["near", "2.0000"],
+    ]
