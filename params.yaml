@@ -33,7 +33,7 @@ teacher:
   sharding: auto  # ddp (a copy in each process) | fsdp (one, spread) | auto (spread if too big)
 
 rotate:  # all but the method are for learned alone
-  method: none  # none | hadamard (random) | learned (SpinQuant); see docs/rotation.md
+  method: none  # none | hadamard (random) | learned (SpinQuant); see docs/compression.md
   weight_bits: 4  # simulated while learning; 16 leaves them unrounded
   activation_bits: 16  # the same for the inputs of linear layers
   kv_bits: 16  # the same for the KV cache

@@ -1,6 +1,7 @@
 """Accuracy against size and time: Quantmill and its peers, on the same tokens.
 
-Results add up in the work folder, so `--only` can run a few contenders at a time.
+Results add up in the work folder, so `--only` can run a few contenders at a time. `speed`
+times the exports of another size against those that they were derived from.
 """
 
 import contextlib
@@ -58,28 +59,31 @@ _TIMED_ROUNDS, _TIMED_TOKENS = 5, 64
 
 
 def main() -> None:
-    options = protocol.options(__doc__, CONTENDERS, "benchmark")
+    options = protocol.options(__doc__, [*CONTENDERS, "speed"], "benchmark")
+    chosen = [name for name in options.only if name in CONTENDERS]
     for package in ["matplotlib", *["auto_round"] * ("auto-round" in options.only)]:
         if not importlib.util.find_spec(package):
             raise errors.UserError(f"{package} is not installed. Run `make peers`.")
-    if any("llama.cpp" in CONTENDERS[name].title for name in options.only):
+    if any("llama.cpp" in CONTENDERS[name].title for name in chosen):
         llama_cpp.run("results", "--version")
     with protocol.entered(options) as work:
-        if options.only and not work.results:  # Earlier results were made from the same tokens.
+        if chosen and not work.results:  # Earlier results were made from the same tokens.
             contenders.run_stages("resolve", "preflight", "corpus", "tokenize", "rotate")
             contenders.run_stages("selection", "export_original")
-        for name in options.only:
+        for name in chosen:
             found = _measure(name, work.values, work.results, options.test, options.test_windows)
             work.record(name, found)
     print(f"\n{work.values['model']}\n\n{table(work.results)}\n")
     if {"gptq-64", "auto-round"} <= work.results.keys():
         ours, theirs = (work.results[name]["seconds"] for name in ("gptq-64", "auto-round"))
         print(f"On 64 windows, Quantmill takes {ours / theirs:.3f} of auto-round's time.")
-    for name, found in work.results.items():
-        if "speed" in found:
-            print(
-                f"{name} generates {found['speed']:.2f} times as fast as {CONTENDERS[name].after}."
+    for name in work.results if "speed" in options.only else ():
+        if CONTENDERS[name].size_mb:
+            other = str(CONTENDERS[name].after)
+            ratio = _relative_speed(
+                *(options.folder / n / paths.INITIAL_MODEL for n in (name, other))
             )
+            print(f"{name} generates {ratio:.2f} times as fast as {other}.")
     plot(work.results, options.folder / "accuracy.svg")
 
 
@@ -108,8 +112,6 @@ def _measure(
         found = pool.submit(contenders.run, contender.method, test, test_windows).result()
     if after:
         found["seconds"] += results[after]["measuring" if contender.size_mb else "seconds"]
-    if after and contender.size_mb:
-        found["speed"] = _relative_speed(home / paths.INITIAL_MODEL, after / paths.INITIAL_MODEL)
     return found
 
 

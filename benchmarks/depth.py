@@ -15,7 +15,7 @@ from stages.core.export import openvino_graph
 from stages.core.runner import failures, params, pinning
 
 _STAGES = ("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
-_MEASURED = ("compress", "export_initial")
+_MEASURED = ("sensitivity", "compress", "export_initial")
 
 
 def main() -> None:
@@ -49,13 +49,14 @@ def main() -> None:
 
     print(f"\nWidth {options.width}. The imports of an export take {imports / 1e6:,.0f} MB.\n")
     print(
-        "| Blocks | Checkpoint, MB | `compress`, MB | ÷ first | Export, MB "
+        "| Blocks | Checkpoint, MB | `sensitivity`, MB | `compress`, MB | ÷ first | Export, MB "
         "| Less imports, ÷ checkpoint | `out/compressed` ÷ export |"
     )
-    print("|---|---|---|---|---|---|---|")
-    for count, size, compress, export, stored in rows:
+    print("|---" * 8 + "|")
+    for count, size, measuring, compress, export, stored in rows:
         print(
-            f"| {count} | {size / 1e6:,.0f} | {compress / 1e6:,.0f} | {compress / rows[0][2]:.2f} "
+            f"| {count} | {size / 1e6:,.0f} | {measuring / 1e6:,.0f} "
+            f"| {compress / 1e6:,.0f} | {compress / rows[0][3]:.2f} "
             f"| {export / 1e6:,.0f} | {(export - imports) / size:.2f} | {stored:.2f} |"
         )
 

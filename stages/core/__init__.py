@@ -1,4 +1,4 @@
-"""What the stages share, in packages by subject. docs/architecture.md has the map."""
+"""What the stages share, in packages by subject. docs/development.md has the map."""
 
 from stages.core.compat import finder
 

@@ -78,7 +78,7 @@ def test_no_sentence_of_advice_is_in_any_key():
         (module, token)
         for module, source in sources.items()
         if not module.endswith(
-            ("settings", "language_model", "report", "openvino_export")
+            ("settings", "language_model", "sizing", "report", "openvino_export")
         )  # These write theirs into outputs.
         for token in code_digests.logic(ast.parse(source))
         if re.search(r"[A-Z][a-z]+ \S+ .*\.\s?['\"]$", token)
@@ -121,7 +121,9 @@ def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
         "finetune",
     ]
     judging = [s for s in STAGES if any(n.startswith("wwb.") for n in keys.parameters(s, Params()))]
-    assert all(name == "references" or name.startswith("evaluate_") for name in judging)
+    assert all(
+        name in ("references", "baseline") or name.startswith("evaluate_") for name in judging
+    )
 
 
 @pytest.mark.parametrize(

@@ -160,13 +160,13 @@ def test_sigkill_in_each_part_gives_the_files_of_an_unbroken_run(project, steps,
         "train.loop:take_step:3",
         "model.tuned_float:write:1",
         "quant.gptq.fisher:_backward:1",
-        "quant.gptq.sequential:_quantize_group:6",  # half of the second block
+        "quant.gptq.sequential:_round_group:6",  # half of the second block
         preload=["train.trainable.peft_lora"],
     )
-    real, blocks_rounded = sequential._quantize_group, set()
+    real, blocks_rounded = sequential._round_block, set()
     monkeypatch.setattr(fisher, "measure", None)
     monkeypatch.setattr(
-        sequential, "_quantize_group", lambda *args: blocks_rounded.add(args[0]) or real(*args)
+        sequential, "_round_block", lambda *args: blocks_rounded.add(args[0].name) or real(*args)
     )
     steps.taken = 0
     project.run("finetune")

@@ -73,6 +73,12 @@ def rough_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
+def rough_weight(weight: Tensor) -> Tensor:
+    """Returns a linear layer's weight as `rough_products` takes it fastest: narrow, by columns."""
+    narrow = weight.to(rough_dtype(weight.device))
+    return weight if narrow is weight else narrow.T.contiguous().T
+
+
 def lossless_half(tensor: Tensor) -> Tensor:
     """Returns a copy in 16 bits if that loses nothing, as with most checkpoints; else a clone."""
     for dtype in (torch.bfloat16, torch.float16):

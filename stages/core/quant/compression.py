@@ -21,7 +21,7 @@ from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
 from stages.core.quant import artifact, footprint, layouts, schemes, sensitivity, tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.gptq import folding, head, routed, sequential
+from stages.core.quant.gptq import fisher, folding, head, routed, sequential
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
@@ -64,24 +64,16 @@ def quantize(
         for name in tqdm(parts.missing(), desc="rounding", unit="block"):
             parts.write(name, QuantizedModel())
     elif settings.init == "awq":
-        from stages.core.quant import awq  # NNCF takes seconds to import
-
         torch.manual_seed(seed)
-        streaming.stream(model, rotated, devices.Placement(device, torch.float32), streaming.ALL)
-        floats = {n: model.get_parameter(n).data.cpu() for n in rotated if n not in chosen}
         sequences = [one.tokens for one in batches.in_order(examples, calibration, 1, device)]
-        # AWQ leaves the embeddings as they are, and NNCF would give them schemes of its own.
-        own = {n: w.data for n, w in model.named_parameters() if n in embeddings}
-        rounded = {n: tensor.round_to_nearest(w, chosen[n]).map(Tensor.cpu) for n, w in own.items()}
-        whole = QuantizedModel(weights=floats) | awq.quantize(model, sequences, settings)
-        whole |= QuantizedModel(rounded)
+        whole = _awq(model, rotated, sequences, settings, device)
         artifact.write_part(result / "weights.safetensors", whole)
         chosen = whole.schemes()
     else:
         folder = measured or work / "sensitivity"
         loaded = sensitivity.calibration(examples, len(calibration), folder, device)
         streaming.stream(model, rotated)
-        if not measured and parts.missing():
+        if not fisher.has_block(folder, next(iter(blocks.find(model)), "")):
             sensitivity.measure(model, loaded, seed, folder, device)
         _gptq(model, loaded, parts, folder, Spill(work, device))
 
@@ -137,6 +129,25 @@ class _Parts:
 
     def _file(self, part: str) -> Path:
         return self._folder / f"{part}.safetensors"
+
+
+def _awq(
+    model: PreTrainedModel,
+    rotated: Replacements,
+    sequences: list[Tensor],
+    settings: Compress,
+    device: torch.device,
+) -> QuantizedModel:
+    from stages.core.quant import awq  # NNCF takes seconds to import
+
+    streaming.stream(model, rotated, devices.Placement(device, torch.float32), streaming.ALL)
+    chosen, embeddings = schemes.assign(model, settings), schemes.embeddings(model)
+    floats = {n: model.get_parameter(n).data.cpu() for n in rotated if n not in chosen}
+    # AWQ leaves the embeddings as they are, and NNCF would give them schemes of its own.
+    own = {n: w.data for n, w in model.named_parameters() if n in embeddings}
+    rounded = {n: tensor.round_to_nearest(w, chosen[n]).map(Tensor.cpu) for n, w in own.items()}
+    whole = QuantizedModel(weights=floats) | awq.quantize(model, sequences, settings)
+    return whole | QuantizedModel(rounded)
 
 
 def _gptq(

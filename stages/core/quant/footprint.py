@@ -31,7 +31,8 @@ def result_bytes(model: PreTrainedModel, schemes: dict[str, Scheme], floats: Con
 
 def sensitivity_bytes(model: PreTrainedModel, tokens: int) -> int:
     """Returns the size of the sensitivities, for so many tokens with their padding."""
-    return sum(_sensitivities(model, tokens)) + 4 * model.get_output_embeddings().in_features ** 2
+    width: int = model.get_output_embeddings().in_features
+    return sum(_sensitivities(model, tokens)) + 4 * width**2
 
 
 def sensitivity_disk_bytes(model: PreTrainedModel, tokens: int) -> int:

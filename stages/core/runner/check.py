@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ruamel.yaml import YAML
+
 from stages.core.base import artifacts, paths, pins
 from stages.core.base.errors import UserError, first_line
-from stages.core.files import params_yaml
 from stages.core.reporting import gates, pages
 from stages.core.runner import keys, params, pinning
 from stages.core.runner.settings import Params
@@ -51,10 +52,10 @@ def _changes(p: Params) -> Iterator[str]:
                 yield from (n for n in both if then.get(part, {}).get(n) != now[part].get(n))
     for file in sorted(paths.MODEL_PIN.parent.glob("*.json")):
         yield from (pin.name for pin in pins.read_all(file) if not pinning.is_current(pin))
-    yield from _changes_that_dvc_sees(p)
+    yield from _changes_that_dvc_sees()
 
 
-def _changes_that_dvc_sees(p: Params) -> Iterator[str]:
+def _changes_that_dvc_sees() -> Iterator[str]:
     """An output that is only missing, as after `dvc pull`, does not outdate anything."""
     command = [sys.executable, "-m", "dvc", "status", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -69,13 +70,14 @@ def _changes_that_dvc_sees(p: Params) -> Iterator[str]:
             for files in entry.values() if isinstance(entry, dict) else ():
                 changed = [name for name, state in files.items() if state in ("modified", "new")]
                 yield from (name for name in changed if name != str(paths.PARAMS))
-    then, now = _locked_parameters(), p.result_values()
+    # No key has the names of models and data. Both files are read as DVC reads them.
+    locked, present = (YAML(typ="safe").load(one) for one in (Path("dvc.lock"), paths.PARAMS))
+    then, now = map(_result_values, (locked["stages"]["resolve"]["params"]["params.yaml"], present))
     yield from (name for name in now if then[name] != now[name] and not name.startswith("wandb."))
 
 
-def _locked_parameters() -> dict[str, Any]:
-    locked = params_yaml.parse(Path("dvc.lock").read_bytes(), "dvc.lock")["stages"]["resolve"]
-    return Params.model_validate(locked["params"][str(paths.PARAMS)]).result_values()
+def _result_values(values: dict[str, Any]) -> dict[str, Any]:
+    return params.parse(json.dumps(values, default=str), "dvc.lock").result_values()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from stages.core.model import blocks, forward, streaming, structure, wrappers
+from stages.core.model import blocks, devices, forward, streaming, structure, wrappers
 from stages.core.model.spilling import Spill
 
 CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
@@ -83,11 +83,11 @@ class BlockRunner:
         return output
 
     def _linear(self, name: str, layer: nn.Linear, given: Tensor) -> Tensor:
-        """Under `devices.rough_products`, a weight is narrowed once, and laid out by columns."""
+        """Under `devices.rough_products`, each weight is narrowed only once."""
         if type(layer) is not nn.Linear or not torch.is_autocast_enabled(given.device.type):
             return torch.as_tensor(layer(given))
         if name not in self._narrowed:
-            self._narrowed[name] = layer.weight.bfloat16().T.contiguous().T
+            self._narrowed[name] = devices.rough_weight(layer.weight)
         return nn.functional.linear(given, self._narrowed[name], layer.bias)
 
     def set_weight(self, layer: str, weight: Tensor) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
-from stages.core.model import blocks, devices, spilling, streaming
+from stages.core.model import blocks, devices, spilling, streaming, structure
 from stages.core.model.heads import Head
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq import hessian
@@ -43,7 +43,7 @@ def measure(stack: blocks.Stack, head: Head, folder: Path, seed: int = 0) -> Non
     for the products.
     """
     spill, count = Spill(folder, head.weight.device), len(stack.blocks)
-    left = sum(not _file(folder, block.name).exists() for block in stack.blocks)
+    left = sum(not has_block(folder, block.name) for block in stack.blocks)
     gradients = spill.restore(f"gradients.{left}")
     with devices.tensor_cores():
         if left and not gradients:
@@ -61,7 +61,14 @@ def measure(stack: blocks.Stack, head: Head, folder: Path, seed: int = 0) -> Non
             )
             spill.remove(f"inputs.{number}")
             spill.remove(f"gradients.{number + 1}")
-    spill.remove("gradients.0")
+    for number in range(count + 1):  # An interrupted run may have left more than the last.
+        spill.remove(f"inputs.{number}")
+        spill.remove(f"gradients.{number}")
+
+
+def has_block(folder: Path, block: str) -> bool:
+    """Whether `measure` has finished the block of that name. It does the first one last."""
+    return _file(folder, block).exists()
 
 
 def read(
@@ -124,6 +131,8 @@ def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
     ):
         block = stack.blocks[number]
         module = streaming.copy_of(block.module, spill.device)
+        for layer in structure.dense(module).values():
+            layer.weight.data = devices.rough_weight(layer.weight.data)
         pairs = zip(block.calls, stream, strict=True)
         outputs = (call(module, spill.use(hidden)).bfloat16() for call, hidden in pairs)
         with devices.rough_products(spill.device):

@@ -5,7 +5,7 @@ makes its input: a norm's weight, or the rows of the linear layer before it. Whe
 model's outputs unchanged is found by trying it, so no architecture is named here.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -72,22 +72,26 @@ def column_scales(costs: Tensor, sizes: Tensor) -> Tensor:
 def find(model: PreTrainedModel, batch: Batch) -> dict[str, Folds]:
     """Returns each block's folds, by its name. There are none if all together change the model."""
     found: dict[str, Folds] = {}
-    generator, probe = torch.Generator().manual_seed(0), blocks.probe(batch)
+    known: dict[object, Folds] = {}
+    probe = blocks.probe(batch)
 
     def folded(name: str, stored: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         block, call = streaming.copy_of(stored, devices.CPU.device), blocks.Call(args, kwargs)
-        groups = blocks.by_input(structure.dense(block), lambda: call(block, hidden.clone()))
-        added, found[name] = call(block, hidden.clone()) - hidden, {}
-        kept: dict[str, Tensor] = {}
-        for layers in groups:
-            for fold in _candidates(block, layers, groups, found[name]):
-                scales = fold.shared(2 ** torch.randn(len(fold.rows), generator=generator))
-                trial = kept | _scaled(block, kept, layers, fold, scales)
-                output = call(partial(_run, block, trial), hidden.clone())
-                if forward.relative_error(output - hidden, added) < _TOLERANCE:
-                    found[name][layers], kept = fold, trial
-                    break
-        return _run(block, kept, hidden, *args, **kwargs)
+        outputs: list[Tensor] = []
+        groups = blocks.by_input(
+            structure.dense(block), lambda: outputs.append(call(block, hidden.clone()))
+        )
+
+        def holds(weights: dict[str, Tensor]) -> bool:
+            output = call(partial(_run, block, weights), hidden.clone())
+            return forward.relative_error(output - hidden, outputs[0] - hidden) < _TOLERANCE
+
+        # A block is usually built as an earlier one was, which saves the search.
+        kind = tuple((key, one.shape) for key, one in block.named_parameters())
+        if kind not in known or not holds(_scaled(block, known[kind])):
+            known[kind] = _search(block, groups, holds)
+        found[name] = known[kind]
+        return _run(block, _scaled(block, found[name]), hidden, *args, **kwargs)
 
     expected = forward.hidden_states(model, probe)
     with wrappers.wrapping(model, {name: partial(folded, name) for name in blocks.find(model)}):
@@ -99,15 +103,30 @@ def _run(block: nn.Module, weights: dict[str, Tensor], *args: Any, **kwargs: Any
     return functional_call(block, weights, args, kwargs)
 
 
-def _scaled(
-    block: nn.Module, kept: dict[str, Tensor], layers: tuple[str, ...], fold: Fold, scales: Tensor
-) -> dict[str, Tensor]:
-    """Returns the weights that the fold changes, starting from those `kept` so far."""
-    weights = dict(block.named_parameters()) | kept
-    changed = {f"{layer}.weight": weights[f"{layer}.weight"] * scales for layer in layers}
-    if (source := weights[f"{fold.source}.weight"]).ndim == 2:
-        changed[f"{fold.source}.weight"] = source * fold.factors(source, scales)[:, None]
-    return changed | fold.vectors(block, scales)
+def _search(
+    block: nn.Module, groups: list[tuple[str, ...]], holds: Callable[[dict[str, Tensor]], bool]
+) -> Folds:
+    found: Folds = {}
+    for layers in groups:
+        trials = (found | {layers: one} for one in _candidates(block, layers, groups, found))
+        found = next((one for one in trials if holds(_scaled(block, one))), found)
+    return found
+
+
+def _scaled(block: nn.Module, folds: Folds) -> dict[str, Tensor]:
+    """Returns the weights that the folds change, with random scales."""
+    generator, changed = torch.Generator().manual_seed(0), dict[str, Tensor]()
+
+    def weight(layer: str) -> Tensor:
+        return changed.get(f"{layer}.weight", block.get_parameter(f"{layer}.weight"))
+
+    for layers, fold in folds.items():
+        scales = fold.shared(2 ** torch.randn(len(fold.rows), generator=generator))
+        changed |= {f"{layer}.weight": weight(layer) * scales for layer in layers}
+        if (source := weight(fold.source)).ndim == 2:
+            changed[f"{fold.source}.weight"] = source * fold.factors(source, scales)[:, None]
+        changed |= fold.vectors(block, scales)
+    return changed
 
 
 def _candidates(

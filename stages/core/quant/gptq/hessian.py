@@ -35,10 +35,9 @@ class LDL:
         return replace(self, upper=upper, pivots=self.pivots / scales.square())
 
 
-def emphasis(given: Tensor, lengths: Tensor) -> Tensor:
-    """Returns the factor, [tokens, 1], on each input, from its gradient's squared length."""
-    sizes = squared_lengths(given).clamp(min=1e-20)
-    return (lengths**_TOKEN_POWER * sizes**_LENGTH_POWER).sqrt()[:, None]
+def emphasis(sizes: Tensor, lengths: Tensor) -> Tensor:
+    """Returns each input's factor, [tokens, 1], from its squared length and its gradient's."""
+    return (lengths**_TOKEN_POWER * sizes.clamp(min=1e-20) ** _LENGTH_POWER).sqrt()[:, None]
 
 
 def squared_lengths(rows: Tensor) -> Tensor:

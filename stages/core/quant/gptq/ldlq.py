@@ -144,10 +144,8 @@ def _round_matrix(
     passed = [tiles.new_zeros(wide, width, tall, down.shape[1]) for down in bands.downs]
     for diagonal in range(tall + wide - 1):
         first, last = max(0, diagonal - wide + 1), min(tall - 1, diagonal)
-        rows, strips = (
-            slice(first, last + 1),
-            slice(wide - 1 - diagonal + first, wide - diagonal + last),
-        )
+        rows = slice(first, last + 1)
+        strips = slice(wide - 1 - diagonal + first, wide - diagonal + last)
         of = partial(_anti_diagonal, first=first, last=last, number=diagonal)
         reach = diagonal - first
         shift = left = errors[rows, :, :reach].flatten(2) @ across[strips, :, : reach * width].mT

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from stages.core.quant.grids import TOP
 from stages.core.quant.inventory import MEASURED_GROUPS
 
-_ELEMENTS_AT_ONCE = 2**22
+_FINEST = MEASURED_GROUPS[0]  # The others are made of these.
 
 
 def kl_by_group(weight: Tensor, strength: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -22,16 +22,14 @@ def kl_by_group(weight: Tensor, strength: Tensor, rows: Tensor, columns: Tensor)
     shares of G's trace and of H's.
     """
     width, found = weight.shape[1], []
-    height = max(1, _ELEMENTS_AT_ONCE // width)
+    weight = pad(weight, (0, -width % _FINEST)) if width % _FINEST else weight
+    groups = weight.unflatten(1, (-1, _FINEST))
+    ends = torch.stack([groups.amax(-1), -groups.amin(-1)]).float().clamp_(min=0)
     for size in (min(width, one) if one > 0 else width for one in MEASURED_GROUPS):
-        beside = -width % size
-        costs = pad(columns, (0, beside)).view(-1, size).sum(1)
-        total = columns.new_zeros(())
-        for part, own in zip(weight.split(height), rows.split(height), strict=True):
-            groups = (pad(part, (0, beside)) if beside else part).unflatten(1, (-1, size))
-            spans = groups.amax(-1).clamp(min=0) - groups.amin(-1).clamp(max=0)
-            total += own @ spans.float().square() @ costs
-        found.append(total)
+        count = -(-size // _FINEST)
+        spans = pad(ends, (0, -ends.shape[2] % count)).unflatten(2, (-1, count)).amax(-1).sum(0)
+        costs = pad(columns, (0, -width % (count * _FINEST))).view(-1, count * _FINEST).sum(1)
+        found.append(rows @ spans.square() @ costs)
     return torch.stack(found) * (strength / (2 * 12 * TOP**2))
 
 

@@ -75,7 +75,7 @@ class Recorder:
         if layers and self._counted[layers] < _TOKENS_PER_INPUT * given.shape[1]:
             self._counted[layers] += len(given)
             rough = devices.rough_dtype(self._device)
-            factors = hessian.emphasis(given, torch.stack([lengths[n] for n in layers]).sum(0))
+            factors = hessian.emphasis(sizes, torch.stack([lengths[n] for n in layers]).sum(0))
             self._moment(self._inputs, layers, given).add(given.to(rough) * factors.to(rough))
 
     def _moment(self, moments: dict[Any, SecondMoment], key: Any, rows: Tensor) -> SecondMoment:

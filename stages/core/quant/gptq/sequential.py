@@ -176,7 +176,7 @@ def _refit(
             drift = original.stream_before(group, batch) - student.stream_before(group, batch)
             missing.add_(drift, alpha=1 / group.gain)
         own, lengths = lengths[: len(given)], lengths[len(given) :]
-        factors = hessian.emphasis(given, own).to(rough)
+        factors = hessian.emphasis(hessian.squared_lengths(given), own).to(rough)
         moment.add(given := given.to(rough) * factors)
         cross.add_(given.T @ missing.mul_(factors))
 
