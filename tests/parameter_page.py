@@ -59,7 +59,7 @@ def _takes(field):
     if "anyOf" in field:
         return " or ".join(map(_takes, field["anyOf"]))
     if "enum" in field or "const" in field:
-        return ", ".join(field.get("enum") or [field["const"]])
+        return ", ".join(map(str, field.get("enum") or [field["const"]]))
     bounds = " and ".join(f"{s} {field[key]:.10g}" for key, s in _BOUNDS.items() if key in field)
     return f"{_TYPES.get(field['type'], field['type'])} {bounds}".strip()
 
