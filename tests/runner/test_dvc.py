@@ -95,11 +95,11 @@ def assert_a_queued_sweep_is_compared():
     shell("dvc exp run --run-all")
     lines = shell("quantmill compare").splitlines()
     header, *rows = (line.split() for line in lines[:4])
-    assert header == ["Experiment", "lr", "max_kl", "KL", "Similarity", "MB", "Verdict"]
+    assert header == ["Experiment", "max_kl", "lr", "KL", "Similarity", "MB", "Verdict"]
     assert sorted(row[1:3] for row in rows) == [
-        ["0.0005", "1"],
-        ["0.0005", "1e-06"],
-        ["0.002", "auto"],
+        ["1", "0.0005"],
+        ["1e-06", "0.0005"],
+        ["auto", "0.002"],
     ]
     assert [row[-1] for row in rows] == ["passed", "passed", "FAILED"] and rows[2][0] == "sweep-2"
     assert float(rows[0][3]) <= float(rows[1][3].rstrip("~"))
