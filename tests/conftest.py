@@ -1,4 +1,6 @@
+import copy
 import ctypes
+import functools
 import shutil
 import struct
 
@@ -11,6 +13,7 @@ from nncf.torch.quantization import quantize_functions
 from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 
 from stages.core.export import openvino_trace
+from stages.core.files import params_yaml
 from stages.core.runner.settings import Params
 from stages.core.train import loop
 
@@ -35,6 +38,15 @@ def no_signal_stack():
     """OpenVINO sets one up, and frees it with its plugin. A signal in a later test would crash."""
     disabled = struct.pack("PiN", 0, 2, 0)  # a stack_t with SS_DISABLE
     assert ctypes.CDLL(None).sigaltstack(disabled, None) == 0
+
+
+@pytest.fixture(scope="session", autouse=True)
+def parameters_parsed_once():
+    """Every stage reads params.yaml several times, which adds up over thousands of tiny runs."""
+    parse = functools.lru_cache(params_yaml.parse)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(params_yaml, "parse", lambda *given: copy.deepcopy(parse(*given)))
+        yield
 
 
 @pytest.fixture(scope="session")

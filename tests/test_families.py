@@ -26,7 +26,7 @@ FULL = {"finetune.objective": "sft", "finetune.trainable": "full", "lr": 2e-4}
 RECIPES = {
     "qwen3_moe": ADAPTERS | {"compress.mode": "int4_sym"},
     "mixtral": FULL,
-    "gpt_oss": FROZEN | {"data.source": "self", "data.seqlen": 80},
+    "gpt_oss": FROZEN | {"data.source": "self", "data.seqlen": 128},
     "lfm2": REROUND,
     "qwen3_5_text": ADAPTERS,
     "granite_dense": FROZEN,

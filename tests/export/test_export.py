@@ -81,7 +81,7 @@ def test_the_runtime_keeps_the_weights_in_4_bits_and_nothing_is_traced(
         for node in running.get_runtime_model().get_ops()
         if node.get_rt_info()["layerType"].astype(str) == "FullyConnected"
     ]
-    assert sorted(kinds) == ["u4" if mode == "int4_asym" else "i4"] * 14 + ["u8"]
+    assert sorted(kinds) == sorted(["u4" if mode == "int4_asym" else "i4"] * 14 + ["i8"])
     assert digests.of(traced) == before
 
 

@@ -15,10 +15,18 @@ from runs import BEFORE, STAGES
 
 from stages.core.base import artifacts, paths
 from stages.core.base.errors import UserError
-from stages.core.data import batches
+from stages.core.data import batches, examples
 from stages.core.export import openvino_graph
 from stages.core.model import loading, streaming
-from stages.core.quant import artifact, knapsack, planning, schemes, sensitivity, tensor
+from stages.core.quant import (
+    artifact,
+    compression,
+    knapsack,
+    planning,
+    schemes,
+    sensitivity,
+    tensor,
+)
 from stages.core.quant.gptq import fisher
 from stages.core.quant.knapsack import Knapsack
 from stages.core.quant.settings import Compress
@@ -74,6 +82,26 @@ def test_the_prediction_is_near_the_kl_that_rounding_one_weight_adds(tmp_path):
         assert (
             (0.15 if "v_proj" in name else 0.5) < matrix.predicted_kl(scheme, gptq=False) / kl < 2
         ), name
+
+
+def test_gptq_is_predicted_to_gain_about_what_it_does(tmp_path):
+    model, data = tiny.model("llama"), tiny.random_examples([48] * 80)
+    train, tokens = (
+        examples.join(data[i] for i in range(64)),
+        batches.collate(data, range(64, 80), CPU).tokens,
+    )
+    loaded = sensitivity.calibration(train, 64, tmp_path, CPU)
+    sensitivity.measure(model, loaded, 0, tmp_path, CPU)
+    found = sensitivity.with_predictions(schemes.inventory_of(model), model, loaded, tmp_path)
+    exact, kl, predicted = model(tokens).logits.log_softmax(-1), {}, {}
+    for init in ("gptq", "rtn"):
+        settings, work = Compress(init=init, group_size=32), tmp_path / init
+        work.mkdir()
+        made = compression.quantize(tiny.model("llama"), {}, train, settings, 0, CPU, work)
+        rounded = streaming.stream(tiny.model("llama"), artifact.read(made).replacements())
+        kl[init] = float((exact.exp() * (exact - rounded(tokens).logits.log_softmax(-1))).sum())
+        predicted[init] = planning.make(found, settings, planning.Sizes(0)).kl
+    assert kl["gptq"] / kl["rtn"] / 2 < predicted["gptq"] / predicted["rtn"] < 1
 
 
 def bits(**settings):

@@ -69,7 +69,7 @@ def test_files_from_windows(tmp_path, encoding):
         ("data: 3", "data must hold"),
         ("finetune: {epoch: 3}", "did you mean finetune.epochs"),
         ("finetune: {lr: 3}", r"did you mean lr or rotate.lr\?"),
-        ("compress: {mode: int3}", "'int4_sym' or 'none'"),
+        ("compress: {mode: int3}", "'int8' or 'none'"),
         ("compress: {group_size: 0}", "or -1"),
         ("finetune: {processes: 0}", "use auto, or a number"),
         ("lr: 0\nfinetune: {scale_lr: 0}", "nothing would learn"),

@@ -130,7 +130,9 @@ def test_adapters_and_ranges_have_their_own_rates(finetune, monkeypatch):
 
 
 @pytest.mark.parametrize(("init", "frozen"), [("gptq", True), ("rtn", False)])
-def test_codes_are_frozen_by_default_after_gptq_alone(finetune, project, init, frozen):
+def test_codes_are_frozen_by_default_after_gptq_alone(finetune, project, monkeypatch, init, frozen):
+    losses = iter([3.0, 2.0, 1.0])
+    monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
     project.set({"compress.init": init})
     project.run("compress")
     assert finetune({"lr": 3e-4})["epoch"] > 0

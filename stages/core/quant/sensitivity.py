@@ -80,8 +80,10 @@ def with_predictions(
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     for name, weight in model.named_parameters():
         if weight is head:
-            costs = hessian.of_inputs(moment, tokens).pivots, moment.diagonal()
-            columns = [prediction.shares(one, moment.diagonal()) for one in costs]
+            columns = (
+                hessian.of_inputs(moment, tokens).shares(),
+                prediction.shares(moment.diagonal()),
+            )
             strength = _SPREAD * moment.trace()
             found[name] = torch.stack(
                 [prediction.kl_by_group(weight[rows], strength, shares, one) for one in columns]

@@ -34,6 +34,10 @@ class LDL:
         upper = (self.upper * ordered).div_(ordered[:, None])
         return replace(self, upper=upper, pivots=self.pivots / scales.square())
 
+    def shares(self) -> Tensor:
+        """Returns the pivots as shares of the trace, which includes any damping."""
+        return self.pivots / (self.upper.square().sum(0) @ self.pivots[self.order])
+
 
 def emphasis(sizes: Tensor, lengths: Tensor) -> Tensor:
     """Returns each input's factor, [tokens, 1], from its squared length and its gradient's."""

@@ -33,6 +33,6 @@ def kl_by_group(weight: Tensor, strength: Tensor, rows: Tensor, columns: Tensor)
     return torch.stack(found) * (strength / (2 * 12 * TOP**2))
 
 
-def shares(costs: Tensor, diagonal: Tensor) -> Tensor:
-    """Returns `costs` as shares of the trace of a moment with this diagonal, or 0 if that is 0."""
-    return (costs / diagonal.sum()).nan_to_num(0.0, 0.0)
+def shares(diagonal: Tensor) -> Tensor:
+    """Returns a moment's diagonal as shares of its trace, or 0 if that is 0."""
+    return (diagonal / diagonal.sum()).nan_to_num(0.0, 0.0)

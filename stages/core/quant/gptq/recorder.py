@@ -96,33 +96,31 @@ class Recorder:
             found |= {f"{layer}/input": torch.tensor(number) for layer in layers}
         for layer in (one for one in self._layers if f"{one}/rows" in self._sums):
             rows, columns = (self._sums[f"{layer}/{key}"] for key in ("rows", "columns"))
-            kl = self._kl(layer, 1.0, prediction.shares(rows, rows), columns, columns)
+            kl = self._kl(layer, 1.0, prediction.shares(rows), prediction.shares(columns))
             found[f"{layer}/kl"] = torch.stack([kl, kl])
         return found
 
     def _of_dense(self, layers: tuple[str, ...]) -> dict[str, Tensor]:
         found = {f"{layer}/tokens": torch.cat(self._lengths[layer]).bfloat16() for layer in layers}
-        tokens = self._counted[layers]
+        tokens = int(found[f"{layers[0]}/tokens"].count_nonzero())  # as the rounding will have
         moment = self._inputs.pop(layers).total()
-        diagonal, pivots = moment.diagonal().clone(), hessian.of_inputs(moment, tokens).pivots
+        columns = prediction.shares(moment.diagonal())
+        pivots = hessian.of_inputs(moment, tokens).shares()
         del moment
         for layer in layers:
             outputs, weight = self._outputs.pop(layer).total(), self._layers[layer].weight
             found[f"{layer}/outputs"] = hessian.triangle(outputs.bfloat16())
-            plain = prediction.shares(outputs.diagonal(), outputs.diagonal())
-            rows = hessian.of_outputs(outputs, tokens, weight).pivots
-            rows = prediction.shares(rows, outputs.diagonal())
+            plain = prediction.shares(outputs.diagonal())
+            rows = hessian.of_outputs(outputs, tokens, weight).shares()
             scales = folding.column_scales(pivots, plain @ weight.square())
             found[f"{layer}/kl"] = torch.stack(
                 [
-                    self._kl(layer, scales, rows, pivots / scales.square(), diagonal),
-                    self._kl(layer, 1.0, plain, diagonal, diagonal),
+                    self._kl(layer, scales, rows, pivots / scales.square()),
+                    self._kl(layer, 1.0, plain, columns),
                 ]
             )
         return found
 
-    def _kl(
-        self, layer: str, scales: Tensor | float, rows: Tensor, costs: Tensor, diagonal: Tensor
-    ) -> Tensor:
+    def _kl(self, layer: str, scales: Tensor | float, rows: Tensor, columns: Tensor) -> Tensor:
         weight, strength = self._layers[layer].weight * scales, self._sums[f"{layer}/strength"]
-        return prediction.kl_by_group(weight, strength, rows, prediction.shares(costs, diagonal))
+        return prediction.kl_by_group(weight, strength, rows, columns)

@@ -135,12 +135,15 @@ def _round_group(
     for scheme in sorted(set(schemes.values()), key=lambda one: (one.bits, one.group_size)):
         layers = [layer for layer, own in schemes.items() if own == scheme]
         inputs = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(scheme))
-        own = [(found[layer].outputs.to(moment), targets[layer]) for layer in layers]
-        outputs = [hessian.of_outputs(rows, tokens, target) for rows, target in own]
-        if fold and not rounded:  # The scales serve the layers with the fewest bits.
-            sizes = torch.stack([rows.diagonal() @ target.square() for rows, target in own]).sum(0)
+        outputs = [
+            hessian.of_outputs(found[layer].outputs.to(moment), tokens, targets[layer])
+            for layer in layers
+        ]
+        if fold and not rounded:  # The scales serve all the layers with the fewest bits.
+            served = [layer for layer, own in schemes.items() if own.bits == scheme.bits]
+            rows = {layer: found[layer].outputs.diagonal().to(moment) for layer in served}
+            sizes = torch.stack([rows[one] @ targets[one].square() for one in served]).sum(0)
             scales = folding.column_scales(fold.shared(inputs.pivots), fold.shared(sizes))
-        del own
         scaled = [targets[layer].mul_(scales) for layer in layers]
         results = ldlq.round_layers(scaled, scheme, inputs.divided(scales), outputs)
         for layer, result in zip(layers, results, strict=True):
