@@ -7,9 +7,10 @@ import torch
 
 from stages.core.data import batches
 from stages.core.model import forward, loading, streaming
-from stages.core.quant import artifact, compression
+from stages.core.quant import artifact, compression, schemes
 from stages.core.quant.gptq import folding
 from stages.core.quant.settings import Compress
+from stages.core.quant.tensor import Scheme
 
 CPU = torch.device("cpu")
 DATA = tiny.random_examples([48] * 24)
@@ -86,3 +87,15 @@ def test_scales_lower_the_error_where_inputs_differ_in_size(monkeypatch, tmp_pat
     scaled = error("scaled")
     monkeypatch.setattr(folding, "find", lambda *_: {})
     assert scaled < 0.95 * error("plain")
+
+
+def test_scales_serve_all_4_bit_layers_of_an_input_whatever_their_groups(tmp_path):
+    settings = Compress(init="gptq", group_size=32)
+    uniform = schemes.assign(model("llama"), settings)
+    mixed = uniform | {"model.layers.0.self_attn.q_proj.weight": Scheme(4, 64, False)}
+    norms = []
+    for name, planned in (("uniform", uniform), ("mixed", mixed)):
+        (work := tmp_path / name).mkdir()
+        made = compression.quantize(model("llama"), {}, DATA, settings, 0, CPU, work, planned)
+        norms.append(artifact.read(made).weights["model.layers.0.input_layernorm.weight"])
+    assert uniform != mixed and torch.equal(*norms)

@@ -132,6 +132,19 @@ def test_the_search_spends_its_levels_on_the_costly_columns(symmetric):
     assert error(grids.search(groups, costs, symmetric)) < 0.8 * error(unaware)
 
 
+def test_trying_the_finalists_with_feedback_lowers_the_loss(monkeypatch):
+    weight, h = torch.randn(512, 64), moment(64).float()
+
+    def loss():
+        (found,) = ldlq.round_layers([weight], Scheme(4, 32, False), hessian.ldl(h, 0.01, None, 32))
+        error = found.weight() - weight
+        return (error @ h @ error.T).trace()
+
+    tried = loss()
+    monkeypatch.setattr(ldlq, "_FINALISTS", 1)
+    assert tried < 0.95 * loss()
+
+
 @pytest.mark.parametrize("width", [7, 192, 400])
 def test_the_second_moment_equals_the_plain_product(width):
     rows, total = torch.randn(50, width), SecondMoment(width, torch.device("cpu"))

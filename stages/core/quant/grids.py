@@ -55,14 +55,20 @@ def search(groups: Tensor, costs: Tensor, symmetric: bool, top: int = TOP) -> Gr
 
     `groups` is [rows, groups, group size], and `costs` [groups, group size].
     """
+    found = finalists(groups, costs, symmetric, top, 1)
+    return Grid(found.step[0], found.low[0])
+
+
+def finalists(groups: Tensor, costs: Tensor, symmetric: bool, top: int, count: int) -> Grid:
+    """Returns up to `count` of each group's best grids, as `search` ranks them, on a first axis."""
     kind = "fine" if top > TOP else "long" if costs.shape[-1] > _LONGEST_SHORT_GROUP else "short"
     shrinks = torch.linspace(*_SHRINKS[kind], device=groups.device).view(-1, 1, 1, 1)
     rows = max(1, _ELEMENTS_AT_ONCE[groups.device.type] // (costs.numel() * len(shrinks)))
     step, low = _candidates(groups, shrinks, symmetric, top)
     parts = zip(groups.split(rows), step.split(rows, 1), low.split(rows, 1), strict=True)
     errors = torch.cat([_error(*part, top, costs) for part in parts], 1) * step.square()
-    best = errors.min(0, keepdim=True).indices
-    return Grid(step.gather(0, best)[0], low.gather(0, best)[0])
+    best = errors.topk(min(count, len(errors)), 0, largest=False).indices
+    return Grid(step.gather(0, best), low.gather(0, best))
 
 
 def _candidates(

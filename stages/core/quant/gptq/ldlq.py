@@ -12,6 +12,7 @@ rounded at once, for all layers that share an input. Nothing here waits for the 
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +28,21 @@ from stages.core.quant.tensor import Scheme
 _BANDS = 16
 _TILE_WIDTH = {"cpu": 32, "cuda": 64}
 _WIDEST_GROUP_TILE = 128
+_FINALISTS = 4  # the grids of a group that are tried with feedback
 
 _View = Callable[[Tensor], Tensor]  # takes the present anti-diagonal out of any tiled tensor
-_Levels = Callable[[_View, Tensor], tuple[Tensor, Tensor]]  # from its values to steps and low codes
+
+
+class _Tiles(NamedTuple):
+    """The tiles of one anti-diagonal."""
+
+    weights: Tensor  # [tiles, height, width]
+    shift: Tensor  # what makes up for the errors of earlier tiles
+    across: Tensor  # each one's own part of the inputs' factor, [tiles, width, width]
+    settling: Tensor  # the inverse of that
+
+
+_Rounder = Callable[[_View, _Tiles], tuple[Tensor, Tensor]]  # gives their codes and errors
 
 
 def group_to_keep(scheme: Scheme) -> int:
@@ -51,14 +64,13 @@ def round_layers(
         costs = inputs.pivots[inputs.order].view(-1, size).repeat(bands.count, 1, 1, 1)
         step, low = whole.new_empty(2, bands.count, bands.height, costs.shape[2], 1)
 
-        def levels(of: _View, values: Tensor) -> tuple[Tensor, Tensor]:
-            by_row = values.transpose(0, 1).contiguous()
-            found = grids.search(by_row, of(costs)[:, 0], scheme.symmetric, scheme.top)
-            of(step).copy_(found.step.transpose(0, 1))
-            of(low).copy_(found.low.transpose(0, 1))
-            return of(step), of(low)
+        def on_best_grid(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
+            code, error, found = _round_on_best_grid(tiles, of(costs), scheme)
+            of(step).copy_(found.step)
+            of(low).copy_(found.low)
+            return code, error
 
-        codes = _round_matrix(whole, levels, scheme.top, size, inputs, bands)
+        codes = _round_matrix(whole, on_best_grid, size, inputs, bands)
         places = inputs.order[::size].argsort()
         grid = Grid(bands.restored(step)[:, places], bands.restored(low)[:, places])
     else:
@@ -123,11 +135,34 @@ def _round_on_grid(
 ) -> Tensor:
     width = _TILE_WIDTH[weight.device.type]
     steps, lows = bands.tiled(step, inputs.order, width, 1), bands.tiled(low, inputs.order, width)
-    return _round_matrix(weight, lambda of, _: (of(steps), of(lows)), top, width, inputs, bands)
+
+    def on_grid(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
+        code, error, _ = _round_tiles(tiles, Grid(of(steps)[None], of(lows)[None]), top)
+        return code[0], error[0]
+
+    return _round_matrix(weight, on_grid, width, inputs, bands)
+
+
+def _round_on_best_grid(
+    tiles: _Tiles, costs: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor, Grid]:
+    """Rounds tiles that are one group wide. `costs` are their pivots, [tiles, 1, width].
+
+    The finalists suit where the values would end if they needed no rounding. Feedback within a tile
+    moves the values further, so each is then tried in earnest.
+    """
+    settled = tiles.weights.baddbmm(tiles.shift, tiles.settling).transpose(0, 1).contiguous()
+    found = grids.finalists(settled, costs[:, 0], scheme.symmetric, scheme.top, _FINALISTS)
+    step, low = found.step.transpose(1, 2), found.low.transpose(1, 2)
+    code, error, moved = _round_tiles(tiles, Grid(step, low), scheme.top)
+    missed = moved.addcmul_(code, step, value=-1).square_().mul_(costs).sum(-1, keepdim=True)
+    best = missed.min(0, keepdim=True).indices
+    code, error, step, low = (one.take_along_dim(best, 0)[0] for one in (code, error, step, low))
+    return code, error, Grid(step, low)
 
 
 def _round_matrix(
-    weight: Tensor, levels: _Levels, top: int, width: int, inputs: LDL, bands: _Bands
+    weight: Tensor, rounder: _Rounder, width: int, inputs: LDL, bands: _Bands
 ) -> Tensor:
     """Returns the codes. Padding is 0, which rounds without error."""
     tiles = bands.tiled(weight, inputs.order, width)  # Each tile gives way to its codes.
@@ -155,10 +190,8 @@ def _round_matrix(
                 for down, done in zip(bands.downs, passed, strict=True)
             ]
             shift = left + torch.cat(above, 1)
-        tile = of(tiles).contiguous()
-        # The levels are for where the tile's values would end if they needed no rounding.
-        step, low = levels(of, tile.baddbmm(shift, settling[strips]))
-        code, error = _round_tiles(tile, tile + shift, step, low, top, own[strips])
+        present = _Tiles(of(tiles).contiguous(), shift, own[strips], settling[strips])
+        code, error = rounder(of, present)
         of(tiles).copy_(code)
         of(errors).copy_(error)
         if passed:
@@ -184,19 +217,23 @@ def _anti_diagonal(tiles: Tensor, first: int, last: int, number: int) -> Tensor:
     return start.as_strided((last - first + 1, *start.shape), (band - tile, row, column))
 
 
-def _round_tiles(
-    tiles: Tensor, wanted: Tensor, step: Tensor, low: Tensor, top: int, across: Tensor
-) -> tuple[Tensor, Tensor]:
-    """GPTQ's loop over columns, for a batch of tiles. Returns their codes and errors."""
-    weights, wanted, steps, lows, highs = (  # each [width, tiles, height]
-        one.permute(2, 0, 1).contiguous().expand(tiles.shape[2], -1, -1)
-        for one in (tiles, wanted, step, low, low + top)
+def _round_tiles(tiles: _Tiles, grid: Grid, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """GPTQ's loop over columns, on several grids at once.
+
+    Returns the codes, their errors and the values that were rounded: [grids, tiles, height, width].
+    """
+    width, count = tiles.weights.shape[2], len(grid.step)
+    parts = tiles.weights[None], (tiles.weights + tiles.shift)[None], grid.step, grid.low
+    weights, wanted, steps, lows, highs = (  # each [width, grids, tiles, height]
+        one.movedim(-1, 0).contiguous().expand(width, count, -1, -1)
+        for one in (*parts, grid.low + top)
     )
-    shares = across.permute(1, 2, 0)[..., None].contiguous()
+    wanted, shares = wanted.contiguous(), tiles.across.permute(1, 2, 0).contiguous()
     codes, errors = torch.empty_like(wanted), torch.empty_like(wanted)
+    shares = shares[:, :, None, :, None]
     columns = zip(wanted, weights, steps, lows, highs, codes, errors, shares, strict=True)
     for after, (value, weight, step, low, high, code, error, share) in enumerate(columns, 1):
         torch.div(value, step, out=code).round_().clamp_(low, high)
         torch.addcmul(weight, code, step, value=-1, out=error)
         wanted[after:].addcmul_(share[after:], error)
-    return codes.permute(1, 2, 0), errors.permute(1, 2, 0)
+    return codes.movedim(0, -1), errors.movedim(0, -1), wanted.movedim(0, -1)

@@ -15,6 +15,9 @@ STREAM = "stream/strength"  # the sum of |g|² |x|² at the block's input
 # Untamed, the few longest gradients would make up most of their moment.
 _GRADIENT_POWER = -0.3
 _TOKENS_PER_INPUT = 3  # The inputs' moment serves only the prediction, for which these are enough.
+# A few inputs are many times longer than all others. They share one direction, which feedback
+# keeps free of error. GPTQ's prediction caps squared lengths at this many times the 90th centile.
+_MASSIVE = 4
 
 
 class Recorder:
@@ -61,9 +64,11 @@ class Recorder:
             squared_lengths(given),
             {name: squared_lengths(one) for name, one in gradients.items()},
         )
+        felt = sizes.clamp(max=_MASSIVE * sizes.sort().values[len(sizes) * 9 // 10])
         for layer, rows in gradients.items():
             self._sums[f"{layer}/strength"] += lengths[layer] @ sizes
             if layer in self._dense:
+                self._sums[f"{layer}/felt"] += lengths[layer] @ felt
                 self._lengths[layer].append(lengths[layer])
                 tamed = lengths[layer].clamp(min=1e-30)[:, None] ** _GRADIENT_POWER
                 self._moment(self._outputs, layer, rows).add(rows * tamed.to(rows.dtype))
@@ -96,7 +101,7 @@ class Recorder:
             found |= {f"{layer}/input": torch.tensor(number) for layer in layers}
         for layer in (one for one in self._layers if f"{one}/rows" in self._sums):
             rows, columns = (self._sums[f"{layer}/{key}"] for key in ("rows", "columns"))
-            kl = self._kl(layer, 1.0, prediction.shares(rows), prediction.shares(columns))
+            kl = self._kl(layer, "strength", 1.0, *map(prediction.shares, (rows, columns)))
             found[f"{layer}/kl"] = torch.stack([kl, kl])
         return found
 
@@ -115,12 +120,14 @@ class Recorder:
             scales = folding.column_scales(pivots, plain @ weight.square())
             found[f"{layer}/kl"] = torch.stack(
                 [
-                    self._kl(layer, scales, rows, pivots / scales.square()),
-                    self._kl(layer, 1.0, plain, columns),
+                    self._kl(layer, "felt", scales, rows, pivots / scales.square()),
+                    self._kl(layer, "strength", 1.0, plain, columns),
                 ]
             )
         return found
 
-    def _kl(self, layer: str, scales: Tensor | float, rows: Tensor, columns: Tensor) -> Tensor:
-        weight, strength = self._layers[layer].weight * scales, self._sums[f"{layer}/strength"]
+    def _kl(
+        self, layer: str, kind: str, scales: Tensor | float, rows: Tensor, columns: Tensor
+    ) -> Tensor:
+        weight, strength = self._layers[layer].weight * scales, self._sums[f"{layer}/{kind}"]
         return prediction.kl_by_group(weight, strength, rows, columns)
