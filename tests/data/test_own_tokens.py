@@ -52,14 +52,28 @@ def test_the_file_wins_over_the_class_here_and_in_the_export(renamed, tmp_path):
     token_check.require_same(tmp_path / "export", theirs, TEXTS, 1)
 
 
-def test_white_space_before_a_digit_is_split_as_the_file_does(tmp_path, capsys):
+def with_single_digits():
+    """Like SmolLM2's, it differs from GPT-2's only where white space precedes a digit."""
     parts, own = tokenizers.pre_tokenizers, tiny.tokenizer().backend_tokenizer
     described = json.loads(own.to_str())
     described["model"]["vocab"]["ĊĊ"] = own.get_vocab_size()
     described["model"]["merges"].append(["Ċ", "Ċ"])
     own = tokenizers.Tokenizer.from_str(json.dumps(described))
     own.pre_tokenizer = parts.Sequence([parts.Digits(True), parts.ByteLevel(False)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=own)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=own)
+
+
+def test_a_class_that_drops_the_rule_for_digits_is_passed_over(tmp_path, monkeypatch):
+    with_single_digits().save_pretrained(tmp_path)
+    dropping = transformers.GPT2Tokenizer.from_pretrained(tmp_path)
+    dropping.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: dropping)
+    assert "ĊĊ" not in dropping.tokenize("So:\n\n1.")
+    assert "ĊĊ" in tokenizer_files.load(tmp_path).tokenize("So:\n\n1.")
+
+
+def test_white_space_before_a_digit_is_split_as_the_file_does(tmp_path, capsys):
+    tokenizer = with_single_digits()
     assert "ĊĊ" in tokenizer.tokenize("So:\n\n12.")
     openvino_ir.write_tokenizer(tmp_path, tokenizer)
     token_check.require_same(tmp_path, tokenizer, ["So:\n\n12.", "a\n\nb 3\n\n"], 0)

@@ -17,6 +17,8 @@ from stages.core.base.errors import UserError, UserText, first_line, needs_remot
 
 _PLAIN = "Why is it so? The 12345 of them"
 _VARIED = f"{_PLAIN} DON'T (x_1+=0.50);\n\n\t  e\u0301tait  \ufb01n… 日本語 camelCase://a.b\r\n  "
+# A rule that splits off digits or signs shows where it parts them from a run of white space.
+_SPACED = "".join(f"a{gap}{start}" for gap in ("\n\n", "   ", "\n    ") for start in "1.-(語")
 _SAVE: UserText = "Save it beside the model with `tokenizer.save_pretrained`."
 
 
@@ -31,7 +33,7 @@ def load(folder: Path) -> PreTrainedTokenizerBase:
     # Given no files, Transformers builds a tokenizer that knows only its special tokens.
     if len(found) <= len(found.all_special_ids):
         raise UserError(f"no tokenizer in {folder}. {_SAVE}")
-    if _first_differing(folder, found, [_VARIED]):
+    if _first_differing(folder, found, [_VARIED, _SPACED]):
         found = PreTrainedTokenizerFast.from_pretrained(folder, **found.special_tokens_map)
     files = {file.name for file in folder.iterdir()}
     if _is_built_in(found) and files & {"tokenizer.json", "tokenizer.model"} == {"tokenizer.model"}:
