@@ -1,7 +1,6 @@
 """Scores plain rounding to the planned schemes: what the same size gives with no data at all."""
 
-import tempfile
-from pathlib import Path
+import shutil
 
 from stages.core.base import artifacts, paths, pins
 from stages.core.export import openvino_graph
@@ -20,12 +19,12 @@ def main() -> None:
         return
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     rounded = {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in schemes.items()}
-    with tempfile.TemporaryDirectory(dir=paths.BASELINE, prefix=".") as draft:
-        export = Path(draft, "plain_rounding")
-        openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded))
-        artifacts.write_manifest(export)
-        del model, rounded
-        evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate, devices.CPU, chat=p.chat)
+    export = paths.BASELINE / "plain_rounding"
+    openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded))
+    artifacts.write_manifest(export)
+    del model, rounded
+    evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate, devices.CPU, chat=p.chat)
+    shutil.rmtree(export)
 
 
 if __name__ == "__main__":
