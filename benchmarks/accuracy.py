@@ -157,8 +157,8 @@ def plot(results: Results, file: Path) -> None:
             axes.annotate(
                 title, line[0], (-8, -3), textcoords="offset points", color=colour, ha="right"
             )
-    axes.set(xlabel="Size, MB", ylabel="KL divergence from the float model (lower is better)")
-    axes.margins(x=0.45)
+    axes.set(xlabel="Size, MB", ylabel="KL divergence (lower is better)")
+    axes.margins(x=0.6)
     axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantmill"}):
