@@ -64,7 +64,8 @@ class Recorder:
             squared_lengths(given),
             {name: squared_lengths(one) for name, one in gradients.items()},
         )
-        felt = sizes.clamp(max=_MASSIVE * sizes.sort().values[len(sizes) * 9 // 10])
+        usual = sizes.sort().values[len(sizes) * 9 // 10 :][:1]  # An expert may get no token.
+        felt = sizes.clamp(max=_MASSIVE * usual)
         for layer, rows in gradients.items():
             self._sums[f"{layer}/strength"] += lengths[layer] @ sizes
             if layer in self._dense:
