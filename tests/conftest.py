@@ -44,8 +44,9 @@ def no_signal_stack():
 def parameters_parsed_once():
     """Every stage reads params.yaml several times, which adds up over thousands of tiny runs."""
     parse = functools.lru_cache(params_yaml.parse)
+    copied = functools.wraps(params_yaml.parse)(lambda *given: copy.deepcopy(parse(*given)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(params_yaml, "parse", lambda *given: copy.deepcopy(parse(*given)))
+        patch.setattr(params_yaml, "parse", copied)
         yield
 
 
