@@ -9,8 +9,8 @@ from stages.core.scoring import intervals
 
 _WORST = 8
 _SENTENCES = {
-    "better": "Tuning lowered the {} by more than noise.",
-    "worse": "Tuning raised the {} on the test data by more than noise.",
+    "better": "Tuning lowered the {} by {:.2g}, which is more than noise.",
+    "worse": "Tuning raised the {} on the test data by {:.2g}, which is more than noise.",
     "within noise": "Tuning changed the {} by no more than noise.",
     "unchanged": "Tuning left the {} as it was.",
 }
@@ -51,7 +51,7 @@ def content(
         "metrics": metrics,
         "table": summary.table(metrics),
         "gains": gains,
-        "verdict": _SENTENCES[gain["outcome"]].format(aim),
+        "verdict": _SENTENCES[gain["outcome"]].format(aim, abs(gain["change"])),
         "notes": notes,
         "outcome": gain["outcome"],
         "curves": charts.losses(*curves),
