@@ -100,7 +100,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     details = json.loads(project.read("out/evaluation/details.json"))
     for key in ("kl", "loss"):
         assert sum(details[key]) / len(details[key]) == pytest.approx(metrics[key], abs=1e-5)
-    gain = re.search(r"Tuning lowered the KL divergence by (\S+), which is more", printed)
+    gain = re.search(r"Tuning lowered the KL divergence by ([\d.]+), which is more", printed)
     assert float(gain[1]) == pytest.approx(metrics["initial"]["kl"] - metrics["kl"], rel=0.06)
 
     card = ModelCard.load("out/model/README.md")

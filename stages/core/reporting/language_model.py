@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stages.core.base import artifacts, paths
 from stages.core.reporting import charts, diagnosis, sizing, summary
 from stages.core.scoring import intervals
 
 _WORST = 8
 _SENTENCES = {
-    "better": "Tuning lowered the {} by {:.2g}, which is more than noise.",
-    "worse": "Tuning raised the {} on the test data by {:.2g}, which is more than noise.",
+    "better": "Tuning lowered the {} by {}, which is more than noise.",
+    "worse": "Tuning raised the {} on the test data by {}, which is more than noise.",
     "within noise": "Tuning changed the {} by no more than noise.",
     "unchanged": "Tuning left the {} as it was.",
 }
@@ -43,6 +45,7 @@ def content(
     ]
     sft = model["recipe"]["finetune.objective"] == "sft"
     aim, (_, _, gain) = ("cross-entropy", gains[2]) if sft else ("KL divergence", gains[1])
+    amount = np.format_float_positional(abs(gain["change"]), 2, fractional=False, trim="-")
     itself = not sft and "kl_to_original" not in metrics
     notes = diagnosis.of_rounding(metrics, aim)
     notes += diagnosis.of_training(curves[1], model["recipe"], itself)
@@ -51,7 +54,7 @@ def content(
         "metrics": metrics,
         "table": summary.table(metrics),
         "gains": gains,
-        "verdict": _SENTENCES[gain["outcome"]].format(aim, abs(gain["change"])),
+        "verdict": _SENTENCES[gain["outcome"]].format(aim, amount),
         "notes": notes,
         "outcome": gain["outcome"],
         "curves": charts.losses(*curves),
