@@ -18,11 +18,12 @@ from stages.core.runner.settings import Params
 from stages.core.scoring.settings import Selection, Wwb
 
 # What the imports take: GenAI; torch with Transformers; then with NNCF, and with optimum besides.
-_GENAI, _TORCH, _NNCF, _OPTIMUM = 400e6, 560e6, 720e6, 900e6
+_GENAI, _TORCH, _NNCF, _OPTIMUM = 500e6, 560e6, 720e6, 900e6
 _ENCODER = 250e6  # activations of the similarity model, whose weights stay mapped
 _PROMPT_TOKENS = 64
 _ALLOCATOR = 1.1  # for a GPU's caching allocator and its context
-_SQUARE_ARRAYS = 7  # of the widest layer's statistics and their factors, that GPTQ holds at once
+# How many square arrays of the widest layer's inputs are held at once: statistics and factors.
+_SQUARES_TO_MEASURE, _SQUARES_TO_ROUND = 7, 12
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def of(
         stages["sensitivity"] = rounds.sensitivity(calibration)
     stages["compress"] = rounds.compression(calibration)
     if p.compress.mode != "none":
-        stages["baseline"] = replace(plan.evaluation(), working_disk=sizes.export_bytes)
+        stages["baseline"] = plan.baseline()
     stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
     stages["finetune"] = plan.tuning(taught.head * distils, ranks)
     if parts := tuning_memory.parts_of_rerounding(p):
@@ -171,7 +172,9 @@ class _Calculation:
         """It holds one block where the rounding holds two, but all of that block's statistics."""
         s = self.s
         passing = s.measuring_bytes - s.sensitivity_bytes
-        return self._gptq(tokens, disk=s.sensitivity_bytes, working_disk=passing)
+        return self._gptq(
+            tokens, _SQUARES_TO_MEASURE, disk=s.sensitivity_bytes, working_disk=passing
+        )
 
     def compression(self, tokens: int) -> Need:
         s, settings = self.s, self.p.compress
@@ -183,16 +186,16 @@ class _Calculation:
             statistics = settings.calibration_samples * s.blocks * s.activations
             device = 4 * (2 * s.weights + statistics + self.p.data.seqlen * s.vocabulary)
             return self.need(_NNCF + s.weights, device, "set compress.init to gptq", disk=disk)
-        return self._gptq(tokens, disk=disk, working_disk=s.gptq_disk_bytes)
+        return self._gptq(tokens, _SQUARES_TO_ROUND, disk=disk, working_disk=s.gptq_disk_bytes)
 
-    def _gptq(self, tokens: int, **disk: float) -> Need:
+    def _gptq(self, tokens: int, squares: int, **disk: float) -> Need:
         s = self.s
         at_once = footprint.GPTQ_TOKENS_AT_ONCE["cuda" if self.gpu else "cpu"]
         streams = footprint.GPTQ_STREAMS * 4 * tokens * s.width
         if not self.gpu:  # A GPU keeps them only as far as it has room, which is no need.
             streams = min(streams, spilling.HOST_BYTES)
         cached = min(block_runner.CACHE_BYTES, 4 * 2 * tokens * s.widest)
-        floats = 2 * s.block + _SQUARE_ARRAYS * s.widest**2 + 8 * s.matrix + s.expert_moments
+        floats = 2 * s.block + squares * s.widest**2 + 8 * s.matrix + s.expert_moments
         floats += min(at_once, tokens) * s.activations + s.head * self.gpu
         device = 4 * floats + cached + streams * (not self.gpu)
         host = _TORCH + 4 * s.outside
@@ -240,6 +243,11 @@ class _Calculation:
         comparing = 4 * (s.head + 8 * 128 * s.vocabulary) + 4 * self.p.data.seqlen * s.cache
         peak = max(generating + _ENCODER, comparing)
         return Need(_OPTIMUM + s.export_bytes + peak, advice="lower wwb.batch_size")
+
+    def baseline(self) -> Need:
+        """Its peak is above an evaluation's by about the size of the codes that it rounds first."""
+        scoring, codes = self.evaluation(), self.s.export_bytes
+        return replace(scoring, host=scoring.host + codes, working_disk=codes)
 
     def layers(self) -> Need:
         s = self.s
