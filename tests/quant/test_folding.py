@@ -71,18 +71,21 @@ def test_in_8_bits_the_folded_model_is_the_original(architecture, tmp_path):
 
 
 def test_scales_lower_the_error_where_inputs_differ_in_size(monkeypatch, tmp_path):
+    """On this many tokens the ratio is 0.84 to 0.89 by seed. On few, a single one can decide it."""
+    tokens = batches.collate(tiny.random_examples([32] * 64, seed=1), range(64), CPU).tokens
+
     def uneven():
         made = model("llama")
         for block in made.model.layers:
-            block.post_attention_layernorm.weight[::16] *= 8
-            block.input_layernorm.weight[::16] *= 4
+            block.post_attention_layernorm.weight[::8] *= 8
+            block.input_layernorm.weight[::8] *= 8
         return made
 
     def error(name):
         (work := tmp_path / name).mkdir()
         result = compression.quantize(uneven(), {}, DATA, Compress(), 0, CPU, work)
         found = streaming.stream(uneven(), artifact.read(result).replacements())
-        return forward.relative_error(found(BATCH.tokens).logits, uneven()(BATCH.tokens).logits)
+        return forward.relative_error(found(tokens).logits, uneven()(tokens).logits)
 
     scaled = error("scaled")
     monkeypatch.setattr(folding, "find", lambda *_: {})
