@@ -6,7 +6,7 @@ stages:
     cmd: python -m stages.resolve
     always_changed: true
     params: [params.yaml: null]
-    outs: [out/keys, out/pins, out/settings]
+    outs: [out/keys, out/pins]
 
   preflight:
     desc: Download the models, and refuse one that would fail later
@@ -18,7 +18,7 @@ stages:
   corpus:
     desc: Deal the sources into train, validation and test rows, or have the model write them
     cmd: python -m stages.corpus
-    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json, out/settings/corpus.json, out/preflight]
+    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json, out/preflight]
     outs: [out/corpus]
 
   tokenize:
@@ -67,7 +67,7 @@ stages:
   sensitivity:
     desc: Measure how much each weight matters, once for all sizes and schemes
     cmd: python -m stages.sensitivity
-    deps: [out/keys/sensitivity.json, out/pins/model.json, out/settings/sensitivity.json, out/rotation, out/tokens]
+    deps: [out/keys/sensitivity.json, out/pins/model.json, out/rotation, out/tokens]
     outs: [out/sensitivity: {push: false}]
 
   plan:
@@ -122,14 +122,14 @@ stages:
   export_gguf:
     desc: Write the same codes for llama.cpp, if export.formats asks for it
     cmd: python -m stages.export_gguf
-    deps: [out/keys/export_gguf.json, out/pins/model.json, out/settings/gguf.json, out/compressed, out/tuned,
+    deps: [out/keys/export_gguf.json, out/pins/model.json, out/compressed, out/tuned,
            out/tuned_model]
     outs: [out/gguf]
 
   export_compressed_tensors:
     desc: Write the same codes for Transformers and vLLM, if export.formats asks for it
     cmd: python -m stages.export_compressed_tensors
-    deps: [out/keys/export_compressed_tensors.json, out/pins/model.json, out/settings/compressed_tensors.json,
+    deps: [out/keys/export_compressed_tensors.json, out/pins/model.json,
            out/compressed, out/tuned, out/tuned_model]
     outs: [out/compressed_tensors]
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import contenders, llama_cpp, protocol
 from benchmarks.protocol import Results
-from stages.core.base import errors, paths
+from stages.core import errors, paths
 from stages.core.export import openvino_runtime
 from stages.core.runner import failures
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks import in_memory, llama_cpp, peers
-from stages.core.base import paths, pins
+from stages.core import params, paths
+from stages.core.base import pins
 from stages.core.data import batches, examples, tokenization
 from stages.core.export import (
     compressed_tensors_files,
@@ -28,7 +29,6 @@ from stages.core.export import (
 from stages.core.model import devices, loading, prepacking
 from stages.core.quant import artifact, footprint, schemes
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import params
 from stages.core.runner.settings import Params
 from stages.core.scoring import fidelity
 

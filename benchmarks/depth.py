@@ -9,10 +9,11 @@ from pathlib import Path
 import yaml
 
 from benchmarks import peaks, random_models
-from stages.core.base import disk, paths, pins
+from stages.core import params, paths
+from stages.core.base import disk, pins
 from stages.core.data import tokenization
 from stages.core.export import openvino_graph
-from stages.core.runner import failures, params, pinning
+from stages.core.runner import failures, pinning
 
 _STAGES = ("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
 _MEASURED = ("sensitivity", "compress", "export_initial")

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from stages.core.base import paths, pins
+from stages.core import paths
+from stages.core.base import pins
 from stages.core.data.examples import Examples
 from stages.core.model import devices, loading, streaming
 from stages.core.quant import compression, conversion, formats

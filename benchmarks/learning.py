@@ -14,10 +14,10 @@ from typing import Any
 import yaml
 
 from benchmarks import contenders, protocol
-from stages.core.base import paths
+from stages.core import params, paths
 from stages.core.export import openvino_runtime
 from stages.core.model import devices
-from stages.core.runner import failures, params
+from stages.core.runner import failures
 from stages.core.scoring import predictions
 
 _SHARED = (

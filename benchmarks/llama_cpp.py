@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 
 
 def is_installed() -> bool:

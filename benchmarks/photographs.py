@@ -10,7 +10,8 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from stages.core.base import artifacts, errors, paths, pins
+from stages.core import errors, paths
+from stages.core.base import artifacts, pins
 from stages.core.base.settings import Runtime
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.embedder import Embedder

@@ -12,8 +12,7 @@ from typing import Any
 
 import yaml
 
-from stages.core.base import errors
-from stages.core.runner import params
+from stages.core import errors, params
 
 ROOT = Path(__file__).resolve().parents[1]
 Results = dict[str, dict[str, float]]

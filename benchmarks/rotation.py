@@ -13,7 +13,8 @@ from torch import Tensor
 
 from benchmarks import contenders, in_memory, protocol
 from benchmarks.protocol import Results, Work
-from stages.core.base import paths, pins
+from stages.core import paths
+from stages.core.base import pins
 from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
 from stages.core.model import loading

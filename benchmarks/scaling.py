@@ -12,10 +12,11 @@ from pathlib import Path
 import yaml
 
 from benchmarks import peaks
+from stages.core import params
 from stages.core.base import pins
 from stages.core.data import tokenization
 from stages.core.model import loading
-from stages.core.runner import failures, params, pinning
+from stages.core.runner import failures, pinning
 
 ROOT = Path(__file__).resolve().parents[1]
 MEASURED = ("tokenize", "teacher", "finetune")

@@ -2,13 +2,15 @@
 
 import shutil
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.export import openvino_graph
 from stages.core.model import devices, loading
 from stages.core.quant import planning, tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import params, stage
 from stages.core.scoring import evaluation
+
+PARAMS = "chat wwb evaluate"
 
 
 def main() -> None:
@@ -28,4 +30,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")
+    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")

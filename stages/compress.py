@@ -2,17 +2,20 @@
 
 from dataclasses import asdict
 
-from stages.core.base import artifacts, paths, pins, resuming
-from stages.core.base.errors import UserError
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
+from stages.core.errors import UserError
 from stages.core.model import devices, loading
 from stages.core.quant import artifact, compression, planning, sensitivity
 from stages.core.rotation import fusion
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
+
+PARAMS = "seed runtime compress"
 
 
 def main() -> None:
-    inputs = stage.inputs("compress")
+    inputs = running.inputs("compress")
     p = params.load()
     device = (devices.CPU if p.compress.device == "cpu" else gpus.placement(p.runtime)).device
     pin, settings = pins.read(paths.MODEL_PIN), p.compress
@@ -42,7 +45,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(
+    running.run(
         main,
         "On a GPU, set compress.device to cpu, which reruns nothing and keeps the finished blocks. "
         "Otherwise lower compress.calibration_samples or data.seqlen.",

@@ -4,13 +4,16 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from stages.core.base import artifacts, paths, pins
-from stages.core.base.errors import UserError
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.base.settings import Runtime
 from stages.core.data import corpus, prompt_files, sources, splits, tokenization
 from stages.core.data.settings import Chat, Data
+from stages.core.errors import UserError
 from stages.core.model import generation, generation_config, original_model
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
+
+PARAMS = "seed runtime data chat keeps_documents"
 
 
 def main() -> None:
@@ -26,11 +29,9 @@ def main() -> None:
     if names != [pin.name for pin in pinned]:
         raise UserError("data.source changed after it was pinned. Run `dvc repro` again.")
 
-    settings = paths.CORPUS_SETTINGS
-    documents = settings.exists() and artifacts.read_record(settings)["documents"]
     piles = {
         number: splits.SourceSplit(
-            one.source, sources.read(pinned[number], one, documents), shares[number]
+            one.source, sources.read(pinned[number], one, p.keeps_documents), shares[number]
         )
         for number, one in enumerate(wanted)
         if one.source != "self"
@@ -90,4 +91,4 @@ def _written_by_model(
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower data.batch_size or data.seqlen.")
+    running.run(main, "Lower data.batch_size or data.seqlen.")

@@ -1,10 +1,12 @@
 """Gives the verdict, and all scores: in the metrics file, in the report and in the terminal."""
 
-from stages.core.base import artifacts, paths
+from stages.core import params, paths, running
+from stages.core.base import artifacts
 from stages.core.reporting import gates, language_model, pages, sizing, summary
-from stages.core.runner import params, stage
 from stages.core.runner.settings import Params
 from stages.core.train import wandb_logging
+
+PARAMS = "gates"
 
 
 def main() -> None:
@@ -39,4 +41,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

@@ -1,9 +1,10 @@
 """Scores the untuned export, once for a whole sweep."""
 
-from stages.core.base import paths
+from stages.core import params, paths, running
 from stages.core.model import devices
-from stages.core.runner import params, stage
 from stages.core.scoring import evaluation
+
+PARAMS = "chat wwb evaluate"
 
 
 def main() -> None:
@@ -14,4 +15,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")
+    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")

@@ -1,9 +1,11 @@
 """Runs the float model on the test data, once for both evaluations and for a whole sweep."""
 
-from stages.core.base import paths
+from stages.core import params, paths, running
 from stages.core.base.settings import Runtime
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
 from stages.core.scoring import original
+
+PARAMS = "runtime.device"
 
 
 def main() -> None:
@@ -12,4 +14,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower data.seqlen.")
+    running.run(main, "Lower data.seqlen.")

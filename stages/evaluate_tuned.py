@@ -1,10 +1,12 @@
 """Scores the tuned export."""
 
-from stages.core.base import paths
+from stages.core import params, paths, running
 from stages.core.base.settings import Runtime
 from stages.core.model import devices, tuned_float
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
 from stages.core.scoring import evaluation
+
+PARAMS = "runtime.device chat wwb evaluate"
 
 
 def main() -> None:
@@ -17,4 +19,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")
+    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")

@@ -1,8 +1,10 @@
 """Puts the deliverable together: the tuned export and its model card."""
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.reporting import gates, model_card, summary
-from stages.core.runner import params, stage
+
+PARAMS = "model lr seed data chat teacher rotate compress finetune export.device gates"
 
 
 def main() -> None:
@@ -39,4 +41,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

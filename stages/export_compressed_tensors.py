@@ -1,11 +1,13 @@
 """Writes the tuned model's codes for Transformers and vLLM, or a marker."""
 
-from stages.core.base import artifacts, paths, pins
-from stages.core.runner import stage
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
+
+PARAMS = "export.compressed_tensors"
 
 
 def main() -> None:
-    if not artifacts.read_record(paths.COMPRESSED_TENSORS_SETTINGS)["enabled"]:
+    if not params.load().export.compressed_tensors:
         artifacts.clear(paths.COMPRESSED_TENSORS)
         artifacts.write_manifest(paths.COMPRESSED_TENSORS, enabled=False)
         return
@@ -20,4 +22,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from stages.core.base import artifacts, paths, pins
-from stages.core.runner import stage
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
+
+PARAMS = "export.gguf"
 
 
 def main() -> None:
-    if not artifacts.read_record(paths.GGUF_SETTINGS)["enabled"]:
+    if not params.load().export.gguf:
         artifacts.clear(paths.GGUF)
         artifacts.write_manifest(paths.GGUF, enabled=False)
         return
@@ -23,4 +25,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

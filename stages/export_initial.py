@@ -1,10 +1,12 @@
 """Exports the untuned student, once for a whole sweep."""
 
-from stages.core.base import paths, pins
+from stages.core import params, paths, running
+from stages.core.base import pins
 from stages.core.data import examples
 from stages.core.export import verification
 from stages.core.quant import formats
-from stages.core.runner import params, stage
+
+PARAMS = "chat export.max_token_mismatch"
 
 
 def main() -> None:
@@ -21,4 +23,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

@@ -2,10 +2,12 @@
 
 from dataclasses import asdict
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.export import genai_check, openvino_sizes, openvino_trace, verification
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import params, stage
+
+PARAMS = "chat"
 
 
 def main() -> None:
@@ -22,4 +24,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

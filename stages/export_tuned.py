@@ -1,12 +1,14 @@
 """Exports the tuned student as OpenVINO IR, and a float one as a Hugging Face checkpoint too."""
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.data import examples
 from stages.core.export import huggingface, verification
 from stages.core.model import tuned_float
 from stages.core.quant import formats
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import params, stage
+
+PARAMS = "chat export.max_token_mismatch"
 
 
 def main() -> None:
@@ -31,4 +33,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

@@ -2,25 +2,28 @@
 
 from functools import partial
 
-from stages.core.base import artifacts, paths, pins
-from stages.core.base.errors import UserError, UserText
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.data import examples
 from stages.core.distributed import world_size
 from stages.core.distributed.ranks import Ranks
+from stages.core.errors import UserError
 from stages.core.model import devices
 from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
 from stages.core.rotation import fusion
-from stages.core.runner import params, stage, torchrun
+from stages.core.runner import torchrun
 from stages.core.runner.settings import Params
 from stages.core.scoring import selection
 from stages.core.train import in_place, reround, session
 from stages.core.train.job import Job
 from stages.core.train.settings import Finetune
 
+PARAMS = "lr seed runtime compress finetune selection.batch_size"
+
 
 def main() -> None:
-    inputs = stage.inputs("finetune")
+    inputs = running.inputs("finetune")
     p = params.load()
     for folder in (paths.TOKENS, paths.TEACHER, paths.COMPRESSED, paths.SELECTION):
         artifacts.read_manifest(folder)
@@ -30,7 +33,7 @@ def main() -> None:
 
 
 def _tune(
-    inputs: stage.Inputs,
+    inputs: running.Inputs,
     settings: Finetune,
     lr: float,
     seed: int,
@@ -78,12 +81,12 @@ def _tune(
         if ranks.leads:
             notes = {"epoch": best.epoch, "validation": best.scores, "whole": best.whole}
             artifact.write(paths.TUNED, best.changes, **notes)
-    kept: UserText = f"the state after epoch {best.epoch}" if best.epoch else "the untuned state"
+    kept = f"the state after epoch {best.epoch}" if best.epoch else "the untuned state"
     print(f"kept {kept}, the best by {settings.select_by}")
 
 
 def _do_without_gptq(settings: Finetune) -> None:
-    cause: UserText = "GPTQ cannot run this model's blocks one at a time"
+    cause = "GPTQ cannot run this model's blocks one at a time"
     if settings.absorb == "reround":
         raise UserError(f"{cause}, so it cannot round it again. Set finetune.absorb to quantizer.")
     print(f"{cause}, so it learns through the quantizers")
@@ -99,7 +102,7 @@ def _skipped(calibrated: int, batch_size: int) -> int:
 
 
 if __name__ == "__main__":
-    stage.run(
+    running.run(
         main,
         "Lower finetune.microbatch_size, set finetune.gradient_checkpointing to true, lower "
         "data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to fsdp.",

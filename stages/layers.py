@@ -3,14 +3,15 @@
 It also lists each weight's scheme, and what is not in 4 bits.
 """
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import paths, running
+from stages.core.base import artifacts, pins
 from stages.core.data import batches, examples
 from stages.core.model import devices, loading, streaming
 from stages.core.quant import footprint, formats
 from stages.core.rotation import fusion
-from stages.core.runner import stage
 from stages.core.scoring import layer_error
 
+PARAMS = ""
 _SEQUENCES, _TOKENS = 4, 256
 
 
@@ -43,4 +44,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

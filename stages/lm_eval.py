@@ -1,8 +1,10 @@
 """Scores the tuned export on tasks of lm-evaluation-harness, or writes a marker."""
 
-from stages.core.base import artifacts, paths, pins
-from stages.core.runner import params, stage
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.scoring import lm_eval_harness
+
+PARAMS = "chat evaluate lm_eval"
 
 
 def main() -> None:
@@ -23,4 +25,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower lm_eval.batch_size.")
+    running.run(main, "Lower lm_eval.batch_size.")

@@ -3,9 +3,11 @@
 from collections import Counter
 from dataclasses import asdict
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.quant import inventory, planning
-from stages.core.runner import params, stage
+
+PARAMS = "compress"
 
 
 def main() -> None:
@@ -27,4 +29,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

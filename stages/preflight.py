@@ -7,16 +7,20 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from stages.core.base import artifacts, errors, paths, pins
-from stages.core.base.errors import UserText
+from stages.core import errors, params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.data import rendering, tokenization
 from stages.core.export import families, genai_template, limits
 from stages.core.model import generation_config, loading, vocabulary
 from stages.core.rotation import residual_roles
-from stages.core.runner import capacity, checks, params, recipes, stage
+from stages.core.runner import capacity, checks, recipes
 from stages.core.scoring import lm_eval_harness
 
-_DECODER_ONLY: UserText = "Set `{}` to a decoder-only language model."
+PARAMS = (
+    "data.source data.samples data.seqlen chat rotate.method compress "
+    "finetune.objective finetune.sharding export.device export.formats lm_eval.tasks"
+)
+_DECODER_ONLY = "Set `{}` to a decoder-only language model."
 
 
 def main() -> None:
@@ -28,7 +32,9 @@ def main() -> None:
     families.require_exportable(config.model_type, loading.is_multimodal(config))
     skeleton = _skeleton("model", config)
     awq = p.compress.init == "awq" and p.compress.mode != "none"
-    recipes.require_possible(skeleton, p.rotate.method != "none", awq, params.ranks()[1])
+    recipes.require_possible(
+        skeleton, p.rotate.method != "none", awq, p.finetune.sharding == "fsdp"
+    )
     if p.rotate.method != "none":
         residual_roles.find(skeleton)
     if teacher != model:
@@ -116,7 +122,7 @@ def _skeleton(key: str, config: PreTrainedConfig) -> PreTrainedModel:
 
 
 def _require_whole_weights(checkpoint: Path) -> None:
-    advice: UserText = "Copy or download the model again."
+    advice = "Copy or download the model again."
     files = sorted(checkpoint.glob("model*.safetensors"))
     if not files and not any(checkpoint.glob("pytorch_model*.bin")):
         raise errors.UserError(f"{checkpoint} has no model.safetensors. {advice}")
@@ -128,4 +134,4 @@ def _require_whole_weights(checkpoint: Path) -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

@@ -1,10 +1,13 @@
 """Records the float model's greedy answers to the evaluation prompts."""
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.data import prompt_files, tokenization
 from stages.core.model import generation, generation_config, original_model
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
 from stages.core.scoring import answers, wwb_package
+
+PARAMS = "runtime chat wwb"
 
 
 def main() -> None:
@@ -26,4 +29,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower wwb.batch_size or wwb.max_new_tokens.")
+    running.run(main, "Lower wwb.batch_size or wwb.max_new_tokens.")

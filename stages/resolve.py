@@ -6,12 +6,12 @@ It always runs, so it imports no torch.
 from itertools import islice
 from pathlib import Path
 
-from stages.core.base import artifacts, errors, paths, pins
-from stages.core.base.errors import UserText
+from stages.core import errors, params, paths, running
+from stages.core.base import pins
 from stages.core.data import prompt_files, sources
 from stages.core.data.settings import Data, Source
 from stages.core.distributed import world_size
-from stages.core.runner import checks, keys, params, pinning, stage
+from stages.core.runner import checks, keys, pinning
 from stages.core.scoring import lm_eval_harness, wwb_package
 from stages.core.scoring.settings import LmEval
 
@@ -23,18 +23,8 @@ def main() -> None:
     if p.wandb.project:
         checks.require_extra("wandb", "wandb.project")
     _pin_tasks(p.lm_eval)
-    artifacts.write_record(paths.SPEED_SETTINGS, **p.speed.model_dump())
-    reads_rows = any(one.source != "self" for one in p.data.sources())
-    documents = reads_rows and p.finetune.objective == "sft"
-    artifacts.write_record(paths.CORPUS_SETTINGS, documents=documents)
-    artifacts.write_record(paths.SENSITIVITY_SETTINGS, needed=p.compress.needs_sensitivity())
-    for name, file in {
-        "gguf": paths.GGUF_SETTINGS,
-        "compressed-tensors": paths.COMPRESSED_TENSORS_SETTINGS,
-    }.items():
-        if name in p.export.formats:
-            checks.require_extra(name.replace("-", "_"), "export.formats")
-        artifacts.write_record(file, enabled=name in p.export.formats)
+    for name in p.export.formats:
+        checks.require_extra(name.replace("-", "_"), "export.formats")
     count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
     world_size.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":
@@ -74,7 +64,6 @@ def _pin_tasks(settings: LmEval) -> None:
             pin = pinning.pin_folder("lm_eval.folder", settings.folder)
         lm_eval_harness.manager(settings.tasks, lm_eval_harness.folder(pin))
     pins.write(paths.LM_EVAL_PIN, pin)
-    artifacts.write_record(paths.LM_EVAL_SETTINGS, **settings.model_dump())
 
 
 def _pin_data(source: Source, data: Data, reported: list[str]) -> pins.Pin:
@@ -96,7 +85,7 @@ def _pin_prompts(destination: Path, key: str, name: str) -> list[str]:
     return prompt_files.read(pins.fetch(pin))
 
 
-def _overlap(key: str, shared: list[str]) -> UserText:
+def _overlap(key: str, shared: list[str]) -> str:
     return (
         f"{key} shares {len(shared)} of its prompts with wwb.prompts, such as {shared[0]!r}, "
         "which flatters the reported similarity. Remove them from one of the two files."
@@ -104,4 +93,4 @@ def _overlap(key: str, shared: list[str]) -> UserText:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

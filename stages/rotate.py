@@ -2,12 +2,17 @@
 
 from functools import partial
 
-from stages.core.base import artifacts, paths, pins
-from stages.core.runner import params, stage
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
+
+PARAMS = (
+    "seed runtime rotate compress.mode "
+    "compress.group_size finetune.objective finetune.processes finetune.sharding"
+)
 
 
 def main() -> None:
-    inputs = stage.inputs("rotate")
+    inputs = running.inputs("rotate")
     p = params.load()
     settings = p.rotate
     if settings.method == "none":
@@ -23,11 +28,12 @@ def main() -> None:
     if settings.method == "hadamard":
         spinquant.draw(job, gpus.placement(p.runtime).device)
     else:
-        torchrun.run("rotate", partial(spinquant.learn, job, inputs), *params.ranks(), p.runtime)
+        work, sharded = partial(spinquant.learn, job, inputs), p.finetune.sharding == "fsdp"
+        torchrun.run("rotate", work, p.finetune.processes, sharded, p.runtime)
 
 
 if __name__ == "__main__":
-    stage.run(
+    running.run(
         main,
         "Lower rotate.microbatch_size, set rotate.gradient_checkpointing to true, lower "
         "data.seqlen, or with several GPUs set finetune.sharding to fsdp.",

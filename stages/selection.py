@@ -2,10 +2,12 @@
 
 from dataclasses import asdict
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.data import prompt_files
-from stages.core.runner import params, stage
 from stages.core.scoring import answers
+
+PARAMS = "runtime chat selection.samples selection.max_new_tokens selection.batch_size"
 
 
 def main() -> None:
@@ -45,4 +47,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower selection.batch_size or selection.max_new_tokens.")
+    running.run(main, "Lower selection.batch_size or selection.max_new_tokens.")

@@ -2,19 +2,22 @@
 
 from dataclasses import asdict
 
-from stages.core.base import artifacts, paths, pins, resuming
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
 from stages.core.model import devices, loading, spilling, streaming
 from stages.core.quant import inventory, schemes, sensitivity
 from stages.core.rotation import fusion
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
+
+PARAMS = "seed runtime compress.needs_sensitivity compress.calibration_samples compress.device"
 
 
 def main() -> None:
-    inputs = stage.inputs("sensitivity")
+    inputs = running.inputs("sensitivity")
     p = params.load()
     pin, samples = pins.read(paths.MODEL_PIN), p.compress.calibration_samples
-    needed = artifacts.read_record(paths.SENSITIVITY_SETTINGS)["needed"]
+    needed = p.compress.needs_sensitivity
     on_cpu = p.compress.device == "cpu" or not needed
     device = (devices.CPU if on_cpu else gpus.placement(p.runtime)).device
     model = loading.load_mapped(pins.fetch(pin))
@@ -41,7 +44,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(
+    running.run(
         main,
         "On a GPU, set compress.device to cpu, which reruns nothing and keeps the finished blocks. "
         "Otherwise lower compress.calibration_samples or data.seqlen.",

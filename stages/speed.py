@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from stages.core.base import artifacts, paths
+from stages.core import params, paths, running
+from stages.core.base import artifacts
 from stages.core.data import examples
-from stages.core.runner import params, stage
+
+PARAMS = "speed"
 
 
 def main() -> None:
@@ -22,4 +24,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Set speed.enabled to false.")
+    running.run(main, "Set speed.enabled to false.")

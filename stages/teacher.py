@@ -2,13 +2,16 @@
 
 from functools import partial
 
-from stages.core.base import artifacts, disk, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, disk, pins
 from stages.core.data import examples
-from stages.core.runner import checks, params, stage
+from stages.core.runner import checks
+
+PARAMS = "runtime teacher finetune.objective finetune.processes"
 
 
 def main() -> None:
-    inputs = stage.inputs("teacher")
+    inputs = running.inputs("teacher")
     p = params.load()
     if p.finetune.objective == "sft":
         artifacts.write_manifest(paths.TEACHER, enabled=False)
@@ -28,11 +31,11 @@ def main() -> None:
     from stages.core.teacher import inference
 
     work = partial(inference.run, checkpoint, folders, p.teacher, inputs=inputs)
-    torchrun.run("teacher", work, params.ranks()[0], False, p.runtime)
+    torchrun.run("teacher", work, p.finetune.processes, False, p.runtime)
 
 
 if __name__ == "__main__":
-    stage.run(
+    running.run(
         main,
         "Lower teacher.batch_size or data.seqlen, or on several GPUs set teacher.sharding to fsdp.",
     )

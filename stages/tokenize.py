@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.data import corpus, examples, preview, tokenization, tokenizer_files
-from stages.core.runner import checks, params, stage
+from stages.core.runner import checks
 
+PARAMS = "data.seqlen chat finetune.objective"
 _CHECKED_ROWS = 100
 
 
@@ -46,4 +48,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower data.seqlen.")
+    running.run(main, "Lower data.seqlen.")

@@ -5,7 +5,7 @@ import tiny
 import torch
 import transformers
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.export import families
 
 _WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 32}

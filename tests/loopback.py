@@ -8,7 +8,7 @@ import socket
 import tempfile
 from pathlib import Path
 
-from stages.core.base import errors
+from stages.core import errors
 from stages.core.runner import failures
 
 _CONTEXT = multiprocessing.get_context("forkserver")

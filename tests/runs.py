@@ -7,7 +7,7 @@ import pytest
 import tiny
 import yaml
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 
 STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
 BEFORE = ("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate", "compress")

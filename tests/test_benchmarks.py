@@ -6,8 +6,8 @@ import pytest
 import tiny
 
 from benchmarks import accuracy, contenders, gpu_check, learning, protocol, rotation
-from stages.core.base.errors import UserError
-from stages.core.runner import params
+from stages.core import params
+from stages.core.errors import UserError
 
 
 @pytest.mark.usefixtures("no_compiler")

@@ -7,8 +7,8 @@ import pytest
 import yaml
 from parameter_page import ROOT
 
+from stages.core import params
 from stages.core.embedding import settings as embedding
-from stages.core.runner import params
 from stages.core.runner.settings import Params
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

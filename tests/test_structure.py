@@ -7,8 +7,7 @@ import sys
 import pytest
 from tiny import ROOT
 
-from stages.core.base import paths
-from stages.core.compat import names
+from stages.core import paths
 from stages.core.runner import code_digests, keys
 
 STAGES = keys.declared("resolve")
@@ -32,8 +31,7 @@ MAY_IMPORT = {
     "scoring": "files data model teacher export",
     "reporting": "scoring",
     "embedding": "files data model distributed quant train scoring reporting",
-    "runner": "files model distributed quant settings compat.names reporting.gates reporting.pages",
-    "compat": "data model quant teacher train rotation export scoring",
+    "runner": "files model distributed quant settings params reporting.gates reporting.pages",
 }
 
 
@@ -48,10 +46,10 @@ def test_imports_follow_the_rules():
         package = [*module.split("."), ""][2] if module.startswith("stages.core.") else None
         for name in imported:
             target = name.removeprefix("stages.core.")
-            if name in {f"stages.{stage}" for stage in ALL} or names.is_released(name):
+            if name in {f"stages.{stage}" for stage in ALL}:
                 broken.append((module, name))
             elif name in IMPORTS and package in MAY_IMPORT:
-                allowed = {"base", package, *MAY_IMPORT[package].split()}
+                allowed = {"base", "errors", "paths", package, *MAY_IMPORT[package].split()}
                 if not allowed & {target, target.split(".")[0], target.split(".")[-1]}:
                     broken.append((module, name))
     assert broken == []
@@ -84,7 +82,7 @@ def test_no_library_is_patched():
 def test_one_place_speaks_to_each_large_library(library, place):
     users = {m for m, found in IMPORTS.items() if library in {n.split(".")[0] for n in found}}
     # The embedding model is no causal one, and has its own way into and out of OpenVINO.
-    allowed = tuple(f"stages.core.{name}" for name in (place, "embedding", "compat"))
+    allowed = tuple(f"stages.core.{name}" for name in (place, "embedding"))
     assert users and [module for module in users if not module.startswith(allowed)] == []
 
 

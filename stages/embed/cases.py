@@ -1,10 +1,12 @@
 """Reads all that the model is scored on, and picks a part to score while it trains."""
 
-from stages.core.base import paths, pins
-from stages.core.base.errors import UserError
+from stages.core import params, paths, running
+from stages.core.base import pins
 from stages.core.embedding import cases, retrieval, triplets
 from stages.core.embedding.settings import Params
-from stages.core.runner import params, stage
+from stages.core.errors import UserError
+
+PARAMS = "evaluate"
 
 
 def main() -> None:
@@ -32,4 +34,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

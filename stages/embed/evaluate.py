@@ -1,11 +1,13 @@
 """Sets all scores side by side: in the metrics file, in the report and in the terminal."""
 
-from stages.core.base import artifacts, paths
+from stages.core import params, paths, running
+from stages.core.base import artifacts
 from stages.core.embedding import cases, report
 from stages.core.embedding.settings import Params
 from stages.core.reporting import pages
-from stages.core.runner import params, stage
 from stages.core.train import wandb_logging
+
+PARAMS = ""
 
 
 def main() -> None:
@@ -21,4 +23,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

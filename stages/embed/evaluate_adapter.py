@@ -1,10 +1,13 @@
 """Scores the base with its adapter, in torch."""
 
-from stages.core.base import paths, pins
+from stages.core import params, paths, running
+from stages.core.base import pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.settings import Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
+
+PARAMS = "runtime evaluate.batch_size"
 
 
 def main() -> None:
@@ -16,4 +19,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower evaluate.batch_size.")
+    running.run(main, "Lower evaluate.batch_size.")

@@ -1,10 +1,13 @@
 """Scores the untuned base in torch, once for a whole sweep."""
 
-from stages.core.base import paths, pins
+from stages.core import params, paths, running
+from stages.core.base import pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.settings import Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
-from stages.core.runner import gpus, params, stage
+from stages.core.runner import gpus
+
+PARAMS = "runtime lora.base evaluate.batch_size"
 
 
 def main() -> None:
@@ -18,4 +21,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower evaluate.batch_size.")
+    running.run(main, "Lower evaluate.batch_size.")

@@ -1,10 +1,12 @@
 """Scores the export."""
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.embedding import evaluation
 from stages.core.embedding.embedder import Embedder
 from stages.core.embedding.settings import Params
-from stages.core.runner import params, stage
+
+PARAMS = "evaluate.batch_size"
 
 
 def main() -> None:
@@ -18,4 +20,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main, "Lower evaluate.batch_size.")
+    running.run(main, "Lower evaluate.batch_size.")

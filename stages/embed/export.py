@@ -1,10 +1,12 @@
 """Puts the deliverable together: the export and its model card."""
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.embedding import report
 from stages.core.embedding.settings import Params
 from stages.core.reporting import model_card
-from stages.core.runner import params, stage
+
+PARAMS = "model lr seed data prompts lora finetune evaluate export"
 
 
 def main() -> None:
@@ -32,4 +34,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

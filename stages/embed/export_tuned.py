@@ -3,10 +3,12 @@
 import shutil
 from pathlib import Path
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.embedding import base_models, embedder, openvino_export, prompt_tokens
 from stages.core.embedding.settings import Params
-from stages.core.runner import params, stage
+
+PARAMS = "export"
 
 
 def main() -> None:
@@ -21,4 +23,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

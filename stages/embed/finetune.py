@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
 from stages.core.distributed.ranks import Ranks
 from stages.core.embedding import base_models, cases, evaluation, prompt_tokens
 from stages.core.embedding.embedder import Prompter
@@ -14,13 +15,15 @@ from stages.core.embedding.infonce import InfoNCE
 from stages.core.embedding.settings import Finetune, Lora, Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.model import devices
-from stages.core.runner import params, stage, torchrun
+from stages.core.runner import torchrun
 from stages.core.train import loop, session
 from stages.core.train.trainable import peft_lora
 
+PARAMS = "lr seed runtime lora finetune"
+
 
 def main() -> None:
-    inputs = stage.inputs("embed.finetune")
+    inputs = running.inputs("embed.finetune")
     p = params.load_as(Params)
     settings = p.finetune
     work = partial(_tune, inputs, settings, p.lora, p.lr, p.seed)
@@ -28,7 +31,7 @@ def main() -> None:
 
 
 def _tune(
-    inputs: stage.Inputs,
+    inputs: running.Inputs,
     settings: Finetune,
     adapters: Lora,
     lr: float,
@@ -75,6 +78,6 @@ def _watch(
 
 
 if __name__ == "__main__":
-    stage.run(
+    running.run(
         main, "Lower finetune.microbatch_size, or set finetune.gradient_checkpointing to true."
     )

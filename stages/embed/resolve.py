@@ -5,11 +5,12 @@ It always runs, so it imports no torch.
 
 from itertools import islice
 
-from stages.core.base import paths, pins
+from stages.core import params, paths, running
+from stages.core.base import pins
 from stages.core.distributed import world_size
 from stages.core.embedding import retrieval, triplets
 from stages.core.embedding.settings import Params
-from stages.core.runner import checks, keys, params, pinning, stage
+from stages.core.runner import checks, keys, pinning
 
 
 def main() -> None:
@@ -34,4 +35,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

@@ -1,10 +1,12 @@
 """Downloads and checks the model, holds some triplets out, and turns all into tokens."""
 
-from stages.core.base import paths, pins
+from stages.core import params, paths, running
+from stages.core.base import pins
 from stages.core.embedding import base_models, prompt_tokens, triplets
 from stages.core.embedding.settings import Params
 from stages.core.model import loading
-from stages.core.runner import params, stage
+
+PARAMS = "data prompts lora.target_modules"
 
 
 def main() -> None:
@@ -25,4 +27,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    stage.run(main)
+    running.run(main)

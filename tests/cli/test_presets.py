@@ -7,9 +7,9 @@ import pytest
 from tiny import ROOT
 
 from quantmill import cli
+from stages.core import params
 from stages.core.data.settings import Data
 from stages.core.quant.settings import Compress
-from stages.core.runner import params
 from stages.core.runner.settings import Params
 from stages.core.train.settings import Finetune
 

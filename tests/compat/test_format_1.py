@@ -12,10 +12,10 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from stages.core import params, running
 from stages.core.base import artifacts
 from stages.core.export import openvino_runtime
 from stages.core.model import devices, forward
-from stages.core.runner import params, stage
 
 STORED = Path(__file__).parent / "format_1"
 TOKENS = torch.arange(5, 45, 5)[None]
@@ -48,8 +48,9 @@ def test_artifacts_give_the_exports_that_they_gave(project, run):
 
 def test_an_unfinished_run_goes_on_to_the_same_model(project, steps):
     restore(project, "gptq")
+    project.set({"finetune.skip_calibrated": False})  # as the changelog says
     shutil.rmtree("out/tuned")
-    name = stage.inputs("finetune").fingerprint(str(devices.CPU))
+    name = running.inputs("finetune").fingerprint(str(devices.CPU))
     shutil.copytree(STORED / "runs/gptq/checkpoint", f"out/checkpoints/{name}")
     project.run("finetune", "export_tuned")
     assert steps.taken == 2  # of 8

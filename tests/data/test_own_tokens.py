@@ -7,8 +7,8 @@ import tiny
 import tokenizers
 import transformers
 
-from stages.core.base.errors import UserError
 from stages.core.data import tokenization, tokenizer_files
+from stages.core.errors import UserError
 from stages.core.export import openvino_ir, token_check
 
 TEXTS = ["Why is it so?", "What is the thing", "How do I", "Explain the"]

@@ -9,10 +9,10 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core.base.errors import UserError
 from stages.core.data import corpus, examples, prompt_files, splits, tokenization
 from stages.core.data.passages import deduplicate
 from stages.core.data.settings import Data
+from stages.core.errors import UserError
 from stages.core.runner import pinning
 
 PARTS = ["train", "validation", "test"]

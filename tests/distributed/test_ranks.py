@@ -18,9 +18,9 @@ from runs import BEFORE, column, stopped_after
 from safetensors.torch import load_file
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
 from stages.core.distributed import world_size
+from stages.core.errors import UserError
 from stages.core.quant import artifact
 from stages.core.teacher import inference
 

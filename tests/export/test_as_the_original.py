@@ -12,9 +12,9 @@ import sentencepiece
 import tiny
 from runs import BEFORE, STAGES
 
-from stages.core.base.errors import UserError
 from stages.core.data import tokenization
 from stages.core.data.settings import Chat
+from stages.core.errors import UserError
 from stages.core.export import (
     genai_check,
     openvino_graph,

@@ -7,8 +7,8 @@ import tiny
 import torch
 
 from stages.core.base import artifacts, digests
-from stages.core.base.errors import UserError
 from stages.core.data import batches, prompt_files, tokenization
+from stages.core.errors import UserError
 from stages.core.export import (
     openvino_graph,
     openvino_runtime,

@@ -15,15 +15,16 @@ import torch
 import transformers
 
 from benchmarks import llama_cpp
-from stages.core.base.errors import UserError
+from stages.core import params
 from stages.core.data import tokenization
+from stages.core.errors import UserError
 from stages.core.export import compressed_tensors_files, gguf_file, gguf_vocabulary
 from stages.core.model import forward, loading, streaming
 from stages.core.quant import schemes, tensor
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
-from stages.core.runner import keys, params
+from stages.core.runner import keys
 
 needs_llama_cpp = pytest.mark.skipif(not llama_cpp.is_installed(), reason="no llama.cpp")
 TEXT = "Why is the sky blue? Tell me, in 12 words or less, what makes it so, and don't stop early."
@@ -233,12 +234,12 @@ def test_what_a_format_or_device_cannot_hold_is_refused_early(
 def test_a_format_or_a_device_is_in_the_key_of_no_costly_stage(project):
     def every_key():
         project.run("resolve")
-        files = [*Path("out/keys").iterdir(), *Path("out/settings").iterdir()]
+        files = Path("out/keys").iterdir()
         return {file.stem: file.read_bytes() for file in files}
 
     before = every_key()
     project.set({"export.formats": ["gguf"], "export.device": "gpu"})
     after = every_key()
     changed = {name for name in before if before[name] != after[name]}
-    assert changed == {"preflight", "gguf", "export_gguf", "export"}
+    assert changed == {"preflight", "export_gguf", "export"}
     assert "gguf" in keys.of("export_gguf", params.load())["libraries"]

@@ -4,8 +4,8 @@ import torch
 
 from benchmarks import in_memory
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
 from stages.core.data import batches
+from stages.core.errors import UserError
 from stages.core.model import forward, loading
 from stages.core.quant import fq_lora, fq_state
 from stages.core.quant.settings import Compress

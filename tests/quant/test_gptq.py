@@ -9,8 +9,8 @@ from nncf.torch.function_hook.hook_storage import decode_hook_name
 from nncf.torch.function_hook.wrapper import get_hook_storage
 
 from benchmarks import in_memory
-from stages.core.base.errors import UserError
 from stages.core.data import batches, examples
+from stages.core.errors import UserError
 from stages.core.model import blocks, forward, heads, loading, spilling
 from stages.core.quant import fq_state, grids
 from stages.core.quant.gptq import fisher, head, sequential

@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from runs import BEFORE, STAGES
 
-from stages.core.base import artifacts, paths
-from stages.core.base.errors import UserError
+from stages.core import params, paths
+from stages.core.base import artifacts
 from stages.core.data import batches, examples
+from stages.core.errors import UserError
 from stages.core.export import openvino_graph
 from stages.core.model import loading, streaming
 from stages.core.quant import (
@@ -31,7 +32,7 @@ from stages.core.quant.gptq import fisher
 from stages.core.quant.knapsack import Knapsack
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
-from stages.core.runner import keys, params
+from stages.core.runner import keys
 
 CPU = torch.device("cpu")
 MEASURED = [*BEFORE[:-1], "export_original", "sensitivity"]
@@ -172,7 +173,7 @@ def exported_bytes(project):
 def test_a_sweep_over_budgets_measures_once_and_fills_each(project, monkeypatch):
     project.set({"compress.init": "gptq", "compress.calibration_samples": 24})
     project.run(*MEASURED)
-    key = keys.of("sensitivity", params.load()), paths.SENSITIVITY_SETTINGS.read_bytes()
+    key = keys.of("sensitivity", params.load())
     monkeypatch.setattr(fisher, "measure", lambda *_: pytest.fail("measured again"))
 
     uniform, chosen = planned(project, None)
@@ -195,7 +196,7 @@ def test_a_sweep_over_budgets_measures_once_and_fills_each(project, monkeypatch)
     for layers in itertools.product("01", ["self_attn.[qkv]", "mlp.(gate|up)"]):
         pattern = re.compile(r"\.".join(layers))
         assert len({one for name, one in chosen.items() if pattern.search(name)}) == 1
-    assert key == (keys.of("sensitivity", params.load()), paths.SENSITIVITY_SETTINGS.read_bytes())
+    assert key == (keys.of("sensitivity", params.load()))
 
 
 def test_compress_by_hand_uses_no_plan_of_other_parameters(project):

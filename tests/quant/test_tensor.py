@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.quant import artifact, tensor
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import Scheme

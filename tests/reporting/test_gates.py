@@ -2,10 +2,10 @@
 
 import pytest
 
-from stages.core.base.errors import UserError
+from stages.core import params
+from stages.core.errors import UserError
 from stages.core.reporting import gates
 from stages.core.reporting.settings import Gates
-from stages.core.runner import params
 from stages.core.runner.settings import Params
 
 GOOD = {"kl": 0.05, "top1": 0.9, "similarity": 0.86, "size_mb": 86.0, "loss": 1.02}

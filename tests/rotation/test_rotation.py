@@ -13,9 +13,9 @@ from runs import BEFORE, STAGES, crash
 from students import assert_same
 
 from benchmarks import in_memory
-from stages.core.base.errors import UserError
 from stages.core.data import batches
 from stages.core.distributed.ranks import ALONE
+from stages.core.errors import UserError
 from stages.core.model import devices, forward, loading
 from stages.core.quant import fake_quant, fq_lora
 from stages.core.quant.settings import Compress

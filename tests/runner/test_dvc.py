@@ -110,7 +110,7 @@ def assert_the_rules_of_keys(repository, monkeypatch):
     """Each stage that reruns here gives what it gave before, so that no later one follows."""
     edit("stages/core/train/loop.py", "The one training loop", "The loop")
     edit("stages/core/train/loop.py", "so training has stopped", "so it ends")
-    append("stages/core/base/paths.py", "# a comment\n")
+    append("stages/core/paths.py", "# a comment\n")
     assert ran("dvc repro") == {"resolve"}
 
     repository.set({"finetune.microbatch_size": 2, "finetune.gradient_checkpointing": True})

@@ -13,10 +13,11 @@ from runs import BEFORE
 
 from benchmarks import in_memory, sharding
 from quantmill import cli
+from stages.core import params
 from stages.core.base import disk, pins
 from stages.core.export import openvino_graph
 from stages.core.model import devices
-from stages.core.runner import capacity, estimate, model_sizes, params, tuning_memory
+from stages.core.runner import capacity, estimate, model_sizes, tuning_memory
 from stages.core.runner.settings import Params
 from stages.core.train import loop, optimizers
 from stages.core.train.objectives import CrossEntropy, TokenObjective

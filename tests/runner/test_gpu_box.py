@@ -21,12 +21,13 @@ from filelock import FileLock
 from runs import BEFORE
 from torch.distributed import run as torch_run
 
+from stages.core import params
 from stages.core.base import pins, signals
-from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
+from stages.core.errors import UserError
 from stages.core.model import devices
 from stages.core.quant import compression
-from stages.core.runner import failures, gpus, keys, params, pinning, torchrun
+from stages.core.runner import failures, gpus, keys, pinning, torchrun
 from stages.core.teacher import cache
 from stages.core.train import wandb_logging
 from stages.core.train.settings import Wandb

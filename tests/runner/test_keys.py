@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import tiny
 
+from stages.core import params
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
 from stages.core.embedding import settings as embedding_settings
-from stages.core.runner import code_digests, keys, params
+from stages.core.errors import UserError
+from stages.core.runner import code_digests, keys
 from stages.core.runner.settings import Params
 
 STAGES = list(keys.declared("resolve"))[1:]

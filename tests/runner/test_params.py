@@ -4,8 +4,8 @@ import pytest
 import yaml
 from tiny import ROOT
 
-from stages.core.base.errors import UserError
-from stages.core.runner import params
+from stages.core import params
+from stages.core.errors import UserError
 from stages.core.runner.settings import Params
 
 

@@ -13,7 +13,7 @@ import pytest
 import tiny
 import transformers
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.export import families
 from stages.core.runner import pinning
 

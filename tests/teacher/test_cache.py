@@ -5,8 +5,8 @@ import pytest
 import tiny
 import torch
 
-from stages.core.base.errors import UserError
 from stages.core.data import batches
+from stages.core.errors import UserError
 from stages.core.model import forward, heads
 from stages.core.teacher import cache
 

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from benchmarks import in_memory
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
 from stages.core.base.settings import Runtime
+from stages.core.errors import UserError
 from stages.core.model import devices, forward, heads
 from stages.core.scoring import wwb
 from stages.core.train import objectives, optimizers

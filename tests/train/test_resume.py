@@ -14,7 +14,8 @@ import tiny
 from killing import kill
 from runs import BEFORE, stopped_after
 
-from stages.core.runner import keys, stage
+from stages.core import running
+from stages.core.runner import keys
 from stages.core.train import checkpoints, snapshots
 
 RESULTS = [
@@ -113,7 +114,7 @@ def test_state_from_anything_else_is_not_picked_up(project, unbroken, steps, mon
         shutil.copy(tiny.ROOT / "dvc.yaml", ".")
         Path("stages/core/train/chunked_loss.py").write_text("EDITED = True")
         monkeypatch.setattr(keys, "ROOT", Path.cwd())
-        monkeypatch.setattr(stage, "inspect", Mock(getfile=lambda _: "stages/finetune.py"))
+        monkeypatch.setattr(running, "inspect", Mock(getfile=lambda _: "stages/finetune.py"))
     finished(project)
     assert steps.taken == 9 and len(list(SAVED.iterdir())) == 1
 

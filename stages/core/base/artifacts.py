@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stages.core.base.errors import UserError, UserText
+from stages.core.errors import UserError
 
 FORMAT = 1  # of all but quantized models, which are in format 2
 _READABLE = (1, 2)
@@ -82,7 +82,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     for name, expected in fields.pop("bytes", {}).items():
         file = folder / name
         if (found := file.stat().st_size if file.exists() else 0) < expected:
-            fault: UserText = (
+            fault = (
                 f"truncated: it has {found:,} of {expected:,} bytes" if file.exists() else "missing"
             )
             raise UserError(f"{file} is {fault}. {_remedy(folder)}")
@@ -105,7 +105,7 @@ def read_if_made(folder: Path) -> dict[str, Any]:
     return read_manifest(folder) if (folder / MANIFEST).exists() else {}
 
 
-def _remedy(folder: Path) -> UserText:
+def _remedy(folder: Path) -> str:
     """The file may be a link into DVC's cache, where DVC trusts whatever is read-only."""
     return f"Run `chmod -R u+w {folder}`, so that DVC checks it, and then `dvc repro`."
 

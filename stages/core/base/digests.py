@@ -6,8 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from stages.core.base import paths
-from stages.core.base.errors import UserError
+from stages.core import paths
+from stages.core.errors import UserError
 
 _LARGE = 2**22
 

@@ -4,10 +4,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from stages.core.base.errors import UserError, UserText
+from stages.core.errors import UserError
 
 
-def require_room(folder: Path, needed: int, what: UserText, advice: UserText) -> None:
+def require_room(folder: Path, needed: int, what: str, advice: str) -> None:
     """Refuses to go on unless the disk of `folder` has `needed` bytes free."""
     if needed > (room := free(folder)):
         raise UserError(
@@ -30,6 +30,6 @@ def used(folder: Path) -> int:
     return total
 
 
-def size(count: float) -> UserText:
+def size(count: float) -> str:
     """Returns a number of bytes in MB or GB."""
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from stages.core.base import artifacts, paths
-from stages.core.base.errors import UserError, first_line
+from stages.core import paths
+from stages.core.base import artifacts
+from stages.core.errors import UserError, first_line
 
 
 @dataclass(frozen=True)

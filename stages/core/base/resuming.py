@@ -9,8 +9,8 @@ from typing import Protocol
 
 from filelock import FileLock, Timeout
 
-from stages.core.base import paths
-from stages.core.base.errors import UserError
+from stages.core import paths
+from stages.core.errors import UserError
 
 
 class RunInputs(Protocol):

@@ -52,7 +52,9 @@ Sharding = Annotated[Literal["ddp", "fsdp"], MEMORY_ONLY]
 class Section(BaseModel):
     """A validated, immutable section of params.yaml."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     def result_values(self) -> dict[str, Any]:
         """Returns the JSON value of each parameter that can change a result, by its dotted name."""
@@ -67,5 +69,8 @@ class Section(BaseModel):
 
 class Runtime(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto | cpu | cuda; auto takes a GPU if there is one"""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """auto | bf16 | fp32; auto is bf16 on a GPU that has it, else fp32"""
     trust_remote_code: bool = False
+    """let the Python files in the model's own repository run"""

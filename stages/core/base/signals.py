@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from stages.core.base import errors
+from stages.core import errors
 
 _PR_SET_PDEATHSIG = 1  # from prctl.h
 

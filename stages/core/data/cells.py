@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Container
 from typing import Any
 
-from stages.core.base.errors import UserError, UserText
+from stages.core.errors import UserError
 from stages.core.files import json_rows, plain_text
 
-Note = Callable[[UserText], None]
+Note = Callable[[str], None]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -17,7 +17,7 @@ def once(origin: str) -> Note:
     """Returns a function that prints each note on `origin` the first time that it gets it."""
     said: set[str] = set()
 
-    def note(remark: UserText) -> None:
+    def note(remark: str) -> None:
         if remark not in said:
             said.add(remark)
             print(f"{origin}: {remark}")

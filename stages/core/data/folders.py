@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from stages.core.base import digests
-from stages.core.base.errors import UserError, UserText
+from stages.core.errors import UserError
 from stages.core.files import plain_text, split_names
 from stages.core.files.records import STRUCTURED
 
@@ -31,7 +31,7 @@ def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
         )
     names = {file: _names(file.relative_to(path)) for file in usable}
     chosen = split_names.choose(names, split, str(path))
-    elsewhere: UserText = f"not of the split {split}"
+    elsewhere = f"not of the split {split}"
     skipped = defaultdict(list)
     for file in sorted(set(everything).difference(chosen)):
         skipped[reasons[file] or elsewhere].append(file.relative_to(path).as_posix())
@@ -41,7 +41,7 @@ def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
     return chosen
 
 
-def _reason_to_skip(file: Path, has_rows: bool, prose: bool) -> UserText | None:
+def _reason_to_skip(file: Path, has_rows: bool, prose: bool) -> str | None:
     kind, name = plain_text.suffix(file), file.name.lower()
     if kind not in STRUCTURED + _TEXT:
         return "no known kind of data"

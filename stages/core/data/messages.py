@@ -7,9 +7,9 @@ A message has `role` and `content`. A reply may also have `reasoning_content`, `
 import re
 from typing import Any
 
-from stages.core.base.errors import UserError
 from stages.core.data import cells
 from stages.core.data.cells import Note, is_empty, text
+from stages.core.errors import UserError
 from stages.core.files import json_rows, records
 
 Message = dict[str, Any]

@@ -6,14 +6,14 @@ from typing import Any
 
 import yaml
 
-from stages.core.base.errors import UserError, UserText
 from stages.core.data import cells, messages, row_formats
+from stages.core.errors import UserError
 from stages.core.files import plain_text, records, yaml_nodes
 
 # In the order of preference.
 _COLUMNS = ("prompts", "prompt", "questions", "question", "instruction", "text")
 _CHATS = ("messages", "conversations", "conversation")
-_EXPECTED: UserText = f"Name the prompts' column one of: {', '.join(_COLUMNS + _CHATS)}."
+_EXPECTED = f"Name the prompts' column one of: {', '.join(_COLUMNS + _CHATS)}."
 
 
 def read(path: Path, limit: int | None = None) -> list[str]:

@@ -10,10 +10,10 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import first_line
 from stages.core.data import cells
 from stages.core.data.messages import REASONING, Message
 from stages.core.data.settings import Chat
+from stages.core.errors import first_line
 
 Tools = Sequence[dict[str, Any]]
 STAND_IN = "\ue000reply\ue001"  # No template strips or escapes private-use characters.

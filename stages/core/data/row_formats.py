@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from stages.core.base.errors import UserError, UserText
 from stages.core.data import cells, messages
 from stages.core.data.cells import Note, is_empty, text
 from stages.core.data.messages import Message
+from stages.core.errors import UserError
 from stages.core.files import csv_rows, records
 
 FORMATS = {
@@ -57,7 +57,7 @@ def allowed_formats(form: str, column: str | tuple[str, ...]) -> dict[str, tuple
     return {name: columns for name, columns in known if form in ("auto", name.partition("/")[0])}
 
 
-def expected(allowed: dict[str, tuple[str, ...]]) -> UserText:
+def expected(allowed: dict[str, tuple[str, ...]]) -> str:
     """Returns the advice for a row that has none of these formats."""
     listed = "; ".join(" and ".join(columns) for columns in allowed.values())
     return f"Expected: {listed}. data.format and data.column choose other columns."

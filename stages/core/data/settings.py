@@ -40,19 +40,33 @@ _BLEND = TypeAdapter(Annotated[tuple[Source, ...], Field(min_length=1)])
 
 class Data(Section):
     source: Name | tuple[Source, ...] = "self"
-    samples: PositiveInt = 160
+    """self (the model answers data.prompts) | file | folder | hub id | a list of these"""
+    samples: PositiveInt = 112
+    """training sequences; a conversation is one"""
     seqlen: Annotated[int, Field(ge=8)] = 128
+    """tokens in a sequence, at most"""
     validation_samples: PositiveInt = 16
+    """held-out sequences that choose the best epoch"""
     test_samples: PositiveInt = 32
+    """held-out sequences behind the reported kl, perplexity and top1"""
     split_seed: Seed = 0
+    """chooses the held-out sequences; keep it fixed to compare runs"""
     config: OptionalName = None
+    """hub data set: its configuration, if it has several"""
     split: Name = "train"
+    """hub data set: the split that all three parts come from"""
     format: Format = "auto"
+    """auto | text | messages | conversations | question | instruction | prompt"""
     column: Columns = "text"
+    """instead, your own column of text or messages, or two: [user, assistant]"""
     prompts: Name = "data/train_prompts.txt"
-    prose_share: Share = 0.0  # A params.yaml without this key asks for answers alone.
+    """self: the prompts, one on each line"""
+    prose_share: Share = 0.25
+    """self: share of the training sequences that are free prose, not answers"""
     temperature: PositiveFloat = 0.8
+    """self: sampling temperature"""
     batch_size: PositiveInt = 64
+    """self: prompts answered at once"""
 
     @field_validator("source", mode="wrap")
     @classmethod
@@ -81,7 +95,9 @@ class Chat(Section):
     options: Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})] = Field(
         default={}
     )
+    """passed to the chat template, such as {enable_thinking: false}"""
     date: str = "2026-01-01"  # as text, since DVC refuses a parameter that YAML reads as a date
+    """in quotes: the day that the template sees in a run; the export has the real one"""
 
     @field_validator("date")
     @classmethod

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from stages.core.base import pins
-from stages.core.base.errors import UserError, first_line
 from stages.core.data import folders, row_formats
 from stages.core.data.cells import Note, once
 from stages.core.data.row_formats import Chat, Document
 from stages.core.data.settings import Source
+from stages.core.errors import UserError, first_line
 from stages.core.files import plain_text, records
 from stages.core.files.records import STRUCTURED
 

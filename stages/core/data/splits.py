@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from stages.core.base.errors import UserError, UserText
 from stages.core.data import passages
 from stages.core.data.corpus import Row
 from stages.core.data.passages import Unit
 from stages.core.data.row_formats import Chat, Document
 from stages.core.data.settings import Data
+from stages.core.errors import UserError
 
 T = TypeVar("T")
 Measure = Callable[[Row], int | str]  # the tokens that a row counts for, or why it is of no use
@@ -43,7 +43,7 @@ class SourceSplit:
         self.kinds[reason] = "conversations" if "messages" in unit.row else "texts"
         self.first_dropped.setdefault(reason, unit.where)
 
-    def losses(self) -> list[UserText]:
+    def losses(self) -> list[str]:
         """Returns a sentence for each reason why conversations were left out."""
         return [
             f"{count:,} {self.kinds.get(reason, 'conversations')} are left out, since {reason} "

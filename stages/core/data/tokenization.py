@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError
 from stages.core.data import chat_template, rendering, tokenizer_files
 from stages.core.data.cells import Note
 from stages.core.data.examples import Example
 from stages.core.data.rendering import UnusableError
 from stages.core.data.settings import Chat
+from stages.core.errors import UserError
 
 
 def load_tokenizer(folder: Path, chat: Chat | None = None) -> PreTrainedTokenizerBase:

@@ -13,13 +13,13 @@ import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from stages.core.base import pins
-from stages.core.base.errors import UserError, UserText, first_line, needs_remote_code
+from stages.core.errors import UserError, first_line, needs_remote_code
 
 _PLAIN = "Why is it so? The 12345 of them"
 _VARIED = f"{_PLAIN} DON'T (x_1+=0.50);\n\n\t  e\u0301tait  \ufb01n… 日本語 camelCase://a.b\r\n  "
 # A rule that splits off digits or signs shows where it parts them from a run of white space.
 _SPACED = "".join(f"a{gap}{start}" for gap in ("\n\n", "   ", "\n    ") for start in "1.-(語")
-_SAVE: UserText = "Save it beside the model with `tokenizer.save_pretrained`."
+_SAVE = "Save it beside the model with `tokenizer.save_pretrained`."
 
 
 def load(folder: Path) -> PreTrainedTokenizerBase:

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError
 from stages.core.distributed.ranks import Ranks, mesh
+from stages.core.errors import UserError
 from stages.core.model import blocks, wrappers
 from stages.core.model.devices import Placement
 

@@ -2,8 +2,8 @@
 
 import ctypes
 
-from stages.core.base.errors import UserError
 from stages.core.base.settings import Processes, Runtime
+from stages.core.errors import UserError
 
 
 def count(wanted: Processes, runtime: Runtime, gpus: int) -> int:

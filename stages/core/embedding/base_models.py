@@ -17,8 +17,8 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import artifacts, pins
-from stages.core.base.errors import UserError
 from stages.core.embedding.settings import Lora
+from stages.core.errors import UserError
 from stages.core.model import devices, loading
 
 # Each kind of vision-language model, and its language model.

@@ -4,10 +4,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stages.core.base import artifacts, paths
-from stages.core.base.errors import UserError, first_line
+from stages.core import paths
+from stages.core.base import artifacts
 from stages.core.embedding.retrieval import Query, Search
 from stages.core.embedding.triplets import Triplet
+from stages.core.errors import UserError, first_line
 
 T = TypeVar("T")
 _FILE = "cases.json"

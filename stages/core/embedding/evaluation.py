@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from stages.core.base import artifacts, paths
-from stages.core.base.errors import UserError
+from stages.core import paths
+from stages.core.base import artifacts
 from stages.core.embedding.cases import Cases, read
 from stages.core.embedding.embedder import Embedder, Vectors
 from stages.core.embedding.retrieval import Search
+from stages.core.errors import UserError
 
 DEPTHS = (1, 10, 50)
 Details = dict[str, Any]  # the outcome of each case

@@ -14,11 +14,11 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError, first_line
 from stages.core.embedding import base_models, embedder
 from stages.core.embedding.embedder import Prompter
 from stages.core.embedding.settings import Export
 from stages.core.embedding.torch_embedder import TorchEmbedder
+from stages.core.errors import UserError, first_line
 from stages.core.quant import planning
 
 _LEAST_COSINE = 0.999

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stages.core.base import paths
-from stages.core.base.errors import UserError, UserText
+from stages.core import paths
 from stages.core.data import cells
 from stages.core.embedding import triplets
+from stages.core.errors import UserError
 from stages.core.files import json_rows, plain_text, records
 
 _TARGETS = ("target", "target_image")
-_NAME_COLUMNS: UserText = (
+_NAME_COLUMNS = (
     "Give each row a `query` (text), an `image` if the query is composed, "
     "and a `target` (text) or a `target_image`."
 )

@@ -7,21 +7,21 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from stages.core.base import pins
-from stages.core.base.errors import UserError, UserText
 from stages.core.data import cells, sources
 from stages.core.data.settings import Source
 from stages.core.embedding.settings import Data
+from stages.core.errors import UserError
 from stages.core.files import records
 
 _TRIPLETS = [("sent0", "sent1"), ("anchor", "positive"), ("query", "positive")]
 _NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(_?\d+)?")
 _PAIRS = [("sentence1", "sentence2"), ("sent0", "sent1"), ("text1", "text2")]
 _SCORES = ("score", "similarity", "label")
-_NAME_TRIPLETS: UserText = (
+_NAME_TRIPLETS = (
     "Name the columns sent0, sent1 and hard_neg, or anchor, positive and negative. "
     "The third may be left out."
 )
-_NAME_PAIRS: UserText = "Give it the columns sentence1, sentence2 and score."
+_NAME_PAIRS = "Give it the columns sentence1, sentence2 and score."
 
 
 class Triplet(NamedTuple):

@@ -5,7 +5,7 @@ from optimum.exporters.openvino import model_configs  # noqa: F401  (It register
 from optimum.exporters.tasks import TasksManager
 from packaging.version import Version
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 
 TEXT, IMAGES = "text-generation-with-past", "image-text-to-text"
 # The versions that the tests run on, the pinned one first. Each family takes at least one of them.

@@ -12,14 +12,14 @@ from openvino._offline_transformations import paged_attention_transformation
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError, UserText
 from stages.core.data.settings import Chat
+from stages.core.errors import UserError
 from stages.core.export import genai_template, openvino_graph, openvino_runtime
 from stages.core.model import generation_config
 
 _NEW_TOKENS = 8
 _TIE = 0.05  # of the logits' standard deviation: a token this close to the best is as good
-_ADVICE: UserText = "Install the packages in requirements.txt, or choose another model."
+_ADVICE = "Install the packages in requirements.txt, or choose another model."
 
 
 class _Tokens(openvino_genai.StreamerBase):  # type: ignore[misc]

@@ -9,9 +9,9 @@ from typing import Any
 import openvino_genai
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError
 from stages.core.data import rendering, tokenization
 from stages.core.data.settings import Chat
+from stages.core.errors import UserError
 from stages.core.export import openvino_ir
 
 PROMPT = "What is the capital of France?"

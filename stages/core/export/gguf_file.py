@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
 from stages.core.data import tokenization
+from stages.core.errors import UserError
 from stages.core.export import gguf_architecture, gguf_vocabulary, openvino_graph
 from stages.core.model import generation_config, loading
 from stages.core.quant.artifact import QuantizedModel

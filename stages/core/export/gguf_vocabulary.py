@@ -8,7 +8,7 @@ import gguf
 from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.export.gguf_architecture import WITHOUT
 from stages.core.model import generation_config
 

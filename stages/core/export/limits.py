@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError, UserText
+from stages.core.errors import UserError
 from stages.core.model import loading, structure
 from stages.core.quant import planning, schemes
 from stages.core.quant.settings import Compress
@@ -54,7 +54,7 @@ def require_for_gguf(
 
 def require_for_compressed_tensors(skeleton: PreTrainedModel, settings: Compress) -> None:
     """Returns if Transformers can load the model's codes in that format."""
-    without: UserText = "Take compressed-tensors out of export.formats."
+    without = "Take compressed-tensors out of export.formats."
     if settings.mode == "none":
         raise UserError(
             "compress.mode is none, so there are no codes: out/float_model is the checkpoint for "

@@ -16,7 +16,7 @@ from openvino import Type, opset13
 from torch import Tensor
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.export import openvino_constants as nodes
 from stages.core.export.openvino_constants import Node
 from stages.core.model.experts import Names

@@ -13,7 +13,7 @@ from optimum.intel import OVConfig
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.core.base import pins
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.export import families, openvino_graph
 from stages.core.model import loading
 

@@ -2,22 +2,32 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    NonNegativeInt,
-)
+from pydantic import BeforeValidator, NonNegativeInt
 
 from stages.core.base.settings import Section, Share, as_list
 
 
 class Export(Section):
     device: Literal["cpu", "gpu", "npu"] = "cpu"
+    """cpu | gpu | npu: where it will run; a scheme that the device lacks is refused"""
     formats: Annotated[
         tuple[Literal["gguf", "compressed-tensors"], ...], BeforeValidator(as_list)
     ] = ()
+    """besides OpenVINO: gguf (llama.cpp), compressed-tensors (Transformers and vLLM)"""
     max_token_mismatch: Share = 0.05
+    """share of the validation texts that the export may tokenize otherwise"""
+
+    @property
+    def gguf(self) -> bool:
+        return "gguf" in self.formats
+
+    @property
+    def compressed_tensors(self) -> bool:
+        return "compressed-tensors" in self.formats
 
 
 class Evaluate(Section):
     kv_cache_precision: Literal["f32", "f16", "u8", "u4"] = "f16"
+    """f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring"""
     dynamic_quantization_group_size: NonNegativeInt = 0
+    """OpenVINO's 8-bit activations, such as 32; 0 for off"""

@@ -7,8 +7,8 @@ from pathlib import Path
 import openvino_genai
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError
 from stages.core.data import tokenization
+from stages.core.errors import UserError
 
 
 def require_same(

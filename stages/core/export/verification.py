@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from stages.core.base import artifacts, pins
-from stages.core.base.errors import UserError, UserText
 from stages.core.data import batches, tokenization
 from stages.core.data.examples import Examples
 from stages.core.data.settings import Chat
+from stages.core.errors import UserError
 from stages.core.export import genai_check, openvino_graph, openvino_runtime, token_check
 from stages.core.export.settings import Export
 from stages.core.model import devices, forward, loading, streaming
@@ -55,7 +55,7 @@ def export(
     It must give torch's logits on the first example, and behave as torch does in GenAI.
     """
     openvino_graph.write(folder, traced, model)
-    advice: UserText = "Install the packages in requirements.txt, or choose another architecture."
+    advice = "Install the packages in requirements.txt, or choose another architecture."
     weights = sum(one.shape.numel() for one in model.tensors.values() if one.scheme.bits == 4)
     if (stored := openvino_graph.four_bit_elements(folder)) < weights:
         raise UserError(

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.files import plain_text
 
 _DELIMITERS = ",;\t|"

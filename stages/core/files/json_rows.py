@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.files import plain_text
 
 

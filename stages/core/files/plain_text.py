@@ -16,7 +16,7 @@ from typing import IO, Any
 import charset_normalizer
 import pyzstd
 
-from stages.core.base.errors import UserError, UserText, first_line
+from stages.core.errors import UserError, first_line
 
 MAX_ROW_CHARS = 2**24
 MAX_DEPTH = 32
@@ -123,5 +123,5 @@ def _sample(raw: IO[bytes]) -> bytearray:
     return sample
 
 
-def _not_text(where: Path | str, cause: UserText) -> UserError:
+def _not_text(where: Path | str, cause: str) -> UserError:
     return UserError(f"{where}: {cause}. Save the file as text in UTF-8.")

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.files import csv_rows, json_rows, plain_text, sheet_rows
 
 _TABLES = (".csv", ".tsv", ".tab")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.files import csv_rows, plain_text, split_names
 
 _HEADER_ROWS = 20

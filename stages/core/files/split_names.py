@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 
 T = TypeVar("T")
 _SPELLINGS = {

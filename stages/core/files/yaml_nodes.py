@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.files import plain_text
 
 _MAX_CHARS = 2**22

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from stages.core.base.errors import UserError
 from stages.core.data.batches import Batch
+from stages.core.errors import UserError
 from stages.core.model import forward, wrappers
 
 

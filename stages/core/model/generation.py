@@ -18,8 +18,8 @@ from transformers import (
     UnbatchedClassifierFreeGuidanceLogitsProcessor,
 )
 
-from stages.core.base.errors import UserError
 from stages.core.data import tokenization
+from stages.core.errors import UserError
 from stages.core.model import attention, forward, generation_config, loading
 
 LanguageModel = Any  # a Transformers model, or optimum's wrapper with the same `generate`

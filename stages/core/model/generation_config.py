@@ -7,8 +7,8 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError, UserText, first_line
 from stages.core.data import rendering
+from stages.core.errors import UserError, first_line
 
 FILE = "generation_config.json"
 Settings = dict[str, Any]
@@ -82,7 +82,7 @@ def recorded(folder: Path, checkpoint: Path, tokenizer: PreTrainedTokenizerBase)
     return dict(found or with_stops(read(checkpoint), tokenizer, learns=False))
 
 
-def remarks(checkpoint: Path) -> list[UserText]:
+def remarks(checkpoint: Path) -> list[str]:
     """Returns a sentence on the settings that are left out, and one on those that GenAI ignores."""
     own, kept = _stored(checkpoint), read(checkpoint)
     beams = {"num_beams"} if own.get("num_beams", 1) > 1 else set()

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError
 from stages.core.data.batches import Batch
+from stages.core.errors import UserError
 from stages.core.model import devices, forward
 
 _CHECKED_POSITIONS = 64

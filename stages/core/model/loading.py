@@ -25,11 +25,11 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import pins
-from stages.core.base.errors import UserError, UserText, first_line, needs_remote_code
+from stages.core.errors import UserError, first_line, needs_remote_code
 from stages.core.model import expert_files, experts, generation_config
 from stages.core.model.devices import CPU, Placement
 
-_COPY_AGAIN: UserText = "Copy or download the model again."
+_COPY_AGAIN = "Copy or download the model again."
 
 
 def load_config(folder: Path) -> PreTrainedConfig:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from stages.core.base import artifacts, resuming
-from stages.core.base.errors import UserError, first_line
+from stages.core.errors import UserError, first_line
 
 HOST_BYTES = 2**30
 GPU_SHARE = 1 / 3  # of its free memory

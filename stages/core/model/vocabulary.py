@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 
 
 def require_same(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase) -> None:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.model import spilling
 from stages.core.model.streaming import Replacements
 from stages.core.quant import tensor

@@ -13,7 +13,7 @@ from nncf.torch.quantization import layers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.model import blocks
 from stages.core.quant import planning, tensor
 from stages.core.quant.artifact import QuantizedModel

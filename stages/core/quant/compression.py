@@ -13,7 +13,6 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from stages.core.base import disk
-from stages.core.base.errors import UserText
 from stages.core.data import batches
 from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, spilling, streaming
@@ -55,8 +54,8 @@ def quantize(
     needed = footprint.result_bytes(model, chosen, rotated)
     if chosen and settings.init == "gptq":
         needed += footprint.gptq_disk_bytes(model, len(calibration) * longest)
-    what: UserText = "the working files of the rounding"
-    advice: UserText = "lower compress.calibration_samples"
+    what = "the working files of the rounding"
+    advice = "lower compress.calibration_samples"
     disk.require_room(work, needed - disk.used(work), what, advice)
 
     parts = _Parts(model, rotated, chosen, device, result)

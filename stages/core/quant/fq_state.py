@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.model import loading
 from stages.core.quant import fq_lora, tensor
 from stages.core.quant.fq_lora import Quantizer

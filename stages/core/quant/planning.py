@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError, UserText
+from stages.core.errors import UserError
 from stages.core.quant.inventory import MEASURED_GROUPS, Inventory, Matrix
 from stages.core.quant.knapsack import Knapsack
 from stages.core.quant.settings import Compress
@@ -99,7 +99,7 @@ def require_room(inventory: Inventory, settings: Compress, sizes: Sizes) -> None
     units = options(inventory, settings)
     least = sizes.other_bytes + sum(min(sizes.of(inventory, one) for one in unit) for unit in units)
     if settings.size_mb is not None and round(settings.size_mb * 1e6) < least:
-        more: UserText = ", or empty compress.keep_8bit" * bool(settings.keep_8bit)
+        more = ", or empty compress.keep_8bit" * bool(settings.keep_8bit)
         more += ", or set compress.embedding_bits to auto" * (settings.embedding_bits == 8)
         raise UserError(
             f"compress.size_mb is {settings.size_mb:g}, but this model takes at least "

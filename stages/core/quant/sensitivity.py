@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts, digests, disk
-from stages.core.base.errors import UserError, UserText
 from stages.core.data import batches
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
+from stages.core.errors import UserError
 from stages.core.model import blocks, devices, heads
 from stages.core.model.spilling import Spill
 from stages.core.quant import footprint
@@ -51,8 +51,8 @@ def measure(
 ) -> None:
     """Measures the streamed `model` into `folder`, going on from what is there."""
     needed = footprint.sensitivity_disk_bytes(model, sum(one.tokens.numel() for one in loaded))
-    what: UserText = "the sensitivities"
-    advice: UserText = "lower compress.calibration_samples"
+    what = "the sensitivities"
+    advice = "lower compress.calibration_samples"
     disk.require_room(folder, needed - disk.used(folder), what, advice)
     head = heads.verified(model, loaded[0]).to(device)
     fisher.measure(blocks.capture(model, loaded, Spill(folder, device).keep), head, folder, seed)

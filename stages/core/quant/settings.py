@@ -2,13 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from stages.core.base.settings import MEMORY_ONLY, Name, Section, as_list
 
@@ -19,16 +13,27 @@ def _as_bits(value: object) -> object:
 
 class Compress(Section):
     mode: Literal["int4_asym", "int4_sym", "int8", "none"] = "int4_asym"
+    """int4_asym | int4_sym | int8 | none (the model stays in float)"""
     group_size: int = 64
+    """weights that share a scale; -1 for a whole row"""
     size_mb: PositiveFloat | None = None
+    """the most that the export's weights may take; `plan` mixes precisions to fill it"""
     embedding_bits: Annotated[Literal[8, 4, "auto"], BeforeValidator(_as_bits)] = 8
+    """8 | 4 | auto (as size_mb prefers), for the embeddings and the head"""
     keep_8bit: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
+    """glob patterns on the names of weights that get 8 bits, such as ['*.down_proj']"""
     fused_alike: bool = False
+    """size_mb: one scheme for layers that share an input, as vLLM needs"""
     init: Literal["rtn", "awq", "gptq"] = "gptq"
+    """gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)"""
     lora_rank: PositiveInt = 64
-    calibration_samples: PositiveInt = 96
+    """rank of the adapters; narrower layers get their own width"""
+    calibration_samples: PositiveInt = 104
+    """gptq, awq: training sequences to calibrate on, at most"""
     device: Annotated[Literal["auto", "cpu"], MEMORY_ONLY] = "auto"
+    """auto (runtime.device) | cpu: round there, if one block is too much for the GPU"""
 
+    @property
     def needs_sensitivity(self) -> bool:
         """Whether GPTQ or a budget will ask how much each weight matters."""
         return self.mode != "none" and (self.init == "gptq" or self.size_mb is not None)

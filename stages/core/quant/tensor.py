@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.quant import grids
 from stages.core.quant.grids import Grid
 

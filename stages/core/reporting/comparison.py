@@ -6,8 +6,8 @@ import sys
 import textwrap
 from typing import Any
 
-from stages.core.base import paths
-from stages.core.base.errors import UserError, UserText
+from stages.core import paths
+from stages.core.errors import UserError
 from stages.core.reporting import experiments
 from stages.core.reporting.experiments import Experiment
 from stages.core.scoring import intervals
@@ -21,7 +21,7 @@ _SCORES = {
     "kl": ("KL", ".4f", paths.ORIGINAL_EVALUATION),
     "similarity": ("Similarity", ".3f", paths.REFERENCES),
 }
-_MARKS: dict[str, UserText] = {
+_MARKS: dict[str, str] = {
     "~": "~ is within noise of the first row: the 95% interval of their difference includes 0.",
     "!": "! was scored on other data or against another model than the first row.",
     "?": "? cannot be tested for noise, as DVC's cache lacks its scores. Run `dvc exp pull`.",

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from stages.core.base import curve_files
-from stages.core.base.errors import UserText
 
 _NOTICEABLE = 0.01  # of the validation loss
 
@@ -34,8 +33,8 @@ def of_training(validation: Path, recipe: dict[str, Any], teaches_itself: bool) 
         return [f"{run} raised the validation loss by {change:.1%}. Lower lr."]
     if change <= -_NOTICEABLE:
         return []
-    longer: UserText = "Raise lr, finetune.epochs or data.samples."
-    calibrate: UserText = "After GPTQ, raising compress.calibration_samples gains more."
+    longer = "Raise lr, finetune.epochs or data.samples."
+    calibrate = "After GPTQ, raising compress.calibration_samples gains more."
     advice = calibrate if teaches_itself and recipe["compress.init"] == "gptq" else longer
     return [
         f"{run} changed the validation loss by only {change:+.2%}: the run was too short, or its "

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from stages.core.base import paths
-from stages.core.base.errors import UserError, first_line
+from stages.core import paths
+from stages.core.errors import UserError, first_line
 
 _WORKSPACE = "workspace"
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stages.core.base.errors import UserText
 from stages.core.reporting.settings import Gates
 
 # The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
@@ -84,7 +83,7 @@ def described(gates: list[Gate]) -> dict[str, Any]:
     }
 
 
-def _to_come_closer(recipe: dict[str, Any], itself: bool) -> UserText:
+def _to_come_closer(recipe: dict[str, Any], itself: bool) -> str:
     steps = [] if itself else ["raise finetune.epochs or data.samples", "try another lr"]
     if recipe["compress.mode"] != "none" and recipe["compress.init"] != "gptq":
         steps.append("set compress.init to gptq")
@@ -99,14 +98,14 @@ def _to_come_closer(recipe: dict[str, Any], itself: bool) -> UserText:
     return f"To come closer: {'; '.join(steps or ['lower lr'])}."
 
 
-def _to_stray_less(learns_anew: bool) -> UserText:
+def _to_stray_less(learns_anew: bool) -> str:
     return learns_anew * (
         "This run learns something new, and so moves away from the original. To move less, lower "
         "lr or finetune.epochs; or set the gates on that distance to auto."
     )
 
 
-def _to_shrink(recipe: dict[str, Any], settings: Gates) -> UserText:
+def _to_shrink(recipe: dict[str, Any], settings: Gates) -> str:
     mode = "" if recipe["compress.mode"].startswith("int4") else "compress.mode to int4_asym, "
     return (
         f"To make it smaller: set {mode}compress.size_mb to {settings.max_size_mb}, and "

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.core.base import artifacts, paths
+from stages.core import paths
+from stages.core.base import artifacts
 from stages.core.reporting import charts, diagnosis, sizing, summary
 from stages.core.scoring import intervals
 

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from stages.core.base import paths, pins
+from stages.core import paths
+from stages.core.base import pins
 from stages.core.base.settings import Section
 from stages.core.reporting import pages
 

@@ -12,7 +12,12 @@ _Cosine = Annotated[float, Field(ge=-1, le=1)]
 
 class Gates(Section):
     max_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = "auto"
+    """auto: 0.10; with a teacher, 0.10 above the original's; none after sft"""
     min_top1: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = "auto"
+    """auto: 0.83, if the model teaches itself"""
     min_similarity: Annotated[Auto | _Cosine, one_fault("use auto, null, or from -1 to 1")] = "auto"
+    """auto: 0.80, if the model teaches itself"""
     max_size_mb: Annotated[Auto | PositiveFloat, one_fault("use auto, null, or above 0")] = "auto"
+    """auto: compress.size_mb"""
     max_loss_increase: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
+    """held-out loss less the original's; auto: 0.10 after sft"""

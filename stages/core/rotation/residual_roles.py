@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 
 _READERS = {
     "input_layernorm": [f"self_attn.{name}_proj" for name in ("q", "k", "v", "qkv")],

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from stages.core.base import artifacts, paths
+from stages.core import paths
+from stages.core.base import artifacts
 from stages.core.base.resuming import RunInputs
 from stages.core.data import batches, examples
 from stages.core.distributed import world_size

@@ -8,11 +8,12 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
-from stages.core.base import disk, paths, pins
-from stages.core.base.errors import UserError, UserText
+from stages.core import params, paths
+from stages.core.base import disk, pins
 from stages.core.distributed import world_size
+from stages.core.errors import UserError
 from stages.core.model import devices, loading
-from stages.core.runner import estimate, failures, params, pinning
+from stages.core.runner import estimate, failures, pinning
 from stages.core.runner.estimate import Estimate
 from stages.core.runner.settings import Params
 
@@ -40,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def warn() -> None:
     """Prints what the machine lacks for the present parameters."""
-    for warning in shortages(for_parameters(params.load())):
+    for warning in shortages(for_parameters(params.load_all(Params))):
         print(warning)
 
 
@@ -60,7 +61,7 @@ def for_parameters(p: Params, gpus: int | None = None) -> Estimate:
     )
 
 
-def table(found: Estimate) -> UserText:
+def table(found: Estimate) -> str:
     """Returns the estimate as text."""
     rows = [["Stage", "Host memory", "GPU memory", "Output", "Working files"]]
     for name, one in found.stages.items():
@@ -74,7 +75,7 @@ def table(found: Estimate) -> UserText:
     )
 
 
-def shortages(found: Estimate) -> list[UserText]:
+def shortages(found: Estimate) -> list[str]:
     """Returns a warning for each stage that needs more than this machine has."""
     limits = {"host": _host_bytes()}
     if torch.cuda.is_available():

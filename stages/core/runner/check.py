@@ -9,10 +9,11 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from stages.core.base import artifacts, paths, pins
-from stages.core.base.errors import UserError, first_line
+from stages.core import params, paths
+from stages.core.base import artifacts, pins
+from stages.core.errors import UserError, first_line
 from stages.core.reporting import gates, pages
-from stages.core.runner import keys, params, pinning
+from stages.core.runner import keys, pinning
 from stages.core.runner.settings import Params
 
 _SHOWN = 3

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from stages.core.base import disk
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 
 
 def require_extra(module: str, key: str) -> None:

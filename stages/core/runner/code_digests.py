@@ -101,7 +101,7 @@ def _fields(node: ast.AST) -> Iterator[tuple[str, Any]]:
             fields["exc"] = call.func
         case ast.Call() if ast.unparse(node.func) == "tqdm":
             fields["keywords"] = [one for one in node.keywords if one.arg not in _PROGRESS_LABELS]
-        case ast.Call() if ast.unparse(node.func) == "stage.run":
+        case ast.Call() if ast.unparse(node.func) == "running.run":
             fields["args"] = node.args[:1]  # The rest is its advice for running out of memory.
     yield from sorted(fields.items())
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
-from stages.core.base.errors import UserText
 from stages.core.model import spilling, streaming
 from stages.core.model.devices import CPU, Placement
 from stages.core.quant import footprint
@@ -34,7 +33,7 @@ class Need:
     gpu: float = 0
     disk: float = 0  # that its outputs keep
     working_disk: float = 0  # that it takes besides while it runs
-    advice: UserText = "choose a smaller model"
+    advice: str = "choose a smaller model"
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def of(
     if p.rotate.method != "none":
         stages["rotate"] = plan.rotation(ranks)
     rounds = _Calculation(sizes, p, CPU) if p.compress.device == "cpu" else plan
-    if p.compress.needs_sensitivity():
+    if p.compress.needs_sensitivity:
         stages["sensitivity"] = rounds.sensitivity(calibration)
     stages["compress"] = rounds.compression(calibration)
     if p.compress.mode != "none":
@@ -119,12 +118,12 @@ class _Calculation:
         self.quantized = p.compress.mode != "none"
         self.gpu, self.bytes = where.device.type == "cuda", where.dtype.itemsize
 
-    def need(self, host: float, device: float, advice: UserText, **disk: float) -> Need:
+    def need(self, host: float, device: float, advice: str, **disk: float) -> Need:
         if self.gpu:
             return Need(host, _ALLOCATOR * device, advice=advice, **disk)
         return Need(host + device, advice=advice, **disk)
 
-    def generation(self, rows: int, length: int, advice: UserText) -> Need:
+    def generation(self, rows: int, length: int, advice: str) -> Need:
         s = self.s
         prefill = _PROMPT_TOKENS * s.activations
         each = 4 * (2 * length * s.cache + prefill + 4 * s.vocabulary)
@@ -132,7 +131,7 @@ class _Calculation:
         weights = 2 * s.weights + 4 * s.head if narrow else 4 * s.weights
         return self.need(_TORCH, weights + rows * each, advice)
 
-    def answers(self, settings: Wwb | Selection, advice: UserText) -> Need:
+    def answers(self, settings: Wwb | Selection, advice: str) -> Need:
         rows = min(settings.batch_size, settings.samples)
         return self.generation(rows, _PROMPT_TOKENS + settings.max_new_tokens, advice)
 
@@ -216,7 +215,7 @@ class _Calculation:
         state = 4 * s.weights if full else 4 * s.adapters + 8 * s.groups + s.four_bit // 2
         tuned = s.export_bytes if self.quantized else 4 * s.weights
         host = _NNCF + (2 * state if learns else state - s.four_bit // 2) + 4 * s.head * self.gpu
-        advice: UserText = (
+        advice = (
             "set finetune.gradient_checkpointing to true, or lower finetune.microbatch_size "
             "or compress.lora_rank"
         )

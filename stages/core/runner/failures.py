@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from stages.core.base import errors
-from stages.core.base.errors import FAULTS, UserError
+from stages.core import errors
+from stages.core.errors import FAULTS, UserError
 
 # An access token of the hub, or the credentials in an address.
 SECRET = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)")

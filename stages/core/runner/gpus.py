@@ -7,7 +7,8 @@ from contextlib import ExitStack
 import torch
 from filelock import Timeout
 
-from stages.core.base import paths, resuming
+from stages.core import paths
+from stages.core.base import resuming
 from stages.core.base.settings import Runtime
 from stages.core.model import devices
 

@@ -10,7 +10,6 @@ import functools
 import os
 import platform
 import sys
-from collections.abc import Iterator
 from importlib import metadata
 from importlib.util import resolve_name
 from pathlib import Path
@@ -18,10 +17,10 @@ from typing import Any
 
 import yaml
 
-from stages.core.base import artifacts, paths
-from stages.core.base.errors import UserError
+from stages.core import paths
+from stages.core.base import artifacts
 from stages.core.base.settings import Section
-from stages.core.compat import names as released
+from stages.core.errors import UserError
 from stages.core.runner import code_digests
 
 Key = dict[str, dict[str, Any]]
@@ -32,11 +31,12 @@ _CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part
 _NOT_IN_KEYS = (
     "stages.core.runner",
     "stages.core.base.disk",
-    "stages.core.base.errors",
+    "stages.core.errors",
     "stages.core.base.resuming",
     "stages.core.base.signals",
-    "stages.core.compat.finder",
-    "stages.core.compat.names",
+    "stages.core.params",
+    "stages.core.paths",  # dvc.yaml names the same paths, and DVC watches that.
+    "stages.core.running",
     "stages.core.train.wandb_logging",
 )
 # Libraries that move or check data without computing any. Every other one that is imported counts.
@@ -99,7 +99,7 @@ def of(stage: str, p: Section) -> Key:
     values = p.result_values()
     key: Key = {
         "code": {name: _digest(name, source) for name, source in sorted(sources.items())},
-        "params": {name: values[name] for name in parameters(stage, p)},
+        "params": parameters(stage, p),
         "libraries": _versions(
             {name.partition(".")[0] for name in imported} - _idle(stage, values)
         ),
@@ -113,7 +113,7 @@ def modules(stage: str) -> dict[str, bytes]:
     seen = set(waiting)
     while waiting:
         name = waiting.pop()
-        reached = {name.rpartition(".")[0], *released.homes(name)}
+        reached = {name.rpartition(".")[0]}
         if not name.startswith(_NOT_IN_KEYS) and (path := _path(name)):
             found[name] = _source(path)
             package = name if path.stem == "__init__" else name.rpartition(".")[0]
@@ -123,37 +123,34 @@ def modules(stage: str) -> dict[str, bytes]:
     return found
 
 
-def parameters(stage: str, p: Section) -> list[str]:
-    """Returns the dotted names of the result-changing parameters that the stage's file reads.
-
-    The file says `p = params.load()`, and then `p.lr` or `p.data.seqlen`. A section that it passes
-    on whole counts whole, and if it passes on `p`, or loads them otherwise, all parameters count.
-    """
-    read = set()
-    for chain in _parameter_chains(_source(ROOT / f"stages/{stage.replace('.', '/')}.py")):
-        value, depth = p, 0
-        for name in chain:
-            if not isinstance(value, Section) or name not in type(value).model_fields:
-                break
-            value, depth = getattr(value, name), depth + 1
-        read.add("".join(f"{name}." for name in chain[:depth]))
-    return [name for name in p.result_values() if f"{name}.".startswith(tuple(read))]
+def declared_parameters(stage: str) -> list[str] | None:
+    """Returns the dotted names in the stage file's `PARAMS`. Without that, it may read them all."""
+    file = ROOT / f"stages/{stage.replace('.', '/')}.py"
+    for node in code_digests.parse(_source(file)).body:
+        match node:
+            case ast.Assign(targets=[ast.Name("PARAMS")], value=ast.Constant(str(names))):
+                return names.split()
+    return None
 
 
-def _parameter_chains(source: bytes) -> Iterator[list[str]]:
-    """Yields `["data", "seqlen"]` for `p.data.seqlen`, and `[]` for any use of all parameters."""
-    nodes = list(ast.walk(code_digests.parse(source)))
-    parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
-    for node in nodes:
-        if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("params.load"):
-            if not ast.unparse(parents[node]).startswith("p = "):
-                yield []
-        elif isinstance(node, ast.Name) and node.id == "p" and isinstance(node.ctx, ast.Load):
-            chain = []
-            while isinstance(outer := parents[node], ast.Attribute):
-                chain.append(outer.attr)
-                node = outer
-            yield chain
+def parameters(stage: str, p: Section) -> dict[str, Any]:
+    """Returns the value of each parameter that the stage declares and that can change a result."""
+    values, found = p.result_values(), {}
+    if (names := declared_parameters(stage)) is None:
+        return values
+    for name in names:
+        try:
+            owner = functools.reduce(getattr, name.split(".")[:-1], p)
+            value = getattr(owner, last := name.rpartition(".")[2])
+        except AttributeError:
+            raise UserError(
+                f"{stage} declares {name}, which is no parameter. Mend PARAMS."
+            ) from None
+        if last in type(owner).model_fields:
+            found |= {key: one for key, one in values.items() if f"{key}.".startswith(f"{name}.")}
+        else:  # A property, which changes less often than the parameters that it follows from.
+            found[name] = value
+    return found
 
 
 def _path(module: str) -> Path | None:

@@ -7,9 +7,10 @@ from typing import Literal
 
 import yaml
 
-from stages.core.base import artifacts, digests, paths
-from stages.core.base.errors import UserError, first_line
+from stages.core import paths
+from stages.core.base import artifacts, digests
 from stages.core.base.pins import Pin
+from stages.core.errors import UserError, first_line
 
 REVISIONS = Path("revisions.yaml")
 _REVISIONS_HEADER = (

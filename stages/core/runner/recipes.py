@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.model import structure
 
 

@@ -1,11 +1,8 @@
-"""All parameters of the language-model pipeline. params.yaml says what each one means."""
+"""All parameters of the language-model pipeline."""
 
 from typing import Self
 
-from pydantic import (
-    NonNegativeFloat,
-    model_validator,
-)
+from pydantic import NonNegativeFloat, model_validator
 
 from stages.core.base.settings import Name, Runtime, Section, Seed
 from stages.core.data.settings import Chat, Data
@@ -20,23 +17,38 @@ from stages.core.train.settings import Finetune, Wandb
 
 class Params(Section):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """hub id or folder of a float causal language model"""
     lr: NonNegativeFloat = 2e-4
+    """peak learning rate of adapters or weights; with frozen codes, of the norms and biases"""
     seed: Seed = 0
+    """for the training data, the adapters' start and the order of batches"""
     runtime: Runtime = Runtime()
     data: Data = Data()
     chat: Chat = Chat()
     teacher: Teacher = Teacher()
     rotate: Rotate = Rotate()
+    """all but the method are for learned alone"""
     compress: Compress = Compress()
     finetune: Finetune = Finetune()
     selection: Selection = Selection()
+    """used only with finetune.select_by: similarity"""
     wwb: Wwb = Wwb()
     export: Export = Export()
     evaluate: Evaluate = Evaluate()
     gates: Gates = Gates()
+    """the verdict; auto suits the objective (docs/evaluation.md), and null switches one off"""
     speed: Speed = Speed()
+    """tokens per second and time to first token, in metrics/speed.json"""
     lm_eval: LmEval = LmEval()
+    """lm-evaluation-harness on the export, in metrics/lm_eval.json; needs the lm-eval extra"""
     wandb: Wandb = Wandb()
+    """Weights & Biases; needs the wandb extra"""
+
+    @property
+    def keeps_documents(self) -> bool:
+        """Whether text files are read as whole documents, whose ends the model learns."""
+        reads_rows = any(one.source != "self" for one in self.data.sources())
+        return reads_rows and self.finetune.objective == "sft"
 
     @model_validator(mode="after")
     def _something_learns(self) -> Self:

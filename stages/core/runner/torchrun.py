@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stages.core.base import errors
-from stages.core.base.errors import UserError
+from stages.core import errors
 from stages.core.base.settings import Processes, Runtime
 from stages.core.distributed import world_size
 from stages.core.distributed.ranks import ALONE, Ranks
+from stages.core.errors import UserError
 from stages.core.model import devices
 from stages.core.runner import failures, gpus
 

@@ -5,7 +5,8 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from stages.core.base import artifacts, paths, pins
+from stages.core import paths
+from stages.core.base import artifacts, pins
 from stages.core.data import tokenization
 from stages.core.data.settings import Chat
 from stages.core.export import openvino_graph, openvino_runtime

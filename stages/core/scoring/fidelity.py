@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stages.core.base.errors import UserError
 from stages.core.data import batches
 from stages.core.data.examples import Examples
+from stages.core.errors import UserError
 from stages.core.model import vocabulary
 
 Logits = Callable[[Tensor], Tensor]  # tokens [1, length] to logits [length, vocabulary]

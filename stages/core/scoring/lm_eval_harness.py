@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.core.base import pins
-from stages.core.base.errors import UserError, UserText, first_line
+from stages.core.errors import UserError, first_line
 from stages.core.scoring.settings import LmEval
 
 
@@ -26,7 +26,7 @@ def manager(names: tuple[str, ...], own: Path | None) -> Any:
     for name in names:
         if name not in found.all_tasks:
             near = difflib.get_close_matches(name, found.all_tasks, n=1)
-            guess: UserText = f"Did you mean {near[0]}? " if near else ""
+            guess = f"Did you mean {near[0]}? " if near else ""
             raise UserError(
                 f"lm_eval.tasks: there is no task {name}. {guess}"
                 "One of your own needs a valid YAML file in lm_eval.folder."

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from stages.core.base import artifacts, digests, paths, pins
+from stages.core import paths
+from stages.core.base import artifacts, digests, pins
 from stages.core.data import examples
 from stages.core.model import devices, loading, streaming, tuned_float
 from stages.core.teacher import cache

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stages.core.base import artifacts, paths
+from stages.core import paths
+from stages.core.base import artifacts
 from stages.core.data import examples
 from stages.core.data.examples import Examples
 from stages.core.export import openvino_runtime

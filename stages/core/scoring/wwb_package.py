@@ -4,9 +4,9 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from stages.core.base.errors import UserError, UserText, first_line
+from stages.core.errors import UserError, first_line
 
-_ADVICE: UserText = (
+_ADVICE = (
     "It is not on PyPI: install it from its source as https://github.com/openvinotoolkit/"
     "openvino.genai/tree/master/tools/who_what_benchmark describes (docs/evaluation.md has notes), "
     "or set wwb.engine to builtin, which computes the same scores."

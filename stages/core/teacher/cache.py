@@ -16,11 +16,11 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts, resuming
-from stages.core.base.errors import UserError
 from stages.core.data import batches
 from stages.core.data.examples import Examples, write_header
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import ALONE, Ranks
+from stages.core.errors import UserError
 from stages.core.model import forward, heads
 
 _HEAD = "head.safetensors"

@@ -17,8 +17,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from stages.core.base import artifacts, resuming
-from stages.core.base.errors import UserError, first_line
 from stages.core.distributed.ranks import ALONE, Ranks
+from stages.core.errors import UserError, first_line
 from stages.core.quant.fq_state import State
 from stages.core.train import snapshots
 from stages.core.train.history import Entry

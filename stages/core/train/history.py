@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch.utils.tensorboard import SummaryWriter
 
-from stages.core.base import paths
+from stages.core import paths
 from stages.core.train import wandb_logging
 
 

@@ -1,6 +1,7 @@
 """Tunes the model as `compress` left it: through its fake quantizers, or in float."""
 
-from stages.core.base import paths, pins
+from stages.core import paths
+from stages.core.base import pins
 from stages.core.model import devices, loading, tuned_float
 from stages.core.quant import conversion
 from stages.core.quant.artifact import QuantizedModel

@@ -16,9 +16,9 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from stages.core.base import signals
-from stages.core.base.errors import UserError
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
+from stages.core.errors import UserError
 from stages.core.model import devices
 from stages.core.train import optimizers
 from stages.core.train.checkpoints import Best, Checkpoints, Progress

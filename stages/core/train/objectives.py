@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.base import paths
+from stages.core import paths
 from stages.core.data import batches, examples
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples

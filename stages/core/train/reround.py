@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from stages.core.base import artifacts, digests, paths, pins, resuming
+from stages.core import paths
+from stages.core.base import artifacts, digests, pins, resuming
 from stages.core.data import batches, examples
 from stages.core.model import blocks, devices, loading, streaming, tuned_float
 from stages.core.quant import artifact, compression, conversion, planning

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from stages.core.base import paths
-from stages.core.base.errors import UserText
+from stages.core import paths
 from stages.core.base.resuming import RunInputs
 from stages.core.distributed.ranks import Ranks
 from stages.core.model.devices import Placement
@@ -27,7 +26,7 @@ def run(
 
     The checkpoints are deleted only if all has gone well.
     """
-    shared: UserText = f", on {ranks.count} ranks with {'fsdp' if ranks.sharded else 'ddp'}"
+    shared = f", on {ranks.count} ranks with {'fsdp' if ranks.sharded else 'ddp'}"
     print(f"training on {where.device} in {where.dtype}{shared * (ranks.count > 1)}")
     name = inputs.fingerprint(str(where))
     suffix = "" if inputs.stage.endswith("finetune") else f"-{inputs.stage}"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.base.errors import UserError
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import ALONE, Ranks
+from stages.core.errors import UserError
 from stages.core.model import blocks, devices, loading, structure
 from stages.core.quant import fq_lora
 from stages.core.quant.fq_state import Compressed, State

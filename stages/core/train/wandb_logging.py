@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from stages.core.base import curve_files, digests, paths
-from stages.core.base.errors import first_line
+from stages.core import paths
+from stages.core.base import curve_files, digests
+from stages.core.errors import first_line
 from stages.core.train.settings import Wandb
 
 Curves = tuple[Path, Path]  # of training and validation

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stages.core.base import artifacts
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.model import blocks, devices, structure, wrappers
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq import hessian, ldlq

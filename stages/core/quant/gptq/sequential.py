@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stages.core.base.errors import UserError
+from stages.core.errors import UserError
 from stages.core.model import blocks, devices
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq import fisher, folding, hessian, ldlq, routed

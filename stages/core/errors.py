@@ -4,10 +4,6 @@
 FAULTS = "QUANTMILL_FAULTS"
 
 
-# Text that only people read. What is annotated with it is left out of the stages' keys.
-UserText = str
-
-
 class UserError(Exception):
     """Its message names the cause and the fix, and is shown without a traceback."""
 

@@ -1,51 +1,84 @@
-"""Reads params.yaml into the typed schema."""
+"""Reads params.yaml into the typed schema, and hands a stage the parameters that it declares."""
 
 import difflib
 import re
 import reprlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from stages.core.base import paths
-from stages.core.base.errors import UserError, UserText
-from stages.core.base.settings import Processes, Section
+from stages.core import paths
+from stages.core.base.settings import Section
 from stages.core.data.settings import Source
+from stages.core.errors import UserError
 from stages.core.files import params_yaml, yaml_nodes
 from stages.core.runner import failures
 from stages.core.runner.settings import Params
 from stages.core.train.settings import Wandb
 
 Recipe = TypeVar("Recipe", bound=Section)
-PARAMS_FILE = paths.PARAMS
-_LOG_IN: UserText = (
-    "Remove it, since git tracks this file, and run `hf auth login` or set HF_TOKEN instead."
-)
+_declared: ContextVar[Sequence[str] | None] = ContextVar("declared", default=None)
+_LOG_IN = "Remove it, since git tracks this file, and run `hf auth login` or set HF_TOKEN instead."
 
 
-def load(path: Path = PARAMS_FILE) -> Params:
-    """Returns the language-model pipeline's validated parameters."""
+class _Declared(SimpleNamespace):
+    """Some of a section's parameters. Reading another one would leave a stale result."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UserError(
+            f"this stage reads {self._prefix}{name}, which it does not declare. "
+            "Add that name to PARAMS in the stage's file, so that a change to it reruns the stage."
+        )
+
+
+def load(path: Path = paths.PARAMS) -> Params:
+    """Returns the language-model pipeline's parameters. A stage gets those that it declares."""
     return load_as(Params, path)
 
 
-def load_as(recipe: type[Recipe], path: Path = PARAMS_FILE) -> Recipe:
-    """Returns the file's parameters, validated as `recipe`."""
+def load_as(recipe: type[Recipe], path: Path = paths.PARAMS) -> Recipe:
+    """Does as `load` for any pipeline's schema."""
+    p, declared = load_all(recipe, path), _declared.get()
+    return p if declared is None else cast(Recipe, _only(p, declared, ""))
+
+
+def load_all(recipe: type[Recipe], path: Path = paths.PARAMS) -> Recipe:
+    """Returns the undeclared parameters too, for keys, logs and warnings: never for a result."""
     if not path.exists():
         raise UserError(f"there is no {path} here. Run this in the folder that holds dvc.yaml.")
     return _checked(recipe, yaml_nodes.read(path), str(path))
 
 
-def ranks() -> tuple[Processes, bool]:
-    """Returns `finetune.processes`, and whether to shard."""
-    settings = load().finetune
-    return settings.processes, settings.sharding == "fsdp"
+@contextmanager
+def restricted(declared: Sequence[str] | None) -> Iterator[None]:
+    """Makes `load` hand out only these dotted names, whoever calls it. None stands for all."""
+    before = _declared.set(declared)
+    try:
+        yield
+    finally:
+        _declared.reset(before)
+
+
+def _only(section: Section, declared: Sequence[str], prefix: str) -> _Declared:
+    found = {}
+    for name in {one.partition(".")[0] for one in declared}:
+        inner = [one.partition(".")[2] for one in declared if one.startswith(f"{name}.")]
+        value = getattr(section, name)
+        found[name] = value if name in declared else _only(value, inner, f"{prefix}{name}.")
+    return _Declared(_prefix=prefix, **found)
 
 
 def wandb(recipe: type[Section]) -> tuple[Wandb, dict[str, Any]]:
     """Returns where to log, which changes no result, and all the parameters to log."""
-    values = load_as(recipe).model_dump(mode="json")
+    values = load_all(recipe).model_dump(mode="json")
     return Wandb(**values["wandb"]), values
 
 
@@ -89,7 +122,7 @@ def _describe(fault: ErrorDetails, recipe: type[Section]) -> str:
         misplaced = [name for name in names(recipe) if name.split(".")[-1] == last]
         known = [*names(recipe), *recipe.model_fields]
         near = misplaced or difflib.get_close_matches(key.lower(), known, n=1)
-        advice: UserText = f"did you mean {' or '.join(near)}?" if near else "remove it"
+        advice = f"did you mean {' or '.join(near)}?" if near else "remove it"
         return f"{key} is not a parameter; {advice}"
     if fault["type"] == "missing":
         return f"{key} is missing"

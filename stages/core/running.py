@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.core.base import artifacts, digests, paths, pins, signals
-from stages.core.base.errors import UserError, UserText
+from stages.core import params, paths
+from stages.core.base import artifacts, digests, pins, signals
 from stages.core.base.settings import Section
-from stages.core.runner import failures, keys, params
+from stages.core.errors import UserError
+from stages.core.runner import failures, keys, settings
 from stages.core.runner.keys import Key
 
 
@@ -63,7 +64,7 @@ def inputs(stage: str) -> Inputs:
     return _inputs(stage, keys.of(stage, _parameters(stage)))
 
 
-def run(main: Callable[[], None], to_save_memory: UserText = "Choose a smaller model.") -> None:
+def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.") -> None:
     """Runs a stage file's `main`. `to_save_memory` is the advice if memory runs out."""
     file = Path(inspect.getfile(main)).resolve()
 
@@ -75,7 +76,8 @@ def run(main: Callable[[], None], to_save_memory: UserText = "Choose a smaller m
             _renew(stage, key)
             given = _inputs(stage, key)
             given.require_pinned_content()
-            main()
+            with params.restricted(keys.declared_parameters(stage)):
+                main()
             given.require_unchanged()
 
     failures.run(guarded, to_save_memory)
@@ -91,10 +93,10 @@ def _inputs(stage: str, key: Key) -> Inputs:
 
 def _parameters(stage: str) -> Section:
     if not stage.startswith("embed."):
-        return params.load()
+        return params.load_all(settings.Params)
     from stages.core.embedding.settings import Params
 
-    return params.load_as(Params)
+    return params.load_all(Params)
 
 
 def _renew(stage: str, key: Key) -> None:

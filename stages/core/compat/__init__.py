@@ -1,1 +1,0 @@
-"""Keeps the Python names of earlier releases working. Nothing in the pipeline itself uses them."""
