@@ -47,7 +47,7 @@ def _tune(
     checkpoint, start = pins.fetch(model), artifacts.read_manifest(paths.COMPRESSED)
     quantized = bool(start.get("schemes") or start.get("layouts"))
     after_gptq = quantized and start.get("init") == "gptq"
-    learns_anew = settings.objective == "sft" or pins.read(paths.TEACHER_PIN) != model
+    learns_anew = settings.aim.learns_anew(pins.read(paths.TEACHER_PIN) != model)
     rerounds = quantized and settings.rerounds(learns_anew)
     if rerounds and not after_gptq and not reround.can_round(checkpoint):
         _do_without_gptq(settings)

@@ -7,7 +7,7 @@ from stages.core.base import artifacts, pins
 
 PARAMS = (
     "seed runtime rotate compress.mode "
-    "compress.group_size finetune.objective finetune.processes finetune.sharding"
+    "compress.group_size finetune.aim finetune.processes finetune.sharding"
 )
 
 
@@ -24,7 +24,7 @@ def main() -> None:
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     grouping = p.compress.group_size, p.compress.mode == "int4_sym"
-    job = spinquant.Job(checkpoint, settings, p.seed, p.finetune.objective, *grouping)
+    job = spinquant.Job(checkpoint, settings, p.seed, p.finetune.aim, *grouping)
     if settings.method == "hadamard":
         spinquant.draw(job, gpus.placement(p.runtime).device)
     else:

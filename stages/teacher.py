@@ -7,13 +7,13 @@ from stages.core.base import artifacts, disk, pins
 from stages.core.data import examples
 from stages.core.runner import checks
 
-PARAMS = "runtime teacher finetune.objective finetune.processes"
+PARAMS = "runtime teacher finetune.aim finetune.processes"
 
 
 def main() -> None:
     inputs = running.inputs("teacher")
     p = params.load()
-    if p.finetune.objective == "sft":
+    if not p.finetune.aim.needs_teacher:
         artifacts.write_manifest(paths.TEACHER, enabled=False)
         artifacts.write_manifest(paths.TEACHER_TEST, enabled=False)
         return

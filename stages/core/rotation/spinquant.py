@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -19,6 +19,7 @@ from stages.core.rotation import cayley, fusion, low_bit_forward, residual_roles
 from stages.core.rotation.fusion import Matrices
 from stages.core.rotation.settings import Rotate
 from stages.core.train import loop, objectives, session
+from stages.core.train.objective import Objective
 from stages.core.train.settings import Finetune
 
 # Spelt out, since the defaults of a section are in no stage's key.
@@ -37,7 +38,7 @@ class Job:
     checkpoint: Path
     settings: Rotate
     seed: int
-    objective: Literal["distill", "sft"]
+    objective: Objective
     group_size: int
     symmetric: bool
 
@@ -52,7 +53,7 @@ def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -
     own = job.settings
     world_size.require_even_split("rotate.batch_size", own.batch_size, ranks.count)
     shared = own.model_dump(include=Finetune.model_fields.keys() & Rotate.model_fields.keys())
-    settings = Finetune(**shared, **_SCHEDULE, objective=job.objective)
+    settings = Finetune(**shared, **_SCHEDULE)
     if ranks.leads:
         _checked(job, None, where.device)
         artifacts.clear(paths.ROTATION)

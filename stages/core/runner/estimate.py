@@ -68,7 +68,7 @@ def of(
     stages["export_original"] = plan.trace()
     exact = _Calculation(sizes, p, Placement(where.device, CPU.dtype))
     stages["evaluate_original"] = exact.hidden_states(sizes, 1024, 4 * p.data.test_samples)
-    if distils := p.finetune.objective == "distill":
+    if distils := p.finetune.aim.needs_teacher:
         tokens, rows = (
             p.teacher.batch_size * p.data.seqlen,
             p.data.samples + p.data.validation_samples,

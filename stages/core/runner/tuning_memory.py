@@ -90,4 +90,4 @@ def parts_of_rerounding(p: Params) -> list[Params]:
 
 
 def _learns_anew(p: Params) -> bool:
-    return p.finetune.objective == "sft" or p.teacher.model not in (None, p.model)
+    return p.finetune.aim.learns_anew(p.teacher.model not in (None, p.model))

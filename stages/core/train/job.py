@@ -90,4 +90,4 @@ class Job:
 
     def _tasks(self, learner: Learner) -> list[TokenObjective]:
         own = self.settings
-        return objectives.build(learner, own.objective, own.temperature, own.ce_weight)
+        return objectives.build(learner, own.aim, own.temperature, own.ce_weight)

@@ -138,8 +138,6 @@ def validate(
     """Records the student's scores. Returns its state if that is better than `best`."""
     scores = task.scores(student.model, settings.microbatch_size, student.ranks)
     _require_finite(scores["loss"], "validation loss", step)
-    if settings.objective == "sft":
-        scores["perplexity"] = math.exp(min(scores["loss"], 700))
     if similarity:
         with torch.no_grad():
             scores["similarity"] = student.ranks.broadcast(fsdp.run(student.model, similarity))

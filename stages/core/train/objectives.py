@@ -1,5 +1,6 @@
 """The per-token objectives: `sft` (cross-entropy) and `distill` (KL from a teacher)."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,6 +20,7 @@ from stages.core.teacher import cache
 from stages.core.teacher.cache import HiddenStates
 from stages.core.train import chunked_loss
 from stages.core.train.learner import Learner
+from stages.core.train.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -116,13 +118,14 @@ class TokenObjective:
 
     @torch.no_grad()
     def scores(self, model: PreTrainedModel, size: int, ranks: Ranks) -> dict[str, float]:
-        """Returns the mean loss per token."""
+        """Returns the mean loss per token, and for a cross-entropy its perplexity."""
         total, tokens = torch.zeros((), device=model.device), 0
         for loss, count in self._sums(model, range(len(self)), size, ranks):
             total, tokens = total + loss, tokens + count
-        return {
-            "loss": float(ranks.all_reduce(total)) / int(ranks.all_reduce(torch.tensor(tokens)))
-        }
+        mean = float(ranks.all_reduce(total)) / int(ranks.all_reduce(torch.tensor(tokens)))
+        if self.examples.predicting:
+            return {"loss": mean, "perplexity": math.exp(min(mean, 700))}
+        return {"loss": mean}
 
     def _sums(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
@@ -137,16 +140,16 @@ class TokenObjective:
 
 
 def build(
-    learner: Learner, objective: str, temperature: float = 1.0, ce_weight: float = 0.0
+    learner: Learner, objective: Objective, temperature: float = 1.0, ce_weight: float = 0.0
 ) -> list[TokenObjective]:
-    """Returns the objective of that name on the training part, and on the validation part."""
+    """Returns the objective on the training part, and on the validation part."""
     model, device = learner.model, learner.model.device
     parts = {part: examples.read(paths.TOKENS, part) for part in ("train", "validation")}
     with torch.no_grad():
         checked = fsdp.run(model, heads.verified, batches.collate(parts["train"], [0], device))
     changing = learner.ranks.sharded or model.get_output_embeddings().weight.requires_grad
     head = None if changing else checked
-    if objective == "sft":
+    if not objective.needs_teacher:
         return [
             TokenObjective(replace(one, predicting=True), CrossEntropy(head))
             for one in parts.values()

@@ -77,8 +77,9 @@ def _learn_unrounded(job: Job, saved: Checkpoints) -> int:
     best = job.train(learner, saved, phases=(False,))
     if job.ranks.leads:
         tuned, base = best.state.weights if best.epoch else {}, pins.read(paths.MODEL_PIN)
-        aim = "loss" if job.settings.objective == "sft" else "kl"
-        tuned_float.write(paths.ADAPTER, tuned, base, rerounded=bool(tuned), aim=aim)
+        tuned_float.write(
+            paths.ADAPTER, tuned, base, rerounded=bool(tuned), aim=job.settings.aim.metric
+        )
     return best.epoch
 
 

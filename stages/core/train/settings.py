@@ -15,12 +15,13 @@ from stages.core.base.settings import (
     Share,
     one_fault,
 )
+from stages.core.train.objective import BY_NAME, Name, Objective
 
 AutoShare = Annotated[Literal["auto"] | Share, one_fault("use auto, or a share from 0 to 1")]
 
 
 class Finetune(Section):
-    objective: Literal["distill", "sft"] = "distill"
+    objective: Name = "distill"
     """distill (KL divergence from the teacher) | sft (cross-entropy on the data)"""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """distill: softens both distributions; the KL is multiplied by its square"""
@@ -60,6 +61,11 @@ class Finetune(Section):
     """auto (one for each GPU) | N; `teacher` and `rotate` use as many"""
     sharding: Sharding = "ddp"
     """ddp (each process holds the whole model) | fsdp (each holds a part)"""
+
+    @property
+    def aim(self) -> Objective:
+        """What the objective asks of the pipeline."""
+        return BY_NAME[self.objective]
 
     def rerounds(self, learns_anew: bool) -> bool:
         """Whether a 4-bit model learns unrounded. It `learns_anew` unless it teaches itself."""
