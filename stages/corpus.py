@@ -7,7 +7,7 @@ from pathlib import Path
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.base.settings import Runtime
-from stages.core.data import corpus, prompt_files, sources, splits, tokenization
+from stages.core.data import corpus, prompt_files, sequences, sources, splits, tokenization
 from stages.core.data.settings import Chat, Data
 from stages.core.errors import UserError
 from stages.core.model import generation, generation_config, original_model
@@ -37,8 +37,8 @@ def main() -> None:
         if one.source != "self"
     }
     tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
-    measure = partial(tokenization.measure, tokenizer, p.data.seqlen)
-    splits.assign(list(piles.values()), measure, p.data, p.seed)
+    tokenize = partial(sequences.tokenized, tokenizer, p.data.seqlen)
+    splits.assign(list(piles.values()), tokenize, p.data, p.seed)
     dropped: Counter[str] = Counter()
     for pile in piles.values():
         dropped += pile.dropped
@@ -87,7 +87,9 @@ def _written_by_model(
         model, tokenizer, prose_count, data.seqlen, data.batch_size, data.temperature, seed
     )
     kinds = [written["train"], [{"prose": text} for text in prose]]
-    return written | {"train": list(corpus.blend([(kind, len(kind)) for kind in kinds]))}
+    written["train"] = list(corpus.blend([(kind, len(kind)) for kind in kinds]))
+    tokenize = partial(sequences.tokenized, tokenizer, data.seqlen)
+    return {part: list(map(tokenize, rows)) for part, rows in written.items()}
 
 
 if __name__ == "__main__":

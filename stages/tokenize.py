@@ -1,4 +1,4 @@
-"""Turns the corpus into examples: token sequences, and the positions that are scored."""
+"""Packs the corpus into examples: token sequences, and the positions that are scored."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,33 +6,34 @@ from itertools import chain, islice
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.data import corpus, examples, preview, tokenization, tokenizer_files
+from stages.core.data import corpus, examples, preview, sequences, tokenization, tokenizer_files
 from stages.core.runner import checks
 
-PARAMS = "data.seqlen chat finetune.objective"
+PARAMS = "data.seqlen finetune.aim"
 _CHECKED_ROWS = 100
 
 
 def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    tokenizer = tokenization.load_tokenizer(checkpoint)
     shares = corpus.shares(paths.CORPUS)
     remarks: Counter[str] = Counter()
 
-    def encoded(part: str, source: int) -> Iterator[examples.Example]:
-        rows = corpus.read(paths.CORPUS, part, source)
-        return tokenization.encode_rows(
-            tokenizer, rows, p.data.seqlen, lambda r: remarks.update([r])
-        )
+    def rows(part: str, source: int) -> Iterator[corpus.Row]:
+        for row in corpus.read(paths.CORPUS, part, source):
+            remarks.update(row.get("remarks", []))
+            yield row
 
-    parts = {
-        part: corpus.blend([(encoded(part, n), share[part]) for n, share in enumerate(shares)])
-        for part in shares[0]
-    }
+    def blended(part: str) -> Iterator[examples.Example]:
+        start = tokenization.bos_prefix(tokenizer)
+        own = (sequences.packed(rows(part, n), p.data.seqlen, start) for n in range(len(shares)))
+        return corpus.blend(list(zip(own, (share[part] for share in shares), strict=True)))
+
+    parts = {part: blended(part) for part in shares[0]}
     first = list(islice(parts["train"], _CHECKED_ROWS))
     parts["train"] = chain(first, parts["train"])
-    texts = (tokenizer.decode(one.tokens.tolist()) for one in first)
+    texts = (tokenizer.decode(example.tokens.tolist()) for example in first)
     tokenizer_files.require_as_its_json(checkpoint, tokenizer, texts)
     counts = examples.write(paths.TOKENS, parts)
     for part, count in counts.items():
@@ -42,7 +43,7 @@ def main() -> None:
     for remark, times in remarks.items():
         print(f"note: in {times:,} conversations, {remark}")
     artifacts.write_manifest(paths.TOKENS, parts=counts, example=shown, remarks=remarks)
-    if p.finetune.objective == "distill":  # Now, since costly stages may come before `teacher`.
+    if p.finetune.aim.needs_teacher:  # Now, since costly stages may come before `teacher`.
         positions = counts["train"]["scored"] + counts["validation"]["scored"]
         checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)
 

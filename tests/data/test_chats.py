@@ -12,7 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from students import CPU, assert_same, gradients, student_and_task
 
-from stages.core.data import batches, chat_template, examples, splits, tokenization
+from stages.core.data import (
+    batches,
+    chat_template,
+    examples,
+    rendering,
+    reply_spans,
+    splits,
+    tokenization,
+)
 from stages.core.data.corpus import read
 from stages.core.data.settings import Data
 from stages.core.quant.settings import Compress
@@ -123,6 +131,23 @@ def test_conversations_with_one_first_prompt_go_to_one_part(project):
     tiny.write_jsonl("d.jsonl", [{"messages": one} for one in trees[::-1]])
     other = corpus(project, {"seed": 1, "data.samples": 30})
     assert (other["test"], other["validation"]) == (first["test"], first["validation"])
+
+
+def test_a_conversation_is_tokenized_once_and_the_template_probed_once(project, monkeypatch):
+    tiny.write_jsonl("d.jsonl", [{"messages": chat(f"Topic {i}", "Yes.")} for i in range(32)])
+    project.set({"data.source": "d.jsonl"})
+    project.run("resolve", "preflight")
+    rendered, render = [], rendering.render
+
+    def counted(tokenizer, messages, *rest):
+        rendered.append(messages)
+        return render(tokenizer, messages, *rest)
+
+    for module in (rendering, reply_spans):
+        monkeypatch.setattr(module, "render", counted)
+    project.run("corpus", "tokenize")
+    assert sum(turns[1]["content"] == "Yes." for turns in rendered) == 32
+    assert sum(turns[0]["content"] == "Hello" for turns in rendered) == 1
 
 
 def test_rows_with_nothing_to_learn_are_counted_and_replaced(project, capsys):

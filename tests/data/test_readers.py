@@ -126,7 +126,6 @@ def test_json_is_read_alike_wherever_its_pieces_end(tmp_path_factory, values, si
     starts = [n for n, line in enumerate(file.read_text().splitlines(), 1) if line[:2] == " {"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plain_text, "_PIECE_CHARS", size)
-        patch.setattr(json_rows, "_BUFFER_CHARS", size)
         found = list(json_rows.rows(file))
     assert found == [(f"{file}, line {n}", one) for n, one in zip(starts, values, strict=True)]
 
@@ -180,7 +179,7 @@ FAULTS = [
     ("d.yaml", b"- text", "JSON Lines"),
     ("d.jsonl", GOOD + b"\n{'text': 1}\n" + GOOD, "line 3: not valid JSON"),
     ("d.jsonl", GOOD + GOOD[:-5], "line 2: not valid JSON"),
-    ("d.json", b"[\n" + GOOD, "truncated: the list from line 1"),
+    ("d.json", b"[\n" + GOOD, "line 2: not valid JSON .Incomplete"),
     ("d.jsonl", GOOD + b'{"body": "x"}', "line 2: the row has body. Expected: text; messages"),
     ("d.jsonl", b'{"text": "a", "prompt": "b", "completion": "c"}', "line 1: .*text or as prompt"),
     ("d.jsonl", b'{"text": "a", "TEXT": "b"}', "line 1: .*only in letter case"),

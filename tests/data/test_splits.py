@@ -9,7 +9,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core.data import corpus, examples, prompt_files, splits, tokenization
+from stages.core.data import corpus, examples, prompt_files, sequences, splits, tokenization
 from stages.core.data.passages import deduplicate
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
@@ -26,8 +26,13 @@ def words(text):
 
 def split_text(lines, data, seed):
     pile = splits.SourceSplit("text", lines, splits.sizes(data))
-    splits.assign([pile], lambda row: words(row["text"]), data, seed)
+    splits.assign([pile], lambda row: row | {"tokens": row["text"].split()}, data, seed)
     return {part: [row["text"] for row in found] for part, found in pile.parts.items()}
+
+
+def encoded(tokenizer, rows, seqlen):
+    tokenized = (sequences.tokenized(tokenizer, seqlen, row) for row in rows)
+    return sequences.packed(tokenized, seqlen, tokenization.bos_prefix(tokenizer))
 
 
 def split_prompts(prompts, data, seed):
@@ -89,7 +94,7 @@ def test_too_little_data_says_how_much_there_is():
 
 def test_text_is_packed_into_full_sequences():
     tokenizer = tiny.tokenizer()
-    made = list(tokenization.encode_rows(tokenizer, [{"text": line} for line in LINES[:5]], 16))
+    made = list(encoded(tokenizer, [{"text": line} for line in LINES[:5]], 16))
     assert all(len(one.tokens) == 16 and one.scored.all() for one in made)
     decoded = "".join(tokenizer.decode(one.tokens) for one in made)
     assert len(made) > 5 and "".join(LINES).startswith(decoded)
@@ -98,7 +103,7 @@ def test_text_is_packed_into_full_sequences():
 def test_each_sequence_opens_with_bos_if_the_tokenizer_adds_one():
     tokenizer = tiny.tokenizer(None)
     tokenizer.add_bos_token = True
-    made = list(tokenization.encode_rows(tokenizer, [{"text": LINES[0]}], 8))
+    made = list(encoded(tokenizer, [{"text": LINES[0]}], 8))
     assert made and all(list(one.tokens).count(0) == 1 and one.tokens[0] == 0 for one in made)
 
 
@@ -108,7 +113,7 @@ def test_each_sequence_opens_with_bos_if_the_tokenizer_adds_one():
 def test_only_the_completion_is_scored(template, opening):
     tokenizer = tiny.tokenizer(template)
     row = {"prompt": "Why?", "completion": "\nBecause.</s>"}
-    [made] = tokenization.encode_rows(tokenizer, [row], 64)
+    [made] = encoded(tokenizer, [row], 64)
     assert tokenizer.decode(made.tokens) == opening + row["completion"]
     assert tokenizer.decode(made.tokens[1:][made.scored[:-1]]) == row["completion"]
 

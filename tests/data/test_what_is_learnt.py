@@ -9,6 +9,7 @@ import tiny
 from runs import STAGES
 
 from stages.core.data import chat_template, examples, preview, tokenization
+from stages.core.data.sequences import packed, tokenized
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
@@ -143,7 +144,7 @@ def test_with_sft_each_row_of_text_is_a_document(project, tmp_path, form):
 def test_text_that_brings_its_own_bos_gets_no_second():
     tokenizer = tiny.tokenizer(None)
     tokenizer.add_bos_token = True
-    first = next(tokenization.encode_rows(tokenizer, [{"text": "<s><s>" + "Why? " * 9}], 8))
+    first = next(packed([tokenized(tokenizer, 8, {"text": "<s><s>" + "Why? " * 9})], 8, [0]))
     assert len(first.tokens) == 8 and first.tokens.tolist().count(0) == 1
     assert tokenization.encode_prompt(tokenizer, "<s>Why?").count(0) == 1
 

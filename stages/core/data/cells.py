@@ -1,7 +1,6 @@
 """Reads single cells of users' rows, and tells users what in a row is not used."""
 
 import ast
-import json
 import re
 from collections.abc import Callable, Container
 from typing import Any
@@ -74,8 +73,3 @@ def parsed(cell: Any, where: str) -> Any:
         json_rows.require_shallow(value, where)
         return value
     return None
-
-
-def dumped(value: Any) -> str:
-    """Returns `value` as JSON, spelled as chat templates spell it."""
-    return json.dumps(value, ensure_ascii=False, default=str)

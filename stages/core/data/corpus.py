@@ -2,7 +2,7 @@
 
 A row from a source is `{"text"}`, with `ends` if a document ends there, or `{"messages"}`, perhaps
 with `tools`. The float model writes `{"prose"}`, and the completion of `{"prompt", "completion"}`.
-In a blend each row also has the number of its `source`.
+Each has its tokens, as `sequences.tokenized` gives them, and in a blend the number of its `source`.
 """
 
 import heapq
@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
+
+import numpy as np
 
 from stages.core.base import artifacts
 
@@ -30,15 +32,18 @@ def write(
         with (folder / f"{part}.jsonl").open("w", encoding="utf-8") as file:
             for number, parts in enumerate(sources):
                 label = {"source": number} if len(sources) > 1 else {}
-                file.writelines(json.dumps(row | label, default=str) + "\n" for row in parts[part])
-    totals = {part: sum(share[part] for share in shares) for part in shares[0]}
-    artifacts.write_manifest(folder, samples=totals, shares=shares, dropped=dropped)
+                for row in parts[part]:
+                    print(json.dumps(row | label, default=_plain), file=file)
+    artifacts.write_manifest(folder, shares=shares, dropped=dropped)
+
+
+def _plain(value: Any) -> Any:
+    return value.astype(int).tolist() if isinstance(value, np.ndarray) else str(value)
 
 
 def shares(folder: Path) -> list[dict[str, int]]:
     """Returns, for each source, the number of sequences that it gives to each part."""
-    manifest = artifacts.read_manifest(folder)
-    return list(manifest.get("shares", [manifest["samples"]]))
+    return list(artifacts.read_manifest(folder)["shares"])
 
 
 def read(folder: Path, part: str, source: int = 0) -> Iterator[Row]:
@@ -51,7 +56,7 @@ def blend(streams: list[tuple[Iterable[T], int]]) -> Iterator[T]:
     """Yields so many of each stream, so evenly that any beginning holds them in proportion."""
 
     def placed(stream: Iterable[T], count: int) -> Iterator[tuple[float, T]]:
-        return (((i + 0.5) / count, one) for i, one in enumerate(islice(stream, count)))
+        return (((i + 0.5) / count, item) for i, item in enumerate(islice(stream, count)))
 
     merged = heapq.merge(*(placed(*pair) for pair in streams), key=lambda pair: pair[0])
-    return (one for _, one in merged)
+    return (item for _, item in merged)

@@ -1,19 +1,15 @@
-"""Reads the turns of a conversation, in any usual spelling, into the one that Transformers takes.
-
-A message has `role` and `content`. A reply may also have `reasoning_content`, `tool_calls`, and a
-`weight` of 0 if it is not to be learnt. A tool's result may have `name` and `tool_call_id`.
-"""
+"""Reads the turns of a conversation, in any usual spelling, as Transformers takes them."""
 
 import re
 from typing import Any
 
 from stages.core.data import cells
 from stages.core.data.cells import Note, is_empty, text
+from stages.core.data.turns import REASONING, dumped
+from stages.core.data.turns import Message as Message
 from stages.core.errors import UserError
 from stages.core.files import json_rows, records
 
-Message = dict[str, Any]
-REASONING = ("reasoning_content", "thinking", "reasoning")
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -142,7 +138,7 @@ def _result(content: Any, where: str) -> str:
     """Returns a tool's result as text. It may be any JSON value."""
     parts = isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content)
     if isinstance(content, dict | list | bool) and not parts:
-        return cells.dumped(json_rows.with_numbers(content))
+        return dumped(json_rows.with_numbers(content))
     return text(content, where)
 
 

@@ -3,18 +3,18 @@
 import datetime
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial, wraps
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import cells
-from stages.core.data.messages import REASONING, Message
 from stages.core.data.settings import Chat
+from stages.core.data.turns import REASONING, Message, dumped
 from stages.core.errors import first_line
 
+T = TypeVar("T")
 Tools = Sequence[dict[str, Any]]
 STAND_IN = "\ue000reply\ue001"  # No template strips or escapes private-use characters.
 
@@ -92,7 +92,7 @@ def _for_template(message: Message, spell_arguments: bool) -> Message:
     if spell_arguments and "tool_calls" in message:
         calls = message["tool_calls"]
         given["tool_calls"] = [
-            with_arguments(one, cells.dumped(one["function"]["arguments"])) for one in calls
+            with_arguments(one, dumped(one["function"]["arguments"])) for one in calls
         ]
     return given
 
@@ -117,6 +117,20 @@ def closing(after: str, after_last: str, special: list[str]) -> str:
     return after[: max(ends)] if ends else commonprefix([after, after_last])
 
 
+def once_per_template(
+    probe: Callable[[PreTrainedTokenizerBase], T],
+) -> Callable[[PreTrainedTokenizerBase], T]:
+    """Remembers what `probe` finds, until the tokenizer gets another template or other options."""
+    remembered = lru_cache(maxsize=4)(lambda tokenizer, *_: probe(tokenizer))
+
+    @wraps(probe)
+    def lookup(tokenizer: PreTrainedTokenizerBase) -> T:
+        return remembered(tokenizer, source(tokenizer), tokenizer.apply_chat_template)
+
+    return lookup
+
+
+@once_per_template
 def closings(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Returns what ends an earlier reply and what ends the last one, or [] if that is not known."""
     exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": STAND_IN}]

@@ -10,9 +10,9 @@ from os.path import commonprefix
 from transformers import PreTrainedTokenizerBase
 
 from stages.core.data import rendering
-from stages.core.data.messages import Message
 from stages.core.data.rendering import STAND_IN, Tools, UnusableError, render
 from stages.core.data.spelling_out import END_OF_THOUGHT
+from stages.core.data.turns import Message
 
 Span = tuple[int, int]  # of characters
 _LOST = "their replies cannot be found in what the chat template makes of them"
@@ -60,6 +60,7 @@ def _of_plain_replies(
     return spans
 
 
+@rendering.once_per_template
 def _header(tokenizer: PreTrainedTokenizerBase) -> str:
     """Returns the text that opens a reply, both when it is asked for and once it is given."""
     asked = [{"role": "user", "content": "Hello"}]

@@ -5,9 +5,9 @@ from typing import Any
 
 from stages.core.data import cells, messages
 from stages.core.data.cells import Note, is_empty, text
-from stages.core.data.messages import Message
+from stages.core.data.turns import REASONING, Message, dumped
 from stages.core.errors import UserError
-from stages.core.files import csv_rows, records
+from stages.core.files import headers, records
 
 FORMATS = {
     "text": ("text",),
@@ -49,7 +49,7 @@ class Document:
 def allowed_formats(form: str, column: str | tuple[str, ...]) -> dict[str, tuple[str, ...]]:
     """Returns the columns that a row may have, by format, under `data.format` and `data.column`."""
     named = tuple(
-        csv_rows.plain_name(name) for name in ((column,) if isinstance(column, str) else column)
+        headers.plain_name(name) for name in ((column,) if isinstance(column, str) else column)
     )
     if named != FORMATS["text"]:
         return {"named": named}
@@ -128,7 +128,7 @@ def _conversation(form: str, own: list[Any], rest: dict[str, Any], where: str, n
             turns += messages.read(own[1], where, note)
         else:
             reply = {"role": "assistant", "content": text(own[1], where)}
-            thought = text(_take(rest, *messages.REASONING), where)
+            thought = text(_take(rest, *REASONING), where)
             turns.append(reply | ({"reasoning_content": thought} if thought else {}))
     if not is_empty(system) and not any(one["role"] == "system" for one in turns):
         turns.insert(0, {"role": "system", "content": text(system, where)})
@@ -147,7 +147,7 @@ def question(
     elif messages.holds_turns(context):
         context, earlier = None, messages.read(context, where, note)
     elif isinstance(context, dict):
-        context = cells.dumped(context)
+        context = dumped(context)
     after = _take(rest, "input") if has_input else None
     parts = [text(context, where), asked, text(after, where)]
     content = "\n\n".join(one for one in parts if one.strip()) or asked

@@ -45,7 +45,7 @@ def read(pin: pins.Pin, source: Source, documents: bool = False) -> Iterator[Ite
                 yield from items(value, allowed, where)
         else:
             records.require_plain(file, is_known)
-            yield from _ended(plain_text.lines(file))
+            yield from plain_text.ended_lines(file)
 
 
 def named_rows(
@@ -69,16 +69,6 @@ def _items(
         yield Document(found, where)
     elif found and not documents:
         yield from (f"{line}\n" for line in found.removesuffix("\n").split("\n"))
-
-
-def _ended(lines: Iterator[str]) -> Iterator[str]:
-    """The last line gets a line end too."""
-    last = next(lines, None)
-    for line in lines:
-        yield str(last)
-        last = line
-    if last:
-        yield last.removesuffix("\n") + "\n"
 
 
 def _hub_rows(pin: pins.Pin, source: Source) -> Iterator[tuple[str, Any]]:

@@ -7,10 +7,10 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import cells, rendering
+from stages.core.data import rendering
 from stages.core.data.cells import Note
-from stages.core.data.messages import REASONING, Message
 from stages.core.data.rendering import STAND_IN, Tools, UnusableError
+from stages.core.data.turns import REASONING, Message, dumped
 
 END_OF_THOUGHT = "</think>"
 
@@ -22,7 +22,7 @@ def fitted(
     source = rendering.source(tokenizer)
     if tools and not re.search(r"\btools\b", source):
         note("the chat template takes no tools, so they are listed in the system message")
-        listed = "\n".join(["<tools>", *map(cells.dumped, tools), "</tools>"])
+        listed = "\n".join(["<tools>", *map(dumped, tools), "</tools>"])
         opening = [one["content"] for one in messages[:1] if one["role"] == "system"]
         system = {"role": "system", "content": "\n\n".join([*opening, listed])}
         messages, tools = [system, *messages[len(opening) :]], ()
@@ -51,7 +51,7 @@ def thought_as_text(message: Message) -> Message:
 
 def _calls_as_text(message: Message) -> Message:
     rest = dict(message)
-    calls = (cells.dumped(one["function"]) for one in rest.pop("tool_calls", ()))
+    calls = (dumped(one["function"]) for one in rest.pop("tool_calls", ()))
     parts = [rest["content"], *(f"<tool_call>\n{one}\n</tool_call>" for one in calls)]
     return rest | {"content": "\n".join(filter(None, parts))}
 

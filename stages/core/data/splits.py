@@ -14,12 +14,13 @@ from typing import TypeVar
 from stages.core.data import passages
 from stages.core.data.corpus import Row
 from stages.core.data.passages import Unit
+from stages.core.data.rendering import UnusableError
 from stages.core.data.row_formats import Chat, Document
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
 
 T = TypeVar("T")
-Measure = Callable[[Row], int | str]  # the tokens that a row counts for, or why it is of no use
+Tokenize = Callable[[Row], Row]  # It may raise `UnusableError`.
 # Only this much of a source is held in memory and shuffled.
 _POOL_CHARS = 2**26
 
@@ -70,7 +71,7 @@ def shares(data: Data) -> list[dict[str, int]]:
     return divided
 
 
-def assign(piles: list[SourceSplit], measure: Measure, data: Data, seed: int) -> None:
+def assign(piles: list[SourceSplit], tokenize: Tokenize, data: Data, seed: int) -> None:
     """Fills each pile's parts. What one source holds out, no other may train on."""
     seen: set[bytes] = set()
     owners: dict[bytes, str] = {}  # the part that has each family
@@ -80,14 +81,14 @@ def assign(piles: list[SourceSplit], measure: Measure, data: Data, seed: int) ->
         for pile, pool, stream in zip(piles, pools, streams, strict=True):
             if part == "train":
                 pool = itertools.chain(_shuffled(list(pool), seed), stream)
-            _fill_part(pile, part, pool, measure, owners, data)
+            _fill_part(pile, part, pool, tokenize, owners, data)
 
 
 def _fill_part(
     pile: SourceSplit,
     part: str,
     supply: Iterator[Unit],
-    measure: Measure,
+    tokenize: Tokenize,
     owners: dict[bytes, str],
     data: Data,
 ) -> None:
@@ -103,11 +104,14 @@ def _fill_part(
             pile.drop(unit, f"they repeat an earlier {'one' if chat else 'document'}")
         elif owners.get(family, part) != part:
             pile.drop(unit, f"a held-out one has the same {'first prompt' if chat else 'text'}")
-        elif isinstance(size := measure(unit.row), str):
-            pile.drop(unit, size)
         else:
-            owners[family] = part
-            pile.parts[part].append(unit.row)
+            try:
+                row = tokenize(unit.row)
+            except UnusableError as reason:
+                pile.drop(unit, str(reason))
+                continue
+            owners[family], size = part, data.seqlen if chat else len(row["tokens"])
+            pile.parts[part].append(row)
             tokens, pile.tokens = tokens + size, pile.tokens + size
 
 

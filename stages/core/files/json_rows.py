@@ -3,10 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.core.errors import UserError
+import ijson
+
+from stages.core.errors import UserError, first_line
 from stages.core.files import plain_text
 
 
@@ -16,79 +19,88 @@ class _Number(str):
 
 # pandas writes NaN for an empty cell.
 DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None)
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
-_BUFFER_CHARS = 2**16
+_TEXT_OR_NAN = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN')
 
 
 def rows(path: Path) -> Iterator[tuple[str, Any]]:
     """Yields the place and value of each item of the file's list, or of each value in the file."""
-    pieces = plain_text.lines(path)
-    text, at, line, list_line = "", 0, 1, 0
+    first = next(filter(None, map(str.strip, plain_text.lines(path))), "")
+    is_lines = not first or (first[0] == "{" and first.removesuffix(",").endswith("}"))
+    return _of_lines(path) if is_lines else _of_stream(path)
 
-    def read_more() -> bool:
-        nonlocal text, at
-        held = [text[at:]]
-        wanted = max(_BUFFER_CHARS, len(held[0]))
-        while wanted > 0 and (piece := next(pieces, None)) is not None:
-            held.append(piece)
-            wanted -= len(piece)
-        text, at = "".join(held), 0
-        return len(held) > 1
 
-    while True:
-        start = next(_BETWEEN_ROWS.finditer(text, at)).end()
-        line, at = line + text.count("\n", at, start), start
-        where = f"{path}, line {line}"
-        if at == len(text):
-            if not read_more():
-                break
-        elif text[at] == ("]" if list_line else "["):
-            at, list_line = at + 1, 0 if list_line else line
-        else:
+def _of_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(plain_text.whole_lines(path), 1):
+        if row := line.strip().removesuffix(","):
+            where = f"{path}, line {number}"
             try:
-                value, end = DECODER.raw_decode(text, at)
+                value = DECODER.decode(row)
             except RecursionError:
                 raise plain_text.too_deep(where) from None
             except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
-                faulty = line + text.count("\n", at, min(error.pos, len(text.rstrip())))
-                if cut_short and len(text) - at > plain_text.MAX_ROW_CHARS:
-                    raise plain_text.too_long(where) from error
-                if cut_short and read_more():
-                    continue
-                raise UserError(
-                    f"{path}, line {faulty}: not valid JSON ({error.msg.removesuffix(' at')}) in "
-                    f"the row that starts on line {line}. Mend or delete that row."
-                ) from error
-            if end - at > plain_text.MAX_ROW_CHARS:
-                raise plain_text.too_long(where)
+                raise _invalid(where, error.msg.removesuffix(" at")) from error
             require_shallow(value, where)
             yield where, value
-            line, at = line + text.count("\n", at, end), end
-    if list_line:
-        raise UserError(
-            f"{path} is truncated: the list from line {list_line} never ends. Copy it again."
-        )
+
+
+def _of_stream(path: Path) -> Iterator[tuple[str, Any]]:
+    """Its rows may span lines, or share one."""
+    row, where, listed, begun = ijson.ObjectBuilder(), f"{path}, line 1", False, 0
+    for line, position, events in _events(path):
+        for event, value in events:
+            if not row.containers:
+                where, begun = f"{path}, line {line}", position
+                if event == ("end_array" if listed else "start_array"):
+                    listed = not listed
+                    continue
+            row.event(event, _Number(value) if event == "number" else value)
+            if len(row.containers) > plain_text.MAX_DEPTH:
+                raise plain_text.too_deep(where)
+            if not row.containers:
+                yield where, row.value
+        if position - begun > plain_text.MAX_ROW_CHARS:
+            raise plain_text.too_long(where)
+
+
+def _events(path: Path) -> Iterator[tuple[int, int, list[tuple[str, Any]]]]:
+    """Yields, for each piece of the file, its line, the characters so far and what it holds."""
+    events, line, position, starts_line = ijson.sendable_list(), 0, 0, True
+    # The backend in C would turn half of a character into a question mark.
+    parser = ijson.get_backend("python").basic_parse_coro(events, multiple_values=True)
+    try:
+        for piece in plain_text.ended_lines(path):
+            line += starts_line
+            if starts_line and "NaN" in piece:
+                piece = _TEXT_OR_NAN.sub(lambda match: match[1] or "null", piece)
+            parser.send(piece.encode())
+            yield line, (position := position + len(piece)), events
+            events.clear()
+            starts_line = piece.endswith("\n")
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        raise _invalid(f"{path}, line {line}", first_line(error).split(" at ")[0]) from error
+    finally:
+        with suppress(ijson.JSONError):  # A reader may stop before the end.
+            parser.close()
+
+
+def _invalid(where: str, cause: str) -> UserError:
+    return UserError(f"{where}: not valid JSON ({cause}). Mend or delete that row.")
 
 
 def with_numbers(value: Any) -> Any:
     """Returns a value that `DECODER` gave with its numbers as numbers, as a tool needs them."""
     if isinstance(value, dict):
-        return {key: with_numbers(one) for key, one in value.items()}
+        return {key: with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [with_numbers(one) for one in value]
+        return [with_numbers(item) for item in value]
     return json.loads(value) if isinstance(value, _Number) else value
 
 
-def require_shallow(value: Any, where: str) -> None:
+def require_shallow(value: Any, where: str, room: int = plain_text.MAX_DEPTH) -> None:
     """Refuses a value that is nested too deeply."""
-    level = [value]
-    for _ in range(plain_text.MAX_DEPTH + 1):
-        inside = (
-            one.values() if isinstance(one, dict) else one
-            for one in level
-            if isinstance(one, dict | list)
-        )
-        if not (level := [item for items in inside for item in items]):
-            return
-    raise plain_text.too_deep(where)
+    if isinstance(value, dict | list):
+        if not room:
+            raise plain_text.too_deep(where)
+        for item in value.values() if isinstance(value, dict) else value:
+            require_shallow(item, where, room - 1)

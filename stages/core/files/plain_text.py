@@ -100,6 +100,12 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
             ) from error
 
 
+def ended_lines(path: Path) -> Iterator[str]:
+    """Yields what `lines` does, with a line end after the last line too."""
+    for line, following in itertools.pairwise(itertools.chain(filter(None, lines(path)), [""])):
+        yield line if following else line.removesuffix("\n") + "\n"
+
+
 def whole_lines(path: Path, newline: str | None = None) -> Iterator[str]:
     """Yields lines in one piece each, for files in which a line is a row and so has a limit."""
     line, number = "", 1

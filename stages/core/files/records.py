@@ -1,12 +1,13 @@
 """Reads the rows of a CSV, JSON, Excel, Parquet or Arrow file, each with its place in the file."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stages.core.errors import UserError
 from stages.core.files import csv_rows, json_rows, plain_text, sheet_rows
+from stages.core.files.headers import IsKnown, Unnamed, plain_name
 
 _TABLES = (".csv", ".tsv", ".tab")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -17,9 +18,9 @@ STRUCTURED = (*_TABLES, *_JSON, *_WORKBOOKS, *_COLUMNAR)
 
 def read(
     path: Path,
-    is_known: Callable[[set[str]], bool],
+    is_known: IsKnown,
     expected: str,
-    unnamed: csv_rows.Unnamed | None = None,
+    unnamed: Unnamed | None = None,
     split: str = "train",
 ) -> Iterator[tuple[str, Any]]:
     """Yields each row of a structured file after its place. `is_known` judges a row's names.
@@ -32,9 +33,9 @@ def read(
         for where, value in json_rows.rows(path):
             lists = []
             if isinstance(value, dict) and not is_known(set(fields(value, where))):
-                lists = [one for one in value.values() if isinstance(one, list) and one]
+                lists = [cell for cell in value.values() if isinstance(cell, list) and cell]
             if len(lists) == 1 and _holds_known_rows(lists[0], is_known):  # {"data": [...]}
-                yield from ((f"{where}, item {n}", one) for n, one in enumerate(lists[0], 1))
+                yield from ((f"{where}, item {n}", row) for n, row in enumerate(lists[0], 1))
             else:
                 yield where, value
     elif plain_text.suffix(path) in _WORKBOOKS:
@@ -47,11 +48,11 @@ def read(
         )
 
 
-def _holds_known_rows(items: list[Any], is_known: Callable[[set[str]], bool]) -> bool:
-    return isinstance(items[0], dict) and is_known(set(map(csv_rows.plain_name, items[0])))
+def _holds_known_rows(items: list[Any], is_known: IsKnown) -> bool:
+    return isinstance(items[0], dict) and is_known(set(map(plain_name, items[0])))
 
 
-def require_plain(path: Path, is_known: Callable[[set[str]], bool]) -> None:
+def require_plain(path: Path, is_known: IsKnown) -> None:
     """Refuses a file that is about to be read as text, if it holds rows with known columns."""
     first = next((line for line in plain_text.lines(path) if line.strip()), "").strip()[:4096]
     kind = None
@@ -59,8 +60,8 @@ def require_plain(path: Path, is_known: Callable[[set[str]], bool]) -> None:
         with suppress(UserError, StopIteration):
             row = next(json_rows.rows(path))[1]
             kind = ".jsonl" if _holds_known_rows([row], is_known) else None
-    for delimiter in ",;\t|":
-        names = [csv_rows.plain_name(one.strip('" ')) for one in first.split(delimiter)]
+    for delimiter in csv_rows.DELIMITERS:
+        names = [plain_name(name.strip('" ')) for name in first.split(delimiter)]
         short = all(len(name.split("_")) <= 2 for name in names)
         if len(names) > 1 and short and is_known(set(names)):
             kind = kind or ".csv"
@@ -74,10 +75,10 @@ def require_plain(path: Path, is_known: Callable[[set[str]], bool]) -> None:
 def without_padding(value: Any, depth: int = 0) -> Any:
     """Returns an Arrow row without the nulls that give all its tools and calls the same fields."""
     if isinstance(value, list):
-        return [without_padding(one, depth) for one in value]
+        return [without_padding(item, depth) for item in value]
     if isinstance(value, dict):
-        kept = ((key, one) for key, one in value.items() if one is not None or depth < 2)
-        return {key: without_padding(one, depth + 1) for key, one in kept}
+        kept = ((key, item) for key, item in value.items() if item is not None or depth < 2)
+        return {key: without_padding(item, depth + 1) for key, item in kept}
     return value
 
 
@@ -104,7 +105,7 @@ def _columnar_rows(path: Path) -> Iterator[tuple[str, Any]]:
 
 def fields(row: dict[Any, Any], where: str) -> dict[str, Any]:
     """Returns the row with plain column names."""
-    lowered = {csv_rows.plain_name(name): value for name, value in row.items()}
+    lowered = {plain_name(name): value for name, value in row.items()}
     if len(lowered) < len(row):
         raise UserError(
             f"{where}: two of {column_list(row)} differ only in letter case or spacing. Rename one."

@@ -3,20 +3,21 @@
 import datetime
 import itertools
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from stages.core.errors import UserError
-from stages.core.files import csv_rows, plain_text, split_names
-
-_HEADER_ROWS = 20
-IsHeader = Callable[[set[str]], bool]
+from stages.core.files import headers, plain_text, split_names
 
 
 def rows(
-    path: Path, is_header: IsHeader, expected: str, unnamed: csv_rows.Unnamed | None, split: str
+    path: Path,
+    is_known: headers.IsKnown,
+    expected: str,
+    unnamed: headers.Unnamed | None,
+    split: str,
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Yields what `csv_rows.rows` does, from each visible sheet of `split` that has a header."""
     import openpyxl
@@ -25,17 +26,18 @@ def rows(
         try:
             values = openpyxl.load_workbook(first, read_only=True, data_only=True)
             formulas = openpyxl.load_workbook(second, read_only=True)
-            headers = {
+            tables = {
                 sheet.title: header
                 for sheet in values.worksheets
-                if sheet.sheet_state == "visible" and (header := _header(sheet, is_header, unnamed))
+                if sheet.sheet_state == "visible"
+                and (header := _header(path, sheet, is_known, unnamed))
             }
-            if not headers:
+            if not tables:
                 raise UserError(
                     f"{path}: no visible sheet has a header with known columns in its first "
-                    f"{_HEADER_ROWS} rows. {expected}"
+                    f"{headers.SEARCHED_ROWS} rows. {expected}"
                 )
-            titles = {title: [title] if len(headers) > 1 else [] for title in headers}
+            titles = {title: [title] if len(tables) > 1 else [] for title in tables}
             chosen = split_names.choose(titles, split, str(path))
             if skipped := [title for title in values.sheetnames if title not in chosen]:
                 print(
@@ -44,7 +46,7 @@ def rows(
                 )
             for title in chosen:
                 origin = f"{path}, sheet {title}"
-                yield from _rows(values[title], formulas[title], *headers[title], origin)
+                yield from _rows(values[title], formulas[title], tables[title], origin)
         except (zipfile.BadZipFile, KeyError, ParseError, ValueError, OSError) as error:
             if getattr(error, "errno", None):  # The disk has failed, not the content.
                 raise
@@ -54,29 +56,20 @@ def rows(
 
 
 def _header(
-    sheet: Any, is_header: IsHeader, unnamed: csv_rows.Unnamed | None
-) -> tuple[int, list[str]] | None:
-    """Returns the number of the last row above the data, and the columns' plain names."""
+    path: Path, sheet: Any, is_known: headers.IsKnown, unnamed: headers.Unnamed | None
+) -> headers.Header | None:
     sheet.reset_dimensions()  # Some programs record them wrongly.
-    top = enumerate(itertools.islice(sheet.iter_rows(values_only=True), _HEADER_ROWS), 1)
-    filled = [(n, cells) for n, row in top if any(cells := [_text(one) for one in row])]
-    for index, (number, cells) in enumerate(filled):
-        if unnamed and (names := unnamed(cells)):
-            return number - 1, names
-        # A title such as "Prompts" looks like a header of one column.
-        near = filled[index : index + (2 if sum(map(bool, cells)) == 1 else 1)]
-        found = [(n, list(map(csv_rows.plain_name, row))) for n, row in near]
-        if is_header(set(found[0][1])):
-            known = (one for one in reversed(found) if is_header(set(one[1])))
-            return max(known, key=lambda one: sum(map(bool, one[1])))
-    return None
+    first = itertools.islice(sheet.iter_rows(values_only=True), headers.SEARCHED_ROWS)
+    top = [list(map(_text, row)) for row in first]
+    filled = [index for index, cells in enumerate(top) if any(cells)]
+    place = f"{path}, sheet {sheet.title}, row"
+    return headers.find(lambda index, _: top[index:], filled, [""], is_known, unnamed, place)
 
 
 def _rows(
-    values: Any, formulas: Any, above: int, names: list[str], origin: str
+    values: Any, formulas: Any, header: headers.Header, origin: str
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{origin}, row {above}: two columns are named {twice[0]!r}. Rename one.")
+    above, names, _ = header
     formulas.reset_dimensions()
     pairs = zip(
         values.iter_rows(min_row=above + 1), formulas.iter_rows(min_row=above + 1), strict=True
@@ -90,9 +83,9 @@ def _rows(
                     "Mend it in a spreadsheet program and save the file, or store the cell as text."
                 )
         cells = [_text(cell.value) for cell in row]
-        if "".join(cells).strip() and list(map(csv_rows.plain_name, cells)) != names:
+        if "".join(cells).strip() and list(map(headers.plain_name, cells)) != names:
             named = enumerate(itertools.zip_longest(names, cells, fillvalue=""), 1)
-            yield f"{origin}, row {number}", {n or f"column_{i}": one for i, (n, one) in named}
+            yield f"{origin}, row {number}", {n or f"column_{i}": cell for i, (n, cell) in named}
 
 
 def _text(value: Any) -> str:

@@ -1,0 +1,64 @@
+"""Tokenizes the corpus's rows, each once, and packs them into examples."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from stages.core.data import chat_template, rendering, tokenization
+from stages.core.data.corpus import Row
+from stages.core.data.examples import Example
+from stages.core.data.tokenization import encode_text
+
+
+def tokenized(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: Row) -> Row:
+    """Returns the row with its `tokens`, or raises `UnusableError`.
+
+    Any row but text is one sequence, and also gets `scored`. A conversation gets its `remarks`.
+    """
+    if "text" in row:
+        return row | {"tokens": np.array(_of_text(tokenizer, row), np.int32)}
+    start = tokenization.bos_prefix(tokenizer)
+    if "messages" in row:
+        remarks: list[str] = []
+        tools = row.get("tools", ())
+        chat = chat_template.encode(
+            tokenizer, row["messages"], seqlen, start, tools, remarks.append
+        )
+        return row | {"tokens": chat.tokens, "scored": chat.scored, "remarks": remarks}
+    if "prose" in row:
+        tokens = (start + encode_text(tokenizer, row["prose"]))[:seqlen]
+        scored = np.ones(len(tokens), bool)
+    else:
+        prompt = tokenization.encode_prompt(tokenizer, row["prompt"])
+        tokens = (prompt + encode_text(tokenizer, row["completion"]))[:seqlen]
+        # The last position of the prompt predicts the first token of the completion.
+        scored = np.zeros(len(tokens), bool)
+        scored[len(prompt) - 1 : max(len(prompt), len(tokens) - 1)] = True
+    return row | {"tokens": np.array(tokens, np.int32), "scored": scored}
+
+
+def packed(rows: Iterable[Row], seqlen: int, start: list[int]) -> Iterator[Example]:
+    """Yields tokenized rows as examples. Text is cut into windows, each opened by `start`."""
+    waiting: list[int] = []
+    for row in rows:
+        if "text" not in row:
+            yield Example(np.array(row["tokens"], np.int32), np.array(row["scored"], bool))
+            continue
+        waiting.extend(row["tokens"])
+        while True:
+            opening = [] if waiting[:1] == start else start  # The text may bring its own.
+            if len(window := opening + waiting[: seqlen - len(opening)]) < seqlen:
+                break
+            yield Example(np.array(window, np.int32), np.ones(seqlen, bool))
+            del waiting[: seqlen - len(opening)]
+
+
+def _of_text(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[int]:
+    """Returns the tokens of a passage. One that `ends` a document ends in EOS."""
+    text = row["text"]
+    if row.get("ends"):
+        opens = tokenization.bos_prefix(tokenizer) or tokenizer.bos_token == tokenizer.eos_token
+        first, last = [tokenizer.bos_token] * bool(opens), [tokenizer.eos_token]
+        text = rendering.without_marks(text, first, last) + (tokenizer.eos_token or "\n")
+    return tokenization.without_doubled_marks(tokenizer, encode_text(tokenizer, text))

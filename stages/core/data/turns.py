@@ -1,0 +1,16 @@
+"""What the readers of conversations and the chat templates both know of a message.
+
+A message has `role` and `content`. A reply may also have `reasoning_content`, `tool_calls`, and a
+`weight` of 0 if it is not to be learnt. A tool's result may have `name` and `tool_call_id`.
+"""
+
+import json
+from typing import Any
+
+Message = dict[str, Any]
+REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+def dumped(value: Any) -> str:
+    """Returns `value` as JSON, spelled as chat templates spell it."""
+    return json.dumps(value, ensure_ascii=False, default=str)
