@@ -11,15 +11,13 @@ PARAMS = "chat export.max_token_mismatch"
 
 def main() -> None:
     p = params.load()
-    model = pins.read(paths.MODEL_PIN)
-    checkpoint = pins.fetch(model)
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     untuned = formats.read(checkpoint, paths.COMPRESSED)
     validation = examples.read(paths.TOKENS, "validation")
-    allowed = p.export.max_token_mismatch
-    with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
-        verification.export(
-            paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat, allowed
-        )
+    traced, allowed = paths.ORIGINAL_MODEL, p.export.max_token_mismatch
+    verification.export(
+        paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat, allowed
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Traces the float model. Every export is this graph with other weights, and `speed` times it."""
 
-from dataclasses import asdict
-
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.export import genai_check, openvino_sizes, openvino_trace, verification
@@ -12,10 +10,9 @@ PARAMS = "chat"
 
 def main() -> None:
     p = params.load()
-    generation = artifacts.read_manifest(paths.PREFLIGHT).get("generation")
-    model = pins.read(paths.MODEL_PIN)
-    folder, checkpoint = paths.ORIGINAL_MODEL, pins.fetch(model)
-    openvino_trace.write(folder, checkpoint, p.chat, generation, enabled=True, source=asdict(model))
+    served = artifacts.read_manifest(paths.PREFLIGHT)
+    folder, checkpoint = paths.ORIGINAL_MODEL, pins.fetch(pins.read(paths.MODEL_PIN))
+    openvino_trace.write(folder, checkpoint, served["generation"], served["chat_template"])
     in_torch = verification.torch_logits(checkpoint, QuantizedModel())
     traced = artifacts.read_manifest(folder)
     notes = genai_check.check(folder, checkpoint, p.chat, in_torch)

@@ -6,27 +6,20 @@ from stages.core.data import examples
 from stages.core.export import huggingface, verification
 from stages.core.model import tuned_float
 from stages.core.quant import formats
-from stages.core.quant.artifact import QuantizedModel
 
 PARAMS = "chat export.max_token_mismatch"
 
 
 def main() -> None:
     p = params.load()
-    model = pins.read(paths.MODEL_PIN)
-    checkpoint = pins.fetch(model)
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     validation = examples.read(paths.TOKENS, "validation")
-    allowed = p.export.max_token_mismatch
-    with verification.float_graph(paths.ORIGINAL_MODEL, model, p.chat) as traced:
-        verification.export(
-            paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat, allowed
-        )
-    if not tuned.tensors:
-        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, tuned, paths.TUNED_MODEL)
-    elif unrounded := tuned_float.full_weights(paths.ADAPTER):
-        whole = QuantizedModel(weights=unrounded)
-        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, whole, paths.TUNED_MODEL)
+    traced, allowed = paths.ORIGINAL_MODEL, p.export.max_token_mismatch
+    verification.export(paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat, allowed)
+    unrounded = tuned_float.full_weights(paths.ADAPTER) if tuned.tensors else tuned.weights
+    if unrounded or not tuned.tensors:
+        huggingface.save_float(paths.FLOAT_MODEL, checkpoint, unrounded, paths.TUNED_MODEL)
     else:
         artifacts.clear(paths.FLOAT_MODEL)
         artifacts.write_manifest(paths.FLOAT_MODEL, enabled=False)

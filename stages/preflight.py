@@ -18,7 +18,7 @@ from stages.core.scoring import lm_eval_harness
 
 PARAMS = (
     "data.source data.samples data.seqlen chat rotate.method compress "
-    "finetune.objective finetune.sharding export.device export.formats lm_eval.tasks"
+    "finetune.aim finetune.sharding export.device export.formats lm_eval.tasks"
 )
 _DECODER_ONLY = "Set `{}` to a decoder-only language model."
 
@@ -51,14 +51,14 @@ def main() -> None:
     tokenizer = tokenization.load_tokenizer(described, p.chat)
     for name in (one for one in p.chat.options if one not in rendering.source(tokenizer)):
         print(f"warning: chat.options has {name}, which the model's chat template does not read")
-    genai_template.tokenizer_to_export(described, p.chat)
+    template = genai_template.to_export(described, p.chat)
     if p.export.device == "npu":
         limits.require_for_npu(skeleton, p.compress)
     if "gguf" in p.export.formats:
         limits.require_for_gguf(skeleton, tokenizer, p.compress)
     if "compressed-tensors" in p.export.formats:
         limits.require_for_compressed_tensors(skeleton, p.compress)
-    learns_anew = p.finetune.objective == "sft" or teacher != model
+    learns_anew = p.finetune.aim.learns_anew(teacher != model)
     generation = generation_config.with_stops(
         generation_config.read(described), tokenizer, learns_anew
     )
@@ -76,10 +76,10 @@ def main() -> None:
     if teacher != model:
         vocabulary.require_same(tokenizer, tokenization.load_tokenizer(pins.fetch(teacher)))
         _require_whole_weights(pins.fetch(teacher))
-    if p.data.source == "self" and p.finetune.objective == "distill":
+    if p.data.source == "self" and p.finetune.aim.needs_teacher:
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
         checks.require_room_for_teacher(pins.fetch(teacher), p.data.samples * p.data.seqlen // 2)
-    artifacts.write_manifest(paths.PREFLIGHT, generation=generation)
+    artifacts.write_manifest(paths.PREFLIGHT, generation=generation, chat_template=template)
 
 
 def _require_right_version(checkpoint: Path) -> None:

@@ -17,6 +17,7 @@ from stages.core.data.settings import Chat
 from stages.core.errors import UserError
 from stages.core.export import (
     genai_check,
+    genai_template,
     openvino_graph,
     openvino_trace,
     verification,
@@ -30,6 +31,12 @@ def with_template(folder, template):
     tiny.model().save_pretrained(folder)
     tiny.tokenizer(template).save_pretrained(folder)
     return folder
+
+
+def trace_with(template, folder, chat=None):
+    model = with_template(folder / "m", template)
+    served = genai_template.to_export(model, chat or Chat())
+    openvino_trace.write(folder / "out", model, chat_template=served)
 
 
 def test_every_export_keeps_the_generation_config(project, checkpoint, capsys):
@@ -70,7 +77,7 @@ def test_after_sft_the_export_stops_where_the_template_ends_a_turn(project):
 @pytest.mark.parametrize("role", ["role | capitalize", "role | title", "role | replace('u', 'y')"])
 def test_a_filter_that_genai_lacks_is_supplied(tmp_path, role):
     template = tiny.TEMPLATE.replace("message['role']", f"message.{role}")
-    openvino_trace.write(tmp_path / "out", with_template(tmp_path / "m", template))
+    trace_with(template, tmp_path)
     expected = tiny.tokenizer(template).apply_chat_template(ASKED, tokenize=False)
     assert openvino_genai.Tokenizer(tmp_path / "out").apply_chat_template(ASKED, False) == expected
     assert (
@@ -91,7 +98,7 @@ def test_the_export_has_the_live_date_and_the_options_as_defaults(tmp_path):
     chat = Chat(
         options={"mood": {"name": 'a "b"', "n": [1, None]}, "quick": False}, date="1999-01-01"
     )
-    openvino_trace.write(tmp_path / "out", with_template(tmp_path / "m", template), chat)
+    trace_with(template, tmp_path, chat)
     converted, year = openvino_genai.Tokenizer(tmp_path / "out"), datetime.date.today().year
     assert converted.apply_chat_template(ASKED, True).startswith(f'{year} a "b" False<s>')
     assert " True<s>" in converted.apply_chat_template(ASKED, True, extra_context={"quick": True})
@@ -113,7 +120,7 @@ def test_a_tokenizer_model_alone_will_do(project, template):
     config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": template}
     Path("m/tokenizer_config.json").write_text(json.dumps(config))
     project.set({"model": "m"})
-    project.run(*BEFORE, "export_initial")
+    project.run(*BEFORE, "export_original", "export_initial")
     expected = sentencepiece.SentencePieceProcessor("m/tokenizer.model").encode("Why is it so?")
     found = openvino_genai.Tokenizer("out/initial_model").encode(
         "Why is it so?", add_special_tokens=False

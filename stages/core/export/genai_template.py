@@ -33,18 +33,18 @@ _FILTERS = (
 )
 
 
-def tokenizer_to_export(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase:
-    """Returns the tokenizer, with `chat.options` as its template's defaults.
+def to_export(checkpoint: Path, chat: Chat) -> str | dict[str, str] | None:
+    """Returns the chat template, with `chat.options` as its defaults.
 
-    It refuses one with which GenAI would give the model other tokens than Transformers does.
+    It refuses a model to which GenAI would give other tokens than Transformers does.
     """
-    tokenizer, expected = tokenization.load_tokenizer(checkpoint), today(checkpoint, chat)
+    expected = today(checkpoint, chat)
     with tempfile.TemporaryDirectory() as folder:
-        openvino_ir.write_tokenizer(Path(folder), tokenizer)
+        openvino_ir.write_tokenizer(Path(folder), expected)
         converted = openvino_genai.Tokenizer(folder)
-    if not (template := tokenizer.chat_template):
+    if not (template := expected.chat_template):
         require_same_tokens(converted, expected)
-        return tokenizer
+        return None
     defaults = "".join(
         f"{{%- if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif -%}}"
         for name, value in chat.options.items()
@@ -60,8 +60,7 @@ def tokenizer_to_export(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase
             continue
         converted.set_chat_template(changed["default"])
         require_same_tokens(converted, expected)
-        tokenizer.chat_template = changed if isinstance(template, dict) else changed["default"]
-        return tokenizer
+        return changed if isinstance(template, dict) else changed["default"]
     raise UserError(
         f"OpenVINO GenAI cannot run the model's chat template as Transformers does ({fault}). "
         "Its engine lacks `.format`, `%`, `splitlines` and adjacent string literals, among others. "

@@ -38,7 +38,6 @@ def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path, nam
     float_model = loading.load_mapped(checkpoint)
     loading.untie_if_named(float_model, model.tensors | model.weights)
     config, tokenizer = float_model.config, tokenization.load_tokenizer(like)
-    gguf_architecture.require_known(config)
     architecture = gguf_architecture.ARCHITECTURES[config.model_type]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     stacks: dict[str, dict[str, Weight]] = defaultdict(dict)  # Experts go out as one tensor.

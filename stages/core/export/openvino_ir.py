@@ -9,7 +9,6 @@ import openvino
 from openvino import opset13
 from openvino_tokenizers.tokenizer_pipeline import RegexSplitStep
 from optimum.exporters.openvino import convert, utils
-from optimum.intel import OVConfig
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.core.base import pins
@@ -24,15 +23,13 @@ def write(
     folder: Path,
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    half: bool = False,
     in_16_bits: bool = False,
     checkpoint: Path | None = None,
 ) -> None:
     """Writes the IR of the model and of its tokenizer.
 
-    With `half`, fp32 weights are stored in fp16. With `in_16_bits`, the model's matrices are in 16
-    bits already, and are neither widened nor multiplied while it is traced. A multimodal model
-    gets the processors in `checkpoint`.
+    With `in_16_bits`, the model's matrices are in 16 bits already, and are neither widened nor
+    multiplied while it is traced. A multimodal model gets the processors in `checkpoint`.
     """
     model.config.use_cache = model.generation_config.use_cache = True
     processors = None
@@ -45,7 +42,6 @@ def write(
             folder,
             task=families.IMAGES if sees else families.TEXT,
             preprocessors=processors,
-            ov_config=OVConfig(dtype="fp16") if half else None,
             patch_16bit_model=in_16_bits,
             trust_remote_code=pins.may_run_code(),
         )

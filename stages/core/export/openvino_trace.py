@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.base import artifacts
-from stages.core.data.settings import Chat
-from stages.core.export import genai_template, openvino_constants, openvino_graph, openvino_ir
+from stages.core.data import tokenization
+from stages.core.export import openvino_constants, openvino_graph, openvino_ir
 from stages.core.model import experts, generation_config, loading, structure
 from stages.core.model.experts import Names
 from stages.core.quant.artifact import QuantizedModel
@@ -34,15 +34,16 @@ Fingerprint = tuple[int, bytes]
 def write(
     folder: Path,
     checkpoint: Path,
-    chat: Chat | None = None,
     generation: generation_config.Settings | None = None,
-    **notes: Any,
+    chat_template: str | dict[str, str] | None = None,
 ) -> None:
-    """Writes the float export. Its manifest has what `openvino_graph.replace` needs."""
-    tokenizer = genai_template.tokenizer_to_export(checkpoint, chat or Chat())
-    generation = generation or generation_config.with_stops(
-        generation_config.read(checkpoint), tokenizer, learns=False
-    )
+    """Writes the float export. Its manifest has what `openvino_graph.replace` needs.
+
+    The generation settings and the chat template are the checkpoint's, unless others are given.
+    """
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer.chat_template = chat_template or tokenizer.chat_template
+    generation = generation or generation_config.read(checkpoint)
     folder.parent.mkdir(parents=True, exist_ok=True)
     of_text = structure.tunable(loading.skeleton(loading.load_config(checkpoint)))
     unmarked: set[str] = set()
@@ -73,7 +74,7 @@ def write(
                     raise
                 thin = False
                 continue
-        artifacts.write_manifest(folder, **notes, **found, head=head)
+        artifacts.write_manifest(folder, **found, head=head)
         return
 
 

@@ -1,16 +1,13 @@
 """Exports a quantized model, and proves that the export is that model."""
 
 import itertools
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from stages.core.base import artifacts, pins
+from stages.core.base import artifacts
 from stages.core.data import batches, tokenization
 from stages.core.data.examples import Examples
 from stages.core.data.settings import Chat
@@ -23,22 +20,6 @@ from stages.core.quant.artifact import QuantizedModel
 _TOLERANCE = 0.01
 _CHECKED_TOKENS = 256
 _CHECKED_ROWS = 100
-
-
-@contextmanager
-def float_graph(folder: Path, model: pins.Pin, chat: Chat | None = None) -> Iterator[Path]:
-    """Yields `folder` if it holds the trace of `model`, as it does in the pipeline.
-
-    A stage that is run by hand, before `export_original`, gets a trace of its own.
-    """
-    if artifacts.was_made_from(folder, asdict(model)):
-        yield folder
-        return
-    from stages.core.export import openvino_trace  # optimum takes seconds to import
-
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".trace") as own:
-        openvino_trace.write(Path(own), pins.fetch(model), chat)
-        yield Path(own)
 
 
 def export(
