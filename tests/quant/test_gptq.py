@@ -1,7 +1,5 @@
 """GPTQ on whole models, and what NNCF makes of its result."""
 
-from dataclasses import replace
-
 import pytest
 import tiny
 import torch
@@ -12,7 +10,7 @@ from benchmarks import in_memory
 from stages.core.data import batches, examples
 from stages.core.errors import UserError
 from stages.core.model import blocks, forward, heads, loading, spilling
-from stages.core.quant import fq_state, grids
+from stages.core.quant import fq_state
 from stages.core.quant.gptq import fisher, head, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.settings import Compress
@@ -53,8 +51,7 @@ def test_it_beats_plain_rounding_on_other_tokens(architecture):
 def test_the_artifact_and_nncfs_quantizers_have_gptqs_own_codes(monkeypatch, mode, group_size):
     def spy(*given):
         found = real(*given)
-        for name, one in found.matrices.items():  # Column scales leave steps that fp16 rounds.
-            own[name] = replace(one, grid=grids.Grid(grids.storable(one.grid.step), one.grid.low))
+        own.update(found[0])
         return found
 
     own, real = {}, sequential._round_block
@@ -66,9 +63,13 @@ def test_the_artifact_and_nncfs_quantizers_have_gptqs_own_codes(monkeypatch, mod
 
     assert len(own) == 14
     for name, rounded in own.items():
-        assert torch.equal(result.packed[name].dequantize(), rounded.weight()), name
-        assert torch.equal(decoders[name].float()(stripped.get_parameter(name)), rounded.weight())
-        torch.testing.assert_close(untuned.get_parameter(name), rounded.weight(), rtol=1e-6, atol=0)
+        assert torch.equal(result.packed[name].dequantize(), rounded.dequantize()), name
+        assert torch.equal(
+            decoders[name].float()(stripped.get_parameter(name)), rounded.dequantize()
+        )
+        torch.testing.assert_close(
+            untuned.get_parameter(name), rounded.dequantize(), rtol=1e-6, atol=0
+        )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -145,7 +146,7 @@ def test_sensitivities_in_bf16_are_those_in_fp32(monkeypatch, tmp_path):
         with torch.no_grad():
             stack = blocks.capture(whole, [HELD_OUT])
             fisher.measure(stack, heads.verified(whole, HELD_OUT), folder)
-        return fisher.read(folder, stack.blocks[0])
+        return fisher.read(folder, stack.blocks[0], blocks.linear_layers(whole.model.layers[0]))
 
     rough, exact = measured(True), measured(False)
     assert len(exact) == 7

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from stages.core.model import heads
-from stages.core.quant import grids
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.gptq.fisher import fisher_gradient
 from stages.core.quant.gptq.hessian import SecondMoment, ldl
@@ -21,9 +20,16 @@ def moment(width, samples=300):
     return rows.T @ rows
 
 
+def on_levels(weight, scheme, levels, inputs, outputs):
+    bands = ldlq._Bands([len(weight)], [outputs])
+    return ldlq._round_on_levels(weight, scheme, levels, inputs, bands)
+
+
 def fast(weight, inputs, outputs):
-    step, low = torch.full_like(weight, 0.4), torch.full_like(weight, -8)
-    return ldlq.round_with_feedback(weight, step, low, inputs, outputs)
+    """Returns multiples of 0.4."""
+    levels = [torch.full_like(weight[:, :1, None], number) for number in (0.4, -8)]
+    scheme = Scheme(4, weight.shape[1], True)
+    return (on_levels(weight, scheme, levels, inputs, outputs) / 0.4).round()
 
 
 def nearest(values):
@@ -71,14 +77,9 @@ def test_layers_together_equal_each_alone_and_the_plain_loop_on_their_grids(sche
     together = ldlq.round_layers(weights, scheme, inputs, outputs)
     for weight, rows, found in zip(weights, outputs, together, strict=True):
         (alone,) = ldlq.round_layers([weight], scheme, inputs, [rows])
-        assert torch.equal(found.weight(), alone.weight())
-        step, low = (x.expand_as(found.codes).flatten(1) for x in (found.grid.step, found.grid.low))
-        if scheme.bits == 4:
-            fixed = ldlq.round_with_feedback(weight, step.double(), low.double(), inputs, rows)
-            assert torch.equal(found.codes.flatten(1), fixed.to(torch.int8))
-        assert ((found.codes.flatten(1) - low).clamp(0, scheme.top) + low).equal(
-            found.codes.flatten(1).to(low.dtype)
-        )
+        assert torch.equal(found.dequantize(), alone.dequantize())
+        fixed = on_levels(weight, scheme, [part.double() for part in found.grid()], inputs, rows)
+        assert torch.equal(found.dequantize(), fixed.float())
 
 
 def test_factors_of_scaled_channels_and_the_stored_triangle_equal_the_plain_ones():
@@ -122,14 +123,14 @@ def test_the_search_spends_its_levels_on_the_costly_columns(symmetric):
     costs = torch.ones(2, 32)
     costs[:, :4] = 100
 
-    def error(grid):
-        assert torch.equal(grid.step, grid.step.half().float()) and (grid.step > 0).all()
-        assert set(grid.low.unique().tolist()) <= set([-8, -7] if symmetric else range(-15, 1))
-        levels = (groups / grid.step).round().clamp(grid.low, grid.low + 15) * grid.step
+    def error(known):
+        fitted = Scheme(4, 32, symmetric).fit(groups, known, (), 1)
+        assert torch.equal(fitted.step, fitted.step.half().float()) and (fitted.step > 0).all()
+        assert set(fitted.low.unique().tolist()) <= set([-8, -7] if symmetric else range(-15, 1))
+        levels = (groups / fitted.step).round().clamp(fitted.low, fitted.low + 15) * fitted.step
         return ((levels - groups).square() * costs).sum()
 
-    unaware = grids.search(groups, torch.ones(2, 32), symmetric)
-    assert error(grids.search(groups, costs, symmetric)) < 0.8 * error(unaware)
+    assert error(costs) < 0.8 * error(torch.ones(2, 32))
 
 
 def test_trying_the_finalists_with_feedback_lowers_the_loss(monkeypatch):
@@ -137,7 +138,7 @@ def test_trying_the_finalists_with_feedback_lowers_the_loss(monkeypatch):
 
     def loss():
         (found,) = ldlq.round_layers([weight], Scheme(4, 32, False), hessian.ldl(h, 0.01, None, 32))
-        error = found.weight() - weight
+        error = found.dequantize() - weight
         return (error @ h @ error.T).trace()
 
     tried = loss()

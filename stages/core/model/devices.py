@@ -62,20 +62,20 @@ def tensor_cores() -> Iterator[None]:
         torch.backends.cuda.matmul.fp32_precision = before
 
 
-def rough_products(device: torch.device) -> torch.autocast:
+def cpu_autocast(device: torch.device) -> torch.autocast:
     """Returns a context that multiplies in bf16 on an x86 CPU that has instructions for it."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=rough_dtype(device) == torch.bfloat16)
+    return torch.autocast("cpu", torch.bfloat16, enabled=autocast_dtype(device) == torch.bfloat16)
 
 
-def rough_dtype(device: torch.device) -> torch.dtype:
-    """Returns the dtype in which `rough_products` multiplies."""
+def autocast_dtype(device: torch.device) -> torch.dtype:
+    """Returns the dtype in which `cpu_autocast` multiplies."""
     fast = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if fast else torch.float32
 
 
-def rough_weight(weight: Tensor) -> Tensor:
-    """Returns a linear layer's weight as `rough_products` takes it fastest: narrow, by columns."""
-    narrow = weight.to(rough_dtype(weight.device))
+def autocast_weight(weight: Tensor) -> Tensor:
+    """Returns a linear layer's weight as `cpu_autocast` takes it fastest: narrow, by columns."""
+    narrow = weight.to(autocast_dtype(weight.device))
     return weight if narrow is weight else narrow.T.contiguous().T
 
 

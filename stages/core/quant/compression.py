@@ -18,9 +18,10 @@ from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, spilling, streaming
 from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
-from stages.core.quant import artifact, footprint, layouts, schemes, sensitivity, tensor
+from stages.core.quant import artifact, footprint, layouts, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.gptq import fisher, folding, head, routed, sequential
+from stages.core.quant.grid import round_to_nearest
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
@@ -121,7 +122,7 @@ class _Parts:
                 continue
             if name in self.schemes:
                 weight = self._weights[name]().to(self._device)
-                found.tensors[name] = tensor.round_to_nearest(weight, self.schemes[name])
+                found.tensors[name] = round_to_nearest(weight, self.schemes[name])
             else:
                 found.weights[name] = self._weights[name]()
         artifact.write_part(self._file(part), found)
@@ -144,7 +145,7 @@ def _awq(
     floats = {n: model.get_parameter(n).data.cpu() for n in rotated if n not in chosen}
     # AWQ leaves the embeddings as they are, and NNCF would give them schemes of its own.
     own = {n: w.data for n, w in model.named_parameters() if n in embeddings}
-    rounded = {n: tensor.round_to_nearest(w, chosen[n]).map(Tensor.cpu) for n, w in own.items()}
+    rounded = {n: round_to_nearest(w, chosen[n]).map(Tensor.cpu) for n, w in own.items()}
     whole = QuantizedModel(weights=floats) | awq.quantize(model, sequences, settings)
     return whole | QuantizedModel(rounded)
 
@@ -158,14 +159,11 @@ def _gptq(
         rounded = head.quantize(own.data, parts.schemes[name], measured, spill.device)
         parts.write(_OUTSIDE, QuantizedModel({name: rounded}))
 
-    def save(part: str, block: sequential.RoundedBlock) -> None:
-        matrices = block.matrices.items()
-        packed = {n: tensor.from_grid(one.codes, one.grid, parts.schemes[n]) for n, one in matrices}
-        parts.write(part, QuantizedModel(packed, block.vectors))
-
     if missing := parts.missing():
         stack, folds = blocks.capture(model, loaded, spill.keep), folding.find(model, loaded[0])
         if not any(folds.values()):
             print("column scales would change this model's outputs, so it gets none")
         done = [block.name for block in stack.blocks].index(missing[0])
-        sequential.round_blocks(stack, measured, parts.schemes, folds, spill, save, done)
+        results = sequential.round_blocks(stack, measured, parts.schemes, folds, spill, done)
+        for part, matrices, vectors in results:
+            parts.write(part, QuantizedModel(matrices, vectors))

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from stages.core.quant import planning
+from stages.core.quant.even_levels import spanning
+from stages.core.quant.tensor import Scheme
 
 FLOAT_BITS = 16  # stands for no rounding
 
@@ -19,18 +21,13 @@ def fake_quantize(
     """
     if bits >= FLOAT_BITS:
         return values
-    top, exact = 2**bits - 1, values.float()
-    least, most = exact.amin(-1, keepdim=True).clamp(max=0), exact.amax(-1, keepdim=True).clamp(0)
-    if symmetric:  # The side with one more level goes to the largest value.
-        step = torch.maximum(-least, most).clamp(min=1e-20) / 2 ** (bits - 1)
-        low = (most > -least).float() - 2 ** (bits - 1)
-    else:
-        step = (most - least).clamp(min=1e-20) / top
-        low = (least / step).round()
+    scheme, exact = Scheme(bits, values.shape[-1], symmetric), values.float()
+    # These steps are never stored, so they stay in fp32 and keep their gradient.
+    levels = spanning(exact, scheme.top, symmetric, lambda step: step.clamp(min=1e-20))
     with torch.no_grad():
-        result: Tensor = (exact / step).round_().clamp_(low, low + top).mul_(step)
+        result = scheme.rounder(levels)(exact)
     if exact.requires_grad and torch.is_grad_enabled():
-        size = exact.norm(dim=-1, keepdim=True).clamp(min=1e-20) if smooth else step
+        size = exact.norm(dim=-1, keepdim=True).clamp(min=1e-20) if smooth else levels.step
         error = result - exact.detach()
         result = result + (exact - exact.detach()) + error * (size / size.detach() - 1)
     return result.to(values.dtype)
@@ -38,8 +35,6 @@ def fake_quantize(
 
 def fake_quantize_weight(weight: Tensor, bits: int, group_size: int, symmetric: bool) -> Tensor:
     """Rounds `weight`, [outputs, inputs], in the groups that `compress` gives a linear layer."""
-    width = weight.shape[1]
-    size = width if group_size == -1 else width & -width if width % group_size else group_size
-    if size != group_size and size < planning.SMALLEST_FALLBACK_GROUP:
-        size, bits = width, max(bits, 8)
-    return fake_quantize(weight.reshape(-1, size), bits, symmetric, smooth=True).view_as(weight)
+    scheme = planning.fitting(weight.shape[1], bits, group_size, symmetric)
+    groups = weight.reshape(-1, scheme.group_size)
+    return fake_quantize(groups, max(bits, scheme.bits), symmetric, smooth=True).view_as(weight)

@@ -18,15 +18,12 @@ GPTQ_STREAMS = 9
 
 
 def result_bytes(model: PreTrainedModel, schemes: dict[str, Scheme], floats: Container[str]) -> int:
-    """Returns the size of an artifact with these schemes, and with the `floats` in fp32."""
-    total = 0
-    for name, weight in model.named_parameters():
-        if scheme := schemes.get(name):
-            groups = weight.numel() // scheme.group_size
-            total += weight.numel() * scheme.bits // 8 + groups * (2 if scheme.symmetric else 3)
-        elif name in floats:
-            total += 4 * weight.numel()
-    return total
+    """Returns about the size of an artifact with these schemes, and with the `floats` in fp32."""
+    return sum(
+        schemes[name].bytes(weight.numel()) if name in schemes else 4 * weight.numel()
+        for name, weight in model.named_parameters()
+        if name in schemes or name in floats
+    )
 
 
 def sensitivity_bytes(model: PreTrainedModel, tokens: int) -> int:

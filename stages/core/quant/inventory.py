@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stages.core.quant.grids import TOP
-from stages.core.quant.tensor import Scheme
+from stages.core.quant.grid import Grid
 
 MEASURED_GROUPS = (32, 64, 128, -1)  # -1 is a whole row
+MEASURED_STEPS = 15  # even ones, across a group's span
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,16 @@ class Matrix:
     role: Literal["linear", "tokens", "table"]
     stack: str  # a name that it shares with the experts that an export holds in one constant
     fused: str = ""  # a name that it shares with the layers that read the same input
-    # The KL that 4 bits add in each of the `MEASURED_GROUPS`: after GPTQ, and after plain rounding.
+    # The KL that `MEASURED_STEPS` add in each of the `MEASURED_GROUPS`: with GPTQ, and without.
     kl: list[list[float]] | None = None
 
-    def predicted_kl(self, scheme: Scheme, gptq: bool) -> float:
-        """Returns the KL that the scheme adds, or 0 if the matrix was not measured."""
+    def predicted_kl(self, grid: Grid[Any], gptq: bool) -> float:
+        """Returns the KL that the grid adds, or 0 if the matrix was not measured."""
         if self.kl is None:
             return 0.0
-        sizes = [min(one, self.columns) if one > 0 else self.columns for one in MEASURED_GROUPS]
-        four_bits = np.interp(np.log(scheme.group_size), np.log(sizes), self.kl[not gptq])
-        return float(four_bits) * (TOP / scheme.top) ** 2
+        sizes = [min(size, self.columns) if size > 0 else self.columns for size in MEASURED_GROUPS]
+        measured = np.interp(np.log(grid.group_size), np.log(sizes), self.kl[not gptq])
+        return float(measured) * (MEASURED_STEPS / grid.steps) ** 2
 
 
 Inventory = dict[str, Matrix]  # by the weight's name

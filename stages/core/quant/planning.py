@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from stages.core.base import artifacts
 from stages.core.errors import UserError
+from stages.core.quant.grid import Grid
 from stages.core.quant.inventory import MEASURED_GROUPS, Inventory, Matrix
 from stages.core.quant.knapsack import Knapsack
 from stages.core.quant.settings import Compress
@@ -28,7 +30,7 @@ class Sizes:
     other_bytes: int  # of all but the matrices of the inventory
     copies: dict[str, int] = field(default_factory=dict)  # of a matrix that it holds more than once
 
-    def of(self, inventory: Inventory, schemes: Schemes) -> int:
+    def of(self, inventory: Inventory, schemes: Mapping[str, Grid[Any]]) -> int:
         """Returns the bytes of the matrices in `schemes`."""
         return sum(
             self.copies.get(name, 1) * one.bytes(inventory[name].rows * inventory[name].columns)
@@ -182,9 +184,14 @@ def _eight_bits(matrix: Matrix) -> Scheme:
 
 def four_bits(width: int, settings: Compress) -> Scheme:
     """Returns the scheme nearest to the settings that a layer of this width can have."""
-    size = width if settings.group_size == -1 else settings.group_size
+    return fitting(width, 4, settings.group_size, settings.mode == "int4_sym")
+
+
+def fitting(width: int, bits: int, group_size: int, symmetric: bool) -> Scheme:
+    """Returns that scheme if its groups divide the width, and else the nearest whose groups do."""
+    size = width if group_size == -1 else group_size
     if width % size or size % 2:
         size = width & -width  # the largest power of two that divides it
         if size < SMALLEST_FALLBACK_GROUP:
             return Scheme(8, width, symmetric=True)
-    return Scheme(4, size, settings.mode == "int4_sym")
+    return Scheme(bits, size, symmetric)

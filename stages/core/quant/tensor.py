@@ -1,23 +1,23 @@
-"""The quantized tensor: packed integer codes, with a scale and a zero point for each group."""
+"""The even grid: packed integer codes, with a scale and a zero point for each group."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stages.core.errors import UserError
-from stages.core.quant import grids
-from stages.core.quant.grids import Grid
-
-_ELEMENTS_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
+from stages.core.quant import even_levels
+from stages.core.quant.even_levels import EvenLevels
+from stages.core.quant.grid import Grid, Levels, Packed, storable
+from stages.core.quant.grid import joined as joined
+from stages.core.quant.grid import round_to_nearest as round_to_nearest
 
 
 @dataclass(frozen=True)
-class Scheme:
-    """How a weight is quantized. A group is so many neighbours along the last axis."""
+class Scheme(Grid["QuantizedTensor"]):
+    """Evenly spaced levels, 0 among them. Manifests store its fields."""
 
     bits: int  # from 1 to 8
     group_size: int
@@ -34,10 +34,23 @@ class Scheme:
         return 1 << (self.bits - 1)
 
     def bytes(self, elements: int) -> int:
-        """Returns what so many weights take in an export, with their scales and zero points."""
         groups = elements // self.group_size
         zero_points = 0 if self.symmetric else -(-groups * self.bits // 8)
         return elements * self.bits // 8 + 2 * groups + zero_points
+
+    def span(self, groups: Tensor) -> EvenLevels:
+        return even_levels.spanning(groups, self.top, self.symmetric)
+
+    def fit(self, groups: Tensor, costs: Tensor, shared: Levels, count: int) -> EvenLevels:
+        return even_levels.best(groups, costs, self.top, self.symmetric, count)
+
+    def rounder(self, levels: Levels) -> Callable[[Tensor], Tensor]:
+        step, low = levels
+        high = low + self.top
+        return lambda values: even_levels.clipped(values.div(step).round_(), low, high).mul_(step)
+
+    def pack(self, groups: Tensor, levels: Levels) -> "QuantizedTensor":
+        return from_grid((groups / levels[0]).round_(), EvenLevels(*levels), self)
 
     def label(self, width: int) -> str:
         """Returns a few words for it, in a matrix of that width."""
@@ -46,7 +59,7 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class QuantizedTensor:
+class QuantizedTensor(Packed):
     """Stands for `(code - zero point) · scale`. Its shape is [..., rows, columns]."""
 
     packed: Tensor  # uint8 [..., rows, columns × bits / 8], the first code in the lowest bits
@@ -65,24 +78,16 @@ class QuantizedTensor:
         return unpack(self.packed, self.scheme.bits)[..., : self.shape[-1]]
 
     def dequantize(self) -> Tensor:
-        """Returns the weight in fp32."""
         groups = self.codes().float().unflatten(-1, (-1, self.scheme.group_size))
         zero = self.scheme.middle if self.zero_points is None else self.zero_points[..., None]
         return torch.flatten(groups.sub_(zero).mul_(self.scales[..., None].float()), -2)
 
-    def grid(self) -> Grid:
+    def grid(self) -> EvenLevels:
         """Returns each group's levels, as [..., rows, groups, 1]."""
         scales = self.scales[..., None].float()
         if self.zero_points is None:
-            return Grid(scales.abs(), (scales < 0).float() - self.scheme.middle)
-        return Grid(scales, -self.zero_points[..., None].float())
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
-        """Returns it with `function` applied to each part, to move it or to take some rows."""
-        zero_points = None if self.zero_points is None else function(self.zero_points)
-        return QuantizedTensor(
-            function(self.packed), function(self.scales), zero_points, self.scheme
-        )
+            return EvenLevels(scales.abs(), (scales < 0).float() - self.scheme.middle)
+        return EvenLevels(scales, -self.zero_points[..., None].float())
 
     def parts(self, name: str) -> dict[str, Tensor]:
         """Returns the tensors under the keys by which they are stored."""
@@ -102,48 +107,16 @@ def as_float(weight: Tensor | QuantizedTensor) -> Tensor:
     return weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
 
 
-def from_grid(multiples: Tensor, grid: Grid, scheme: Scheme) -> QuantizedTensor:
-    """Packs whole `multiples` of the grid's steps, which are [..., rows, groups, group size]."""
-    steps, multiples = grids.storable(grid.step), multiples.float()
+def from_grid(multiples: Tensor, levels: EvenLevels, scheme: Scheme) -> QuantizedTensor:
+    """Packs whole `multiples` of the levels' steps, which are [..., rows, groups, group size]."""
+    steps, multiples = storable(levels.step), multiples.float()
     if scheme.symmetric:  # A negative scale mirrors the levels, to have one more above 0.
-        signs = torch.where(grid.low == -scheme.middle, 1.0, -1.0)
+        signs = torch.where(levels.low == -scheme.middle, 1.0, -1.0)
         codes, steps, zero_points = multiples * signs + scheme.middle, steps * signs, None
     else:
-        codes, zero_points = multiples - grid.low, (-grid.low[..., 0]).to(torch.uint8)
+        codes, zero_points = multiples - levels.low, (-levels.low[..., 0]).to(torch.uint8)
     packed = pack(codes.clamp_(0, scheme.top).flatten(-2).to(torch.uint8), scheme.bits)
     return QuantizedTensor(packed, steps[..., 0].half(), zero_points, scheme)
-
-
-def round_to_nearest(weight: Tensor, scheme: Scheme) -> QuantizedTensor:
-    """Quantizes `weight` with levels that span each group, 0 among them."""
-    rows = max(1, _ELEMENTS_AT_ONCE[weight.device.type] * weight.shape[-2] // weight.numel())
-    return joined([_nearest(part.float(), scheme) for part in weight.split(rows, -2)])
-
-
-def joined(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
-    """Returns the rows of all `parts`, which have one scheme, as one tensor."""
-    zero_points = [one.zero_points for one in parts if one.zero_points is not None]
-    return QuantizedTensor(
-        torch.cat([one.packed for one in parts], -2),
-        torch.cat([one.scales for one in parts], -2),
-        torch.cat(zero_points, -2) if zero_points else None,
-        parts[0].scheme,
-    )
-
-
-def _nearest(weight: Tensor, scheme: Scheme) -> QuantizedTensor:
-    groups = weight.unflatten(-1, (-1, scheme.group_size))
-    least = groups.amin(-1, keepdim=True).clamp(max=0)
-    most = groups.amax(-1, keepdim=True).clamp(min=0)
-    if scheme.symmetric:  # The side with one more level goes to the largest value.
-        step = grids.storable(torch.maximum(-least, most) / scheme.middle)
-        low = (most > -least).float() - scheme.middle
-    else:
-        step = grids.storable((most - least) / scheme.top)
-        low = (least / step).round().clamp(min=-scheme.top)
-    if not step.isfinite().all():
-        raise UserError("some weights are not finite. Check the model for NaN or infinity.")
-    return from_grid((groups / step).round_(), Grid(step, low), scheme)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

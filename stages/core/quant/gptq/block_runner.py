@@ -83,11 +83,11 @@ class BlockRunner:
         return output
 
     def _linear(self, name: str, layer: nn.Linear, given: Tensor) -> Tensor:
-        """Under `devices.rough_products`, each weight is narrowed only once."""
+        """Under `devices.cpu_autocast`, each weight is narrowed only once."""
         if type(layer) is not nn.Linear or not torch.is_autocast_enabled(given.device.type):
             return torch.as_tensor(layer(given))
         if name not in self._narrowed:
-            self._narrowed[name] = devices.rough_weight(layer.weight)
+            self._narrowed[name] = devices.autocast_weight(layer.weight)
         return nn.functional.linear(given, self._narrowed[name], layer.bias)
 
     def set_weight(self, layer: str, weight: Tensor) -> None:

@@ -6,7 +6,7 @@ curvature of the KL divergence, is sent back through the float model one block a
 
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -71,16 +71,13 @@ def has_block(folder: Path, block: str) -> bool:
     return _file(folder, block).exists()
 
 
-def read(
-    folder: Path, block: blocks.Block, layers: Collection[str] | None = None
-) -> dict[str, Sensitivity]:
-    """Returns what `measure` found for the block's dense layers, or for some of them, in bf16."""
+def read(folder: Path, block: blocks.Block, layers: Collection[str]) -> dict[str, Sensitivity]:
+    """Returns what `measure` found for these dense layers of the block, in bf16."""
     found = stored(folder, block.name)
-    names = [key.removesuffix("/outputs") for key in found if key.endswith("/outputs")]
     return {
         name: Sensitivity(found[f"{name}/tokens"], hessian.from_triangle(found[f"{name}/outputs"]))
-        for name in names
-        if layers is None or name in layers
+        for name in layers
+        if f"{name}/outputs" in found
     }
 
 
@@ -93,11 +90,6 @@ def head_inputs(folder: Path) -> tuple[Tensor, int]:
     """Returns the second moment of the head's inputs, and the number of scored tokens."""
     found = load_file(folder / _HEAD)
     return found["inputs"], int(found["count"])
-
-
-def remove(folder: Path, block: blocks.Block) -> None:
-    """Deletes the block's file."""
-    _file(folder, block.name).unlink(missing_ok=True)
 
 
 def fisher_gradient(hidden: Tensor, head: Head) -> Tensor:
@@ -132,10 +124,10 @@ def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
         block = stack.blocks[number]
         module = streaming.copy_of(block.module, spill.device)
         for layer in structure.dense(module).values():
-            layer.weight.data = devices.rough_weight(layer.weight.data)
+            layer.weight.data = devices.autocast_weight(layer.weight.data)
         pairs = zip(block.calls, stream, strict=True)
         outputs = (call(module, spill.use(hidden)).bfloat16() for call, hidden in pairs)
-        with devices.rough_products(spill.device):
+        with devices.cpu_autocast(spill.device):
             stream = spill.store(f"inputs.{number + 1}", outputs)
     return stream
 
@@ -145,7 +137,7 @@ def _at_the_end(
 ) -> Iterator[Tensor]:
     """Yields the random gradient at each of the last block's `outputs`. Writes the head's file."""
     device = head.weight.device
-    head = Head(head.weight.to(devices.rough_dtype(device)), head.bias, head.scale, head.softcap)
+    head = replace(head, weight=head.weight.to(devices.autocast_dtype(device)))
     moment, count = hessian.SecondMoment(head.weight.shape[1], device), 0
     for batch, output in enumerate(outputs):
         torch.manual_seed(int(np.random.SeedSequence([seed, batch]).generate_state(1)[0]))
@@ -172,7 +164,7 @@ def _backward(
         attention = sdpa_kernel(SDPBackend.MATH) if short else nullcontext()
         with (
             torch.enable_grad(),
-            devices.rough_products(spill.device),
+            devices.cpu_autocast(spill.device),
             attention,
             recorder.watching(),
         ):

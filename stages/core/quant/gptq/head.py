@@ -6,22 +6,19 @@ import torch
 from torch import Tensor
 
 from stages.core.model import devices
-from stages.core.quant import tensor
 from stages.core.quant.gptq import fisher, hessian, ldlq
-from stages.core.quant.tensor import QuantizedTensor, Scheme
+from stages.core.quant.grid import Grid, P, joined
 
 _ELEMENTS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
 
 
-def quantize(
-    weight: Tensor, scheme: Scheme, measured: Path, device: torch.device
-) -> QuantizedTensor:
+def quantize(weight: Tensor, grid: Grid[P], measured: Path, device: torch.device) -> P:
     """Returns the head's weight rounded with error feedback, on the host."""
     moment, tokens = fisher.head_inputs(measured)
-    inputs = hessian.of_inputs(moment.to(device), tokens, ldlq.group_to_keep(scheme))
+    inputs = hessian.of_inputs(moment.to(device), tokens, ldlq.group_to_keep(grid))
     parts = []
     for rows in weight.split(max(1, _ELEMENTS_AT_ONCE[device.type] // weight.shape[1])):
         with devices.tensor_cores():
-            (rounded,) = ldlq.round_layers([rows.to(device).float()], scheme, inputs)
-        parts.append(tensor.from_grid(rounded.codes, rounded.grid, scheme).map(Tensor.cpu))
-    return tensor.joined(parts)
+            (rounded,) = ldlq.round_layers([rows.to(device).float()], grid, inputs)
+        parts.append(rounded.map(Tensor.cpu))
+    return joined(parts)

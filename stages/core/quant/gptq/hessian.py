@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from stages.core.errors import UserError
+
 _STRIP = {"cpu": 192, "cuda": 2048}
 
 # These come from runs on validation text. Each pair says, in units of `_scarcity`, by what share of
@@ -39,6 +41,15 @@ class LDL:
         return self.pivots / (self.upper.square().sum(0) @ self.pivots[self.order])
 
 
+def require_finite(place: str, *statistics: Tensor) -> None:
+    """Refuses statistics that were taken at `place`, if they hold NaN or infinity."""
+    if not torch.stack([values.isfinite().all() for values in statistics]).all():
+        raise UserError(
+            f"on the calibration data, the inputs or gradients of {place} hold NaN or infinity. "
+            "Use a checkpoint that computes finite values in fp32 or, after tuning, lower lr."
+        )
+
+
 def emphasis(sizes: Tensor, lengths: Tensor) -> Tensor:
     """Returns each input's factor, [tokens, 1], from its squared length and its gradient's."""
     return (lengths**_TOKEN_POWER * sizes.clamp(min=1e-20) ** _LENGTH_POWER).sqrt()[:, None]
@@ -51,19 +62,19 @@ def squared_lengths(rows: Tensor) -> Tensor:
 
 def of_inputs(moment: Tensor, tokens: int, group: int = 1) -> LDL:
     """Factors the moment of so many inputs, shrunk towards its diagonal so as not to overfit."""
-    own, mean = (_scarcity(moment, tokens) * one for one in _INPUT_SHRINKAGE)
+    own, mean = (_scarcity(moment, tokens) * share for share in _INPUT_SHRINKAGE)
     return ldl(moment, _LEAST_DAMPING + mean, None, group, own)
 
 
 def of_outputs(moment: Tensor, tokens: int, weight: Tensor) -> LDL:
     """Factors the moment of the gradients at the outputs of `weight`, shrunk in the same way."""
-    own, mean = (_scarcity(moment, tokens) * one for one in _OUTPUT_SHRINKAGE)
+    own, mean = (_scarcity(moment, tokens) * share for share in _OUTPUT_SHRINKAGE)
     return ldl(moment, _LEAST_DAMPING + mean, weight.square().mean(1), 1, own)
 
 
 def solved(moment: Tensor, tokens: int, cross: Tensor) -> Tensor:
     """Returns the least-squares solution `moment⁻¹ · cross`, shrunk so as not to overfit."""
-    own, mean = (_scarcity(moment, tokens) * one for one in _FIT_SHRINKAGE)
+    own, mean = (_scarcity(moment, tokens) * share for share in _FIT_SHRINKAGE)
     return _FIT_SHARE * torch.cholesky_solve(cross, cholesky(moment, _LEAST_DAMPING + mean, own))
 
 

@@ -10,25 +10,25 @@ A matrix is cut into tiles. A tile waits for those above it and to its left, so 
 rounded at once, for all layers that share an input. Nothing here waits for the device.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import cycle
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stages.core.quant import grids
 from stages.core.quant.gptq.hessian import LDL
-from stages.core.quant.grids import TOP, Grid, Rounded
-from stages.core.quant.tensor import Scheme
+from stages.core.quant.grid import Grid, Levels, P
 
 # Rows in one band of tiles do not make up for each other. That loses about 1/_BANDS of the gain
 # from G, and saves most of the steps.
 _BANDS = 16
 _TILE_WIDTH = {"cpu": 32, "cuda": 64}
 _WIDEST_GROUP_TILE = 128
-_FINALISTS = 4  # the grids of a group that are tried with feedback
+_FINALISTS = 4  # the levels of a group that are tried with feedback
 
 _View = Callable[[Tensor], Tensor]  # takes the present anti-diagonal out of any tiled tensor
 
@@ -39,61 +39,36 @@ class _Tiles(NamedTuple):
     weights: Tensor  # [tiles, height, width]
     shift: Tensor  # what makes up for the errors of earlier tiles
     across: Tensor  # each one's own part of the inputs' factor, [tiles, width, width]
-    settling: Tensor  # the inverse of that
+    inverse: Tensor  # of that
 
 
-_Rounder = Callable[[_View, _Tiles], tuple[Tensor, Tensor]]  # gives their codes and errors
+_Rounder = Callable[[_View, _Tiles], tuple[Tensor, Tensor]]  # gives them rounded, and the errors
 
 
-def group_to_keep(scheme: Scheme) -> int:
-    """Returns how many neighbouring inputs `hessian.ldl` should keep together for this scheme."""
-    return scheme.group_size if scheme.group_size <= _WIDEST_GROUP_TILE else 1
+def group_to_keep(grid: Grid[Any]) -> int:
+    """Returns how many neighbouring inputs `hessian.ldl` should keep together for this grid."""
+    return grid.group_size if grid.group_size <= _WIDEST_GROUP_TILE else 1
 
 
 def round_layers(
-    weights: Sequence[Tensor], scheme: Scheme, inputs: LDL, outputs: Sequence[LDL] = ()
-) -> list[Rounded]:
-    """Returns the codes and grids of layers that read the same input.
+    weights: Sequence[Tensor], grid: Grid[P], inputs: LDL, outputs: Sequence[LDL] = ()
+) -> list[P]:
+    """Rounds layers that read the same input.
 
     Without `outputs`, rows do not make up for each other. If `inputs` keeps each group together,
-    its grid is chosen in its turn, for the values that the earlier errors have left it with.
+    its levels are chosen in its turn, for the values that the earlier errors have left it with.
     """
-    size, bands = scheme.group_size, _Bands([len(one) for one in weights], outputs)
+    size, bands = grid.group_size, _Bands([len(weight) for weight in weights], outputs)
     whole = torch.cat(list(weights))
+    groups, costs = whole.view(len(whole), -1, size), inputs.pivots.view(-1, size)
+    shared = grid.shared(groups, costs)
     if inputs.group == size:
-        costs = inputs.pivots[inputs.order].view(-1, size).repeat(bands.count, 1, 1, 1)
-        step, low = whole.new_empty(2, bands.count, bands.height, costs.shape[2], 1)
-
-        def on_best_grid(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
-            code, error, found = _round_on_best_grid(tiles, of(costs), scheme)
-            of(step).copy_(found.step)
-            of(low).copy_(found.low)
-            return code, error
-
-        codes = _round_matrix(whole, on_best_grid, size, inputs, bands)
-        places = inputs.order[::size].argsort()
-        grid = Grid(bands.restored(step)[:, places], bands.restored(low)[:, places])
+        rounded, levels = _fit_in_turn(whole, grid, shared, inputs, bands)
     else:
-        groups, costs = whole.view(len(whole), -1, size), inputs.pivots.view(-1, size)
-        grid = grids.search(groups, costs, scheme.symmetric, scheme.top)
-        step, low = (part.expand_as(groups).flatten(1) for part in (grid.step, grid.low))
-        codes = _round_on_grid(whole, step, low, scheme.top, inputs, bands)
-    codes = codes.to(torch.int8 if scheme.bits < 8 else torch.int16).view(len(whole), -1, size)
-    parts = (one.split(bands.rows) for one in (codes, grid.step, grid.low))
-    return [
-        Rounded(own, Grid(step, low), weight.shape)
-        for weight, own, step, low in zip(weights, *parts, strict=True)
-    ]
-
-
-def round_with_feedback(
-    weight: Tensor, step: Tensor, low: Tensor, inputs: LDL, outputs: LDL
-) -> Tensor:
-    """Returns whole numbers from `low` to `low + TOP` that, times `step`, stand in for `weight`.
-
-    `weight`, `step`, `low` and the result are all [outputs, inputs].
-    """
-    return _round_on_grid(weight, step, low, TOP, inputs, _Bands([len(weight)], [outputs]))
+        levels = [part[0] for part in grid.fit(groups, costs, shared, 1)]
+        rounded = _round_on_levels(whole, grid, levels, inputs, bands)
+    layers = (part.split(bands.rows) for part in (rounded.view_as(groups), *levels))
+    return [grid.pack(layer[0], layer[1:]) for layer in zip(*layers, strict=True)]
 
 
 class _Bands:
@@ -101,7 +76,7 @@ class _Bands:
 
     def __init__(self, rows: list[int], outputs: Sequence[LDL]) -> None:
         self.rows, self.count = rows, _BANDS if outputs else 1
-        self.heights = [-(-one // self.count) for one in rows]
+        self.heights = [-(-count // self.count) for count in rows]
         self.height = sum(self.heights)
         self.downs = [self._between(*pair) for pair in zip(outputs, self.heights, strict=False)]
         self._places: Tensor | slice = slice(None)  # of each row, among those of all bands
@@ -109,13 +84,13 @@ class _Bands:
             slots = torch.arange(self.count * self.height, device=outputs[0].order.device)
             own = slots.view(self.count, -1).split(self.heights, 1)
             pairs = zip(own, outputs, strict=True)
-            self._places = torch.cat([one.flatten()[ldl.order.argsort()] for one, ldl in pairs])
+            self._places = torch.cat([part.flatten()[ldl.order.argsort()] for part, ldl in pairs])
 
     def tiled(self, matrix: Tensor, columns: Tensor, width: int, padding: float = 0) -> Tensor:
-        """Returns [bands, height, tiles in a band, width], with the columns in this order."""
+        """Returns [bands, height, tiles in a band, width], with these columns in this order."""
         wide = -(-len(columns) // width)
         tiles = matrix.new_full((self.count * self.height, wide * width), padding)
-        tiles[self._places, : len(columns)] = matrix.gather(1, columns.expand_as(matrix))
+        tiles[self._places, : len(columns)] = matrix.gather(1, columns.expand(len(matrix), -1))
         return tiles.view(self.count, self.height, wide, width)
 
     def restored(self, tiles: Tensor) -> Tensor:
@@ -130,49 +105,66 @@ class _Bands:
         return _inverse(own.mT).mT @ bands
 
 
-def _round_on_grid(
-    weight: Tensor, step: Tensor, low: Tensor, top: int, inputs: LDL, bands: _Bands
+def _round_on_levels(
+    weight: Tensor, grid: Grid[Any], levels: Levels, inputs: LDL, bands: _Bands
 ) -> Tensor:
+    """Returns the rounded weight."""
     width = _TILE_WIDTH[weight.device.type]
-    steps, lows = bands.tiled(step, inputs.order, width, 1), bands.tiled(low, inputs.order, width)
+    whole_rows = grid.group_size == weight.shape[1]
+    # A tile's columns lie in any groups, so each needs its own levels unless a row is one group.
+    groups = (inputs.order // grid.group_size)[:: width if whole_rows else 1]
+    tiled = [bands.tiled(part[..., 0], groups, 1 if whole_rows else width, 1) for part in levels]
 
-    def on_grid(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
-        code, error, _ = _round_tiles(tiles, Grid(of(steps)[None], of(lows)[None]), top)
-        return code[0], error[0]
+    def on_levels(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
+        rounded, error, _ = _round_tiles(tiles, grid, [of(part)[None] for part in tiled])
+        return rounded[0], error[0]
 
-    return _round_matrix(weight, on_grid, width, inputs, bands)
+    return _round_matrix(weight, on_levels, width, inputs, bands)
 
 
-def _round_on_best_grid(
-    tiles: _Tiles, costs: Tensor, scheme: Scheme
-) -> tuple[Tensor, Tensor, Grid]:
-    """Rounds tiles that are one group wide. `costs` are their pivots, [tiles, 1, width].
+def _fit_in_turn(
+    weight: Tensor, grid: Grid[Any], shared: Levels, inputs: LDL, bands: _Bands
+) -> tuple[Tensor, Levels]:
+    """Returns the rounded weight and its levels. Each tile is one group wide.
 
     The finalists suit where the values would end if they needed no rounding. Feedback within a tile
     moves the values further, so each is then tried in earnest.
     """
-    settled = tiles.weights.baddbmm(tiles.shift, tiles.settling).transpose(0, 1).contiguous()
-    found = grids.finalists(settled, costs[:, 0], scheme.symmetric, scheme.top, _FINALISTS)
-    step, low = found.step.transpose(1, 2), found.low.transpose(1, 2)
-    code, error, moved = _round_tiles(tiles, Grid(step, low), scheme.top)
-    missed = moved.addcmul_(code, step, value=-1).square_().mul_(costs).sum(-1, keepdim=True)
-    best = missed.min(0, keepdim=True).indices
-    code, error, step, low = (one.take_along_dim(best, 0)[0] for one in (code, error, step, low))
-    return code, error, Grid(step, low)
+    size = grid.group_size
+    order = inputs.order[::size] // size
+    costs = inputs.pivots[inputs.order].view(-1, size).repeat(bands.count, 1, 1, 1)
+    tiled = [bands.tiled(part[..., 0], order, 1, padding=1) for part in shared]
+    chosen: dict[int, Tensor] = defaultdict(
+        partial(weight.new_empty, bands.count, bands.height, len(order), 1)
+    )
+
+    def on_best_levels(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
+        targets = tiles.weights.baddbmm(tiles.shift, tiles.inverse).transpose(0, 1).contiguous()
+        fixed = [of(part).transpose(0, 1) for part in tiled]
+        found = grid.fit(targets, (cost := of(costs))[:, 0], fixed, _FINALISTS)
+        finalists = [part.transpose(1, 2) for part in found]
+        rounded, error, moved = _round_tiles(tiles, grid, finalists)
+        best = moved.sub_(rounded).square_().mul_(cost).sum(-1, keepdim=True).min(0, True).indices
+        for number, part in enumerate(finalists):
+            of(chosen[number]).copy_(part.take_along_dim(best, 0)[0])
+        return rounded.take_along_dim(best, 0)[0], error.take_along_dim(best, 0)[0]
+
+    rounded = _round_matrix(weight, on_best_levels, size, inputs, bands)
+    return rounded, [bands.restored(part)[:, order.argsort()] for part in chosen.values()]
 
 
 def _round_matrix(
     weight: Tensor, rounder: _Rounder, width: int, inputs: LDL, bands: _Bands
 ) -> Tensor:
-    """Returns the codes. Padding is 0, which rounds without error."""
-    tiles = bands.tiled(weight, inputs.order, width)  # Each tile gives way to its codes.
+    """Returns the rounded weight. The errors of the tiles' padding pass to no other element."""
+    tiles = bands.tiled(weight, inputs.order, width)  # Each is rounded in place.
     tall, _, wide, _ = tiles.shape
     beside = wide * width - weight.shape[1]
     across = pad(inputs.upper.T, (0, beside, 0, beside)).reshape(wide, width, -1)
     own = across.view(wide, width, wide, width).diagonal(0, 0, 2).permute(2, 1, 0)
     # Tile columns are listed from the right, which makes those of an anti-diagonal one slice.
     across, own = across.flip(0), own.flip(0)
-    settling = _inverse(own)
+    inverse = _inverse(own)
 
     errors = torch.zeros_like(tiles)
     # For each layer, (errors · across)ᵀ of its finished tiles.
@@ -190,16 +182,15 @@ def _round_matrix(
                 for down, done in zip(bands.downs, passed, strict=True)
             ]
             shift = left + torch.cat(above, 1)
-        present = _Tiles(of(tiles).contiguous(), shift, own[strips], settling[strips])
-        code, error = rounder(of, present)
-        of(tiles).copy_(code)
+        present = _Tiles(of(tiles).contiguous(), shift, own[strips], inverse[strips])
+        rounded, error = rounder(of, present)
+        of(tiles).copy_(rounded)
         of(errors).copy_(error)
         if passed:
             parts = left.baddbmm_(of(errors), own[strips]).split(bands.heights, 1)
             for done, part in zip(passed, parts, strict=True):
                 done[strips, :, rows].diagonal(0, 0, 2).copy_(part.permute(2, 1, 0))
-    codes = bands.restored(tiles).flatten(1)
-    return codes.gather(1, inputs.order.argsort().expand_as(weight))
+    return bands.restored(tiles).flatten(1).gather(1, inputs.order.argsort().expand_as(weight))
 
 
 def _inverse(uppers: Tensor) -> Tensor:
@@ -217,23 +208,21 @@ def _anti_diagonal(tiles: Tensor, first: int, last: int, number: int) -> Tensor:
     return start.as_strided((last - first + 1, *start.shape), (band - tile, row, column))
 
 
-def _round_tiles(tiles: _Tiles, grid: Grid, top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """GPTQ's loop over columns, on several grids at once.
+def _round_tiles(tiles: _Tiles, grid: Grid[Any], levels: Levels) -> tuple[Tensor, Tensor, Tensor]:
+    """GPTQ's loop over columns, on several sets of `levels`: [sets, tiles, height, width or 1].
 
-    Returns the codes, their errors and the values that were rounded: [grids, tiles, height, width].
+    Returns the rounded values, their errors and what was rounded: [sets, tiles, height, width].
     """
-    width, count = tiles.weights.shape[2], len(grid.step)
-    parts = tiles.weights[None], (tiles.weights + tiles.shift)[None], grid.step, grid.low
-    weights, wanted, steps, lows, highs = (  # each [width, grids, tiles, height]
-        one.movedim(-1, 0).contiguous().expand(width, count, -1, -1)
-        for one in (*parts, grid.low + top)
+    weights, wanted = (  # each [width, sets, tiles, height]
+        part.movedim(-1, 0).contiguous()[:, None].expand(-1, len(levels[0]), -1, -1)
+        for part in (tiles.weights, tiles.weights + tiles.shift)
     )
+    by_column = zip(*(part.movedim(-1, 0).contiguous() for part in levels), strict=True)
+    rounders = [grid.rounder(own) for own in by_column]
     wanted, shares = wanted.contiguous(), tiles.across.permute(1, 2, 0).contiguous()
-    codes, errors = torch.empty_like(wanted), torch.empty_like(wanted)
-    shares = shares[:, :, None, :, None]
-    columns = zip(wanted, weights, steps, lows, highs, codes, errors, shares, strict=True)
-    for after, (value, weight, step, low, high, code, error, share) in enumerate(columns, 1):
-        torch.div(value, step, out=code).round_().clamp_(low, high)
-        torch.addcmul(weight, code, step, value=-1, out=error)
-        wanted[after:].addcmul_(share[after:], error)
-    return codes.movedim(0, -1), errors.movedim(0, -1), wanted.movedim(0, -1)
+    rounded, errors = [], torch.empty_like(wanted)
+    columns = zip(wanted, weights, errors, shares[:, :, None, :, None], cycle(rounders))
+    for after, (value, weight, error, share, nearest) in enumerate(columns, 1):
+        rounded.append(nearest(value))
+        wanted[after:].addcmul_(share[after:], torch.sub(weight, rounded[-1], out=error))
+    return torch.stack(rounded).movedim(0, -1), errors.movedim(0, -1), wanted.movedim(0, -1)

@@ -1,4 +1,4 @@
-"""Predicts the KL divergence that rounding one weight adds, without rounding it.
+"""Predicts the KL divergence that rounding group weight adds, without rounding it.
 
 With E the error, H the second moment of the inputs x and G that of the gradients g, it is about
 `½ · mean(|g|² |x|²) · trace(Eᵀ G E H) / (trace G · trace H)`. An error is spread evenly over its
@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stages.core.quant.grids import TOP
-from stages.core.quant.inventory import MEASURED_GROUPS
+from stages.core.quant.inventory import MEASURED_GROUPS, MEASURED_STEPS
 
 _FINEST = MEASURED_GROUPS[0]  # The others are made of these.
 
 
 def kl_by_group(weight: Tensor, strength: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Returns the KL of 4 bits in each of the `MEASURED_GROUPS`.
+    """Returns the KL of `MEASURED_STEPS` in each of the `MEASURED_GROUPS`.
 
     `strength` is `mean(|g|² |x|²)`. `rows` and `columns` are the cost of an error in each, as
     shares of G's trace and of H's.
@@ -25,12 +24,12 @@ def kl_by_group(weight: Tensor, strength: Tensor, rows: Tensor, columns: Tensor)
     weight = pad(weight, (0, -width % _FINEST)) if width % _FINEST else weight
     groups = weight.unflatten(1, (-1, _FINEST))
     ends = torch.stack([groups.amax(-1), -groups.amin(-1)]).float().clamp_(min=0)
-    for size in (min(width, one) if one > 0 else width for one in MEASURED_GROUPS):
+    for size in (min(width, group) if group > 0 else width for group in MEASURED_GROUPS):
         count = -(-size // _FINEST)
         spans = pad(ends, (0, -ends.shape[2] % count)).unflatten(2, (-1, count)).amax(-1).sum(0)
         costs = pad(columns, (0, -width % (count * _FINEST))).view(-1, count * _FINEST).sum(1)
         found.append(rows @ spans.square() @ costs)
-    return torch.stack(found) * (strength / (2 * 12 * TOP**2))
+    return torch.stack(found) * (strength / (2 * 12 * MEASURED_STEPS**2))
 
 
 def shares(diagonal: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from stages.core.quant.gptq import folding, hessian, prediction
 from stages.core.quant.gptq.hessian import SecondMoment, squared_lengths
 
 STREAM = "stream/strength"  # the sum of |g|² |x|² at the block's input
-# Untamed, the few longest gradients would make up most of their moment.
+# Without this power of their length, the few longest gradients would swamp their moment.
 _GRADIENT_POWER = -0.3
 _TOKENS_PER_INPUT = 3  # The inputs' moment serves only the prediction, for which these are enough.
 # A few inputs are many times longer than all others. They share one direction, which feedback
@@ -46,13 +46,13 @@ class Recorder:
         """Records the batch just watched, and returns the gradient at the block's input."""
         seen, self._seen, found = self._seen, {}, {}
         for layer, (_, own) in seen.items():
-            own.register_hook(lambda one, layer=layer: found.update({layer: one.flatten(0, -2)}))
+            own.register_hook(lambda grad, layer=layer: found.update({layer: grad.flatten(0, -2)}))
         earlier = torch.autograd.grad(output, hidden, gradient)[0]
         self._sums[STREAM] += (
             squared_lengths(earlier).flatten() @ squared_lengths(hidden.detach()).flatten()
         )
         groups = defaultdict(list)
-        for layer in (one for one in seen if one in found):
+        for layer in (name for name in seen if name in found):
             groups[id(seen[layer][0])].append(layer)
         for layers in groups.values():
             given = seen[layers[0]][0].detach().flatten(0, -2)
@@ -60,29 +60,27 @@ class Recorder:
         return earlier
 
     def _record(self, given: Tensor, gradients: dict[str, Tensor]) -> None:
-        sizes, lengths = (
-            squared_lengths(given),
-            {name: squared_lengths(one) for name, one in gradients.items()},
-        )
-        usual = sizes.sort().values[len(sizes) * 9 // 10 :][:1]  # An expert may get no token.
-        felt = sizes.clamp(max=_MASSIVE * usual)
+        sizes = squared_lengths(given)
+        lengths = {layer: squared_lengths(rows) for layer, rows in gradients.items()}
+        dense = tuple(layer for layer in gradients if layer in self._dense)
         for layer, rows in gradients.items():
             self._sums[f"{layer}/strength"] += lengths[layer] @ sizes
-            if layer in self._dense:
-                self._sums[f"{layer}/felt"] += lengths[layer] @ felt
-                self._lengths[layer].append(lengths[layer])
-                tamed = lengths[layer].clamp(min=1e-30)[:, None] ** _GRADIENT_POWER
-                self._moment(self._outputs, layer, rows).add(rows * tamed.to(rows.dtype))
-            else:
-                for key, one in (("rows", rows), ("columns", given)):
-                    name = f"{layer}/{key}"
-                    self._sums[name] = self._sums[name] + one.float().square().sum(0)
-        layers = tuple(layer for layer in gradients if layer in self._dense)
-        if layers and self._counted[layers] < _TOKENS_PER_INPUT * given.shape[1]:
-            self._counted[layers] += len(given)
-            rough = devices.rough_dtype(self._device)
-            factors = hessian.emphasis(sizes, torch.stack([lengths[n] for n in layers]).sum(0))
-            self._moment(self._inputs, layers, given).add(given.to(rough) * factors.to(rough))
+            if layer not in dense:
+                for key, values in ((f"{layer}/rows", rows), (f"{layer}/columns", given)):
+                    self._sums[key] = self._sums[key] + values.float().square().sum(0)
+        if not dense:
+            return
+        capped = sizes.clamp(max=_MASSIVE * sizes.sort().values[len(sizes) * 9 // 10])
+        for layer in dense:
+            self._sums[f"{layer}/capped_strength"] += lengths[layer] @ capped
+            self._lengths[layer].append(lengths[layer])
+            rows, factors = gradients[layer], lengths[layer].clamp(min=1e-30) ** _GRADIENT_POWER
+            self._moment(self._outputs, layer, rows).add(rows * factors[:, None].to(rows.dtype))
+        if self._counted[dense] < _TOKENS_PER_INPUT * given.shape[1]:
+            self._counted[dense] += len(given)
+            dtype = devices.autocast_dtype(self._device)
+            factors = hessian.emphasis(sizes, torch.stack([lengths[n] for n in dense]).sum(0))
+            self._moment(self._inputs, dense, given).add(given.to(dtype) * factors.to(dtype))
 
     def _moment(self, moments: dict[Any, SecondMoment], key: Any, rows: Tensor) -> SecondMoment:
         if key not in moments:
@@ -100,7 +98,7 @@ class Recorder:
         for number, layers in enumerate(list(self._inputs)):
             found |= self._of_dense(layers)
             found |= {f"{layer}/input": torch.tensor(number) for layer in layers}
-        for layer in (one for one in self._layers if f"{one}/rows" in self._sums):
+        for layer in (name for name in self._layers if f"{name}/rows" in self._sums):
             rows, columns = (self._sums[f"{layer}/{key}"] for key in ("rows", "columns"))
             kl = self._kl(layer, "strength", 1.0, *map(prediction.shares, (rows, columns)))
             found[f"{layer}/kl"] = torch.stack([kl, kl])
@@ -121,7 +119,7 @@ class Recorder:
             scales = folding.column_scales(pivots, plain @ weight.square())
             found[f"{layer}/kl"] = torch.stack(
                 [
-                    self._kl(layer, "felt", scales, rows, pivots / scales.square()),
+                    self._kl(layer, "capped_strength", scales, rows, pivots / scales.square()),
                     self._kl(layer, "strength", 1.0, plain, columns),
                 ]
             )

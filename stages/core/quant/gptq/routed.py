@@ -5,7 +5,8 @@ fewer tokens than it has inputs gets the rest as statistics that its layer's exp
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from stages.core.base import artifacts
-from stages.core.errors import UserError
 from stages.core.model import blocks, devices, structure, wrappers
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
-from stages.core.quant.grids import Rounded
-from stages.core.quant.tensor import Scheme
+from stages.core.quant.grid import Grid, P
 
 
 def quantize(
@@ -27,9 +26,9 @@ def quantize(
     group: LayerGroup,
     student: BlockRunner,
     matters: Tensor,
-    schemes: dict[str, Scheme],
+    grids: Mapping[str, Grid[P]],
     spill: Spill,
-) -> dict[str, Rounded]:
+) -> dict[str, P]:
     """Rounds the group's layers in the student, and returns them by their weights' names.
 
     `matters` is false for each position of each batch that is padding, or of no consequence.
@@ -38,7 +37,7 @@ def quantize(
 
     def run(batches: list[Any]) -> None:
         for given in batches:
-            student.branch(group)(*wrappers.map_tensors(lambda one: one.to(spill.device), given))
+            student.branch(group)(*wrappers.map_tensors(lambda part: part.to(spill.device), given))
 
     layers: dict[str, dict[int, Any]] = {}
     for name in group.layers:
@@ -47,13 +46,9 @@ def quantize(
     rounded, starved = {}, set()
     for depth, kinds in enumerate(_by_input(layers, lambda: run(inputs[:1]))):
         moments, tokens = _moments(layers[kinds[0]], lambda: run(inputs))
-        shared = sum(one.total() for one in moments.values()) / max(1, sum(tokens.values()))
-        if not torch.as_tensor(shared).isfinite().all():
-            raise UserError(
-                f"the inputs of {prefix}.{kinds[0]} are not finite on the calibration data. "
-                "Check the model's weights for NaN or infinity."
-            )
-        assert isinstance(shared, Tensor)
+        summed = reduce(torch.add, (moment.total() for moment in moments.values()))
+        hessian.require_finite(f"{prefix}.{kinds[0]}", summed)
+        shared = summed / max(1, sum(tokens.values()))
         if depth:  # Within the experts, channels of one number have only their size in common.
             shared = shared.diagonal().mean() * torch.eye(len(shared), device=shared.device)
         for number, count in tokens.items():
@@ -61,13 +56,13 @@ def quantize(
                 starved.add(number)
             moment = moments.pop(number).total() + lacking * shared
             names = [f"{prefix}.{kind.replace('*', str(number))}.weight" for kind in kinds]
-            if scheme := schemes.get(names[0]):  # They are one stack, and so have one scheme.
+            if grid := grids.get(names[0]):  # They are one stack, and so have the same grid.
                 weights = [layers[kind][number].weight for kind in kinds]
-                factors = hessian.of_inputs(moment, count, ldlq.group_to_keep(scheme))
-                results = ldlq.round_layers(weights, scheme, factors)
+                factors = hessian.of_inputs(moment, count, ldlq.group_to_keep(grid))
+                results = ldlq.round_layers(weights, grid, factors)
                 for name, weight, result in zip(names, weights, results, strict=True):
-                    weight.copy_(result.weight())
-                    rounded[name] = result.cpu()
+                    weight.copy_(result.dequantize())
+                    rounded[name] = result.map(Tensor.cpu)
     with artifacts.replacing(spill.folder / f"experts.{prefix}.{group.branch}.json") as draft:
         draft.write_text(json.dumps([len(tokens), len(starved)]))
     return rounded
@@ -76,7 +71,7 @@ def quantize(
 def counts(folder: Path) -> dict[str, dict[str, int]]:
     """Returns a manifest's entry on the experts that `quantize` has rounded, if there were any."""
     found = [json.loads(file.read_bytes()) for file in folder.glob("experts.*.json")]
-    total, starved = (sum(one[column] for one in found) for column in (0, 1))
+    total, starved = (sum(branch[column] for branch in found) for column in (0, 1))
     return {"experts": {"total": total, "too_few_tokens": starved}} if found else {}
 
 
@@ -84,16 +79,16 @@ def _inputs(group: LayerGroup, student: BlockRunner, matters: Tensor, spill: Spi
     """Returns the branch's arguments for each batch. It takes each token alone, so some can go."""
     found = []
     for batch in range(len(student)):
-        with devices.rough_products(spill.device):
+        with devices.cpu_autocast(spill.device):
             given = student.branch_inputs(group, batch)
         count = given[0].shape[:-1].numel()
         own, matters = matters[:count], matters[count:]
         rows = own.nonzero()[:, 0] if own.any() else torch.arange(count)
 
-        def kept(one: Tensor, rows: Tensor = rows) -> Tensor:
-            chosen = one.flatten(0, -2)[rows]
+        def kept(part: Tensor, rows: Tensor = rows) -> Tensor:
+            chosen = part.flatten(0, -2)[rows]
             chosen = chosen.float() if chosen.is_floating_point() else chosen
-            return spill.keep(chosen[None] if one.ndim == 3 else chosen)
+            return spill.keep(chosen[None] if part.ndim == 3 else chosen)
 
         found.append(wrappers.map_tensors(kept, given))
     return found
@@ -101,9 +96,9 @@ def _inputs(group: LayerGroup, student: BlockRunner, matters: Tensor, spill: Spi
 
 def _by_input(layers: dict[str, dict[int, Any]], run: Callable[[], None]) -> list[tuple[str, ...]]:
     """Returns an expert's kinds of layer in the order of use, grouped by their input."""
-    every = {f"{n} {kind}": one for kind, own in layers.items() for n, one in own.items()}
+    every = {f"{n} {kind}": layer for kind, own in layers.items() for n, layer in own.items()}
     groups = blocks.by_input(every, run)
-    return list(dict.fromkeys(tuple(key.partition(" ")[2] for key in one) for one in groups))
+    return list(dict.fromkeys(tuple(key.partition(" ")[2] for key in keys) for keys in groups))
 
 
 def _moments(
@@ -111,7 +106,8 @@ def _moments(
 ) -> tuple[dict[int, hessian.SecondMoment], dict[int, int]]:
     """Returns the second moment of each expert's inputs, and the number of its tokens."""
     moments = {
-        n: hessian.SecondMoment(one.in_features, one.weight.device) for n, one in layers.items()
+        n: hessian.SecondMoment(layer.in_features, layer.weight.device)
+        for n, layer in layers.items()
     }
     tokens = dict.fromkeys(layers, 0)
 
@@ -120,6 +116,6 @@ def _moments(
         moments[int(key)].add(rows := given.flatten(0, -2))
         tokens[int(key)] += len(rows)
 
-    with blocks.forward_hooks({str(number): one for number, one in layers.items()}, see):
+    with blocks.forward_hooks({str(n): layer for n, layer in layers.items()}, see):
         run()
     return moments, tokens

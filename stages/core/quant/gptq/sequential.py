@@ -4,16 +4,15 @@ A layer is fitted on the inputs that the quantized layers before it give, to the
 has in the float model. Tokens count by how much the predictions depend on them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stages.core.errors import UserError
 from stages.core.model import blocks, devices
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq import fisher, folding, hessian, ldlq, routed
@@ -21,33 +20,23 @@ from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.gptq.fisher import Sensitivity
 from stages.core.quant.gptq.folding import Fold, Folds
 from stages.core.quant.gptq.hessian import SecondMoment
-from stages.core.quant.grids import Grid, Rounded
-from stages.core.quant.tensor import Scheme
+from stages.core.quant.grid import Grid, P
 
 _STREAMS = ("float", "quantized")  # the hidden states of the two models, before each block
-
-
-@dataclass(frozen=True)
-class RoundedBlock:
-    """A block's new weights, by their names in the model."""
-
-    matrices: dict[str, Rounded] = field(default_factory=dict)
-    vectors: dict[str, Tensor] = field(default_factory=dict)  # with column scales folded in
 
 
 @torch.no_grad()
 def round_blocks(
     stack: blocks.Stack,
     measured: Path,
-    schemes: dict[str, Scheme],
+    grids: Mapping[str, Grid[P]],
     folds: Mapping[str, Folds],
     spill: Spill,
-    save: Callable[[str, RoundedBlock], None],
     done: int = 0,
-) -> None:
-    """Rounds the linear layers of each block, and calls `save` with its name and result.
+) -> Iterator[tuple[str, dict[str, P], dict[str, Tensor]]]:
+    """Yields each block's name, its rounded matrices, and the vectors that column scales change.
 
-    `measured` is what `fisher.measure` wrote. The first `done` blocks were saved by an earlier call
+    `measured` is what `fisher.measure` wrote. The first `done` blocks came from an earlier call
     with the same `spill`. The model is left as it was.
     """
     count = len(stack.blocks)
@@ -63,14 +52,14 @@ def round_blocks(
             closing(BlockRunner(block, streams[1], spill)) as student,
         ):
             own = folds.get(block.name, {})
-            result = _round_block(block, original, student, measured, schemes, own, spill)
-            with devices.rough_products(spill.device):
+            result = _round_block(block, original, student, measured, grids, own, spill)
+            with devices.cpu_autocast(spill.device):
                 streams = [
-                    spill.store(f"{kind}.{number + 1}", map(one.output, range(len(one))))
-                    for kind, one in zip(_STREAMS, (original, student), strict=True)
+                    spill.store(f"{kind}.{number + 1}", map(runner.output, range(len(runner))))
+                    for kind, runner in zip(_STREAMS, (original, student), strict=True)
                     if number + 1 < count
                 ]
-        save(block.name, result)
+        yield block.name, *result
         for kind in _STREAMS:
             spill.remove(f"{kind}.{number}")
 
@@ -80,37 +69,35 @@ def _round_block(
     original: BlockRunner,
     student: BlockRunner,
     measured: Path,
-    schemes: dict[str, Scheme],
+    grids: Mapping[str, Grid[P]],
     folds: Folds,
     spill: Spill,
-) -> RoundedBlock:
+) -> tuple[dict[str, P], dict[str, Tensor]]:
     """The student's weights stay without column scales, so that its inputs match the original's."""
-    result, counts = RoundedBlock(), torch.ones(0, dtype=torch.bool)
+    matrices: dict[str, P] = {}
+    vectors, counts = {}, torch.ones(0, dtype=torch.bool)
     for group in original.groups():
         if group.routed:
-            result.matrices.update(
-                routed.quantize(block.name, group, student, counts, schemes, spill)
-            )
+            matrices |= routed.quantize(block.name, group, student, counts, grids, spill)
             continue
         found = fisher.read(measured, block, group.layers)
         if group.ends_branch and group.layers[0] in found:
             counts = found[group.layers[0]].tokens > 0  # the tokens that matter after it
         names = {layer: f"{block.name}.{layer}.weight" for layer in group.layers}
-        if not (chosen := {one: schemes[name] for one, name in names.items() if name in schemes}):
+        if not (chosen := {layer: grids[name] for layer, name in names.items() if name in grids}):
             continue
         fold = folds.get(tuple(chosen))
         source = f"{block.name}.{fold.source}.weight" if fold else ""
         if fold and original.module.get_submodule(fold.source).weight.ndim == 2:
-            fold = fold if source in result.matrices else None
+            fold = fold if source in matrices else None
         rounded, scales = _round_group(group, original, student, found, chosen, fold)
-        result.matrices.update({names[layer]: one.cpu() for layer, one in rounded.items()})
+        matrices |= {names[layer]: packed.map(Tensor.cpu) for layer, packed in rounded.items()}
         if fold:
-            vectors = fold.vectors(original.module, scales).items()
-            result.vectors.update({f"{block.name}.{key}": one.cpu() for key, one in vectors})
-        if fold and (before := result.matrices.get(source)):
-            step = before.grid.step * fold.factors(before.codes, scales).cpu()[:, None, None]
-            result.matrices[source] = replace(before, grid=Grid(step, before.grid.low))
-    return result
+            folded = fold.vectors(original.module, scales).items()
+            vectors |= {f"{block.name}.{key}": vector.cpu() for key, vector in folded}
+        if fold and (before := matrices.get(source)):
+            matrices[source] = before.rescaled(fold.factors(before.scales, scales).cpu())
+    return matrices, vectors
 
 
 def _round_group(
@@ -118,36 +105,36 @@ def _round_group(
     original: BlockRunner,
     student: BlockRunner,
     found: dict[str, Sensitivity],
-    schemes: dict[str, Scheme],
+    grids: Mapping[str, Grid[P]],
     fold: Fold | None,
-) -> tuple[dict[str, Rounded], Tensor]:
-    """Rounds the student's layers in `schemes`. Returns them, and their columns' scales."""
-    weights = {layer: student.module.get_parameter(f"{layer}.weight") for layer in schemes}
+) -> tuple[dict[str, P], Tensor]:
+    """Rounds the student's layers in `grids`. Returns them, and their columns' scales."""
+    weights = {layer: student.module.get_parameter(f"{layer}.weight") for layer in grids}
     whole = torch.cat(list(weights.values()))
-    lengths = torch.stack([found[layer].tokens for layer in schemes]).sum(0, dtype=torch.float32)
+    lengths = torch.stack([found[layer].tokens for layer in grids]).sum(0, dtype=torch.float32)
     tokens = int(lengths.count_nonzero())
     moment, fitted = _refit(group, original, student, whole, lengths.to(whole), tokens)
-    targets = dict(zip(schemes, fitted.split([len(one) for one in weights.values()]), strict=True))
+    targets = dict(zip(grids, fitted.split(list(map(len, weights.values()))), strict=True))
     del whole, fitted
 
-    rounded: dict[str, Rounded] = {}
+    rounded: dict[str, P] = {}
     scales = moment.new_ones(len(moment))
-    for scheme in sorted(set(schemes.values()), key=lambda one: (one.bits, one.group_size)):
-        layers = [layer for layer, own in schemes.items() if own == scheme]
-        inputs = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(scheme))
+    for grid in sorted(dict.fromkeys(grids.values()), key=attrgetter("bits", "group_size")):
+        layers = [layer for layer, own in grids.items() if own == grid]
+        inputs = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(grid))
         outputs = [
             hessian.of_outputs(found[layer].outputs.to(moment), tokens, targets[layer])
             for layer in layers
         ]
         if fold and not rounded:  # The scales serve all the layers with the fewest bits.
-            served = [layer for layer, own in schemes.items() if own.bits == scheme.bits]
+            served = [layer for layer, own in grids.items() if own.bits == grid.bits]
             rows = {layer: found[layer].outputs.diagonal().to(moment) for layer in served}
-            sizes = torch.stack([rows[one] @ targets[one].square() for one in served]).sum(0)
+            sizes = torch.stack([rows[n] @ targets[n].square() for n in served]).sum(0)
             scales = folding.column_scales(fold.shared(inputs.pivots), fold.shared(sizes))
         scaled = [targets[layer].mul_(scales) for layer in layers]
-        results = ldlq.round_layers(scaled, scheme, inputs.divided(scales), outputs)
+        results = ldlq.round_layers(scaled, grid, inputs.divided(scales), outputs)
         for layer, result in zip(layers, results, strict=True):
-            student.set_weight(layer, result.weight().div_(scales))
+            student.set_weight(layer, result.dequantize().div_(scales))
             rounded[layer] = result
     return rounded, scales
 
@@ -167,28 +154,26 @@ def _refit(
     narrows = group.adds_to_stream or len(weight) < weight.shape[1]
     cross = weight.new_zeros(weight.shape[1], len(weight) if narrows else weight.shape[1])
     lengths = lengths / lengths.mean().clamp(min=1e-30)
-    rough = devices.rough_dtype(weight.device)
-    turn = weight.T.to(rough).contiguous() if narrows else None
+    dtype = devices.autocast_dtype(weight.device)
+    transposed = weight.T.to(dtype).contiguous() if narrows else None
     for batch in range(len(original)):
-        with devices.rough_products(weight.device):
+        with devices.cpu_autocast(weight.device):
             given = student.input_of(group, batch, final=False)
-            missing = (original.input_of(group, batch, final=True) - given).to(rough)
-        if turn is not None:  # The product with `weight` is cheaper before the sum than after it.
-            missing = missing @ turn
+            missing = (original.input_of(group, batch, final=True) - given).to(dtype)
+        if (
+            transposed is not None
+        ):  # The product with `weight` is cheaper before the sum than after it.
+            missing = missing @ transposed
         if group.adds_to_stream:
             drift = original.stream_before(group, batch) - student.stream_before(group, batch)
             missing.add_(drift, alpha=1 / group.gain)
         own, lengths = lengths[: len(given)], lengths[len(given) :]
-        factors = hessian.emphasis(hessian.squared_lengths(given), own).to(rough)
-        moment.add(given := given.to(rough) * factors)
+        factors = hessian.emphasis(hessian.squared_lengths(given), own).to(dtype)
+        moment.add(given := given.to(dtype) * factors)
         cross.add_(given.T @ missing.mul_(factors))
 
     total = moment.total()
     del moment
-    if not (total.isfinite().all() & cross.isfinite().all()):
-        raise UserError(
-            f"the inputs or gradients of {group.layers[0]} are not finite on the calibration data. "
-            "Check the model's weights for NaN or infinity."
-        )
+    hessian.require_finite(group.layers[0], total, cross)
     shift = hessian.solved(total, tokens, cross)
     return total, weight + (shift.T if narrows else weight @ shift.T)

@@ -1,0 +1,126 @@
+"""A grid: the values that a weight may take. A new format of weights is a new `Grid`.
+
+GPTQ, the plan and plain rounding see only what is here. A group is so many neighbours in a row that
+share their levels, and `groups` is always [..., rows, groups, group size].
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from stages.core.errors import UserError
+
+# The numbers that set each group's levels, each [..., rows, groups, 1]. Only their grid reads them.
+Levels = Sequence[Tensor]
+
+_SMALLEST_SCALE = 2.0**-20
+_LARGEST = torch.finfo(torch.float16).max
+_ELEMENTS_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
+
+
+@dataclass(frozen=True)
+class Packed(ABC):
+    """A weight on a grid, as it is stored. Each of its tensors is [..., rows, n]."""
+
+    packed: Tensor  # uint8
+    scales: Tensor  # fp16: all numbers that grow with their row's weights
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """Returns the weight in fp32."""
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Returns it with `function` applied to each tensor, to move it or to take some rows."""
+        return _combined([self], lambda tensors: function(tensors[0]))
+
+    def rescaled(self, factors: Tensor) -> Self:
+        """Returns it with each row multiplied by a positive factor, as nearly as fp16 allows."""
+        sizes = storable(self.scales.float().abs() * factors[:, None])
+        return replace(self, scales=sizes.half().copysign(self.scales))
+
+
+P = TypeVar("P", bound=Packed)
+
+
+class Grid(ABC, Generic[P]):
+    """It must be hashable, and give finite levels also to a group of zeros."""
+
+    bits: int  # of one code
+    group_size: int
+
+    @property
+    def steps(self) -> float:
+        """How many even steps across a group's span would leave the same error."""
+        return (1 << self.bits) - 1
+
+    @abstractmethod
+    def bytes(self, elements: int) -> int:
+        """Returns what so many weights take in an export, with their scales."""
+
+    @abstractmethod
+    def span(self, groups: Tensor) -> Levels:
+        """Returns the levels for plain rounding, which knows nothing but the weights."""
+
+    def shared(self, groups: Tensor, costs: Tensor) -> Levels:
+        """Returns what is fixed before any group is fitted, such as the scale of a super-block."""
+        return ()
+
+    @abstractmethod
+    def fit(self, groups: Tensor, costs: Tensor, shared: Levels, count: int) -> Levels:
+        """Returns up to `count` of each group's best levels, the best first, on a new first axis.
+
+        An error counts `costs` times, [groups, group size]. The groups may be any of the weight's,
+        and `shared` is theirs.
+        """
+
+    @abstractmethod
+    def rounder(self, levels: Levels) -> Callable[[Tensor], Tensor]:
+        """Returns the function that gives each value's nearest level, element by element.
+
+        `levels` may have any shape that broadcasts with the values'.
+        """
+
+    @abstractmethod
+    def pack(self, groups: Tensor, levels: Levels) -> P:
+        """Returns the nearest levels of `groups`, as they are stored."""
+
+
+def round_to_nearest(weight: Tensor, grid: Grid[P]) -> P:
+    """Rounds `weight`, [..., rows, columns], plainly."""
+    rows = max(1, _ELEMENTS_AT_ONCE[weight.device.type] * weight.shape[-2] // weight.numel())
+    parts = []
+    for part in weight.split(rows, -2):
+        require_storable(groups := part.float().unflatten(-1, (-1, grid.group_size)))
+        parts.append(grid.pack(groups, grid.span(groups)))
+    return joined(parts)
+
+
+def require_storable(weight: Tensor, name: str = "a weight") -> None:
+    """Refuses a weight that no export can hold, since all of them decode in fp16."""
+    size = float(torch.stack(weight.detach().aminmax()).abs().max())
+    if not size <= _LARGEST:
+        found = "NaN" if math.isnan(size) else f"{size:.3g}, which is beyond fp16's {_LARGEST:.0f}"
+        raise UserError(
+            f"{name} holds {found}. Use a checkpoint without such values or, if tuning made them, "
+            "lower lr."
+        )
+
+
+def storable(scales: Tensor) -> Tensor:
+    """Returns the nearest positive scales that fp16 holds exactly."""
+    return scales.clamp(min=_SMALLEST_SCALE).half().float()
+
+
+def joined(parts: Sequence[P]) -> P:
+    """Returns the rows of all `parts`, which have one grid, as one weight."""
+    return _combined(parts, lambda tensors: torch.cat(tensors, -2))
+
+
+def _combined(parts: Sequence[P], combine: Callable[[list[Tensor]], Tensor]) -> P:
+    keys = [key for key, value in vars(parts[0]).items() if isinstance(value, Tensor)]
+    return replace(parts[0], **{key: combine([vars(part)[key] for part in parts]) for key in keys})
