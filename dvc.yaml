@@ -163,8 +163,8 @@ stages:
   export:
     desc: Put the tuned export and its model card together
     cmd: python -m stages.export
-    deps: [out/keys/export.json, out/pins/model.json, out/pins/teacher.json, out/baseline, out/evaluation,
-           out/initial_evaluation, out/lm_eval, out/tuned_model, stages/core/templates]
+    deps: [out/keys/export.json, out/pins/model.json, out/pins/notices.json, out/pins/teacher.json, out/baseline,
+           out/evaluation, out/initial_evaluation, out/lm_eval, out/tuned_model, stages/core/templates]
     outs: [out/model]
 
   evaluate:

@@ -42,7 +42,7 @@ rotate:  # all but the method are for learned alone
   batch_size: 8  # sequences per optimizer step, over all processes
   microbatch_size: 4  # sequences per forward pass
   gradient_checkpointing: false  # recompute activations, to save memory
-  checkpoint_seconds: 300  # between checkpoints, besides one at each epoch; 0 for those alone
+  checkpoint_seconds: 300.0  # between checkpoints, besides one at each epoch; 0 for those alone
 
 compress:
   mode: int4_asym  # int4_asym | int4_sym | int8 | none (the model stays in float)
@@ -73,7 +73,7 @@ finetune:
   weight_decay: 0.0  # AdamW's decay, on adapters and matrices only
   max_grad_norm: 1.0  # gradients are clipped to this norm; 0 for no clipping
   gradient_checkpointing: false  # recompute activations, to save memory
-  checkpoint_seconds: 300  # between checkpoints, besides one at each epoch; 0 for those alone
+  checkpoint_seconds: 300.0  # between checkpoints, besides one at each epoch; 0 for those alone
   select_by: loss  # loss | similarity: what makes a validated state the best
   processes: auto  # auto (one for each GPU) | N; `teacher` and `rotate` use as many
   sharding: ddp  # ddp (each process holds the whole model) | fsdp (each holds a part)

@@ -25,7 +25,7 @@ prompts:  # each asks for one word; the hidden state that would give it is the e
 lora:
   base: nf4  # nf4 (4 bits, with double quantization) | float
   rank: 16  # of the adapters
-  alpha: 16  # an adapter counts alpha / rank times
+  alpha: 16.0  # an adapter counts alpha / rank times
   dropout: 0.0  # on the adapters' inputs
   target_modules: all-linear  # of the language model, or a list such as [q_proj, v_proj]
 
@@ -39,7 +39,7 @@ finetune:
   weight_decay: 0.0  # AdamW's decay
   max_grad_norm: 1.0  # gradients are clipped to this norm; 0 for no clipping
   gradient_checkpointing: false  # recompute activations, to save memory
-  checkpoint_seconds: 300  # between checkpoints, besides one at each validation; 0 for those alone
+  checkpoint_seconds: 300.0  # between checkpoints, besides one at each validation; 0 for those alone
   processes: auto  # auto (one for each GPU) | N
   sharding: ddp  # ddp (each process holds the whole model) | fsdp (a part; needs a float base)
 

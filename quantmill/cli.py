@@ -25,7 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
             options = ["--all-commits"] * given.all_commits + [f"--num={given.num}"] * bool(
                 given.num
             )
-            sys.exit(_in_the_pipeline("compare", "reporting.comparison", options))
+            sys.exit(_in_the_pipeline("compare", "runner.compare", options))
         else:
             changes = presets.use(Path(), given.preset)
             print("\n".join(changes) or f"params.yaml already has the values of {given.preset}")

@@ -9,6 +9,7 @@ _SHARED = [
     ".dvc/config",
     ".dvc/.gitignore",
     "requirements.txt",
+    "CHANGELOG.md",
     "docs/*.*",
     "stages/__init__.py",
     "stages/core/**/*.py",

@@ -5,24 +5,13 @@ from stages.core.base import artifacts, pins
 from stages.core.reporting import gates, model_card, summary
 
 PARAMS = "model lr seed data chat teacher rotate compress finetune export.device gates"
+_RECIPE = "model lr seed data chat teacher rotate compress finetune"
 
 
 def main() -> None:
     p = params.load()
-    recipe = model_card.recipe(
-        model=p.model,
-        lr=p.lr,
-        seed=p.seed,
-        data=p.data,
-        chat=p.chat,
-        teacher=p.teacher,
-        rotate=p.rotate,
-        compress=p.compress,
-        finetune=p.finetune,
-    )
-    metrics = summary.gather(
-        paths.EVALUATION, paths.INITIAL_EVALUATION, paths.TEACHER_PIN, paths.BASELINE
-    )
+    recipe = model_card.recipe(**{name: getattr(p, name) for name in _RECIPE.split()})
+    metrics = summary.gather()
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
     base = model_card.write(
         paths.MODEL,
@@ -32,7 +21,7 @@ def main() -> None:
         gates=gates.described(gates.apply(p.gates, metrics, recipe)),
         device=p.export.device.upper(),
         table=summary.table(metrics),
-        kl_against=model_card.shareable(metrics["kl_against"]),
+        kl_against=metrics["kl_against"],
         sees="tower_bytes" in facts,
         continuous_batching=facts.get("continuous_batching", True),
         tasks=artifacts.read_manifest(paths.LM_EVAL)["metrics"],

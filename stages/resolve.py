@@ -31,23 +31,25 @@ def main() -> None:
         world_size.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
 
     model = teacher = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
-    if p.teacher.model and p.finetune.objective == "sft":
-        print("teacher.model is not used, since finetune.objective is sft")
-    elif p.teacher.model:
+    if p.teacher.model:
         teacher = pinning.pin_model("teacher.model", p.teacher.model, model.remote_code)
     pins.write(paths.MODEL_PIN, model)
+    pins.write_all(paths.NOTICES_PIN, pinning.pin_notices(model))
     pins.write(paths.TEACHER_PIN, teacher)
     reported = _pin_prompts(paths.WWB_PROMPTS_PIN, "wwb.prompts", p.wwb.prompts)[: p.wwb.samples]
     encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
     pins.write(paths.WWB_ENCODER_PIN, encoder)
 
-    pins.write_all(paths.DATA_PIN, [_pin_data(one, p.data, reported) for one in p.data.sources()])
+    pins.write_all(paths.DATA_PIN, [_pin_data(one, p.data) for one in p.data.sources()])
 
     if p.finetune.select_by == "similarity":
         key = "selection.prompts"
         selecting = _pin_prompts(paths.SELECTION_PROMPTS_PIN, key, p.selection.prompts)
         if shared := prompt_files.shared_prompts(selecting[: p.selection.samples], reported):
-            raise errors.UserError(_overlap(key, shared))
+            raise errors.UserError(
+                f"{key} shares {len(shared)} of its prompts with wwb.prompts, such as "
+                f"{shared[0]!r}, which flatters the similarity. Remove them from one of the files."
+            )
         encoder = pinning.pin_model("selection.similarity_model", p.selection.similarity_model)
         pins.write(paths.SELECTION_ENCODER_PIN, encoder)
     else:
@@ -66,12 +68,9 @@ def _pin_tasks(settings: LmEval) -> None:
     pins.write(paths.LM_EVAL_PIN, pin)
 
 
-def _pin_data(source: Source, data: Data, reported: list[str]) -> pins.Pin:
+def _pin_data(source: Source, data: Data) -> pins.Pin:
     if source.source == "self":
-        pin = pinning.pin_file("data.prompts", data.prompts)
-        if shared := prompt_files.shared_prompts(prompt_files.read(pins.fetch(pin)), reported):
-            print(f"warning: {_overlap('data.prompts', shared)}")
-        return pin
+        return pinning.pin_file("data.prompts", data.prompts)
     pin = pinning.pin_source("data.source", source.source)
     # A file of the wrong kind fails on its first rows.
     if pin.kind == "local" and not list(islice(sources.read(pin, source), 1000)):
@@ -83,13 +82,6 @@ def _pin_prompts(destination: Path, key: str, name: str) -> list[str]:
     pin = pinning.pin_file(key, name)
     pins.write(destination, pin)
     return prompt_files.read(pins.fetch(pin))
-
-
-def _overlap(key: str, shared: list[str]) -> str:
-    return (
-        f"{key} shares {len(shared)} of its prompts with wwb.prompts, such as {shared[0]!r}, "
-        "which flatters the reported similarity. Remove them from one of the two files."
-    )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from nncf.torch.quantization import quantize_functions
 from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 
 from stages.core.export import openvino_trace
-from stages.core.files import params_yaml
+from stages.core.files import yaml_files
 from stages.core.runner.settings import Params
 from stages.core.train import loop
 
@@ -43,10 +43,10 @@ def no_signal_stack():
 @pytest.fixture(scope="session", autouse=True)
 def parameters_parsed_once():
     """Every stage reads params.yaml several times, which adds up over thousands of tiny runs."""
-    parse = functools.lru_cache(params_yaml.parse)
-    copied = functools.wraps(params_yaml.parse)(lambda *given: copy.deepcopy(parse(*given)))
+    parse = functools.lru_cache(yaml_files.parse)
+    copied = functools.wraps(yaml_files.parse)(lambda *given: copy.deepcopy(parse(*given)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(params_yaml, "parse", copied)
+        patch.setattr(yaml_files, "parse", copied)
         yield
 
 

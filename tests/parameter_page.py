@@ -1,10 +1,13 @@
-"""Writes docs/parameters.md from the schemas, params.yaml's comments and the stages' keys."""
+"""Writes both params.yaml and docs/parameters.md from the schemas and the stages' declarations."""
 
+import json
 import re
 from pathlib import Path
 
 import yaml
 
+from stages.core import params
+from stages.core.base.settings import Section
 from stages.core.embedding import settings as embedding
 from stages.core.runner import keys, settings
 
@@ -30,29 +33,43 @@ def text():
     return "\n".join(lines)
 
 
+def params_yaml(p):
+    lines = []
+    for name, field in type(p).model_fields.items():
+        comment = f"  # {field.description}" if field.description else ""
+        if isinstance(value := getattr(p, name), Section):
+            lines += ["", f"{name}:{comment}", *(f"  {x}" for x in params_yaml(value).splitlines())]
+        else:
+            lines.append(f"{name}: {_spelt(value)}{comment}")
+    return "\n".join(lines) + "\n"
+
+
+def _spelt(value):
+    if isinstance(value, tuple) and len(value) == 1:
+        value = value[0]  # One name stands for a list of one.
+    if isinstance(value, float) and 0 < value < 0.01:
+        return f"{value:.1e}".replace("e-0", "e-")
+    if isinstance(value, str) and "\n" in value:
+        return json.dumps(value)
+    return yaml.safe_dump([value], default_flow_style=True, width=999).strip()[1:-1]
+
+
 def _rows(recipe, p):
-    folder, described = ROOT / recipe, p.model_json_schema()
-    stages = yaml.safe_load((folder / "dvc.yaml").read_text("utf-8"))["stages"]
+    stages = yaml.safe_load((ROOT / recipe / "dvc.yaml").read_text("utf-8"))["stages"]
     del stages["resolve"]
     read = {name: keys.parameters(f"{recipe}.{name}".lstrip("."), p) for name in stages}
-    section = None
-    for line in (folder / "params.yaml").read_text("utf-8").splitlines():
-        if opened := re.fullmatch(r"(\w+):(  # .*)?", line):
-            section = opened[1]
-        elif line:
-            indent, key, value, meaning = re.fullmatch(r"( *)(\w+): (.+?)  # (.+)", line).groups()
-            name, owner = key, described
-            if indent:
-                name = f"{section}.{key}"
-                owner = described["$defs"][described["properties"][section]["$ref"].split("/")[-1]]
-            users = [stage for stage, names in read.items() if name in names]
-            cells = [f"`{name}`", f"`{value}`", _takes(owner["properties"][key])]
-            if cells[-1] == "list":  # One name stands for a list of one.
-                cells[-1] = "text or list"
-            if _PINNED.fullmatch(name):
-                users = ["resolve", *users]
-            cells += [meaning.replace("<", r"\<"), ", ".join(users) or "none"]
-            yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+    for name in params.names(type(p)):
+        section, _, key = name.rpartition(".")
+        owner = getattr(p, section) if section else p
+        described = owner.model_json_schema()["properties"][key]
+        users = [stage for stage, names in read.items() if name in names]
+        cells = [f"`{name}`", f"`{_spelt(getattr(owner, key))}`", _takes(described)]
+        if cells[-1] == "list":
+            cells[-1] = "text or list"
+        if _PINNED.fullmatch(name):
+            users = ["resolve", *users]
+        cells += [described["description"].replace("<", r"\<"), ", ".join(users) or "none"]
+        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
 def _takes(field):
@@ -66,3 +83,5 @@ def _takes(field):
 
 if __name__ == "__main__":
     PAGE.write_text(text(), "utf-8")
+    (ROOT / "params.yaml").write_text(params_yaml(settings.Params()), "utf-8")
+    (ROOT / "embed/params.yaml").write_text(params_yaml(embedding.Params()), "utf-8")

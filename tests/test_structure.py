@@ -29,9 +29,9 @@ MAY_IMPORT = {
     "rotation": "data model distributed quant train",
     "export": "data model quant",
     "scoring": "files data model teacher export",
-    "reporting": "scoring",
+    "reporting": "scoring train.objective",
     "embedding": "files data model distributed quant train scoring reporting",
-    "runner": "files model distributed quant settings params reporting.gates reporting.pages",
+    "runner": "files model distributed quant settings params reporting",
 }
 
 

@@ -3,7 +3,9 @@
 import json
 import runpy
 import shutil
+import tempfile
 from dataclasses import dataclass
+from hashlib import md5
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from stages.core.data import examples
 
 ROOT = Path(__file__).resolve().parents[1]
 VOCABULARY = 384
+_TRACES = tempfile.TemporaryDirectory()
 TEMPLATE = (
     "{% for message in messages %}<s>{{ message['role'] }}\n{{ message['content'] }}</s>\n"
     "{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -161,7 +164,23 @@ class Project:
     def run(self, *stages):
         """Run stages in this process, as `python -m` would."""
         for stage in stages:
-            runpy.run_module(f"stages.{stage}", run_name="__main__")
+            self._trace() if stage == "export_original" else self.run_anew(stage)
+
+    def run_anew(self, stage):
+        runpy.run_module(f"stages.{stage}", run_name="__main__")
+
+    def _trace(self):
+        """A trace takes seconds, and most tests need the same one."""
+        inputs = [Path("out/pins/model.json"), Path("out/preflight/manifest.json")]
+        chat = yaml.safe_load(self.read("params.yaml")).get("chat")
+        key = repr([chat, *(file.exists() and file.read_bytes() for file in inputs)])
+        kept, traced = Path(_TRACES.name, md5(key.encode()).hexdigest()), "out/original_model"
+        if kept.exists():
+            shutil.rmtree(traced, ignore_errors=True)
+            shutil.copytree(kept, traced)
+        else:
+            self.run_anew("export_original")
+            shutil.copytree(traced, kept)
 
     def read(self, name):
         return (self.folder / name).read_bytes()

@@ -1,6 +1,5 @@
 # E5-V's recipe at full size, for a GPU: LLaVA with Phi-3, on 275,000 triplets from NLI.
 model: xtuner/llava-phi-3-mini-hf
-lr: 4.0e-4
 data:
   source: sentence-transformers/all-nli
   config: triplet
@@ -12,12 +11,9 @@ prompts:
   composed: "<|user|>\n<image> change the style of this <subject> to <text>\nDescribe the modified <subject> in one word based on its style: <|end|>\n<|assistant|>\n"
   chat: false
 lora:
-  base: nf4
   rank: 64
-  alpha: 16
   dropout: 0.05
 finetune:
-  epochs: 1
   batch_size: 768
   microbatch_size: 192
   gradient_checkpointing: true

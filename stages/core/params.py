@@ -17,7 +17,7 @@ from stages.core import paths
 from stages.core.base.settings import Section
 from stages.core.data.settings import Source
 from stages.core.errors import UserError
-from stages.core.files import params_yaml, yaml_nodes
+from stages.core.files import yaml_files
 from stages.core.runner import failures
 from stages.core.runner.settings import Params
 from stages.core.train.settings import Wandb
@@ -54,7 +54,7 @@ def load_all(recipe: type[Recipe], path: Path = paths.PARAMS) -> Recipe:
     """Returns the undeclared parameters too, for keys, logs and warnings: never for a result."""
     if not path.exists():
         raise UserError(f"there is no {path} here. Run this in the folder that holds dvc.yaml.")
-    return _checked(recipe, yaml_nodes.read(path), str(path))
+    return _checked(recipe, yaml_files.read(path), str(path))
 
 
 @contextmanager
@@ -82,16 +82,21 @@ def wandb(recipe: type[Section]) -> tuple[Wandb, dict[str, Any]]:
     return Wandb(**values["wandb"]), values
 
 
-def parse(content: bytes | str, origin: str) -> Params:
+def parse(content: str, origin: str) -> Params:
     """Returns the validated parameters in `content`. Errors name `origin`."""
     return _checked(Params, content, origin)
 
 
-def _checked(recipe: type[Recipe], content: bytes | str, origin: str) -> Recipe:
+def _checked(recipe: type[Recipe], content: str, origin: str) -> Recipe:
     """Check every parameter, and report all the faults together."""
-    values = params_yaml.parse(content, origin)
-    if failures.SECRET.search(str(values)):  # DVC would copy it into dvc.lock.
+    if failures.SECRET.search(content):  # DVC would copy it into dvc.lock.
         raise UserError(f"{origin} holds an access token or a password. {_LOG_IN}")
+    values = yaml_files.parse(content, origin)
+    match values:
+        case {"chat": {"options": dict(options)}} if options:
+            values["chat"] |= {
+                "options": yaml_files.parse(content, origin, yaml_files.Typed)["chat"]["options"]
+            }
     try:
         return recipe.model_validate(values)
     except ValidationError as error:

@@ -1,7 +1,10 @@
 """Where the pipeline keeps things, relative to the folder that holds dvc.yaml."""
 
+import filecmp
 import os
 from pathlib import Path
+
+from stages.core.errors import UserError
 
 PARAMS = Path("params.yaml")
 
@@ -13,6 +16,7 @@ WWB_ENCODER_PIN = Path("out/pins/wwb_encoder.json")
 SELECTION_PROMPTS_PIN = Path("out/pins/selection_prompts.json")
 SELECTION_ENCODER_PIN = Path("out/pins/selection_encoder.json")
 LM_EVAL_PIN = Path("out/pins/lm_eval.json")
+NOTICES_PIN = Path("out/pins/notices.json")
 KEYS = Path("out/keys")
 
 PREFLIGHT = Path("out/preflight")
@@ -79,4 +83,18 @@ def checkpoints() -> Path:
 def locate(name: str) -> Path:
     """Finds a path from the parameters. An experiment's copy lacks untracked and outside files."""
     path = Path(name).expanduser()
-    return path if path.exists() else workspace() / path
+    own = workspace() / path
+    if not path.exists():
+        return own
+    if not path.is_dir() or not own.is_dir() or own.samefile(path):
+        return path
+    copied = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
+    if len(filecmp.cmpfiles(path, own, copied)[0]) == len(copied):
+        return own
+    lacking = (file for file in own.rglob("[!.]*") if not (path / file.relative_to(own)).exists())
+    if file := next(lacking, None):
+        raise UserError(
+            f"{name} has changed since this experiment was queued, and git holds only a part of "
+            f"it: {file.name} is not tracked. Queue it again, or `git add` the whole folder first."
+        )
+    return path

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.core import params, paths
+from stages.core import params
 from stages.core.base import artifacts, digests, pins, signals
 from stages.core.base.settings import Section
 from stages.core.errors import UserError
@@ -45,17 +45,13 @@ class Inputs:
         """Raises `UserError` if a local model or data file no longer has its pinned digest."""
         files = [path for path in self.artifacts if path.parent.name == "pins"]
         for pin in (pin for file in files for pin in pins.read_all(file)):
-            if pin.kind == "local" and digests.of(paths.locate(pin.name)) != pin.version:
+            if pin.kind == "local" and pins.digest(pin) != pin.version:
                 raise UserError(f"{pin.name} changed after it was pinned. Run `dvc repro` again.")
 
     def fingerprint(self, *more: str) -> str:
         """Returns a digest of the key, the input artifacts' content, and `more`."""
-        # A stage that is run by hand can do without some, and names the others if they are missing.
-        content = [
-            self.values,
-            [digests.of(path) for path in self.artifacts if path.exists()],
-            more,
-        ]
+        made = [path for path in self.artifacts if path.exists()]  # Reading one names it if not.
+        content = [self.values, [digests.of(path) for path in made], more]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 

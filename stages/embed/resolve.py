@@ -20,6 +20,7 @@ def main() -> None:
     world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
     model = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
     pins.write(paths.MODEL_PIN, model)
+    pins.write_all(paths.NOTICES_PIN, pinning.pin_notices(model))
     data = [pinning.pin_source("data.source", name) for name in p.data.source]
     for pin in (pin for pin in data if pin.kind == "local"):
         list(islice(triplets.read(pin), 1000))  # A file of the wrong kind fails on its first rows.

@@ -8,12 +8,10 @@ from tiny import ROOT
 
 from quantmill import cli
 from stages.core import params
-from stages.core.data.settings import Data
-from stages.core.quant.settings import Compress
 from stages.core.runner.settings import Params
-from stages.core.train.settings import Finetune
 
 PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "npu", "qat", "spinquant"]
+RECIPES = [name for name in PRESETS if name not in ("npu", "quick")]
 
 
 @pytest.fixture(autouse=True)
@@ -31,16 +29,32 @@ def use(*names):
 
 
 def test_cpu_restores_every_shipped_value():
-    # A key that an older file lacks keeps its released default, so these are shipped apart.
-    shipped = Params(
-        data=Data(samples=112, prose_share=0.25),
-        compress=Compress(calibration_samples=104),
-        finetune=Finetune(skip_calibrated=True),
-    )
-    assert params.load(Path("presets/cpu.yaml")).model_dump(exclude_unset=True) == (
-        shipped.model_dump()
-    )
-    assert use("gpu", "cpu") == shipped
+    before = Path("params.yaml").read_text()
+    assert use("gpu", "npu", "cpu") == Params()
+    assert "Set by" not in Path("params.yaml").read_text() + before
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_holds_only_what_it_changes(name, capsys):
+    use(name)
+    written = re.findall(r"(?m)^ *\w+: +[^ #]", Path(f"presets/{name}.yaml").read_text())
+    assert capsys.readouterr().out.count(" -> ") == len(written)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_no_shipped_preset_replaces_the_users_model_or_data(name):
+    # This model is also that of two presets, and these values come from a preset of the user's.
+    model = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+    Path("presets/mine.yaml").write_text(f"model: {model}\ndata: {{source: rows.csv}}")
+    for p in (use("mine", name), use("chat", name)):
+        assert (p.model, p.teacher.model, p.data.source) == (model, None, "rows.csv")
+        assert (p.data.config, p.data.format, p.data.column) == (None, "auto", "text")
+
+
+def test_npu_adds_to_what_is_there():
+    p = use("chat", "npu")
+    assert (p.finetune.objective, p.data.source) == ("sft", "nvidia/Daring-Anteater")
+    assert (p.export.device, p.compress.mode) == ("npu", "int4_sym")
 
 
 def test_a_preset_adds_the_parameters_that_an_older_file_lacks(capsys):
@@ -48,13 +62,13 @@ def test_a_preset_adds_the_parameters_that_an_older_file_lacks(capsys):
     use("cpu")
     file = Path("params.yaml")
     file.write_text(re.sub(r"  (frozen_share|prose_share):.*\n", "", file.read_text()))
-    assert params.load().data.prose_share == 0
+    assert params.load().data.prose_share == 0.25
     assert use("gpu").finetune == expected.finetune
     assert "finetune.frozen_share: (unset) -> 0.5" in capsys.readouterr().out
     assert use("cpu", "gpu") == expected
 
 
-@pytest.mark.parametrize(("earlier", "later"), list(itertools.permutations(PRESETS, 2)))
+@pytest.mark.parametrize(("earlier", "later"), list(itertools.permutations(RECIPES, 2)))
 def test_no_value_is_left_over_from_an_earlier_preset(earlier, later):
     assert use(earlier, later) == use("cpu", later)
 
@@ -93,7 +107,7 @@ def test_benchmark_keeps_to_its_protocol():
     ("content", "message"),
     [
         (None, "Choose from: benchmark"),
-        ("seed: 4\nfinetune: {epoch: 2}", "finetune.epoch, which params.yaml lacks"),
+        ("seed: 4\nfinetune: {epoch: 2}", "finetune.epoch, which is no parameter"),
         ("data: 3", "a section"),
         ("lr: [", "not valid YAML"),
     ],

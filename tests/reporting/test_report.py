@@ -75,6 +75,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     base = shutil.copytree(checkpoint, tmp_path / "base")
     (base / "README.md").write_text("---\nlicense: mit\n---\nA model.")
     (base / "LICENSE").write_text("The terms.")
+    (base / "licensed_customers.csv").write_text("name")
     Path("prompts.txt").write_text("\n".join(MARKUP))
     Path("tasks").mkdir()
     Path("tasks/sums.yaml").write_text(TASK)
@@ -111,6 +112,11 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     snippet, recipe = re.findall(r"```\w+\n(.*?)```", card.text, re.DOTALL)
     assert yaml.safe_load(recipe)["lr"] == tiny.SMALL_RUN["lr"]
     exec(snippet.replace("print(", "len("))
+
+    assert not Path("out/model/licensed_customers.csv").exists()
+    published = [*Path("out/model").iterdir(), *Path("metrics").iterdir(), Path("out/report.html")]
+    assert [file for file in published if str(tmp_path.parent).encode() in file.read_bytes()] == []
+    assert not list(Path("out").rglob("answers.csv"))
 
     speed = json.loads(project.read("metrics/speed.json"))
     for one in (speed, speed["original"]):

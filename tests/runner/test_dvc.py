@@ -137,6 +137,41 @@ def assert_the_rules_of_keys(repository, monkeypatch):
     assert ran("dvc repro") == {"resolve", "speed"}
 
 
+OWN_STAGE = """
+from pathlib import Path
+
+from stages.core.params import load
+from stages.core.running import run
+
+{declaration}
+
+def rate():
+    cfg = load()
+    return cfg.lr
+
+def main():
+    Path("out/mine.txt").write_text(str(rate()))
+
+if __name__ == "__main__":
+    run(main)
+"""
+OWN_ENTRY = "  mine: {cmd: python -m stages.mine, deps: [out/keys/mine.json], outs: [out/mine.txt]}"
+
+
+def test_a_stage_of_ones_own_reruns_when_what_it_reads_changes(repository):
+    def reruns(declaration, values):
+        Path("stages/mine.py").write_text(OWN_STAGE.format(declaration=declaration))
+        repository.set(values)
+        return "mine" in ran("dvc repro mine")
+
+    append("dvc.yaml", OWN_ENTRY)
+    assert reruns("", {}) and reruns("", {"lr": 0.5})
+    assert reruns('PARAMS = "lr"', {}) and not reruns('PARAMS = "lr"', {"seed": 1})
+    assert reruns('PARAMS = "lr"', {"lr": 0.25}) and repository.read("out/mine.txt") == b"0.25"
+    edit("stages/mine.py", '"lr"', '"seed"')
+    assert "reads lr, which it does not declare" in shell("dvc repro mine", status=255)
+
+
 def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatch):
     assert ran("dvc repro") == set(yaml.safe_load(repository.read("dvc.yaml"))["stages"])
     shell("git add --all")

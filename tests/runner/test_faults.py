@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ import torch
 from huggingface_hub.errors import GatedRepoError
 from runs import BEFORE
 
+from stages.core.base import resuming
 from stages.core.data import examples
 from stages.core.model import loading
 from stages.core.runner import failures, pinning
@@ -65,7 +67,7 @@ def test_broken_weights_are_refused_at_the_start(project, checkpoint, size, mess
 def test_a_gated_model_says_how_to_log_in(project, monkeypatch):
     response = httpx.Response(403, request=httpx.Request("GET", "https://hub.invalid"))
     refusal = GatedRepoError(f"403 for {TOKEN}", response=response)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", raising(refusal))
+    monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", raising(refusal))
     pinning.REVISIONS.write_text(f"maker/model: {'a' * 40}")
     project.set({"model": "maker/model"})
     with pytest.raises(SystemExit, match=r"403 for \*\*\*.*accept its terms"):
@@ -142,6 +144,30 @@ def test_tokens_reach_no_message_and_no_parameter(project, monkeypatch):
     with pytest.raises(SystemExit, match="holds an access token") as refusal:
         project.run("resolve")
     assert TOKEN not in str(refusal.value) and not Path("out").exists()
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    script = "from stages.core.runner import failures; failures.run(lambda: print(input()))"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = subprocess.Popen([sys.executable, "-c", script], cwd=tiny.ROOT, **pipes)
+    command.stdout.close()
+    assert command.communicate(b"PASSED\n")[1] == b"" and command.returncode == 141
+
+
+def test_a_second_run_of_the_same_work_waits(tmp_path, capsys):
+    order = []
+
+    def second():
+        with resuming.lock(tmp_path, "same"):
+            order.append("second")
+
+    with resuming.lock(tmp_path, "same"):
+        (thread := threading.Thread(target=second)).start()
+        while thread.is_alive() and "waiting" not in capsys.readouterr().out:
+            thread.join(0.01)
+        order.append("first")
+    thread.join()
+    assert order == ["first", "second"]
 
 
 OWN_CODE = """

@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import httpx
-import huggingface_hub
 import pytest
 import tiny
 import torch
@@ -22,12 +20,12 @@ from runs import BEFORE
 from torch.distributed import run as torch_run
 
 from stages.core import params
-from stages.core.base import pins, signals
+from stages.core.base import signals
 from stages.core.base.settings import Runtime
 from stages.core.errors import UserError
 from stages.core.model import devices
 from stages.core.quant import compression
-from stages.core.runner import failures, gpus, keys, pinning, torchrun
+from stages.core.runner import failures, gpus, keys, torchrun
 from stages.core.teacher import cache
 from stages.core.train import wandb_logging
 from stages.core.train.settings import Wandb
@@ -100,42 +98,6 @@ def test_only_a_second_ctrl_c_skips_the_save(numbers, forced):
         saved.append(interrupted())
     signal.signal(signal.SIGINT, before)
     assert saved == ([] if forced else [True])
-
-
-@pytest.fixture
-def hub(project, checkpoint, tmp_path, monkeypatch):
-    """A hub with the tiny model under any name. Returns the names that were asked of it."""
-    asked = []
-
-    def download(name, local_files_only, **_):
-        asked.extend([] if local_files_only else [name])
-        return checkpoint
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: None)
-    return asked
-
-
-def test_preflight_fetches_all_and_no_later_stage_asks_the_hub(project, hub):
-    names = {"model": "a/m", "wwb.similarity_model": "a/w", "selection.similarity_model": "a/s"}
-    pinning.REVISIONS.write_text("".join(f"{name}: {'a' * 40}\n" for name in names.values()))
-    project.set(names | {"finetune.select_by": "similarity"})
-    project.run("resolve", "preflight")
-    assert set(hub) == set(names.values())
-    hub.clear()
-    project.run("preflight", "corpus", "tokenize", "references")
-    assert hub == []
-
-
-def test_a_cached_model_is_used_when_the_hub_does_not_answer(hub, monkeypatch, checkpoint):
-    def silent(*_, timeout, **__):
-        assert timeout <= 30
-        raise httpx.ConnectTimeout("timed out")
-
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, **__: "config.json")
-    monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", silent)
-    assert pins.fetch(pins.Pin("hub", "a/m", "a" * 40)) == checkpoint and hub == []
 
 
 def test_a_kill_while_the_log_closes_loses_no_training(project, steps, monkeypatch):

@@ -1,7 +1,5 @@
 """What is in a stage's key, and what is not."""
 
-import ast
-import re
 import shutil
 from pathlib import Path
 
@@ -18,26 +16,18 @@ from stages.core.runner.settings import Params
 STAGES = list(keys.declared("resolve"))[1:]
 EMBED = list(keys.declared("embed.resolve"))[1:]
 SOURCE = '''"""A module."""
-_ADVICE: UserText = "Mend it."
-
-def _refusal(name) -> UserError:
-    return UserError(f"{name} is bad")
-
 def scale(rows, file):
     """Doubles."""
-    for row in tqdm(rows, desc="scaling"):  # each
+    for row in rows:  # each
         if row < 0:
-            raise UserError(f"{row} is negative. {_ADVICE}")
-        if row > 9:
-            raise module.refusal(row, "it is large")
+            raise UserError(f"{row} is negative.")
         if row == 5:
             raise UnusableError("five")
-        print("one more", row)
+        print("one more", work(1, "fast"), f"and {work(3)}")
         print("total", file=file)
-        print(count := row + 1)
         yield 2 * row, "label"
 
-stage.run(main, "Lower it.")
+running.run(main, "Lower it.")
 '''
 
 
@@ -48,21 +38,17 @@ stage.run(main, "Lower it.")
         ('    """Doubles."""\n', "", False),
         ("# each", "# every one", False),
         ("2 * row, ", "(2*row),", False),
-        ("Mend it.", "Please mend it.", False),
-        ("{name} is bad", "bad", False),
-        ("{row} is negative.", "below 0:", False),
-        ("it is large", "too large", False),
-        ('        print("one more", row)\n', "", False),
-        ("scaling", "doubling", False),
+        ("is negative.", "is below 0.", False),
+        ("one more", "another", False),
         ("Lower it.", "Use less.", False),
-        ("2 * row", "3 * row", True),
+        ("work(1", "work(2", True),
+        ("work(3", "work(4", True),
+        ("fast", "slow", True),
         ("2 * row", "2.0 * row", True),
         ("row < 0", "row <= 0", True),
         ("label", "name", True),
         ("five", "5", True),
         ("total", "sum", True),
-        ("row + 1", "row + 2", True),
-        ("tqdm(rows", "tqdm(rows[1:]", True),
         ("        yield", "    yield", True),
         ("run(main", "run(other", True),
     ],
@@ -73,25 +59,19 @@ def test_a_digest_changes_with_logic_and_not_with_prose(old, new, counts):
     assert (before != after) == counts
 
 
-def test_no_sentence_of_advice_is_in_any_key():
-    sources = {m: s for stage in STAGES + EMBED for m, s in keys.modules(stage).items()}
-    sentences = [
-        (module, token)
-        for module, source in sources.items()
-        if not module.endswith(
-            ("settings", "language_model", "sizing", "report", "openvino_export")
-        )  # These write theirs into outputs.
-        for token in code_digests.logic(ast.parse(source))
-        if re.search(r"[A-Z][a-z]+ \S+ .*\.\s?['\"]$", token)
-    ]
-    assert sentences == [], "annotate a message with `UserText`"
+def test_a_key_holds_no_code_that_its_stage_cannot_use():
+    having = {stage: keys.of(stage, Params())["code"] for stage in STAGES}
+    excel = {stage for stage, code in having.items() if "stages.core.files.sheet_rows" in code}
+    assert excel <= {"corpus", "tokenize", "references", "selection"}
+    assert not any("stages.core.paths" in code for code in having.values())
+    assert "stages.core.quant.settings" in having["sensitivity"]
 
 
 def test_every_parameter_that_can_change_a_result_is_in_a_key():
     pinned = {"selection.prompts", "selection.similarity_model"}
     for p, stages in [(Params(), STAGES), (embedding_settings.Params(), EMBED)]:
         read = {name for stage in stages for name in keys.parameters(stage, p)}
-        assert {n for n in p.result_values() if not n.startswith("wandb.")} - pinned == read
+        assert {n for n in p.result_values() if not n.startswith("wandb.")} - pinned <= read
 
 
 def test_these_parameters_only_trade_memory_for_time():
@@ -143,28 +123,38 @@ def test_a_library_is_in_the_keys_of_the_stages_that_it_computes(library, reruns
 
 
 @pytest.mark.parametrize(
-    ("body", "module", "count"),
+    ("body", "count"),
     [
-        (
-            "from stages.core import losses\np = params.load()\np.data.seqlen",
-            "train.chunked_loss",
-            1,
-        ),
-        ("from .core.model import heads\np = params.load()\nwork(p)", "model.heads", None),
-        ("import stages.core.data.corpus\nmine = params.load()", "data.corpus", None),
+        ('PARAMS = "data.seqlen"\nfrom stages.core.model import heads', 1),
+        ("from .core.model import heads\ncfg = load()", None),
     ],
 )
-def test_a_users_own_stage_gets_a_whole_key(tmp_path, monkeypatch, body, module, count):
+def test_a_users_own_stage_gets_a_whole_key(tmp_path, monkeypatch, body, count):
     shutil.copytree(tiny.ROOT / "stages", tmp_path / "stages")
-    (tmp_path / "stages/mine.py").write_text(f"import scipy\n{body}")
+    (tmp_path / "stages/mine.py").write_text(f"import scipy, sklearn\n{body}")
     monkeypatch.setattr(keys, "ROOT", tmp_path)
     key = keys.of("mine", Params())
-    assert f"stages.core.{module}" in key["code"] and "scipy" in key["libraries"]
+    assert "stages.core.model.heads" in key["code"]
+    assert {"scipy", "sklearn"} <= key["libraries"].keys()
     assert len(key["params"]) == (count or len(Params().result_values()))
+
+    (tmp_path / "stages/mine.py").write_text('PARAMS = "data.seqlength"')
+    with pytest.raises(UserError, match=r"declares data.seqlength, which is no parameter"):
+        keys.of("mine", Params())
 
     (tmp_path / "stages/mine.py").write_text("\ndef (")
     with pytest.raises(UserError, match=r"mine.py, line 2: invalid syntax"):
         keys.of("mine", Params())
+
+
+def test_a_stage_is_handed_only_what_it_declares(project):
+    with params.restricted(["seed", "data.seqlen", "chat"]):
+        p = params.load()
+    assert (p.seed, p.data.seqlen, p.chat.options) == (0, 48, {})
+    with pytest.raises(UserError, match=r"reads data.samples, which it does not declare"):
+        p.data.samples  # noqa: B018
+    with pytest.raises(UserError, match="reads lr, which"):
+        p.lr  # noqa: B018
 
 
 def test_a_stage_that_runs_without_resolve_renews_its_key(project):

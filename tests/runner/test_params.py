@@ -1,24 +1,23 @@
 import re
 
+import parameter_page
 import pytest
 import yaml
 from tiny import ROOT
 
 from stages.core import params
+from stages.core.embedding import settings as embedding
 from stages.core.errors import UserError
 from stages.core.runner.settings import Params
 
 
-def test_params_yaml_has_every_parameter_with_a_comment():
-    text = (ROOT / "params.yaml").read_text()
-    written = [
-        name
-        for key, value in yaml.safe_load(text).items()
-        for name in ([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
-    ]
-    assert sorted(written) == sorted(params.names())
+@pytest.mark.parametrize(("folder", "schema"), [(".", Params), ("embed", embedding.Params)])
+def test_params_yaml_is_the_schemas_defaults_and_comments(folder, schema):
+    file = ROOT / folder / "params.yaml"
+    text = file.read_text()
+    assert text == parameter_page.params_yaml(schema()), "run `python -m tests.parameter_page`"
     assert all("# " in line for line in text.splitlines() if re.match(r" *\w+: [^ ]", line))
-    params.parse(text, "params.yaml")
+    assert params.load_as(schema, file) == schema()
 
 
 @pytest.mark.parametrize("name", ["params.yaml", "params_with_fewer_keys.yaml"])

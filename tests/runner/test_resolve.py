@@ -13,6 +13,7 @@ import pytest
 import tiny
 import transformers
 
+from stages.core.base import digests
 from stages.core.errors import UserError
 from stages.core.export import families
 from stages.core.runner import pinning
@@ -42,7 +43,37 @@ def test_a_pin_changes_with_its_content_and_with_nothing_else(project, checkpoin
     assert changed(first, second) == {"model", "teacher"}
 
     Path("data/train_prompts.txt").write_text("other text")
-    assert changed(second, all_pins(project)) == {"data"}
+    assert changed(second, third := all_pins(project)) == {"data"}
+
+    Path("model/README.md").write_text("A new card.")
+    assert changed(third, all_pins(project)) == {"notices"}
+
+
+def test_linked_folders_are_read_and_pinned(project):
+    for name in ("rows", "elsewhere"):
+        Path(name).mkdir()
+        Path(name, "a.txt").write_text(name)
+    Path("rows/linked").symlink_to("../elsewhere")
+    Path("rows/loop").symlink_to(".")
+    assert digests.visible_files(Path("rows")) == [Path("rows/a.txt"), Path("rows/linked/a.txt")]
+    before = pinning.pin_folder("key", "rows")
+    Path("elsewhere/a.txt").write_text("edited")
+    assert pinning.pin_folder("key", "rows") != before
+    shutil.rmtree("elsewhere")
+    with pytest.raises(UserError, match=r"rows/linked is a link to ../elsewhere, which is gone"):
+        pinning.pin_folder("key", "rows")
+
+
+def test_an_experiments_copy_reads_a_partly_tracked_folder_whole(project, tmp_path, monkeypatch):
+    whole = pinning.pin_folder("key", "data")
+    (tmp_path / "copy/data").mkdir(parents=True)
+    shutil.copy("data/eval_prompts.txt", tmp_path / "copy/data")
+    monkeypatch.setenv("DVC_ROOT", str(project.folder))
+    monkeypatch.chdir(tmp_path / "copy")
+    assert pinning.pin_folder("key", "data") == whole
+    Path("data/eval_prompts.txt").write_text("as it was when it was queued")
+    with pytest.raises(UserError, match="git holds only a part"):
+        pinning.pin_folder("key", "data")
 
 
 def test_an_edit_that_keeps_a_large_files_size_and_date_is_seen(project):
@@ -109,6 +140,7 @@ def test_offline_a_new_id_is_pinned_from_the_hubs_cache(project, hub, tmp_path, 
             {"finetune.select_by": "similarity", "selection.prompts": "data/eval_prompts.txt"},
             "shares 3 of its prompts with wwb.prompts",
         ),
+        ({"teacher.model": "a/b", "finetune.objective": "sft"}, "learns from no teacher"),
         ({"data.seqlen": 257}, "Lower it to 256"),
     ],
 )

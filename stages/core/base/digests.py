@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,21 +13,31 @@ from stages.core.errors import UserError
 _LARGE = 2**22
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """Returns the files at any depth, sorted by name, without hidden files and folders."""
-    names = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    return [folder / n for n in sorted(names) if not any(map(_is_hidden, n.parts))]
+def visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
+    """Returns the files at any depth, sorted by name, through links and without hidden ones."""
+    if folder.resolve() in above:  # A link to a folder that holds it adds nothing.
+        return []
+    found = []
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(".") or entry.name == "__pycache__":  # A task's code makes that.
+            continue
+        if not entry.exists():
+            raise UserError(
+                f"{entry} is a link to {entry.readlink()}, which is gone. Mend or delete it."
+            )
+        if entry.is_dir():
+            found += visible_files(entry, above | {folder.resolve()})
+        elif entry.is_file():
+            found.append(entry)
+    return found
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"  # Running a task's code makes that.
-
-
-def of(path: Path) -> str:
+def of(path: Path, without: re.Pattern[str] | None = None) -> str:
     """Returns the SHA-256 of a file, or of a folder's listing with its files' digests."""
     if not path.is_dir():
         return _of_file(path)
-    lines = (f"{f.relative_to(path).as_posix()} {_of_file(f)}\n" for f in visible_files(path))
+    files = (file for file in visible_files(path) if not (without and without.fullmatch(file.name)))
+    lines = (f"{file.relative_to(path).as_posix()} {_of_file(file)}\n" for file in files)
     return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
 
 

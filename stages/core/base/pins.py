@@ -1,14 +1,16 @@
 """A pin names one exact version of an input: a content hash, or a commit on the hub."""
 
-import hashlib
+import errno
 import json
-from contextlib import suppress
+import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from stages.core import paths
-from stages.core.base import artifacts
+from stages.core.base import artifacts, digests
 from stages.core.errors import UserError, first_line
 
 
@@ -20,10 +22,18 @@ class Pin:
     name: str = ""
     version: str = ""
     remote_code: bool = False  # A model's own Python files may run.
+    is_model: bool = False  # Its card, licence and pictures are then no part of a local version.
 
 
 OFF = Pin("off")
 _HUB_SECONDS = 10
+LICENCE = re.compile(
+    r"(licen[cs]e|notice|copying|use_policy)([-_.](model|code|weights|apache|mit))?(\.(txt|md|rst))?",
+    re.IGNORECASE,
+)
+_DESCRIPTIVE = re.compile(rf"{LICENCE.pattern}|readme.*|.*\.(md|png|jpe?g|svg|gif|pdf)", re.I)
+# Many repositories also hold the weights in other layouts.
+_COPIES = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
 
 
 def write(path: Path, pin: Pin) -> None:
@@ -55,91 +65,89 @@ def may_run_code() -> bool:
     return paths.MODEL_PIN.exists() and read(paths.MODEL_PIN).remote_code
 
 
+def digest(pin: Pin) -> str:
+    """Returns the version that a local pin's file or folder has now."""
+    return digests.of(paths.locate(pin.name), _DESCRIPTIVE if pin.is_model else None)
+
+
 def fetch(pin: Pin) -> Path:
     """Returns the pinned file or model folder on this machine, downloading it if need be."""
-    if pin.kind == "local":
-        return paths.locate(pin.name)
-    folder = _download(pin, [*_small_files(pin), "*.safetensors"])
-    if not any(folder.glob("*.safetensors")):
+    if pin.kind == "local" or _has_weights(_folder(pin)):
+        return _folder(pin)
+    fetch_tokenizer(pin)  # The weights come last, so that they show the rest to be whole.
+    if not _has_weights(_download(pin, ["*.safetensors"])):
         _download(pin, ["pytorch_model*.bin"])
-    return folder
+    return _folder(pin)
 
 
 def fetch_config(pin: Pin) -> Path:
     """Returns a folder with the model's config, without downloading its weights."""
-    if pin.kind == "local":
-        return paths.locate(pin.name)
-    return _download(pin, ["config.json", *(["*.py"] if pin.remote_code else [])])
+    if pin.remote_code:
+        return fetch_tokenizer(pin)
+    return (
+        _folder(pin) if (_folder(pin) / "config.json").exists() else _download(pin, ["config.json"])
+    )
 
 
 def fetch_tokenizer(pin: Pin) -> Path:
     """Returns a folder with the model's tokenizer and configs, without downloading its weights."""
-    if pin.kind == "local":
-        return paths.locate(pin.name)
-    return _download(pin, _small_files(pin))
-
-
-def _small_files(pin: Pin) -> list[str]:
     code = ["*.py", "*.tiktoken"] if pin.remote_code else []
-    return ["*.json", "*.txt", "*.model", "*.jinja", *code]
+    return _download(pin, ["*.json", "*.txt", "*.model", "*.jinja", *code], _has_weights)
 
 
-def notices(pin: Pin) -> Path | None:
-    """Returns a folder with the model's card and licence files, if they can be had."""
+def notices(pin: Pin) -> list[Path]:
+    """Returns the model's card and licence files, as far as they can be had."""
+    folder = _folder(pin)
+    if not (folder / "README.md").exists():
+        _download(pin, ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*"], Path.exists)
+        _download(pin, ["README.md"], Path.exists)
+    files = sorted(file for file in folder.glob("*") if file.is_file())
+    return [f for f in files if f.name.lower() == "readme.md" or LICENCE.fullmatch(f.name)]
+
+
+def _folder(pin: Pin) -> Path:
     if pin.kind == "local":
         return paths.locate(pin.name)
-    try:
-        return _download(pin, ["README.md", "LICENSE*", "LICENCE*", "NOTICE*"])
-    except UserError:
-        return None
+    from huggingface_hub import constants, file_download
+
+    repository = file_download.repo_folder_name(repo_id=pin.name, repo_type="model")
+    return Path(constants.HF_HUB_CACHE, repository, "snapshots", pin.version)
 
 
-def _download(pin: Pin, patterns: list[str]) -> Path:
-    """Asks the hub only until a download has been seen to finish, which a note records."""
-    import httpx
-    from huggingface_hub import constants, snapshot_download
-
-    request = json.dumps([pin.name, pin.version, patterns, str(constants.HF_HUB_CACHE)])
-    note = paths.workspace() / ".dvc/tmp/downloads" / hashlib.sha256(request.encode()).hexdigest()
-    local = _is_complete(note) or _is_cut_off(pin)
-    # Many repositories also hold the weights in other layouts.
-    copies = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
-    try:
-        folder = Path(
-            snapshot_download(
-                pin.name,
-                revision=pin.version,
-                allow_patterns=patterns,
-                ignore_patterns=copies,
-                local_files_only=local,
-            )
-        )
-    except (OSError, httpx.HTTPError) as error:
-        raise UserError(
-            f"cannot download {pin.name} at {pin.version} ({first_line(error)}). Check the "
-            "connection; for a gated model, accept its terms and run `hf auth login`."
-        ) from error
-    if not local:
-        with artifacts.replacing(note) as draft:
-            draft.write_text(json.dumps([str(file) for file in folder.rglob("*")]))
-    return folder
-
-
-def _is_complete(note: Path) -> bool:
-    return note.exists() and all(Path(file).exists() for file in json.loads(note.read_text()))
-
-
-def _is_cut_off(pin: Pin) -> bool:
-    """Whether the model is cached and the hub out of reach. A download would wait without end."""
-    import httpx
-    from huggingface_hub import HfApi, constants, try_to_load_from_cache
-
-    if constants.HF_HUB_OFFLINE:
-        return True
-    if try_to_load_from_cache(pin.name, "config.json", revision=pin.version):
-        try:
-            with suppress(OSError):  # It has answered, and the download will say what.
-                HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS)
-        except httpx.HTTPError:
+def _has_weights(folder: Path) -> bool:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        shards = {name}
+        if (index := folder / f"{name}.index.json").exists():
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        if all((folder / shard).exists() for shard in shards):
             return True
     return False
+
+
+def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | None = None) -> Path:
+    """Downloads what the cache lacks. Without the hub, it takes the cache if that `will_do`.
+
+    `snapshot_download` would return whatever the cache holds whenever the hub fails.
+    """
+    if pin.kind == "local":
+        return _folder(pin)
+    import httpx
+    from huggingface_hub import HfApi, hf_hub_download
+    from huggingface_hub.utils import filter_repo_objects
+    from tqdm.contrib.concurrent import thread_map
+
+    try:
+        listed = HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS).siblings
+        names = (file.rfilename for file in listed or ())
+        wanted = filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=_COPIES)
+        download = partial(hf_hub_download, pin.name, revision=pin.version)
+        thread_map(download, list(wanted), max_workers=8, disable=True)
+    except (OSError, httpx.HTTPError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        if not (will_do and will_do(_folder(pin))):
+            raise UserError(
+                f"cannot download {pin.name} at {pin.version} ({first_line(error)}). Check the "
+                "connection; for a gated model, accept its terms and run `hf auth login`."
+            ) from error
+    return _folder(pin)

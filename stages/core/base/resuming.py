@@ -10,7 +10,6 @@ from typing import Protocol
 from filelock import FileLock, Timeout
 
 from stages.core import paths
-from stages.core.errors import UserError
 
 
 class RunInputs(Protocol):
@@ -27,12 +26,12 @@ class RunInputs(Protocol):
         """Raises `UserError` if the inputs were edited since the stage began."""
 
 
-def file_lock(file: Path) -> AbstractContextManager[object]:
-    """Takes the lock or raises `Timeout`, and returns the context that releases it."""
+def file_lock(file: Path, wait: bool = False) -> AbstractContextManager[object]:
+    """Takes the lock and returns the context that releases it. If taken, it raises `Timeout`."""
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
         # A lock that is only a file would outlive a killed process.
-        return FileLock(file, timeout=0, fallback_to_soft=False).acquire()
+        return FileLock(file, timeout=-1 if wait else 0, fallback_to_soft=False).acquire()
     except (OSError, NotImplementedError) as error:
         if not lacks_locks(error):
             raise
@@ -50,16 +49,14 @@ def lacks_locks(error: Exception) -> bool:
 
 
 @contextmanager
-def lock(parent: Path, fingerprint: str, activity: str = "training") -> Iterator[None]:
-    """Keeps other processes out of `parent / fingerprint`. The lock ends with its process."""
+def lock(parent: Path, fingerprint: str) -> Iterator[None]:
+    """Keeps other processes out of `parent / fingerprint`, and waits for one that is there."""
     file = parent / f"{fingerprint}.lock"
     try:
         held = file_lock(file)
     except Timeout:
-        raise UserError(
-            f"another process is {activity} with the same parameters and data in {parent}. "
-            "Wait for it to end, or stop it; the same command then carries on."
-        ) from None
+        print("waiting for another process, which runs this stage on the same inputs", flush=True)
+        held = file_lock(file, wait=True)
     with held:
         if others := [one for one in parent.iterdir() if one.is_dir() and one.name != fingerprint]:
             print(
@@ -77,7 +74,7 @@ def working_folder(inputs: RunInputs) -> Iterator[Path]:
     """Yields this run's folder, with whatever it had finished before. Success deletes it."""
     name = inputs.fingerprint()
     folder = paths.checkpoints() / name
-    with lock(folder.parent, name, "working"):
+    with lock(folder.parent, name):
         yield reopened(folder)
         inputs.require_unchanged()  # If this fails, undoing the edit finds the finished work.
         discard(folder)

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from stages.core.data import cells, messages, row_formats
 from stages.core.errors import UserError
-from stages.core.files import plain_text, records, yaml_nodes
+from stages.core.files import plain_text, records, yaml_files
 
 # In the order of preference.
 _COLUMNS = ("prompts", "prompt", "questions", "question", "instruction", "text")
@@ -22,7 +20,7 @@ def read(path: Path, limit: int | None = None) -> list[str]:
         rows, note = records.read(path, _is_known, _EXPECTED), cells.once(str(path))
         found: Iterator[str] = (cell for where, row in rows for cell in _of_row(row, where, note))
     elif plain_text.suffix(path) in (".yaml", ".yml"):
-        found = _of_node(yaml_nodes.compose(yaml_nodes.read(path), str(path)), str(path))
+        found = _of_yaml(yaml_files.parse(yaml_files.read(path), path, yaml_files.Text), path)
     else:
         records.require_plain(path, _is_known)
         found = plain_text.whole_lines(path)
@@ -71,24 +69,27 @@ def _first_question(turns: list[Any], where: str, note: cells.Note) -> str:
     return next((one["content"] for one in found if one["role"] == "user"), "")
 
 
-def _of_node(node: yaml.Node | None, origin: str, listed: bool = False) -> Iterator[str]:
+def _of_yaml(content: Any, path: Path) -> Iterator[str]:
     """A list of prompts, perhaps under `prompts`, and that perhaps under one more key."""
-    if isinstance(node, yaml.SequenceNode) and not listed:
-        yield from (cell for item in node.value for cell in _of_node(item, origin, listed=True))
-    elif isinstance(node, yaml.ScalarNode) and listed:
-        yield node.value
-    elif node is not None:
-        pairs = node.value if isinstance(node, yaml.MappingNode) else []
-        inside = {key.value.strip().casefold(): value for key, value in pairs}
-        if column := next((name for name in _COLUMNS if name in inside), None):
-            yield from _of_node(inside[column], origin, isinstance(inside[column], yaml.ScalarNode))
-        elif len(inside) == 1 and not listed:
-            yield from _of_node(pairs[0][1], origin)
-        else:
+    for _ in range(2):
+        if isinstance(content, dict):
+            only = next(iter(content.values())) if len(content) == 1 else content
+            content = _prompt_entry(content, content if isinstance(only, str) else only)
+    listed = content if isinstance(content, list) else [content] * bool(content)
+    for entry in listed:
+        prompt = _prompt_entry(entry, entry) if isinstance(entry, dict) else entry
+        if not isinstance(prompt, str):
+            line = f", line {prompt.lc.line + 1}" if isinstance(prompt, dict | list) else ""
             raise UserError(
-                f"{yaml_nodes.where(origin, node)}: expected one list, with a prompt after each "
+                f"{path}{line}: expected one list, with a prompt after each "
                 "dash. Put quotes around a prompt that holds a colon or starts with a bracket."
             )
+        yield prompt
+
+
+def _prompt_entry(mapping: dict[Any, Any], otherwise: Any) -> Any:
+    named = {str(key).strip().casefold(): value for key, value in mapping.items()}
+    return next((named[column] for column in _COLUMNS if column in named), otherwise)
 
 
 def shared_prompts(first: list[str], second: list[str]) -> list[str]:

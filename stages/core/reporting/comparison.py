@@ -2,19 +2,17 @@
 
 import json
 import math
-import sys
 import textwrap
 from typing import Any
 
 from stages.core import paths
-from stages.core.errors import UserError
-from stages.core.reporting import experiments
+from stages.core.reporting import experiments, pages
 from stages.core.reporting.experiments import Experiment
 from stages.core.scoring import intervals
+from stages.core.train import objective
 
 WIDTH = 100
 _LONGEST_CELL = 24
-_GAP = "  "
 # Each score's title, its form, and the output that is the same where it had the same items.
 _SCORES = {
     "loss": ("Loss", ".4f", paths.ORIGINAL_EVALUATION),
@@ -33,8 +31,9 @@ def table(found: list[Experiment]) -> str:
 
     If any ran `sft`, the loss is shown, and orders them.
     """
-    sft = any(one.params.get("finetune.objective") == "sft" for one in found)
-    scores = [key for key in _SCORES if sft or key != "loss"]
+    names = {one.params.get("finetune.objective") for one in found}
+    lowered = {aim.metric for name, aim in objective.BY_NAME.items() if name in names}
+    scores = [key for key in _SCORES if key in lowered or key != "loss"]
 
     def rank(one: Experiment) -> tuple[bool, bool, float]:
         failed = not one.metrics.get("passed", True)
@@ -55,18 +54,16 @@ def table(found: list[Experiment]) -> str:
     below = []
     for key, title in _differing(found).items():
         column = [_cut(title), *(_cut(_shown(one.params, key)) for one in found)]
-        fits = _width([names, *columns, column, *results]) <= WIDTH
+        fits = max(map(len, _aligned([names, *columns, column], results).splitlines())) <= WIDTH
         if fits and len(set(column[1:])) == len({_shown(one.params, key) for one in found}):
             columns.append(column)
         else:
             below.append(key)
-    every, lines = [names, *columns, *results], []
-    for row, one in enumerate([None, *found]):
-        sides = [str.ljust] * (1 + len(columns)) + [str.rjust] * len(results)
-        cells = [side(c[row], max(map(len, c))) for side, c in zip(sides, every, strict=True)]
-        lines.append(_GAP.join(cells))
-        more = " ".join(f"{key}={_shown(one.params, key)}" for key in below) if one else ""
-        lines += textwrap.wrap(more, WIDTH, initial_indent="    ", subsequent_indent="    ")
+    header, *rows = _aligned([names, *columns], results).splitlines()
+    lines = [header]
+    for row, experiment in zip(rows, found, strict=True):
+        more = " ".join(f"{key}={_shown(experiment.params, key)}" for key in below)
+        lines += [row, *textwrap.wrap(more, WIDTH, initial_indent="    ", subsequent_indent="    ")]
     marks = {cell[-1:] for column in results[: len(scores)] for cell in column}
     legend = [text for mark, text in _MARKS.items() if mark in marks]
     return "\n".join([*lines, *[""] * bool(legend), *legend])
@@ -85,7 +82,11 @@ def _shown(params: dict[str, Any], key: str) -> str:
     value = params.get(key, "-")
     if isinstance(value, float):
         return f"{value:.10g}"
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return (
+        value.replace("\n", " ")
+        if isinstance(value, str)
+        else json.dumps(value, separators=(",", ":"))
+    )
 
 
 def _cut(text: str) -> str:
@@ -93,8 +94,8 @@ def _cut(text: str) -> str:
     return text if len(text) <= _LONGEST_CELL else "..." + text[3 - _LONGEST_CELL :]
 
 
-def _width(columns: list[list[str]]) -> int:
-    return sum(max(map(len, one)) + len(_GAP) for one in columns) - len(_GAP)
+def _aligned(labels: list[list[str]], results: list[list[str]]) -> str:
+    return pages.aligned([list(row) for row in zip(*labels, *results, strict=True)], len(labels))
 
 
 def _score(one: Experiment, best: Experiment, key: str) -> str:
@@ -102,8 +103,9 @@ def _score(one: Experiment, best: Experiment, key: str) -> str:
         return ""
     _, form, items = _SCORES[key]
     mark = " "
-    same_reference = key != "kl" or one.metrics["kl_against"] == best.metrics["kl_against"]
-    if not same_reference or one.outputs.get(str(items)) != best.outputs.get(str(items)):
+    shared = [items, paths.TEACHER_TEST] if key == "kl" else [items]
+    other_name = key == "kl" and one.metrics["kl_against"] != best.metrics["kl_against"]
+    if other_name or any(one.outputs.get(str(f)) != best.outputs.get(str(f)) for f in shared):
         mark = "!"
     elif one is not best and one.details and best.details:
         change = intervals.paired_change(best.details[key], one.details[key], True)
@@ -121,12 +123,5 @@ def _verdict(one: Experiment) -> str:
 
 def main(options: list[str]) -> None:
     """Prints the table. `options` are those of `dvc exp show`."""
-    try:
-        found = experiments.read(options)
-    except UserError as error:
-        sys.exit(f"error: {error}")
+    found = experiments.read(options)
     print(table(found) if found else "There are no results yet. Run `dvc exp run`.")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

@@ -4,9 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.core.reporting.settings import Gates
+from stages.core.train import objective
 
 # The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
 _ROUNDING_KL, _TOP1, _SIMILARITY = 0.10, 0.83, 0.80
+_TO_STRAY_LESS = (
+    "This run learns something new, and so moves away from the original. To move less, lower "
+    "lr or finetune.epochs; or set the gates on that distance to auto."
+)
 
 
 @dataclass(frozen=True)
@@ -34,21 +39,20 @@ class Gate:
 
 def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> list[Gate]:
     """Returns each gate that is on. `recipe` has the run's parameters by their dotted names."""
-    sft, original = recipe["finetune.objective"] == "sft", metrics["original"]
-    itself = not sft and "kl_to_original" not in metrics
-    closer = _to_come_closer(recipe, itself)
+    aim, original = objective.BY_NAME[recipe["finetune.objective"]], metrics["original"]
+    other_teacher = "kl_to_original" in metrics
+    learns_anew = aim.learns_anew(other_teacher)
+    closer = _to_come_closer(recipe, not learns_anew)
+    nearer_to_teacher = closer if aim.needs_teacher else _TO_STRAY_LESS
     scores = {  # Each has its title, value, form, limit for `auto`, and advice.
         "max_kl": (
             "KL divergence", metrics["kl"], ".4f",
-            None if sft else original.get("kl", 0) + _ROUNDING_KL, _to_stray_less(sft) or closer,
+            original.get("kl", 0) + _ROUNDING_KL, nearer_to_teacher,
         ),
-        "min_top1": (
-            "Top-1 agreement", metrics["top1"], ".1%",
-            _TOP1 if itself else None, _to_stray_less(sft) or closer,
-        ),
+        "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", _TOP1, nearer_to_teacher),
         "min_similarity": (
             "Similarity", metrics["similarity"], ".3f",
-            _SIMILARITY if itself else None, _to_stray_less(not itself) or closer,
+            _SIMILARITY, _TO_STRAY_LESS if learns_anew else closer,
         ),
         "max_size_mb": (
             "Size, MB", metrics["size_mb"], ",.3f",
@@ -56,12 +60,14 @@ def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> l
         ),
         "max_loss_increase": (
             "Loss over the original's", metrics["loss"] - original["loss"], "+.4f",
-            _ROUNDING_KL if sft else None, closer,
+            _ROUNDING_KL, closer,
         ),
     }  # fmt: skip
+    suited = {*aim.gates(other_teacher), "max_size_mb"}
     found = []
     for key, (title, value, form, automatic, advice) in scores.items():
-        limit = automatic if getattr(settings, key) == "auto" else getattr(settings, key)
+        if (limit := getattr(settings, key)) == "auto":
+            limit = automatic if key in suited else None
         if limit is not None:
             found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
     return found
@@ -96,13 +102,6 @@ def _to_come_closer(recipe: dict[str, Any], itself: bool) -> str:
     if recipe.get("compress.embedding_bits") == 4:
         steps.append("set compress.embedding_bits to 8")
     return f"To come closer: {'; '.join(steps or ['lower lr'])}."
-
-
-def _to_stray_less(learns_anew: bool) -> str:
-    return learns_anew * (
-        "This run learns something new, and so moves away from the original. To move less, lower "
-        "lr or finetune.epochs; or set the gates on that distance to auto."
-    )
 
 
 def _to_shrink(recipe: dict[str, Any], settings: Gates) -> str:

@@ -1,6 +1,5 @@
 """What the report says about a language model."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from stages.core import paths
 from stages.core.base import artifacts
 from stages.core.reporting import charts, diagnosis, sizing, summary
 from stages.core.scoring import intervals
+from stages.core.train import objective
 
 _WORST = 8
 _SENTENCES = {
@@ -19,53 +19,41 @@ _SENTENCES = {
 }
 
 
-def content(
-    metrics: dict[str, Any],
-    model: dict[str, Any],
-    evaluations: tuple[Path, Path],
-    curves: tuple[Path, Path],
-    layers: dict[str, Any],
-    speed: dict[str, Any],
-    tasks: dict[str, Any],
-) -> dict[str, Any]:
-    """Returns the template's values. `model` is out/model's manifest; the untuned one is first."""
+def content(metrics: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    """Returns the template's values. `model` is the manifest of out/model."""
+    layers, tokens = artifacts.read_manifest(paths.LAYERS), artifacts.read_manifest(paths.TOKENS)
+    evaluations = paths.INITIAL_EVALUATION, paths.EVALUATION
     before, after = (artifacts.read_record(folder / paths.DETAILS) for folder in evaluations)
     old, new = ([row["similarity"] for row in one["prompts"]] for one in (before, after))
-    gains = [
-        ("Similarity", "prompts", intervals.paired_change(old, new, higher_is_better=True)),
-        (
-            "KL divergence",
-            "test sequences",
-            intervals.paired_change(before["kl"], after["kl"], False),
-        ),
-        (
-            "Cross-entropy",
-            "test sequences",
-            intervals.paired_change(before["loss"], after["loss"], False),
-        ),
-    ]
-    sft = model["recipe"]["finetune.objective"] == "sft"
-    aim, (_, _, gain) = ("cross-entropy", gains[2]) if sft else ("KL divergence", gains[1])
+    gains = [("Similarity", "prompts", intervals.paired_change(old, new, higher_is_better=True))]
+    for title, key in [("KL divergence", "kl"), ("Cross-entropy", "loss")]:
+        change = intervals.paired_change(before[key], after[key], higher_is_better=False)
+        gains.append((title, "test sequences", change))
+    aim = objective.BY_NAME[model["recipe"]["finetune.objective"]]
+    gain = intervals.paired_change(before[aim.metric], after[aim.metric], higher_is_better=False)
     amount = np.format_float_positional(abs(gain["change"]), 2, fractional=False, trim="-")
-    itself = not sft and "kl_to_original" not in metrics
-    notes = diagnosis.of_rounding(metrics, aim)
-    notes += diagnosis.of_training(curves[1], model["recipe"], itself)
+    itself = not aim.learns_anew("kl_to_original" in metrics)
+    notes = diagnosis.of_rounding(metrics, aim.title)
+    notes += diagnosis.of_training(paths.VALIDATION_CURVE, model["recipe"], itself)
     return {
         "model": model,
         "metrics": metrics,
         "table": summary.table(metrics),
         "gains": gains,
-        "verdict": _SENTENCES[gain["outcome"]].format(aim, amount),
+        "verdict": _SENTENCES[gain["outcome"]].format(aim.title, amount),
         "notes": notes,
         "outcome": gain["outcome"],
-        "curves": charts.losses(*curves),
+        "curves": charts.losses(paths.LOSS_CURVE, paths.VALIDATION_CURVE),
         "layers": _layer_charts(layers),
         "above_four_bits": layers.get("above_four_bits", []),
         "schemes": sizing.scheme_grid(layers.get("schemes", {})),
         "experts": layers.get("experts"),
         "worst": sorted(after["prompts"], key=lambda row: row["similarity"])[:_WORST],
-        "speed": speed,
-        "tasks": tasks,
+        "speed": artifacts.read_manifest(paths.SPEED),
+        "tasks": artifacts.read_manifest(paths.LM_EVAL)["metrics"],
+        "example": tokens["example"],
+        "remarks": tokens["remarks"],
+        "outlook": sizing.outlook(artifacts.read_manifest(paths.PLAN), metrics),
     }
 
 

@@ -1,31 +1,31 @@
 """The model card of a deliverable: where it comes from, how it was made, and how good it is."""
 
+import io
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
-import yaml
 from huggingface_hub import ModelCard, ModelCardData
+from ruamel.yaml import YAML
 
 from stages.core import paths
 from stages.core.base import pins
 from stages.core.base.settings import Section
 from stages.core.reporting import pages
 
-_NOTICES = ("license", "licence", "notice")
 _TEXTS = ("chat.", "prompts.")  # parameters that name no file
 
 
 def recipe(**parameters: Any) -> dict[str, Any]:
-    """Returns the parameters that can change a result, by their dotted names."""
+    """Returns those of these parameters and sections that can change a result, fit to publish."""
     flat: dict[str, Any] = {}
     for name, value in parameters.items():
         if isinstance(value, Section):
-            flat |= {f"{name}.{key}": one for key, one in value.result_values().items()}
+            flat |= {f"{name}.{key}": inner for key, inner in value.result_values().items()}
         else:
             flat[name] = value
-    return flat
+    return {k: v if k.startswith(_TEXTS) else shareable(v) for k, v in flat.items()}
 
 
 def shareable(value: Any) -> Any:
@@ -46,29 +46,28 @@ def write(
     folder: Path, template: Path, base: pins.Pin, recipe: dict[str, Any], **values: Any
 ) -> dict[str, Any]:
     """Writes README.md and copies the base model's licence files. Returns what is known of it."""
-    source = pins.notices(base)
-    files = sorted(source.iterdir()) if source else []
-    terms = _terms(next((file for file in files if file.name.lower() == "readme.md"), None))
-    copied = [file for file in files if file.name.lower().startswith(_NOTICES) and file.is_file()]
+    files = pins.notices(base)
+    copied = [file for file in files if pins.LICENCE.fullmatch(file.name)]
+    terms = _terms(next((file for file in files if file not in copied), None))
     for file in copied:
         shutil.copyfile(file, folder / file.name)
     named = terms.get("license_name") or terms.get("license")
     known = {
-        "name": base.name,
+        "name": base.name if base.kind == "hub" else Path(base.name).name,
         "on_hub": base.kind == "hub",
         "revision": base.version,
         "licence": ", ".join(map(str, named)) if isinstance(named, list) else named and str(named),
         "notices": [file.name for file in copied],
     }
-    shared = {k: v if k.startswith(_TEXTS) else shareable(v) for k, v in recipe.items()}
+    YAML().dump(recipe, listing := io.StringIO())
     front: dict[str, Any] = terms | ({"base_model": base.name} if base.kind == "hub" else {})
     pages.write(
         folder / "README.md",
         template,
         front=ModelCardData(**front, tags=["openvino", "quantmill"]).to_yaml(),
-        base=known | {"name": base.name if base.kind == "hub" else Path(base.name).name},
+        base=known,
         recipe=recipe,
-        listing=yaml.safe_dump(shared, sort_keys=False, allow_unicode=True).strip(),
+        listing=listing.getvalue().strip(),
         **values,
     )
     return known
@@ -79,7 +78,7 @@ def _terms(card: Path | None) -> dict[str, Any]:
     text = card.read_text("utf-8-sig", "replace") if card else ""
     try:
         front = ModelCard(text, ignore_metadata_errors=True).data.to_dict()
-    except (yaml.YAMLError, ValueError, TypeError):
+    except Exception:  # A card's front matter is free YAML, and its reader has its own errors.
         return {}
     return {
         key: front[key] for key in ("license", "license_name", "license_link") if front.get(key)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from tabulate import tabulate
 
 _ROOT = Path(__file__).resolve().parents[3]
 
@@ -48,7 +49,7 @@ def announce(content: dict[str, Any], model: Path, report: Path) -> None:
     """Prints the gist of a report."""
     if "gates" in content:
         print(f"\n{verdict_text(content['gates'])}")
-    print(f"\n{_aligned(content['table'])}\n\n{content['verdict']}")
+    print(f"\n{aligned(content['table'])}\n\n{content['verdict']}")
     for note in content.get("notes", ()):
         print(note)
     print(f"The model is in {model}, and the report in {report}.\n")
@@ -56,12 +57,12 @@ def announce(content: dict[str, Any], model: Path, report: Path) -> None:
 
 def verdict_text(verdict: dict[str, Any]) -> str:
     """Returns what `gates.described` gave, for a terminal."""
-    table = [_aligned(verdict["table"])] * (len(verdict["table"]) > 1)
+    table = [aligned(verdict["table"])] * (len(verdict["table"]) > 1)
     return "\n\n".join([verdict["sentence"], *table, *verdict["advice"]])
 
 
-def _aligned(table: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return "\n".join(
-        "   ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
-    )
+def aligned(table: list[list[str]], labels: int = 1) -> str:
+    """Returns the rows in columns: so many `labels` to the left, and figures to the right."""
+    sides = ["left"] * labels + ["right"] * (len(table[0]) - labels)
+    options = {"disable_numparse": True, "preserve_whitespace": True}
+    return str(tabulate(table, tablefmt="plain", colalign=sides, **options))

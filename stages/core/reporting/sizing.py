@@ -31,11 +31,11 @@ def outlook(plan: dict[str, Any], metrics: dict[str, Any]) -> dict[str, str] | N
     """Returns the `chart` of the predicted KL against size, and a `sentence` on a larger size.
 
     The prediction is scaled to agree with this run's untuned export. There is none for a plan that
-    had no sensitivities, or that is not this run's.
+    had no sensitivities.
     """
     untuned = metrics["initial"]
     size, kl = untuned["size_mb"], untuned.get("kl_to_original", untuned["kl"])
-    if not plan.get("kl") or abs(plan["size_bytes"] / 1e6 / size - 1) > 0.02:
+    if not plan.get("kl"):
         return None
     curve = [(count / 1e6, predicted * kl / plan["kl"]) for count, predicted in plan["curve"]]
     larger = min(_MORE * size, curve[-1][0])

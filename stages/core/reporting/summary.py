@@ -1,9 +1,10 @@
 """The original, the untuned and the tuned model's scores, side by side."""
 
-from pathlib import Path
 from typing import Any
 
+from stages.core import paths
 from stages.core.base import artifacts, pins
+from stages.core.reporting import model_card
 
 _ROWS = {
     "similarity": ("Similarity", ".3f"),
@@ -14,19 +15,16 @@ _ROWS = {
 }
 
 
-def gather(
-    tuned: Path, untuned: Path, teacher_pin: Path, baseline: Path | None = None
-) -> dict[str, Any]:
+def gather() -> dict[str, Any]:
     """Returns the scores of metrics/eval.json."""
-    last, first = artifacts.read_manifest(tuned), artifacts.read_manifest(untuned)
+    last, first, plain = map(
+        artifacts.read_manifest, (paths.EVALUATION, paths.INITIAL_EVALUATION, paths.BASELINE)
+    )
     beside = {"initial": first["metrics"], "original": last["original"]}
     beside |= {"float": last["float"]} if "float" in last else {}
-    # Stages that are run by hand may leave no baseline, or one of other data or another size.
-    plain = artifacts.read_if_made(baseline) if baseline else {}
-    same_data = plain.get("original") == last["original"]
-    if same_data and abs(plain["metrics"]["size_mb"] / first["metrics"]["size_mb"] - 1) < 0.02:
-        beside["baseline"] = plain["metrics"]
-    return {**last["metrics"], "kl_against": pins.read(teacher_pin).name, **beside}
+    beside |= {"baseline": plain["metrics"]} if "metrics" in plain else {}
+    against = model_card.shareable(pins.read(paths.TEACHER_PIN).name)
+    return {**last["metrics"], "kl_against": against, **beside}
 
 
 def table(metrics: dict[str, Any]) -> list[list[str]]:

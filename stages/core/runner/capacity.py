@@ -13,6 +13,7 @@ from stages.core.base import disk, pins
 from stages.core.distributed import world_size
 from stages.core.errors import UserError
 from stages.core.model import devices, loading
+from stages.core.reporting import pages
 from stages.core.runner import estimate, failures, pinning
 from stages.core.runner.estimate import Estimate
 from stages.core.runner.settings import Params
@@ -55,10 +56,8 @@ def for_parameters(p: Params, gpus: int | None = None) -> Estimate:
         dtype, ranks = torch.bfloat16 if bf16 else torch.float32, max(1, gpus)
         where = devices.Placement(torch.device("cuda" if gpus else "cpu"), dtype)
     config = _config("model", p.model, p)
-    other = p.teacher.model if p.finetune.objective == "distill" else None
-    return estimate.of(
-        config, _config("teacher.model", other, p) if other else config, p, where, ranks
-    )
+    teacher = _config("teacher.model", p.teacher.model, p) if p.teacher.model else config
+    return estimate.of(config, teacher, p, where, ranks)
 
 
 def table(found: Estimate) -> str:
@@ -67,8 +66,7 @@ def table(found: Estimate) -> str:
     for name, one in found.stages.items():
         counts = one.host, one.gpu, one.disk, one.working_disk
         rows.append([name, *(f"{count / 1e9:,.2f} GB" if count else "-" for count in counts)])
-    lines = [f"{name:<26}" + "".join(f"{cell:>15}" for cell in cells) for name, *cells in rows]
-    return "\n".join(lines) + (
+    return pages.aligned(rows) + (
         f"\n\nThe export's weights take {disk.size(found.export_bytes)}, and the checkpoint's "
         f"{disk.size(found.checkpoint_bytes)}.\nOne run needs about {disk.size(found.disk())} of "
         "disk besides the checkpoint, with DVC's cache."
@@ -98,10 +96,8 @@ def shortages(found: Estimate) -> list[str]:
 
 def _host_bytes() -> int:
     """Returns the machine's memory, or a container's limit if that is lower."""
-    total, limit = (
-        psutil.virtual_memory().total,
-        _CGROUP_LIMIT.exists() and _CGROUP_LIMIT.read_text(),
-    )
+    total = psutil.virtual_memory().total
+    limit = _CGROUP_LIMIT.exists() and _CGROUP_LIMIT.read_text()
     return int(min(total, int(limit)) if limit and limit.strip().isdigit() else total)
 
 

@@ -13,7 +13,7 @@ from stages.core import params, paths
 from stages.core.base import artifacts, pins
 from stages.core.errors import UserError, first_line
 from stages.core.reporting import gates, pages
-from stages.core.runner import keys, pinning
+from stages.core.runner import failures, keys, pinning
 from stages.core.runner.settings import Params
 
 _SHOWN = 3
@@ -36,7 +36,7 @@ def main() -> int:
         return 2
     metrics = json.loads(paths.EVAL_METRICS.read_bytes())
     verdict = gates.described(gates.apply(p.gates, metrics, p.result_values()))
-    print(pages.verdict_text(verdict))
+    failures.run(lambda: print(pages.verdict_text(verdict)))
     return 0 if verdict["passed"] else 1
 
 

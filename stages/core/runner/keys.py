@@ -15,7 +15,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
 
 from stages.core import paths
 from stages.core.base import artifacts
@@ -49,16 +49,14 @@ _PLUMBING = {
     "psutil",
     "pydantic",
     "pyzstd",
+    "ruamel",
     "safetensors",
     "tqdm",
-    "yaml",
 }
 # The distributions behind an imported name, where that is not simply the one of the same name.
 _DISTRIBUTIONS = {
-    "compressed_tensors": ("compressed-tensors",),
     "PIL": ("pillow",),
     "openvino_genai": ("openvino-genai", "openvino", "openvino-tokenizers"),
-    "openvino_tokenizers": ("openvino-tokenizers",),
     "optimum": ("optimum", "optimum-intel", "openvino", "openvino-tokenizers"),
     "sentence_transformers": ("sentence-transformers", "torch", "transformers", "tokenizers"),
     "transformers": ("transformers", "tokenizers", "jinja2"),
@@ -70,8 +68,13 @@ def declared(stage: str) -> dict[str, dict[str, Any]]:
     recipe = stage.rpartition(".")[0]
     # The repository has each further recipe in a folder. `quantmill init` writes one at the top.
     file = next(f for f in (ROOT / recipe / "dvc.yaml", ROOT / "dvc.yaml") if f.exists())
-    stages = yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))["stages"]
+    stages = _stages(file.read_bytes())
     return {f"{recipe}.{name}".lstrip("."): entry for name, entry in stages.items()}
+
+
+@functools.cache
+def _stages(content: bytes) -> Any:
+    return YAML(typ="safe").load(content)["stages"]
 
 
 def file(stage: str) -> Path:
@@ -94,22 +97,23 @@ def write(stage: str, key: Key) -> None:
 
 def of(stage: str, p: Section) -> Key:
     """Returns the key of `stage`, a module name within `stages`, under the parameters `p`."""
-    sources = modules(stage)
-    imported = {name for one in sources.values() for name in code_digests.imports(one)}
-    values = p.result_values()
+    values = parameters(stage, p)
+    # A section brings its methods along, whether or not the stage imports them.
+    sections = (getattr(p, name.partition(".")[0]) for name in values)
+    sources = modules(stage, *(type(section).__module__ for section in sections))
+    imported = {name for source in sources.values() for name in code_digests.imports(source)}
+    libraries = {name.partition(".")[0] for name in imported} - _idle(stage, p.result_values())
     key: Key = {
-        "code": {name: _digest(name, source) for name, source in sorted(sources.items())},
-        "params": parameters(stage, p),
-        "libraries": _versions(
-            {name.partition(".")[0] for name in imported} - _idle(stage, values)
-        ),
+        "code": {name: code_digests.of_module(source) for name, source in sorted(sources.items())},
+        "params": values,
+        "libraries": _versions(libraries),
     }
     return key | {"machine": _processor()} if stage == "speed" else key
 
 
-def modules(stage: str) -> dict[str, bytes]:
-    """Returns the source of the stage, and of each module that it imports, directly or not."""
-    found, waiting = {}, [f"stages.{stage}"]
+def modules(stage: str, *more: str) -> dict[str, bytes]:
+    """Returns the source of the stage, of `more`, and of all that they import, however far."""
+    found, waiting = {}, [f"stages.{stage}", *more]
     seen = set(waiting)
     while waiting:
         name = waiting.pop()
@@ -168,11 +172,6 @@ def _source(path: Path) -> bytes:
     return source
 
 
-def _digest(module: str, source: bytes) -> str:
-    is_settings = module.startswith("stages.core.") and module.endswith(".settings")
-    return code_digests.of_methods(source) if is_settings else code_digests.of_module(source)
-
-
 def _idle(stage: str, values: dict[str, Any]) -> set[str]:
     """Returns the libraries that the stage's code can import, but does not with these values."""
     selects = values.get("finetune.select_by") == "similarity"
@@ -188,16 +187,17 @@ def _idle(stage: str, values: dict[str, Any]) -> set[str]:
 
 def _versions(imported: set[str]) -> dict[str, str]:
     libraries = imported - _PLUMBING - sys.stdlib_module_names - {"", "stages"}
-    names = {name for one in libraries for name in _DISTRIBUTIONS.get(one, (one,))}
+    names = {name for library in libraries for name in _DISTRIBUTIONS.get(library, (library,))}
     return {name: version for name in sorted(names) if (version := _version(name))}
 
 
 @functools.cache
-def _version(distribution: str) -> str | None:
+def _version(name: str) -> str:
+    """Takes the name of a distribution, or of a module that has another, as `sklearn` does."""
     try:
-        return metadata.version(distribution)
+        return metadata.version(name)
     except metadata.PackageNotFoundError:
-        return None
+        return " ".join(map(metadata.version, metadata.packages_distributions().get(name, ())))
 
 
 def _processor() -> dict[str, Any]:

@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import yaml
-
 from stages.core import paths
-from stages.core.base import artifacts, digests
+from stages.core.base import artifacts, digests, pins
 from stages.core.base.pins import Pin
 from stages.core.errors import UserError, first_line
+from stages.core.files import yaml_files
 
 REVISIONS = Path("revisions.yaml")
 _REVISIONS_HEADER = (
@@ -67,18 +66,23 @@ def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
             f"{key}: {name} is an output of this pipeline, which the run would delete. "
             f"Copy it first, as with `cp -r {name} ../my-model`, and name the copy."
         )
-    return Pin("local", name, digests.of(folder), remote_code)
+    pin = Pin("local", name, remote_code=remote_code, is_model=True)
+    return replace(pin, version=pins.digest(pin))
+
+
+def pin_notices(model: Pin) -> list[Pin]:
+    """Pins a local model's card and licence files, on which only what is published depends."""
+    files = pins.notices(model) if model.kind == "local" else []
+    return [pin_file("model", str(Path(model.name, file.name))) for file in files]
 
 
 def is_current(pin: Pin) -> bool:
     """Whether `resolve` would pin the same again."""
     if pin.kind == "local":
-        return (path := paths.locate(pin.name)).exists() and digests.of(path) == pin.version
+        return paths.locate(pin.name).exists() and pins.digest(pin) == pin.version
     held = _read_revisions()
-    return pin.kind != "hub" or pin.version in (
-        held.get(pin.name),
-        held.get(f"datasets/{pin.name}"),
-    )
+    names = pin.name, f"datasets/{pin.name}"
+    return pin.kind != "hub" or pin.version in map(held.get, names)
 
 
 def _on_hub(name: str) -> bool:
@@ -91,17 +95,15 @@ def _pin_hub(key: str, name: str, repo_type: RepoType) -> Pin:
     entry = name if repo_type == "model" else f"datasets/{name}"
     if entry not in revisions:
         revisions[entry] = _newest_commit(key, name, repo_type)
-        REVISIONS.write_text(_REVISIONS_HEADER + yaml.safe_dump(revisions), encoding="utf-8")
+        lines = (f"{key}: {commit}\n" for key, commit in sorted(revisions.items()))
+        REVISIONS.write_text(_REVISIONS_HEADER + "".join(lines), encoding="utf-8")
     return Pin("hub", name, revisions[entry])
 
 
 def _read_revisions() -> dict[str, str]:
     if not REVISIONS.exists():
         return {}
-    try:
-        revisions = yaml.load(REVISIONS.read_bytes(), yaml.BaseLoader) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"{REVISIONS} is not valid YAML: {error}") from error
+    revisions = yaml_files.parse(yaml_files.read(REVISIONS), REVISIONS) or {}
     if not isinstance(revisions, dict):
         raise UserError(f"{REVISIONS} must hold `hub id: commit` lines. Mend it or delete it.")
     for name, commit in revisions.items():

@@ -48,7 +48,16 @@ class Params(Section):
     def keeps_documents(self) -> bool:
         """Whether text files are read as whole documents, whose ends the model learns."""
         reads_rows = any(one.source != "self" for one in self.data.sources())
-        return reads_rows and self.finetune.objective == "sft"
+        return reads_rows and not self.finetune.aim.needs_teacher
+
+    @model_validator(mode="after")
+    def _the_teacher_is_used(self) -> Self:
+        if self.teacher.model and not self.finetune.aim.needs_teacher:
+            raise ValueError(
+                f"teacher.model is set, but {self.finetune.objective} learns from no teacher: "
+                "empty it, or set finetune.objective to distill"
+            )
+        return self
 
     @model_validator(mode="after")
     def _something_learns(self) -> Self:

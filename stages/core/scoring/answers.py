@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stages.core.files import plain_text
 
-FILE = "answers.csv"
+FILE = "answers.wwb"  # A spreadsheet would open a .csv, and run an answer that begins with `=`.
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,12 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from stages.core import paths
-from stages.core.base import artifacts, digests, pins
+from stages.core.base import pins
 from stages.core.data import examples
 from stages.core.model import devices, loading, streaming, tuned_float
 from stages.core.teacher import cache
@@ -29,17 +27,7 @@ def write(folder: Path, where: devices.Placement, adapter: Path | None = None) -
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     tuned = tuned_float.replacements(adapter, model, where.device) if adapter else {}
     streaming.stream_what_does_not_fit(model, tuned, where)
-    cache.write(folder, model, {"test": test}, size, dtype=torch.float32, source=_source())
-
-
-@contextmanager
-def stored(where: devices.Placement) -> Iterator[Path]:
-    """Yields the folder of `evaluate_original`, or for a stage run by hand before it, a new one."""
-    if artifacts.was_made_from(paths.ORIGINAL_EVALUATION, _source()):
-        yield paths.ORIGINAL_EVALUATION
-    else:
-        with temporary(where) as own:
-            yield own
+    cache.write(folder, model, {"test": test}, size, dtype=torch.float32)
 
 
 @contextmanager
@@ -48,7 +36,3 @@ def temporary(where: devices.Placement, adapter: Path | None = None) -> Iterator
     with tempfile.TemporaryDirectory(dir=paths.ORIGINAL_EVALUATION.parent, prefix=".") as own:
         write(Path(own), where, adapter)
         yield Path(own)
-
-
-def _source() -> list[Any]:
-    return [asdict(pins.read(paths.MODEL_PIN)), digests.of(paths.TOKENS), str(torch.float32)]

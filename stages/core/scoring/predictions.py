@@ -34,25 +34,22 @@ def score(model: Any, where: devices.Placement, adapter: Path | None = None) -> 
     taught = artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True)
     teacher = _reference(paths.TEACHER_TEST, test) if taught else None
     notes = tuned_float.notes(adapter) if adapter else {}
-    with original.stored(where) as folder:
-        untuned = _reference(folder, test)
-        found = compare(untuned, test, teacher)
-        agreement = found.with_teacher.get("model", found)
-        export = {"kl": agreement.kl, **_likelihood(found.perplexity), "top1": agreement.top1}
-        before, after = _likelihood(found.original_perplexity), {}
-        if teacher:
-            export["kl_to_original"] = found.kl
-            before |= asdict(found.with_teacher["original"])
-        if notes.get("rerounded"):
-            with original.temporary(where, adapter) as own:
-                beside = compare(_reference(own, test), test, teacher or untuned)
-            after = _likelihood(beside.original_perplexity) | asdict(
-                beside.with_teacher["original"]
-            )
-            aim = notes["aim"]
-            export["kl_to_float"] = beside.kl
-            export["float_gain"] = before.get(aim, 0.0) - after[aim]
-            export["rounding_cost"] = export[aim] - after[aim]
+    untuned = _reference(paths.ORIGINAL_EVALUATION, test)
+    found = compare(untuned, test, teacher)
+    agreement = found.with_teacher.get("model", found)
+    export = {"kl": agreement.kl, **_likelihood(found.perplexity), "top1": agreement.top1}
+    before, after = _likelihood(found.original_perplexity), {}
+    if teacher:
+        export["kl_to_original"] = found.kl
+        before |= asdict(found.with_teacher["original"])
+    if notes.get("rerounded"):
+        with original.temporary(where, adapter) as own:
+            beside = compare(_reference(own, test), test, teacher or untuned)
+        after = _likelihood(beside.original_perplexity) | asdict(beside.with_teacher["original"])
+        aim = notes["aim"]
+        export["kl_to_float"] = beside.kl
+        export["float_gain"] = before.get(aim, 0.0) - after[aim]
+        export["rounding_cost"] = export[aim] - after[aim]
     return Scores(export, before, after, found.kl_by_sequence, found.loss_by_sequence)
 
 
