@@ -16,6 +16,7 @@ from stages.core.export import openvino_graph
 from stages.core.runner import failures, pinning
 
 _STAGES = ("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
+_ROUNDING = ("sensitivity", "plan", "compress", "export_initial")
 _MEASURED = ("sensitivity", "compress", "export_initial")
 
 
@@ -37,12 +38,12 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             shutil.copytree(peaks.ROOT / "data", "data")
             peaks.write_text(Path("text.txt"), words=(options.windows + 200) * shipped.data.seqlen)
-            params.PARAMS_FILE.write_text(yaml.safe_dump(values))
+            paths.PARAMS.write_text(yaml.safe_dump(values))
             random_models.llama(options.width, count, len(tokenizer)).save_pretrained(
                 "model", max_shard_size="50MB"
             )
             tokenizer.save_pretrained("model")
-            found = {stage: peaks.of_stage(stage)[1] for stage in (*_STAGES, *_MEASURED)}
+            found = {stage: peaks.of_stage(stage)[1] for stage in (*_STAGES, *_ROUNDING)}
             stored = disk.used(paths.COMPRESSED) / openvino_graph.size_bytes(paths.INITIAL_MODEL)
             rows.append(
                 (count, disk.used(Path("model")), *map(found.__getitem__, _MEASURED), stored)

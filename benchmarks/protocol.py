@@ -66,7 +66,7 @@ def entered(given: argparse.Namespace) -> Iterator[Work]:
     protocol = [values["model"], values["data"], str(given.test), given.test_windows]
     with contextlib.chdir(folder):
         work = Work(values, protocol, earlier_results(protocol))
-        params.PARAMS_FILE.write_text(yaml.safe_dump(values))
+        paths.PARAMS.write_text(yaml.safe_dump(values))
         yield work
 
 
@@ -85,4 +85,4 @@ def branch(home: Path, values: dict[str, Any], shared: Iterable[str]) -> None:
     """A folder with parameters of its own, and copies of the `shared` outputs."""
     for name in shared:
         shutil.copytree(f"out/{name}", home / "out" / name, dirs_exist_ok=True)
-    (home / params.PARAMS_FILE).write_text(yaml.safe_dump(values))
+    (home / paths.PARAMS).write_text(yaml.safe_dump(values))

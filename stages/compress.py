@@ -1,13 +1,10 @@
 """Quantizes the float model, one block at a time. After an interruption it goes on where it was."""
 
-from dataclasses import asdict
-
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
-from stages.core.errors import UserError
 from stages.core.model import devices, loading
-from stages.core.quant import artifact, compression, planning, sensitivity
+from stages.core.quant import artifact, compression, planning
 from stages.core.rotation import fusion
 from stages.core.runner import gpus
 
@@ -18,28 +15,20 @@ def main() -> None:
     inputs = running.inputs("compress")
     p = params.load()
     device = (devices.CPU if p.compress.device == "cpu" else gpus.placement(p.runtime)).device
-    pin, settings = pins.read(paths.MODEL_PIN), p.compress
-    model = loading.load_mapped(pins.fetch(pin))
+    model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     rotated = fusion.stored_replacements(paths.ROTATION, model, device)
     calibration = examples.read(paths.TOKENS, "train")
-    # A stage that is run by hand may find no plan or sensitivities, or those of other parameters.
-    planned = None
-    if artifacts.was_made_from(paths.PLAN, planning.source(asdict(pin), bool(rotated), settings)):
-        planned = planning.read_schemes(paths.PLAN_SCHEMES)
-    elif settings.size_mb:
-        raise UserError(f"{paths.PLAN} holds no plan for these parameters. Run `dvc repro`.")
-    samples = settings.calibration_samples
-    source = sensitivity.source(asdict(pin), paths.ROTATION, paths.TOKENS, samples, p.seed)
-    measured = paths.SENSITIVITY if artifacts.was_made_from(paths.SENSITIVITY, source) else None
+    planned, measured = planning.read_schemes(paths.PLAN_SCHEMES), paths.SENSITIVITY
+    artifacts.read_manifest(measured)
     devices.keep_freed_memory()
     with resuming.working_folder(inputs) as work:
         result = compression.quantize(
-            model, rotated, calibration, settings, p.seed, device, work, planned, measured
+            model, rotated, calibration, p.compress, p.seed, device, work, planned, measured
         )
         notes = artifacts.link(result, paths.COMPRESSED)
         artifacts.write_manifest(paths.COMPRESSED, format=artifact.FORMAT, **notes)
-    for fate, names in notes["report"].items():
-        print(f"{len(names):4} matrices, such as {names[0]}: {fate}")
+    for outcome, names in notes["report"].items():
+        print(f"{len(names):4} matrices, such as {names[0]}: {outcome}")
     if experts := notes.get("experts"):
         print(f"{experts['too_few_tokens']} of {experts['total']} experts saw too few tokens")
 

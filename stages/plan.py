@@ -1,10 +1,9 @@
 """Chooses each weight's scheme, and predicts the size and the KL of that and of other choices."""
 
 from collections import Counter
-from dataclasses import asdict
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
+from stages.core.base import artifacts
 from stages.core.quant import inventory, planning
 
 PARAMS = "compress"
@@ -16,11 +15,9 @@ def main() -> None:
     matrices = inventory.parse(artifacts.read_manifest(paths.SENSITIVITY)["matrices"])
     traced = artifacts.read_manifest(paths.ORIGINAL_MODEL)["sizes"]
     plan = planning.make(matrices, settings, planning.sizes_after(traced, matrices, settings))
-    rotated = artifacts.read_manifest(paths.ROTATION)["method"] != "none"
-    made_for = planning.source(asdict(pins.read(paths.MODEL_PIN)), rotated, settings)
-    planning.write(paths.PLAN_SCHEMES, plan, made_for)
+    planning.write(paths.PLAN_SCHEMES, plan)
 
-    kinds = Counter(one.label(matrices[name].columns) for name, one in plan.schemes.items())
+    kinds = Counter(scheme.label(matrices[n].columns) for n, scheme in plan.schemes.items())
     for kind, count in sorted(kinds.items()):
         print(f"{count:4} matrices: {kind}")
     print(f"the export's weights will take {plan.size_bytes / 1e6:.1f} MB")

@@ -1,7 +1,5 @@
 """Measures how much each weight matters, once for every size and scheme. It can resume."""
 
-from dataclasses import asdict
-
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
@@ -16,11 +14,10 @@ PARAMS = "seed runtime compress.needs_sensitivity compress.calibration_samples c
 def main() -> None:
     inputs = running.inputs("sensitivity")
     p = params.load()
-    pin, samples = pins.read(paths.MODEL_PIN), p.compress.calibration_samples
-    needed = p.compress.needs_sensitivity
+    needed, samples = p.compress.needs_sensitivity, p.compress.calibration_samples
     on_cpu = p.compress.device == "cpu" or not needed
     device = (devices.CPU if on_cpu else gpus.placement(p.runtime)).device
-    model = loading.load_mapped(pins.fetch(pin))
+    model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     rotated = fusion.stored_replacements(paths.ROTATION, model, device)
     matrices = schemes.inventory_of(model)
     artifacts.clear(paths.SENSITIVITY)
@@ -29,7 +26,6 @@ def main() -> None:
         return
 
     train = examples.read(paths.TOKENS, "train")
-    source = sensitivity.source(asdict(pin), paths.ROTATION, paths.TOKENS, samples, p.seed)
     devices.keep_freed_memory()
     with resuming.working_folder(inputs) as work:
         spilling.drop_if_damaged(work)
@@ -38,9 +34,7 @@ def main() -> None:
         matrices = sensitivity.with_predictions(matrices, model, loaded, work)
         artifacts.write_manifest(work)
         artifacts.link(work, paths.SENSITIVITY)
-        artifacts.write_manifest(
-            paths.SENSITIVITY, source=source, matrices=inventory.described(matrices)
-        )
+        artifacts.write_manifest(paths.SENSITIVITY, matrices=inventory.described(matrices))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,10 @@ import yaml
 from stages.core.errors import UserError
 
 STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
-BEFORE = ("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate", "compress")
+BEFORE = (
+    *("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate"),
+    *("export_original", "sensitivity", "plan", "compress"),
+)
 
 
 def column(curve, name):

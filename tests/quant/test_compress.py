@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from runs import BEFORE
 
 from benchmarks import in_memory
 from stages.core.base import artifacts
@@ -90,17 +91,17 @@ def test_awq_is_refused_where_it_would_change_the_float_model():
 
 
 @pytest.mark.parametrize(
-    ("width", "fate"),
+    ("width", "outcome"),
     [
         (96, "4-bit, group size 32, rank 48; 64 does not divide their width"),
         (100, "8-bit, frozen: no usable group size divides their width, 100"),
     ],
 )
-def test_awkward_layers_are_quantized_and_reported(project, tmp_path, capsys, width, fate):
+def test_awkward_layers_are_quantized_and_reported(project, tmp_path, capsys, width, outcome):
     project.set({"compress.init": "gptq"})
     model = tiny.save(tmp_path / "awkward", intermediate_size=width)
     project.set({"model": str(model), "compress.group_size": 64, "compress.lora_rank": 48})
-    project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "compress")
+    project.run(*BEFORE)
 
     report = artifacts.read_manifest(project.folder / "out/compressed")["report"]
     layers = {key: {name.split(".")[-2] for name in names} for key, names in report.items()}
@@ -108,9 +109,9 @@ def test_awkward_layers_are_quantized_and_reported(project, tmp_path, capsys, wi
         "8-bit, frozen: embeddings and head": {"embed_tokens"},
         "4-bit, group size 64, rank 48": {"q_proj", "o_proj", "gate_proj", "up_proj"},
         "4-bit, group size 64, rank 32; too narrow for rank 48": {"k_proj", "v_proj"},
-        fate: {"down_proj"},
+        outcome: {"down_proj"},
     }
-    assert fate in capsys.readouterr().out
+    assert outcome in capsys.readouterr().out
     project.run("export_initial")  # which fails unless the export equals the student
 
 

@@ -100,7 +100,7 @@ def test_tokens_that_no_scored_position_sees_do_not_count():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2"])
 @pytest.mark.parametrize("final", [False, True])
-def test_a_block_runner_sees_what_the_whole_model_does(architecture, final):
+def test_a_block_runner_sees_what_the_whole_model_does(tmp_path, architecture, final):
     whole = model(architecture)
     stack = blocks.capture(whole, [HELD_OUT])
     block, seen = stack.blocks[0], {}
@@ -108,7 +108,7 @@ def test_a_block_runner_sees_what_the_whole_model_does(architecture, final):
     with blocks.forward_hooks(watched, lambda name, *pair: seen.update({name: pair})):
         forward.hidden_states(whole, HELD_OUT)
 
-    runner = BlockRunner(block, stack.inputs)
+    runner = BlockRunner(block, stack.inputs, spilling.Spill(tmp_path, CPU))
     groups = runner.groups()
     # Gemma-2 normalises each branch's output before it is added.
     assert [group.adds_to_stream for group in groups] == [False, architecture != "gemma2"] * 2
@@ -165,11 +165,11 @@ def test_a_gpu_does_as_well_as_the_cpu(mode):
     )
 
 
-def test_a_block_that_scales_its_branches_still_mends_the_stream():
+def test_a_block_that_scales_its_branches_still_mends_the_stream(tmp_path):
     scaled = tiny.model("granite", residual_multiplier=0.25)
     batch = batches.collate(tiny.random_examples([16] * 2), range(2), torch.device("cpu"))
     stack = blocks.capture(scaled, [batch])
-    runner = BlockRunner(stack.blocks[0], stack.inputs)
+    runner = BlockRunner(stack.blocks[0], stack.inputs, spilling.Spill(tmp_path, CPU))
     last = runner.groups()[-1]
     assert last.adds_to_stream and last.gain == pytest.approx(0.25)
     added = runner.module.get_submodule(last.layers[0]).wrapped(

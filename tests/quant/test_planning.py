@@ -35,7 +35,7 @@ from stages.core.quant.tensor import Scheme
 from stages.core.runner import keys
 
 CPU = torch.device("cpu")
-MEASURED = [*BEFORE[:-1], "export_original", "sensitivity"]
+MEASURED = BEFORE[:-2]
 UNITS = st.lists(
     st.lists(st.tuples(st.integers(0, 500), st.floats(0, 1)), min_size=1, max_size=3),
     min_size=1,
@@ -197,16 +197,6 @@ def test_a_sweep_over_budgets_measures_once_and_fills_each(project, monkeypatch)
         pattern = re.compile(r"\.".join(layers))
         assert len({one for name, one in chosen.items() if pattern.search(name)}) == 1
     assert key == (keys.of("sensitivity", params.load()))
-
-
-def test_compress_by_hand_uses_no_plan_of_other_parameters(project):
-    project.run(*MEASURED, "plan")
-    project.set({"compress.group_size": 64})
-    project.run("compress")
-    assert {one.group_size for one in artifact.read(paths.COMPRESSED).schemes().values()} == {64}
-    project.set({"compress.size_mb": 0.09})
-    with pytest.raises(SystemExit, match="no plan for these parameters"):
-        project.run("compress")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -37,7 +37,7 @@ class Block:
     name: str
     module: nn.Module
     calls: list[Call]  # one for each batch
-    trial: tuple[Call, Tensor] | None = None  # a call and hidden states of only a few tokens
+    trial: tuple[Call, Tensor]  # a call and hidden states of only a few tokens
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,8 @@ def find(model: nn.Module) -> dict[str, nn.Module]:
 
 def find_all(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the blocks of every tower, such as a vision encoder's and a language model's."""
-    named = model.named_modules()
-    return {n: one for n, one in named if isinstance(one, GradientCheckpointingLayer)} or find(
-        model
-    )
+    found = {n: m for n, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer)}
+    return found or find(model)
 
 
 def capture(
@@ -78,10 +76,9 @@ def capture(
 
     Returns the blocks with their calls, and what `keep` makes of the first block's inputs.
     """
-    blocks = [Block(name, module, []) for name, module in find(model).items()]
-    if not blocks:
+    if not (found := find(model)):
         raise _refusal(model)
-    modules = [block.module for block in blocks]
+    modules = list(found.values())
 
     trial = probe(batches[0])
     outputs: list[Any] = []
@@ -98,7 +95,7 @@ def capture(
             given = hidden_states if last is None else last
             return given if extras is None else (given, *extras)
 
-        with wrappers.wrapping(model, {block.name: record for block in blocks}):
+        with wrappers.wrapping(model, dict.fromkeys(found, record)):
             return forward.hidden_states(model, batch), seen, calls
 
     def through(hidden: Tensor, calls: list[Call], sharing: bool = False) -> Tensor:
@@ -114,10 +111,10 @@ def capture(
         # Later blocks read keys and values that earlier ones leave in a shared dictionary. One pass
         # fills that with the float model's, and each `Call` then works on a copy of it.
         hidden, sharing = through(first, calls, sharing=True), True
-    if len(calls) != len(blocks) or forward.relative_error(run(trial, hidden)[0], expected) > 1e-3:
+    if len(calls) != len(found) or forward.relative_error(run(trial, hidden)[0], expected) > 1e-3:
         raise _refusal(model)
 
-    blocks = [replace(one, trial=(call, first)) for one, call in zip(blocks, calls, strict=True)]
+    blocks = [Block(n, found[n], [], (call, first)) for n, call in zip(found, calls, strict=True)]
     inputs = []
     for batch in batches:
         _, seen, calls = run(batch)
@@ -153,7 +150,7 @@ def _refusal(model: PreTrainedModel) -> UserError:
 
 def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
     """Returns the linear layers inside `module` by their names."""
-    return {name: one for name, one in module.named_modules() if isinstance(one, nn.Linear)}
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
 
 
 def by_input(layers: dict[str, Any], run: Callable[[], object]) -> list[tuple[str, ...]]:

@@ -1,9 +1,7 @@
 """Runs a model up to its last hidden states, and compares outputs."""
 
 from torch import Tensor
-from transformers import (
-    PreTrainedModel,
-)
+from transformers import PreTrainedModel
 
 from stages.core.data.batches import Batch
 

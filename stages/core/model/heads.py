@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -56,18 +55,12 @@ def current(model: PreTrainedModel) -> Head:
     )
 
 
+@torch.no_grad()
 def verified(model: PreTrainedModel, batch: Batch) -> Head:
     """Returns the model's head as a constant, once it is seen to give its logits on `batch`."""
     head = current(model)
-    head = replace(head, weight=head.weight.detach())
-    if head.bias is not None:
-        head = replace(head, bias=head.bias.detach())
-    _check(head, model, batch)
-    return head
-
-
-@torch.no_grad()
-def _check(head: Head, model: PreTrainedModel, batch: Batch) -> None:
+    bias = None if head.bias is None else head.bias.detach()
+    head = replace(head, weight=head.weight.detach(), bias=bias)
     tokens = batch.tokens[:1, :_CHECKED_POSITIONS]
     expected = model(input_ids=tokens, use_cache=False).logits
     if not expected.isfinite().all():
@@ -82,6 +75,7 @@ def _check(head: Head, model: PreTrainedModel, batch: Batch) -> None:
             "wrong target. Add its transform of the logits to stages/core/model/heads.py, "
             "or choose another model."
         )
+    return head
 
 
 def save(head: Head, path: Path) -> None:
@@ -96,11 +90,7 @@ def save(head: Head, path: Path) -> None:
 
 def load(path: Path, device: torch.device) -> Head:
     """Returns the head that `save` stored, in fp32."""
-    with safe_open(path, "pt") as file:
-        names = file.keys()
-        return Head(
-            file.get_tensor("weight").to(device, torch.float32),
-            file.get_tensor("bias").to(device) if "bias" in names else None,
-            file.get_tensor("scale").item(),
-            file.get_tensor("softcap").item(),
-        )
+    stored = load_file(path)
+    scale, softcap = stored["scale"].item(), stored["softcap"].item()
+    head = Head(stored["weight"], stored.get("bias"), scale, softcap).to(device)
+    return replace(head, weight=head.weight.float())

@@ -56,8 +56,7 @@ def quantize(
     if chosen and settings.init == "gptq":
         needed += footprint.gptq_disk_bytes(model, len(calibration) * longest)
     what = "the working files of the rounding"
-    advice = "lower compress.calibration_samples"
-    disk.require_room(work, needed - disk.used(work), what, advice)
+    disk.require_room(work, needed - disk.used(work), what, sensitivity.ADVICE)
 
     parts = _Parts(model, rotated, chosen, device, result)
     if not chosen or settings.init == "rtn":
@@ -65,8 +64,8 @@ def quantize(
             parts.write(name, QuantizedModel())
     elif settings.init == "awq":
         torch.manual_seed(seed)
-        sequences = [one.tokens for one in batches.in_order(examples, calibration, 1, device)]
-        whole = _awq(model, rotated, sequences, settings, device)
+        sequences = [batch.tokens for batch in batches.in_order(examples, calibration, 1, device)]
+        whole = _awq(model, rotated, chosen, sequences, settings, device)
         artifact.write_part(result / "weights.safetensors", whole)
         chosen = whole.schemes()
     else:
@@ -107,7 +106,7 @@ class _Parts:
         self._weights: dict[str, Callable[[], Tensor]] = {**stored, **rotated}
         self._names: dict[str, list[str]] = {name: [] for name in (_OUTSIDE, *blocks.find(model))}
         for name in self._weights:
-            part = next((one for one in self._names if name.startswith(f"{one}.")), _OUTSIDE)
+            part = next((key for key in self._names if name.startswith(f"{key}.")), _OUTSIDE)
             self._names[part].append(name)
 
     def missing(self) -> list[str]:
@@ -134,6 +133,7 @@ class _Parts:
 def _awq(
     model: PreTrainedModel,
     rotated: Replacements,
+    chosen: dict[str, Scheme],
     sequences: list[Tensor],
     settings: Compress,
     device: torch.device,
@@ -141,7 +141,7 @@ def _awq(
     from stages.core.quant import awq  # NNCF takes seconds to import
 
     streaming.stream(model, rotated, devices.Placement(device, torch.float32), streaming.ALL)
-    chosen, embeddings = schemes.assign(model, settings), schemes.embeddings(model)
+    embeddings = schemes.embeddings(model)
     floats = {n: model.get_parameter(n).data.cpu() for n in rotated if n not in chosen}
     # AWQ leaves the embeddings as they are, and NNCF would give them schemes of its own.
     own = {n: w.data for n, w in model.named_parameters() if n in embeddings}

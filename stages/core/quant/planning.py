@@ -135,13 +135,7 @@ def options(inventory: Inventory, settings: Compress) -> list[list[Schemes]]:
     return found
 
 
-def source(model: dict[str, Any], rotated: bool, settings: Compress) -> dict[str, Any]:
-    """Returns what a plan was made for, given the model's pin."""
-    unused = {"lora_rank", "calibration_samples", "device"}
-    return {"model": model, "rotated": rotated, **settings.model_dump(mode="json", exclude=unused)}
-
-
-def write(schemes_file: Path, plan: Plan, made_for: dict[str, Any]) -> None:
+def write(schemes_file: Path, plan: Plan) -> None:
     """Stores the schemes, and beside them a manifest with the predictions.
 
     They are apart so that a stage can depend on the schemes alone.
@@ -149,7 +143,7 @@ def write(schemes_file: Path, plan: Plan, made_for: dict[str, Any]) -> None:
     fields = asdict(plan)
     artifacts.clear(schemes_file.parent)
     artifacts.write_record(schemes_file, schemes=fields.pop("schemes"))
-    artifacts.write_manifest(schemes_file.parent, source=made_for, **fields)
+    artifacts.write_manifest(schemes_file.parent, **fields)
 
 
 def read_schemes(file: Path) -> Schemes:

@@ -2,34 +2,25 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts, digests, disk
+from stages.core.base import artifacts, disk
 from stages.core.data import batches
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
-from stages.core.errors import UserError
 from stages.core.model import blocks, devices, heads
 from stages.core.model.spilling import Spill
 from stages.core.quant import footprint
 from stages.core.quant.gptq import fisher, hessian, prediction, recorder
 from stages.core.quant.inventory import Inventory
 
+ADVICE = "lower compress.calibration_samples"  # where the disk is too small
 _BATCHING = "batching.json"
 _SPREAD = 0.6  # a usual 1 - Σp², which is the squared length of the gradient at the logits
-
-
-def source(
-    model: dict[str, Any], rotation: Path, tokens: Path, samples: int, seed: int
-) -> dict[str, Any]:
-    """Returns what a measurement was made from, given the model's pin."""
-    folders = {"rotation": digests.of(rotation), "tokens": digests.of(tokens)}
-    return {"model": model, **folders, "calibration_samples": samples, "seed": seed}
 
 
 def calibration(
@@ -50,10 +41,8 @@ def measure(
     model: PreTrainedModel, loaded: list[Batch], seed: int, folder: Path, device: torch.device
 ) -> None:
     """Measures the streamed `model` into `folder`, going on from what is there."""
-    needed = footprint.sensitivity_disk_bytes(model, sum(one.tokens.numel() for one in loaded))
-    what = "the sensitivities"
-    advice = "lower compress.calibration_samples"
-    disk.require_room(folder, needed - disk.used(folder), what, advice)
+    needed = footprint.sensitivity_disk_bytes(model, sum(batch.tokens.numel() for batch in loaded))
+    disk.require_room(folder, needed - disk.used(folder), "the sensitivities", ADVICE)
     head = heads.verified(model, loaded[0]).to(device)
     fisher.measure(blocks.capture(model, loaded, Spill(folder, device).keep), head, folder, seed)
 
@@ -73,38 +62,25 @@ def with_predictions(
                 fused[f"{block}.{layer}.weight"] = f"{block}/{int(value)}"
 
     # Tokens are read and predicted about as often as they occur, so only those rows count.
-    ids = torch.cat([one.tokens.flatten()[one.scored] for one in loaded])
+    ids = torch.cat([batch.tokens.flatten()[batch.scored] for batch in loaded])
     rows, counts = ids.unique(return_counts=True)
     shares, (moment, tokens) = counts / len(ids), fisher.head_inputs(folder)
-    _require_finite([moment, *found.values()])
+    hessian.require_finite("some layers", moment, *found.values())
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     for name, weight in model.named_parameters():
         if weight is head:
-            columns = (
-                hessian.of_inputs(moment, tokens).shares(),
-                prediction.shares(moment.diagonal()),
-            )
+            fed = hessian.of_inputs(moment, tokens).shares()
             strength = _SPREAD * moment.trace()
-            found[name] = torch.stack(
-                [prediction.kl_by_group(weight[rows], strength, shares, one) for one in columns]
-            )
+            predict = partial(prediction.kl_by_group, weight[rows], strength, shares)
+            found[name] = torch.stack([predict(fed), predict(prediction.shares(moment.diagonal()))])
         if weight is embedding:
             unit = torch.nn.functional.normalize(weight[rows], dim=1)
             strength = fisher.stored(folder, names[0])[recorder.STREAM]
             even = torch.full_like(unit[0], 1 / unit.shape[1])
             own = prediction.kl_by_group(unit, strength, shares, even).expand(2, -1)
             found[name] = found.get(name, 0) + own
-    return {
-        name: replace(one, kl=(found[name] / tokens).tolist(), fused=fused.get(name, ""))
-        if name in found
-        else one
-        for name, one in inventory.items()
+    return inventory | {
+        name: replace(inventory[name], kl=(kl / tokens).tolist(), fused=fused.get(name, ""))
+        for name, kl in found.items()
+        if name in inventory
     }
-
-
-def _require_finite(values: list[Tensor]) -> None:
-    if not all(one.isfinite().all() for one in values):
-        raise UserError(
-            "the model's inputs or gradients are not finite on the calibration data. "
-            "Check its weights for NaN or infinity."
-        )

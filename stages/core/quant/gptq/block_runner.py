@@ -34,14 +34,10 @@ class _ReachedError(Exception):
 class BlockRunner:
     """A copy of one block, and its inputs: one [batch, length, width] for each batch."""
 
-    def __init__(
-        self, block: blocks.Block, inputs: list[Tensor], spill: Spill | None = None
-    ) -> None:
-        self.module = streaming.copy_of(block.module, spill.device if spill else inputs[0].device)
-        self._keep = spill.keep if spill else Tensor.detach
-        self._use = spill.use if spill else Tensor.clone  # A copy, since a block may add in place.
-        self._calls, self._inputs = block.calls, inputs
-        self._trial = block.trial or (block.calls[0], inputs[0])
+    def __init__(self, block: blocks.Block, inputs: list[Tensor], spill: Spill) -> None:
+        self.module = streaming.copy_of(block.module, spill.device)
+        self._keep, self._use = spill.keep, spill.use  # `use` copies, as a block may add in place.
+        self._calls, self._trial, self._inputs = block.calls, block.trial, inputs
         branches = [n for n, m in self.module.named_children() if blocks.linear_layers(m)]
         self._finished: list[dict[str, Any]] = [{} for _ in inputs]  # the branches' outputs
         self._batch = 0
@@ -75,10 +71,8 @@ class BlockRunner:
         """A branch that is cut short will run again, and need its first layers' outputs again."""
         output = self._layer_outputs.pop((name, self._batch), None)
         output = self._linear(name, layer, given) if output is None else output
-        if (
-            self._caching_layers
-            and sum(one.nbytes for one in self._layer_outputs.values()) < CACHE_BYTES
-        ):
+        cached = self._layer_outputs.values()
+        if self._caching_layers and sum(kept.nbytes for kept in cached) < CACHE_BYTES:
             self._layer_outputs[name, self._batch] = output.clone()
         return output
 
@@ -139,7 +133,7 @@ class BlockRunner:
     def stream_before(self, group: LayerGroup, batch: int) -> Tensor:
         """Returns the residual stream that the group's branch adds to, after `input_of`."""
         earlier = [out for name, out in self._finished[batch].items() if name != group.branch]
-        added = (group.gain * self._use(blocks.hidden_states_of(one)) for one in earlier)
+        added = (group.gain * self._use(blocks.hidden_states_of(out)) for out in earlier)
         return sum(added, self._use(self._inputs[batch])).flatten(0, -2)
 
     def close(self) -> None:
@@ -181,11 +175,11 @@ class BlockRunner:
 
 def _gain(added: list[Tensor], given: Tensor, output: Tensor) -> float:
     """Returns the factor with which all of `added` turn `given` into `output`, or else 0."""
-    if not added or any(one.shape != output.shape for one in added):
+    if not added or any(part.shape != output.shape for part in added):
         return 0.0
     total = torch.stack(added).sum(0)
     fitted = float((total * (output - given)).sum() / total.square().sum())
-    fits = (
-        one for one in (1.0, fitted) if forward.relative_error(given + one * total, output) < 1e-5
-    )
-    return next(fits, 0.0)
+    for gain in (1.0, fitted):
+        if forward.relative_error(given + gain * total, output) < 1e-5:
+            return gain
+    return 0.0
