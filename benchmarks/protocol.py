@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from stages.core import errors, params
+from stages.core import errors, paths
 
 ROOT = Path(__file__).resolve().parents[1]
 Results = dict[str, dict[str, float]]
