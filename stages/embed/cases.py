@@ -28,7 +28,7 @@ def main() -> None:
         found.searches.extend(retrieval.read(settings.retrieval, settings.fashioniq_split)[0])
     cases.require_readable(found.images())
     digests = {name: pin.version for name, pin in pinned.items()}
-    cases.write(paths.CASES, found, digests, batch_size=settings.batch_size)
+    cases.write(paths.CASES, found, digests)
     interim = cases.fewer(found, settings.interim_samples)
     cases.write(paths.INTERIM_CASES, interim, digests, every_steps=settings.every_steps)
 

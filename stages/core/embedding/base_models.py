@@ -85,7 +85,7 @@ def targets(model: PreTrainedModel, wanted: tuple[str, ...]) -> str:
             f"lora.target_modules: the language model has no {unknown[0]}. "
             f"Use all-linear, or some of {', '.join(known)}."
         )
-    prefix = next(name for name, one in model.named_modules() if one is language_model(model))
+    prefix = next(name for name, part in model.named_modules() if part is language_model(model))
     return rf"{re.escape(prefix)}\.(.*\.)?({'|'.join(known if 'all-linear' in wanted else wanted)})"
 
 
@@ -115,14 +115,9 @@ def merged(checkpoint: Path, adapter: Path) -> PreTrainedModel:
 
     An adapter makes up for NF4's rounding, so it is merged into the rounded weights.
     """
-    model = load(checkpoint, "float", devices.CPU)
-    if artifacts.read_manifest(adapter)["base"] == "nf4":
-        from bitsandbytes.functional import dequantize_4bit
-
-        for name, layer in _language_layers(load(checkpoint, "nf4", devices.CPU)).items():
-            plain = model.get_submodule(name)
-            weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
-            plain.weight.data = weight.T.contiguous() if isinstance(plain, Conv1D) else weight
+    model = load(checkpoint, base := artifacts.read_manifest(adapter)["base"], devices.CPU)
+    if base == "nf4":
+        model.dequantize()
     wrapped = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     return loading.with_linear_layers(wrapped.merge_and_unload()).eval()
 

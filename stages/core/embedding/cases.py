@@ -4,9 +4,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import TypeAdapter
+
 from stages.core import paths
 from stages.core.base import artifacts
-from stages.core.embedding.retrieval import Query, Search
+from stages.core.embedding.retrieval import Search
 from stages.core.embedding.triplets import Triplet
 from stages.core.errors import UserError, first_line
 
@@ -37,15 +39,7 @@ def write(folder: Path, cases: Cases, digests: dict[str, str], **notes: Any) -> 
 def read(folder: Path) -> Cases:
     """Returns the cases that `write` stored."""
     artifacts.read_manifest(folder)
-    found = artifacts.read_record(folder / _FILE)
-    searches = [
-        Search(**one | {"queries": [Query(**query) for query in one["queries"]]})
-        for one in found["searches"]
-    ]
-    triplets = [Triplet(*row) for row in found["triplets"]]
-    return Cases(
-        [(a, b, score) for a, b, score in found["pairs"]], triplets, searches, found["centre"]
-    )
+    return TypeAdapter(Cases).validate_python(artifacts.read_record(folder / _FILE))
 
 
 def require_readable(images: list[str]) -> None:

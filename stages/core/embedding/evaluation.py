@@ -20,17 +20,11 @@ Details = dict[str, Any]  # the outcome of each case
 
 
 def evaluate(
-    folder: Path,
-    embedder: Embedder,
-    cases_folder: Path,
-    batch_size: int | None = None,
-    **more: float,
+    folder: Path, embedder: Embedder, source: Path, batch_size: int, **more: float
 ) -> None:
-    """Scores `embedder` on the cases, and writes the details and metrics to `folder`."""
-    cases = read(cases_folder)
-    details = outcomes(
-        embedder, cases, batch_size or artifacts.read_manifest(cases_folder)["batch_size"]
-    )
+    """Scores `embedder` on the cases in `source`, and writes the outcomes to `folder`."""
+    cases = read(source)
+    details = outcomes(embedder, cases, batch_size)
     metrics = {key: round(value, 6) for key, value in (summary(details, cases) | more).items()}
     artifacts.write_record(folder / paths.DETAILS, **details)
     artifacts.write_manifest(folder, metrics=metrics)
@@ -39,7 +33,7 @@ def evaluate(
 
 def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
     """Returns each case's cosine, margin or rank. A language model skips searches for images."""
-    searches = [one for one in cases.searches if embedder.prompter.sees or not one.of_images]
+    searches = [s for s in cases.searches if embedder.prompter.sees or not s.of_images]
     texts = [text for row in cases.pairs for text in row[:2]]
     texts += [text for row in cases.triplets for text in row]
     for search in searches:
@@ -47,21 +41,19 @@ def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
         texts += [] if search.of_images else search.gallery
     texts = list(dict.fromkeys(texts))
     said = dict(zip(texts, _finite(embedder.texts(texts, batch_size)), strict=True))
-    images = list(dict.fromkeys(name for one in searches if one.of_images for name in one.gallery))
-    seen = dict(
-        zip(images, _finite(embedder.images([paths.locate(n) for n in images])), strict=True)
-    )
+    images = list(dict.fromkeys(name for s in searches if s.of_images for name in s.gallery))
+    seen = dict(zip(images, _finite(embedder.images([*map(paths.locate, images)])), strict=True))
 
     def cosine(first: str, second: str) -> float:
         return round(float(said[first] @ said[second]), 7)
 
     ranks = {}
     for search in searches:
-        gallery = np.stack([(seen if search.of_images else said)[one] for one in search.gallery])
+        gallery = np.stack([(seen if search.of_images else said)[item] for item in search.gallery])
         queries = _queries(embedder, search, said)
         if cases.centre and search.of_images:
             queries, gallery = centred(queries), centred(gallery)
-        ranks[search.name] = target_ranks(queries, gallery, [one.targets for one in search.queries])
+        ranks[search.name] = target_ranks(queries, gallery, [q.targets for q in search.queries])
     return {
         "cosines": [cosine(first, second) for first, second, _ in cases.pairs],
         "margins": [round(cosine(a, p) - cosine(a, n), 7) for a, p, n in cases.triplets],
@@ -79,11 +71,8 @@ def summary(details: Details, cases: Cases) -> dict[str, float]:
     for name, ranks in details["ranks"].items():
         found |= {f"{name}_recall_at_{k}": statistics.fmean(r <= k for r in ranks) for k in DEPTHS}
     # FashionIQ is reported as the mean of its categories.
-    categories = [
-        one.name
-        for one in cases.searches
-        if one.subject == one.name and one.name in details["ranks"]
-    ]
+    categories = [s.name for s in cases.searches if s.subject == s.name]
+    categories = [name for name in categories if name in details["ranks"]]
     for k in DEPTHS if categories else ():
         each = (found[f"{name}_recall_at_{k}"] for name in categories)
         found[f"composed_recall_at_{k}"] = statistics.fmean(each)
@@ -121,7 +110,7 @@ def _queries(embedder: Embedder, search: Search, said: dict[str, NDArray[Any]]) 
             sums.append(_finite(embedder.images(pictures, query.captions, search.subject)).sum(0))
         else:
             sums.append(np.sum([said[caption] for caption in query.captions], axis=0))
-    return np.stack([one / np.linalg.norm(one) for one in sums])
+    return np.stack([total / np.linalg.norm(total) for total in sums])
 
 
 def _finite(vectors: Vectors) -> Vectors:
