@@ -15,7 +15,8 @@ _SHARED = [
     "stages/core/**/*.py",
     "stages/core/templates/*.*",
 ]
-_OF_EACH = ["dvc.yaml", "params.yaml", "revisions.yaml", "presets/*.yaml", "data/README.md"]
+_OF_EACH = ["dvc.yaml", "params.yaml", "revisions.yaml", "presets/*.yaml"]
+_OF_EACH += ["data/README.md", "data/.gitignore"]
 # A recipe's folder in the repository, its data in that folder, and its own code.
 RECIPES = {
     "llm": (".", [f"data/{use}_prompts.txt" for use in ("train", "selection", "eval")], ["stages"]),
