@@ -170,7 +170,7 @@ def test_rows_with_nothing_to_learn_are_counted_and_replaced(project, capsys):
 def test_a_blend_has_its_weights_from_its_first_sequences_on(project):
     tiny.write_jsonl("d.jsonl", [{"q": f"Topic {i}", "a": "Yes."} for i in range(40)])
     chatting = {"source": "d.jsonl", "weight": 2, "column": ["q", "a"]}
-    corpus(project, {"data.source": ["data/eval_prompts.txt", chatting, "self"]})
+    corpus(project, {"data.source": ["data/selection_prompts.txt", chatting, "self"]})
 
     def kinds(part):
         made = examples.read(Path("out/tokens"), part)

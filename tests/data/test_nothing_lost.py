@@ -130,7 +130,7 @@ def test_what_is_not_used_is_named_once(tmp_path, capsys):
     ]
 
 
-def test_a_row_that_the_first_release_read_as_text_still_is(tmp_path):
+def test_text_wins_over_a_rarer_pair_of_columns(tmp_path):
     assert one_row(tmp_path, {"text": "t", "question": "q", "answer": "a"}) == "t\n"
     assert contents(tmp_path / "d.jsonl", format="question") == [["q", "a"]]
 
@@ -143,7 +143,10 @@ def test_a_row_that_the_first_release_read_as_text_still_is(tmp_path):
         ("d/train-0-of-2.jsonl d/train-1-of-2.jsonl d/dev-0.jsonl", "validation", "d/dev-0.jsonl"),
         ("Train/test_cases.jsonl val/a.jsonl", "train", "Train/test_cases.jsonl"),
         ("train_sft.jsonl train_gen.jsonl test_sft.jsonl", "train_sft", "train_sft.jsonl"),
-        ("chats.jsonl chats_test.jsonl", "train", "chats.jsonl"),
+        ("chats.jsonl test.jsonl", "train", "chats.jsonl"),
+        ("chats_train.jsonl chats_test.jsonl", "train", "chats_train.jsonl"),
+        ("dev_kit.json eye_test.json training_days.json", "train", None),
+        ("test-0-of-1-9e1f.json train-0-of-1-a5.json", "test", "test-0-of-1-9e1f.json"),
         ("extra.jsonl train.jsonl latest.jsonl", "train", "extra.jsonl latest.jsonl train.jsonl"),
         ("wiki.train.raw wiki.valid.raw", "train", "wiki.train.raw"),
         ("how-to-test.md how-to-train.md", "train", "how-to-test.md how-to-train.md"),
@@ -152,6 +155,7 @@ def test_a_row_that_the_first_release_read_as_text_still_is(tmp_path):
 def test_only_the_named_split_is_read_and_the_rest_is_named(
     tmp_path, capsys, names, split, expected
 ):
+    expected = expected or names
     for name in names.split():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(json.dumps({"text": name}) if "json" in name else name)
@@ -222,3 +226,59 @@ def test_conversations_and_contexts_as_prompts(tmp_path):
     assert prompt_files.read(tmp_path / "p.jsonl") == ["In May.\n\nWhen?"]
     with pytest.raises(UserError, match="Rename it"):
         prompt_files.read((tmp_path / "p.jsonl").rename(tmp_path / "p.txt"))
+
+
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        ({"prompt": "Shorten.", "input": "A tale.", "response": "Tale"}, "Shorten.\n\nA tale."),
+        ({"question": "Who?", "passage": "Ann came.", "answer": "Ann"}, "Ann came.\n\nWho?"),
+    ],
+)
+def test_what_a_question_is_about_is_shown(tmp_path, row, asked):
+    assert one_row(tmp_path, row).messages[0] == user(asked)
+
+
+@pytest.mark.parametrize(
+    "choices", [{"choices": ["Oak", "Tin"]}, {"A": "Oak", "B": "Tin"}, {"option_1": "Oak"}]
+)
+def test_choices_that_the_model_would_not_see_are_refused(tmp_path, choices):
+    with pytest.raises(UserError, match=r"line 1: the model would not see.*data\.column"):
+        one_row(tmp_path, {"question": "Which melts?", "answer": 1} | choices)
+    assert contents(tmp_path / "d.jsonl", column=["question", "answer"]) == [["Which melts?", "1"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "yes", "no"), [("label", True, False), ("label", 1, 0), ("weight", 0.5, 0.0)]
+)
+def test_a_rejected_row_is_left_out(tmp_path, name, yes, no):
+    rows = [{"prompt": "1+1?", "completion": "2", name: mark} for mark in (yes, no)]
+    tiny.write_jsonl(tmp_path / "d.jsonl", rows)
+    (tmp_path / "d.csv").write_text(spellings.table(rows, cell=lambda mark: str(mark).upper()))
+    for file in tmp_path.iterdir():
+        assert [chat.fault for chat in items(file)] == ["", f"their {name} says not to learn them"]
+
+
+def test_replies_within_a_prompt_are_context(tmp_path):
+    rows = [{"prompt": [user("1+1?"), reply("3"), user("No.")], "completion": [reply("2")]}]
+    tiny.write_jsonl(tmp_path / "d.jsonl", rows)
+    (tmp_path / "d.csv").write_text(spellings.table(rows))
+    for file in tmp_path.iterdir():
+        assert items(file)[0].messages[1::2] == [reply("3", weight=0), reply("2")]
+
+
+def test_a_reply_in_json_is_not_taken_for_messages(tmp_path):
+    route = '[{"from": "Oslo", "to": "Bergen"}]'
+    assert one_row(tmp_path, {"prompt": "Route?", "completion": route}).messages[1] == reply(route)
+
+
+def test_sft_does_not_drop_the_label_beside_a_text(tmp_path):
+    def documents(**options):
+        source = Source(source="d", **options)
+        return list(sources.read(pins.Pin("local", str(tmp_path / "d.csv")), source, True))
+
+    (tmp_path / "d.csv").write_text("id,text,intent\n1,Where is it?,tracking\n")
+    with pytest.raises(UserError, match=r"set data\.column to \[text, intent\]"):
+        documents()
+    assert documents(column=["text", "intent"])[0].messages[1] == reply("tracking")
+    assert documents(format="text")[0].text == "Where is it?"

@@ -114,7 +114,11 @@ def test_any_cells_survive_any_spelling(tmp_path_factory, pairs, name, encoding)
     text = spellings.LAYOUTS[name]([{"prompt": q, "completion": r} for q, r in pairs])
     file = tmp_path_factory.getbasetemp() / name
     file.write_bytes(spellings.ENCODINGS[encoding](text))
-    assert contents(file) == [list(pair) for pair in pairs]
+    try:
+        assert contents(file) == [list(pair) for pair in pairs]
+    except UserError as refusal:  # A few odd signs tell no encoding, and tabs may hide rows.
+        doubt = "save it as UTF-8" if encoding in ("cp1252", "utf-16-be") else "a quote that opens"
+        assert doubt in str(refusal)
 
 
 @given(
@@ -163,7 +167,18 @@ def test_a_folder_is_read_in_order_without_what_only_describes_it(tmp_path):
 
 GOOD = b'{"text": "fine"}\n'
 FAULTS = [
-    ("d.txt", b"fine\n\x81\x8d\xe0\xe1", "it is not UTF-8, UTF-16 or"),
+    ("d.txt", b"fine\n\x81\x8d\xe0\xe1", "line 2: this is not text in UTF-8"),
+    ("d.txt", "Süße Äpfel\n".encode() * 999 + b"f\xfcr\n", "line 1000: this is not text in UTF-8"),
+    ("d.txt", "Café\n".encode() + b"Caf\xe9", "line 2: .*Mend that line"),
+    ("d.txt", "Dziękuję, paczka będzie jutro.".encode("cp1250"), "save it as UTF-8"),
+    ("d.txt", "A fűtő előtt ülő nő késő este jött.".encode("cp1250"), "save it as UTF-8"),
+    ("d.txt", "привет".encode("cp1251"), "save it as UTF-8"),
+    ("d.csv", b"```\ntext\nfine\n```", "line 1: '```' is Markdown"),
+    ("d.csv", b"| text | id |\n|---|---|\n| a | 1 |", "line 2: .* is Markdown"),
+    ("d.tsv", b'text\tid\na\t"1\nb\t2"', "line 2: a quote that opens here"),
+    ("d.csv", b'text,id\n"a,1\nb,2"', "line 2: a quote that opens here"),
+    ("d.json", b'[\n{"text": "a"},\n{"text" "b"}]', "line 3: not valid JSON"),
+    ("d.json", b'[{"text": "\\ud83d!"}]', "line 1: .*half of a character"),
     ("d.docx", b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "line 1: .*not text"),
     ("d.xlsx", b"PK\x03\x04\x14\x00\x00\x00\x08\x00", "damaged, or has a password"),
     ("d.xlsx", b"text\nfine", "Save it again as .xlsx"),
@@ -173,7 +188,7 @@ FAULTS = [
     ("d.jsonl.txt", b"\n" + GOOD, "rows of JSON.*Rename it to end in .jsonl"),
     ("d.txt", b"[\n" + GOOD + b"]", "holds rows of JSON"),
     ("d.txt", b"Question;Answer\nWhy?;So.", "rows of a table.*end in .csv"),
-    ("d.txt", "text".encode("utf-16")[:-1], "not UTF-8, UTF-16"),
+    ("d.txt", "text".encode("utf-16")[:-1], "not text in UTF-16"),
     ("d.txt.gz", gzip.compress(GOOD * 99)[:-9], "truncated or damaged"),
     ("d.parquet", b"PAR1 and no more", "truncated or damaged"),
     ("d.yaml", b"- text", "JSON Lines"),
@@ -193,17 +208,24 @@ FAULTS = [
     ("d.csv", b"text,Text\na,b", "line 1: two columns are named 'text'"),
     ("d.csv", b'title\ntext,id\n"a\nb",1\nTea, please,2', "line 5: 3 cells"),
     ("d.csv", b'text\n"Why?\nHow?', "line 2: .*double quotes"),
-    ("d.jsonl", GOOD + b'{"text": ' + b"[" * 10**6, "line 2: .*nested deeper than the limit of 32"),
+    ("d.jsonl", GOOD + b'{"text": ' + b"[" * 10**5, "line 2: .*nested deeper than the limit of 32"),
     ("d.jsonl", b'{"text": "a", "x": ' + b"[" * 40 + b"]" * 40 + b"}", "nested deeper"),
     ("d.csv", b"messages\n" + b"[" * 10**5, "line 2: .*nested deeper"),
 ]
 
 
-@pytest.mark.parametrize("content", ["Café\n".encode() + b"Caf\xe9", "привет".encode("cp1251")])
-def test_what_only_looks_like_windows_1252_is_not_read_silently(tmp_path, capsys, content):
-    (tmp_path / "d.txt").write_bytes(content)
-    read(tmp_path / "d.txt")
-    assert "d.txt is read as Windows-1252" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "line", ["It is £5 at 20°C", "Ask Renée \u2013 she\u2019s in", "Größe: 5 €"]
+)
+def test_windows_1252_with_few_accents_is_read(tmp_path, line):
+    text = "A plain line, of which there are many.\n" * 999 + f"{line}\n"
+    (tmp_path / "d.txt").write_bytes(text.encode("cp1252"))
+    assert "".join(read(tmp_path / "d.txt")) == text
+
+
+def test_nan_in_a_list_is_an_empty_cell(tmp_path):
+    (tmp_path / "d.json").write_text('[{"prompt": "a: NaN,", "input": NaN, "response": 1.50}]')
+    assert contents(tmp_path / "d.json") == [["a: NaN,", "1.50"]]
 
 
 @pytest.mark.parametrize(("name", "content", "message"), FAULTS, ids=[f[2] for f in FAULTS])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.core.data import corpus, examples, prompt_files, sequences, splits, tokenization
-from stages.core.data.passages import deduplicate
+from stages.core.data.passages import units
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
 from stages.core.runner import pinning
@@ -25,9 +25,11 @@ def words(text):
 
 
 def split_text(lines, data, seed):
-    pile = splits.SourceSplit("text", lines, splits.sizes(data))
-    splits.assign([pile], lambda row: row | {"tokens": row["text"].split()}, data, seed)
-    return {part: [row["text"] for row in found] for part, found in pile.parts.items()}
+    source = splits.SourceSplit("text", lines, splits.sizes(data))
+    splits.assign(
+        [source], lambda unit: unit.row | {"tokens": unit.row["text"].split()}, data, seed
+    )
+    return {part: [row["text"] for row in found] for part, found in source.parts.items()}
 
 
 def encoded(tokenizer, rows, seqlen):
@@ -52,8 +54,8 @@ def test_the_shipped_prompts_are_enough_and_distinct():
 @given(st.permutations(LINES[:60] * 3), st.integers(0, 99))
 def test_parts_share_no_text_even_if_the_source_repeats_itself(lines, seed):
     parts = split_text(lines, SMALL, seed)
-    dealt = "".join(passage for part in parts.values() for passage in part).splitlines()
-    assert len(dealt) == len(set(dealt))
+    dealt = [set("".join(part).splitlines()) for part in parts.values()]
+    assert len(set.union(*dealt)) == sum(map(len, dealt))
     for part, samples in splits.sizes(SMALL).items():
         assert sum(map(words, parts[part])) >= samples * SMALL.seqlen
 
@@ -72,17 +74,9 @@ def test_held_out_parts_stay_put(samples, seed):
 @given(st.text("ab \n", max_size=300), st.integers(1, 3))
 def test_passages_keep_every_word_of_a_text_with_no_repeats(text, seqlen):
     unique = "".join(chr(0x4E00 + i) if c in "ab" else c for i, c in enumerate(text))
-    passages = [
-        unit.row["text"] for unit in deduplicate(unique.splitlines(keepends=True), seqlen, set())
-    ]
+    passages = [unit.row["text"] for unit in units(unique.splitlines(keepends=True), seqlen)]
     assert "".join("".join(passages).split()) == "".join(unique.split())
     assert all(len(passage) < 2 * 12 * seqlen for passage in passages)
-
-
-def test_training_text_comes_from_beyond_the_pool_when_it_must(monkeypatch):
-    monkeypatch.setattr(splits, "_POOL_CHARS", 500)
-    parts = split_text(LINES, SMALL.model_copy(update={"samples": 100}), 0)
-    assert sum(map(words, parts["train"])) >= 800
 
 
 def test_too_little_data_says_how_much_there_is():

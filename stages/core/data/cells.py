@@ -3,12 +3,14 @@
 import ast
 import re
 from collections.abc import Callable, Container
+from contextlib import suppress
 from typing import Any
 
 from stages.core.errors import UserError
 from stages.core.files import json_rows, plain_text
 
 Note = Callable[[str], None]
+_MAX_PYTHON_CHARS = 2**19  # Its parser takes up to 500 bytes for each.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -63,13 +65,20 @@ def parsed(cell: Any, where: str) -> Any:
     """Returns the value that a table's cell spells in JSON or Python, or None if it spells none."""
     if not isinstance(cell, str):
         return cell
-    for parse in (json_rows.DECODER.decode, ast.literal_eval):
-        try:
-            value = parse(cell.strip())
-        except (RecursionError, MemoryError):
-            raise plain_text.too_deep(where) from None
-        except (ValueError, SyntaxError, TypeError):
-            continue
-        json_rows.require_shallow(value, where)
-        return value
-    return None
+    with suppress(ValueError):
+        return json_rows.decode(cell.strip(), where)
+    if not cell.lstrip().startswith(("[", "{", "(", "'")):
+        return None
+    if len(cell) > _MAX_PYTHON_CHARS:
+        raise UserError(
+            f"{where}: a list that is not valid JSON is longer than the limit of "
+            f"{_MAX_PYTHON_CHARS:,} characters. Write it as JSON, or split the row."
+        )
+    try:
+        value = ast.literal_eval(cell.strip())
+    except (RecursionError, MemoryError):
+        raise plain_text.too_deep(where) from None
+    except (ValueError, SyntaxError, TypeError):
+        return None
+    json_rows.require_shallow(value, where)
+    return value

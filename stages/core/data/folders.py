@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stages.core.base import digests
 from stages.core.errors import UserError
-from stages.core.files import plain_text, split_names
+from stages.core.files import plain_text, split_names, unpacking
 from stages.core.files.records import STRUCTURED
 
 _TEXT = (".txt", ".text", ".raw", ".md", ".markdown", ".rst")
@@ -27,7 +27,7 @@ def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
         raise UserError(
             f"{path} holds no data. Its files' names must end in one of "
             f"{', '.join(_TEXT + STRUCTURED)}, with or without "
-            f"{', '.join(plain_text.COMPRESSIONS)}."
+            f"{', '.join(unpacking.COMPRESSIONS)}."
         )
     names = {file: _names(file.relative_to(path)) for file in usable}
     chosen = split_names.choose(names, split, str(path))
@@ -56,7 +56,7 @@ def _reason_to_skip(file: Path, has_rows: bool, prose: bool) -> str | None:
 
 def _names(file: Path) -> list[str]:
     """Returns the names that may tell its split. A document called how-to-train.md has none."""
+    names = re.split(r"[/.]", file.as_posix())
     if plain_text.suffix(file) in STRUCTURED:
-        return list(file.parts)
-    pieces = (piece for part in file.parts for piece in part.split("."))
-    return [piece for piece in pieces if re.fullmatch(r"[^\W\d_]+([-_]?\d+|-of)*", piece)]
+        return names
+    return [name for name in names if re.fullmatch(r"[^\W\d_]+([-_]?\d+|-of)*", name)]

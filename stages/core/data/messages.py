@@ -21,6 +21,8 @@ _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
 _WEIGHTS = ("weight", "train", "training", "loss")
 _CALLS = ("tool_calls", "function_call")
 _PASSED_ON = ("name", "tool_call_id")
+_TURN_KEYS = ("role|from", "content|value")
+_MAX_TURNS = 2000
 
 
 class NotTextError(Exception):
@@ -30,14 +32,20 @@ class NotTextError(Exception):
 def holds_turns(cell: Any) -> bool:
     """Whether the cell is a list of messages, perhaps spelled as text."""
     if isinstance(cell, str):
-        return bool(re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", cell, re.I))
+        if not re.match(r"\s*\[\s*\{", cell):
+            return False
+        return all(re.search(rf"""["']({key})["']\s*:""", cell, re.I) for key in _TURN_KEYS)
     return isinstance(cell, list)
 
 
 def read(cell: Any, where: str, note: Note) -> list[Message]:
     """Returns the messages in a cell."""
     turns = cells.parsed(cell, where)
-    turns = [cells.parsed(one, where) for one in turns] if isinstance(turns, list) else [None]
+    if isinstance(turns, list) and len(turns) > _MAX_TURNS:
+        raise UserError(
+            f"{where}: the list is longer than the limit of {_MAX_TURNS:,} messages. Split it."
+        )
+    turns = [cells.parsed(turn, where) for turn in turns] if isinstance(turns, list) else [None]
     if not all(isinstance(turn, dict) for turn in turns):
         raise UserError(
             f"{where}: {str(cell)[:60]!r} is not a list of messages. Write it as JSON: "
@@ -47,12 +55,18 @@ def read(cell: Any, where: str, note: Note) -> list[Message]:
     return [one for one in found if one["role"] != "system" or one["content"].strip()]
 
 
+def context(cell: Any, where: str, note: Note) -> list[Message]:
+    """Returns the messages in a cell that only leads up to a reply, so that none is learnt."""
+    turns = read(cell, where, note)
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+
+
 def history(cell: Any, where: str, note: Note) -> list[Message]:
     """Returns the earlier turns in a cell: messages, or pairs of a question and its answer."""
     pairs = cells.parsed(cell, where)
     if isinstance(pairs, list) and all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
-        turns = (one for pair in pairs for one in zip(("user", "assistant"), pair, strict=True))
-        return [{"role": role, "content": text(content, where)} for role, content in turns]
+        turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+        cell = [{"role": role, "content": content} for role, content in turns]
     return read(cell, where, note)
 
 

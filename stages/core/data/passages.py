@@ -1,29 +1,36 @@
-"""Turns a source's lines and conversations into the units that are dealt, with nothing twice."""
+"""Turns a source's lines, documents and conversations into units, and tells which are related."""
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stages.core.data.corpus import Row
-from stages.core.data.row_formats import Chat, Document
+from stages.core.data.row_formats import Chat, Document, Item
 
 # A passage is several sequences long, so that few sequences span two of them.
-_PASSAGE_CHARS_PER_TOKEN = 12
-# Shorter lines (headings, braces) recur by nature, and are kept wherever they do.
-_SHORTEST_DUPLICATE = 32
+CHARS_PER_TOKEN = 12
+_LONG_LINE = 32  # Shorter ones (headings, braces) recur by nature.
+_FEW = 8
 
 
 @dataclass(frozen=True)
 class Unit:
-    """A passage or a conversation, which goes to one part as a whole."""
+    """A passage, a document or a conversation, which goes to one part as a whole."""
 
+    kind: str  # passages, documents or conversations
     row: Row
-    family: str  # Units that share it go to one part: a passage's text, or the first prompt.
-    size: int  # in characters, roughly
+    # What it may share with others, from the least to all of it. A text has only itself.
+    outline: tuple[str, ...]
     where: str = ""
-    repeats: bool = False  # an earlier conversation or document
     fault: str = ""  # why it has to be left out
+
+    def prompts(self) -> list[str]:
+        """Returns the pieces of it that could be a prompt: users' turns, or a text's lines."""
+        if "text" in self.row:
+            return [self.row["text"], *self.row["text"].splitlines()]
+        return [turn["content"] for turn in self.row["messages"] if turn["role"] == "user"]
 
 
 def fingerprint(text: str) -> bytes:
@@ -31,43 +38,76 @@ def fingerprint(text: str) -> bytes:
     return hashlib.blake2b(" ".join(text.split()).encode(), digest_size=12).digest()
 
 
-def deduplicate(
-    items: Iterable[str | Chat | Document], seqlen: int, seen: set[bytes]
-) -> Iterator[Unit]:
-    """Yields conversations, and passages of consecutive lines. `seen` has all that came before."""
-    length = seqlen * _PASSAGE_CHARS_PER_TOKEN
-
-    def is_new(kind: str, text: str) -> bool:
-        before = len(seen)
-        seen.add(fingerprint(f"{kind} {text}"))
-        return len(seen) > before
-
-    def finished(passage: str) -> list[Unit]:
-        new = passage.strip() and is_new("passage", passage)
-        return [Unit({"text": passage}, passage, length)] if new else []
-
+def units(items: Iterable[Item], seqlen: int) -> Iterator[Unit]:
+    """Yields conversations, documents, and passages of consecutive lines."""
+    length, passage = seqlen * CHARS_PER_TOKEN, ""
     # A line longer than a passage is cut, before a space where it has one.
     pieces = re.compile(rf".{{1,{length}}}(?=\s|\Z)|.{{{length}}}", re.DOTALL)
-    passage = ""
     for item in items:
         if isinstance(item, Chat):
-            messages = list(item.messages)
-            while messages and messages[-1]["role"] in ("user", "system"):  # It teaches nothing.
-                messages.pop()
-            row = {"messages": messages} | ({"tools": item.tools} if item.tools else {})
-            whole = str(messages) + str(item.tools or "")
-            first = next((one["content"] for one in messages if one["role"] == "user"), whole)
-            repeats = bool(messages) and not is_new("chat", whole)
-            yield Unit(row, first.casefold(), len(whole), item.where, repeats, item.fault)
+            yield _of_chat(item)
         elif isinstance(item, Document):
-            repeats = not is_new("document", item.text)
-            *early, last = [item.text] if repeats else pieces.findall(item.text.rstrip())
-            yield from (Unit({"text": piece}, piece, length) for piece in early)
-            yield Unit({"text": last, "ends": True}, last, len(last), item.where, repeats)
-        elif len(item.strip()) < _SHORTEST_DUPLICATE or is_new("line", item):
+            text = item.text.rstrip()
+            yield Unit("documents", {"text": text, "ends": True}, (text,), item.where)
+        else:
             for piece in pieces.findall(item):
-                passage += piece
-                if len(passage) >= length:
-                    yield from finished(passage)
+                if len(passage := passage + piece) >= length:
+                    yield from _of_passage(passage)
                     passage = ""
-    yield from finished(passage)
+    yield from _of_passage(passage)
+
+
+def _of_passage(text: str) -> Iterator[Unit]:
+    if text.strip():
+        yield Unit("passages", {"text": text}, (text,), repr(text[:40]))
+
+
+def _of_chat(chat: Chat) -> Unit:
+    turns = list(chat.messages)
+    while turns and turns[-1]["role"] in ("user", "system"):  # It teaches nothing.
+        turns.pop()
+    row = {"messages": turns} | ({"tools": chat.tools} if chat.tools else {})
+    asked = [turn["content"].casefold() for turn in turns if turn["role"] == "user"] or [str(row)]
+    system = [turn["content"] for turn in turns if turn["role"] == "system"]
+    outline = asked[0], f"{system} {chat.tools}", "".join(asked[1:2]), " ".join(asked[2:]), str(row)
+    fault = chat.fault or ("" if turns else "they have no reply")
+    return Unit("conversations", row, outline, chat.where, fault)
+
+
+class Relations:
+    """Tells what units share, leaving aside what is common in their source, such as a greeting."""
+
+    def __init__(self, sample: list[Unit]) -> None:
+        self._size = len(sample)
+        self._openings = Counter(
+            fingerprint(opening) for unit in sample for opening in _openings(unit)[:-1]
+        )
+        self._lines = Counter(line for unit in sample for line in set(_long_lines(unit)))
+
+    def family(self, unit: Unit) -> str:
+        """Returns the least of the unit's outline that few others share: mostly its first prompt.
+
+        Only if a great many have the very same prompts do their replies tell them apart.
+        """
+        *openings, whole = _openings(unit)
+        for opening, share in zip(openings, (0.05, 0.05, 0.05, 0.2), strict=False):
+            if self._openings[fingerprint(opening)] <= max(_FEW, share * self._size):
+                return opening
+        return whole
+
+    def marks(self, unit: Unit) -> set[bytes]:
+        """Returns what no unit of another part may share with this one."""
+        lines = _long_lines(unit)
+        common = [line for line in lines if self._lines[line] > min(_FEW, self._size / 4)]
+        if sum(map(len, common)) > 0.9 * len(unit.outline[-1]):  # It is a copy, not boilerplate.
+            common = []
+        return set(map(fingerprint, {self.family(unit), *set(lines).difference(common)}))
+
+
+def _openings(unit: Unit) -> list[str]:
+    return ["\0".join(unit.outline[: end + 1]) for end in range(len(unit.outline))]
+
+
+def _long_lines(unit: Unit) -> list[str]:
+    lines = unit.row["text"].splitlines() if unit.kind == "passages" else []
+    return [line for line in map(str.strip, lines) if len(line) >= _LONG_LINE]

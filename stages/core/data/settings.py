@@ -54,7 +54,7 @@ class Data(Section):
     config: OptionalName = None
     """hub data set: its configuration, if it has several"""
     split: Name = "train"
-    """hub data set: the split that all three parts come from"""
+    """hub data set or folder: the split that all three parts come from"""
     format: Format = "auto"
     """auto | text | messages | conversations | question | instruction | prompt"""
     column: Columns = "text"

@@ -1,9 +1,10 @@
-"""Deals passages, conversations or prompts into train, validation and test parts.
+"""Deals passages, documents, conversations or prompts into train, validation and test parts.
 
 The parts share nothing. The held-out ones are dealt first, in an order that only the content and
 `data.split_seed` decide. So they stay put when `seed` or `data.samples` changes.
 """
 
+import heapq
 import itertools
 import random
 from collections import Counter
@@ -11,18 +12,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from tqdm import tqdm
+
 from stages.core.data import passages
 from stages.core.data.corpus import Row
-from stages.core.data.passages import Unit
+from stages.core.data.passages import Relations, Unit, fingerprint
 from stages.core.data.rendering import UnusableError
-from stages.core.data.row_formats import Chat, Document
+from stages.core.data.row_formats import Item
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
 
 T = TypeVar("T")
-Tokenize = Callable[[Row], Row]  # It may raise `UnusableError`.
-# Only this much of a source is held in memory and shuffled.
-_POOL_CHARS = 2**26
+# A larger source is sampled down to this, unless the parts need more.
+_SAMPLE_CHARS = 2**26
 
 
 @dataclass
@@ -30,26 +32,23 @@ class SourceSplit:
     """One source, and what has been dealt from it."""
 
     name: str
-    items: Iterable[str | Chat | Document]
+    items: Iterable[Item]
     wanted: dict[str, int]  # sequences for each part
     parts: dict[str, list[Row]] = field(default_factory=dict)
-    tokens: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)  # conversations, by the reason
-    first_dropped: dict[str, str] = field(default_factory=dict)  # a place for each reason
-    kinds: dict[str, str] = field(default_factory=dict)  # what was left out for each reason
+    tokens: Counter[str] = field(default_factory=Counter)  # in each part
+    dropped: Counter[str] = field(default_factory=Counter)  # units, by the reason
+    first_dropped: dict[str, Unit] = field(default_factory=dict)  # for each reason
 
     def drop(self, unit: Unit, reason: str) -> None:
-        """Counts a conversation that is left out."""
+        """Counts a unit that is left out."""
         self.dropped[reason] += 1
-        self.kinds[reason] = "conversations" if "messages" in unit.row else "texts"
-        self.first_dropped.setdefault(reason, unit.where)
+        self.first_dropped.setdefault(reason, unit)
 
     def losses(self) -> list[str]:
-        """Returns a sentence for each reason why conversations were left out."""
+        """Returns a sentence for each reason why units were left out."""
         return [
-            f"{count:,} {self.kinds.get(reason, 'conversations')} are left out, since {reason} "
-            f"({self.first_dropped[reason]})"
-            for reason, count in self.dropped.items()
+            f"{self.dropped[reason]:,} {unit.kind} are left out, since {reason} ({unit.where})"
+            for reason, unit in self.first_dropped.items()
         ]
 
 
@@ -71,63 +70,101 @@ def shares(data: Data) -> list[dict[str, int]]:
     return divided
 
 
-def assign(piles: list[SourceSplit], tokenize: Tokenize, data: Data, seed: int) -> None:
-    """Fills each pile's parts. What one source holds out, no other may train on."""
-    seen: set[bytes] = set()
-    owners: dict[bytes, str] = {}  # the part that has each family
-    streams = [passages.deduplicate(pile.items, data.seqlen, seen) for pile in piles]
-    pools = [iter(sorted(_pool(one), key=lambda u: _rank(u, data.split_seed))) for one in streams]
-    for part in sizes(data):
-        for pile, pool, stream in zip(piles, pools, streams, strict=True):
-            if part == "train":
-                pool = itertools.chain(_shuffled(list(pool), seed), stream)
-            _fill_part(pile, part, pool, tokenize, owners, data)
-
-
-def _fill_part(
-    pile: SourceSplit,
-    part: str,
-    supply: Iterator[Unit],
-    tokenize: Tokenize,
-    owners: dict[bytes, str],
-    data: Data,
+def assign(
+    sources: list[SourceSplit], tokenize: Callable[[Unit], Row], data: Data, seed: int
 ) -> None:
-    pile.parts[part], tokens = [], 0
-    while tokens < pile.wanted[part] * data.seqlen:
-        if (unit := next(supply, None)) is None:
-            raise _too_little(pile, tokens if part == "train" else 0, data)
-        family = passages.fingerprint(unit.family)
-        chat = "messages" in unit.row
-        if unit.fault:
-            pile.drop(unit, unit.fault)
-        elif unit.repeats:
-            pile.drop(unit, f"they repeat an earlier {'one' if chat else 'document'}")
-        elif owners.get(family, part) != part:
-            pile.drop(unit, f"a held-out one has the same {'first prompt' if chat else 'text'}")
-        else:
+    """Fills each source's parts. What one source holds out, no other may train on.
+
+    `tokenize` raises `UnusableError` for a unit that has to be left out.
+    """
+    seen: set[int] = set()
+    owners: dict[bytes, str] = {}  # the part that has each of the units' marks
+
+    def fill(source: SourceSplit, part: str, supply: Iterator[Unit], relations: Relations) -> None:
+        source.parts[part] = []
+        while source.tokens[part] < source.wanted[part] * data.seqlen:
+            if (unit := next(supply, None)) is None:
+                raise _too_little(source, data)
+            marks = relations.marks(unit)
             try:
-                row = tokenize(unit.row)
+                if any(owners.get(mark, part) != part for mark in marks):
+                    shared = "text" if "text" in unit.row else "opening"
+                    raise UnusableError(f"a held-out one has the same {shared}")
+                source.parts[part].append(row := tokenize(unit))
             except UnusableError as reason:
-                pile.drop(unit, str(reason))
+                source.drop(unit, str(reason))
                 continue
-            owners[family], size = part, data.seqlen if chat else len(row["tokens"])
-            pile.parts[part].append(row)
-            tokens, pile.tokens = tokens + size, pile.tokens + size
+            owners.update(dict.fromkeys(marks, part))
+            source.tokens[part] += len(row["tokens"]) if "text" in row else data.seqlen
+
+    pools = [_pool(source, data, seen) for source in sources]
+    for part in sizes(data):
+        for source, (ranked, further, relations) in zip(sources, pools, strict=True):
+            supply = iter(_shuffled([*ranked, *further], seed)) if part == "train" else ranked
+            fill(source, part, supply, relations)
 
 
-def _too_little(pile: SourceSplit, train_tokens: int, data: Data) -> UserError:
-    dealt = [row for rows in pile.parts.values() for row in rows]
-    needed, held_out = pile.wanted["train"], pile.wanted["test"] + pile.wanted["validation"]
-    if (dealt or pile.dropped) and all("messages" in row for row in dealt):
+def _pool(
+    source: SourceSplit, data: Data, seen: set[int]
+) -> tuple[Iterator[Unit], list[Unit], Relations]:
+    """Returns the units that may be held out, in their order, and those for training alone."""
+    sample, further = _sample(source, data, seen), []
+    chars, held_out = sum(map(_size, sample)), source.wanted["test"] + source.wanted["validation"]
+    while _is_plenty(len(sample), chars, held_out, data):
+        further.append(sample.pop())
+        chars -= _size(further[-1])
+    relations = Relations(sample)
+
+    def rank(unit: Unit) -> tuple[bytes, bytes]:
+        """Keeps a family together, in an order that owes nothing to the file's."""
+        family = relations.family(unit)
+        return fingerprint(f"{data.split_seed} {family}"), fingerprint(str(unit.row))
+
+    return iter(sorted(sample, key=rank)), further, relations
+
+
+def _sample(source: SourceSplit, data: Data, seen: set[int]) -> list[Unit]:
+    """Reads the whole source, and returns its distinct units with the highest hashes, in order."""
+    heap: list[tuple[int, Unit]] = []
+    chars, floor, wanted = 0, -1, sum(source.wanted.values())
+    units = passages.units(source.items, data.seqlen)
+    for unit in tqdm(units, desc=source.name, delay=10, disable=None):
+        key = int.from_bytes(fingerprint(f"{data.split_seed} {unit.outline[-1]}"))
+        if unit.fault or key in seen:
+            source.drop(unit, unit.fault or "they repeat an earlier one")
+        elif key > floor:
+            seen.add(key)
+            heapq.heappush(heap, (key, unit))
+            chars += _size(unit)
+            while _is_plenty(len(heap), chars, wanted, data):
+                floor, lowest = heapq.heappop(heap)
+                seen.remove(floor)
+                chars -= _size(lowest)
+    return [unit for _, unit in sorted(heap, reverse=True)]
+
+
+def _size(unit: Unit) -> int:
+    return len(unit.outline[-1])
+
+
+def _is_plenty(units: int, chars: int, sequences: int, data: Data) -> bool:
+    needed = sequences * data.seqlen * passages.CHARS_PER_TOKEN
+    return chars > max(_SAMPLE_CHARS, needed) and units > 4 * sequences
+
+
+def _too_little(source: SourceSplit, data: Data) -> UserError:
+    dealt = [row for rows in source.parts.values() for row in rows]
+    needed, held_out = source.wanted["train"], source.wanted["test"] + source.wanted["validation"]
+    total, train = source.tokens.total(), source.tokens["train"]
+    if (dealt or source.dropped) and all("messages" in row for row in dealt):
         has = f"{len(dealt):,} usable conversations, and {needed + held_out:,} are needed"
     else:
-        set_aside = max(held_out * data.seqlen, pile.tokens - train_tokens)  # in whole passages
-        has = f"{pile.tokens:,} tokens, and {set_aside + needed * data.seqlen:,} are needed"
-    room = train_tokens // data.seqlen
+        set_aside = max(held_out * data.seqlen, total - train)  # in whole passages or documents
+        has = f"{total:,} tokens, and {set_aside + needed * data.seqlen:,} are needed"
     return UserError(
-        f"{pile.name} has too little distinct data: {has}. That leaves {room:,} of {needed:,} "
-        f"training sequences after {held_out:,} held-out ones. "
-        + "".join(f"{loss}. " for loss in pile.losses())
+        f"{source.name} has too little distinct data: {has}. That leaves {train // data.seqlen:,} "
+        f"of {needed:,} training sequences after {held_out:,} held-out ones. "
+        + "".join(f"{loss}. " for loss in source.losses())
         + "Add data, or lower data.samples, data.validation_samples or data.test_samples."
     )
 
@@ -140,29 +177,16 @@ def split_prompts(
     if len(prompts) <= held_out:
         raise UserError(
             f"data.prompts has {len(prompts)} usable prompts, and the held-out parts alone take "
-            f"{held_out}. Add prompts, raise data.seqlen if prompts were too long for it, "
-            "or lower data.validation_samples and data.test_samples."
+            f"{held_out}. Add prompts that wwb.prompts lacks, raise data.seqlen if prompts were "
+            "too long for it, or lower data.validation_samples and data.test_samples."
         )
-    order = sorted(prompts, key=lambda prompt: passages.fingerprint(f"{split_seed} {prompt}"))
+    order = sorted(prompts, key=lambda prompt: fingerprint(f"{split_seed} {prompt}"))
     rest = _shuffled(order[held_out:], seed)
     return {
         "test": order[: wanted["test"]],
         "validation": order[wanted["test"] : held_out],
         "train": list(itertools.islice(itertools.cycle(rest), wanted["train"])),
     }
-
-
-def _pool(stream: Iterator[Unit]) -> Iterator[Unit]:
-    room = _POOL_CHARS
-    for unit in stream:
-        yield unit
-        if (room := room - unit.size) < unit.size:
-            return
-
-
-def _rank(unit: Unit, seed: int) -> tuple[bytes, bytes]:
-    """Keeps a family together, in an order that owes nothing to the file's."""
-    return passages.fingerprint(f"{seed} {unit.family}"), passages.fingerprint(str(unit.row))
 
 
 def _shuffled(items: list[T], seed: int) -> list[T]:

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,6 +40,8 @@ def rows(
                 continue
             if "".join(cells[len(names) :]).strip():
                 raise csv.Error(f"{len(cells)} cells, where the header has {len(names)}")
+            if _swallows_rows(cells, len(names), delimiter):
+                raise csv.Error("a quote that opens here takes in the following rows")
         except csv.Error as error:
             if "field limit" in str(error):
                 raise plain_text.too_long(where) from error
@@ -47,6 +50,14 @@ def rows(
                 f"{delimiter!r}, a line break or a quote, and double the quotes inside it."
             ) from error
         yield where, dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+
+
+def _swallows_rows(cells: list[str], columns: int, delimiter: str) -> bool:
+    """Whether a row of several lines is rather several rows, with stray quotes in two of them."""
+    lines = delimiter.join(cells).splitlines()
+    whole = len(lines) > 1 and all(line.count(delimiter) == columns - 1 for line in lines)
+    # Text often holds commas, but hardly tabs.
+    return whole and columns > 1 and (len(cells) < columns or delimiter == "\t")
 
 
 def _header(
@@ -64,8 +75,19 @@ def _header(
     if not filled:
         raise UserError(f"{path} is empty. It needs a header and rows. {expected}")
     if found := headers.find(rows_from, filled, DELIMITERS, is_known, unnamed, f"{path}, line"):
+        _refuse_markdown(path, top, found.above)
         return found
     raise UserError(
         f"{path}, line {filled[0] + 1}: {top[filled[0]].strip()[:80]!r} is not a header with known "
         f"columns, nor is any of the first {headers.SEARCHED_ROWS} lines. {expected}"
     )
+
+
+def _refuse_markdown(path: Path, top: list[str], above: int) -> None:
+    """A fence above the header has a twin below the rows, and a rule below it is no row."""
+    for index, line in enumerate(top[: above + 1]):
+        if re.match(r"\s*(```|~~~)" if index < above else r"[\s|]*:?-+:?\s*\|[\s|:-]*$", line):
+            raise UserError(
+                f"{path}, line {index + 1}: {line.strip()[:40]!r} is Markdown. Keep only the "
+                "header and the rows, with nothing before or after them."
+            )

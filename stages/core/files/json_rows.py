@@ -18,8 +18,9 @@ class _Number(str):
 
 
 # pandas writes NaN for an empty cell.
-DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None)
-_TEXT_OR_NAN = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|NaN')
+_DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None)
+_TEXT = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_TEXT_OR_NAN = re.compile(f"({_TEXT.pattern})|NaN")
 
 
 def rows(path: Path) -> Iterator[tuple[str, Any]]:
@@ -34,26 +35,38 @@ def _of_lines(path: Path) -> Iterator[tuple[str, Any]]:
         if row := line.strip().removesuffix(","):
             where = f"{path}, line {number}"
             try:
-                value = DECODER.decode(row)
-            except RecursionError:
-                raise plain_text.too_deep(where) from None
+                yield where, decode(row, where)
             except json.JSONDecodeError as error:
                 raise _invalid(where, error.msg.removesuffix(" at")) from error
-            require_shallow(value, where)
-            yield where, value
+
+
+def decode(text: str, where: str) -> Any:
+    """Returns the value that `text` spells, within the limits, or raises `JSONDecodeError`."""
+    limit = plain_text.MAX_ROW_VALUES
+    if len(text) > limit and sum(map(_TEXT.sub("", text).count, ",[{")) > limit:
+        raise plain_text.too_many(where)
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise plain_text.too_deep(where) from None
+    require_shallow(value, where)
+    return value
 
 
 def _of_stream(path: Path) -> Iterator[tuple[str, Any]]:
     """Its rows may span lines, or share one."""
-    row, where, listed, begun = ijson.ObjectBuilder(), f"{path}, line 1", False, 0
+    row, where, listed = ijson.ObjectBuilder(), f"{path}, line 1", False
+    begun = values = 0
     for line, position, events in _events(path):
         for event, value in events:
             if not row.containers:
-                where, begun = f"{path}, line {line}", position
+                where, begun, values = f"{path}, line {line}", position, 0
                 if event == ("end_array" if listed else "start_array"):
                     listed = not listed
                     continue
             row.event(event, _Number(value) if event == "number" else value)
+            if (values := values + (event != "map_key")) > plain_text.MAX_ROW_VALUES:
+                raise plain_text.too_many(where)
             if len(row.containers) > plain_text.MAX_DEPTH:
                 raise plain_text.too_deep(where)
             if not row.containers:
@@ -89,7 +102,7 @@ def _invalid(where: str, cause: str) -> UserError:
 
 
 def with_numbers(value: Any) -> Any:
-    """Returns a value that `DECODER` gave with its numbers as numbers, as a tool needs them."""
+    """Returns a value that was read here with its numbers as numbers, as a tool needs them."""
     if isinstance(value, dict):
         return {key: with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,35 +1,28 @@
 """Opens users' files, compressed or not, as lines of text in UTF-8, UTF-16 or Windows-1252."""
 
-import bz2
-import gzip
+import codecs
 import io
 import itertools
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import charset_normalizer
-import pyzstd
+import chardet
 
-from stages.core.errors import UserError, first_line
+from stages.core.errors import UserError
+from stages.core.files.unpacking import COMPRESSIONS, opened
 
 MAX_ROW_CHARS = 2**24
+MAX_ROW_VALUES = 10**6
 MAX_DEPTH = 32
 _PIECE_CHARS = 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_SAMPLE_BYTES, _SEARCHED_BLOCKS = 2**20, 256
-# By its suffix: how each kind of compressed file begins, and what opens it.
-COMPRESSIONS: dict[str, tuple[bytes, Callable[..., Any]]] = {
-    ".gz": (rb"\x1f\x8b", gzip.open),
-    ".zst": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", pyzstd.open),
-    ".bz2": (rb"BZh\d1AY&SY", bz2.open),
-    ".xz": (rb"\xfd7zXZ\x00", lzma.open),
-}
+_BLOCK_BYTES, _SEARCHED_BLOCKS, _SAMPLE_BYTES = 2**20, 256, 2**11
+_UTF_8_LETTER = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2\xe3\xef\xf0][\x80-\xbf]{2}")
+# Bytes that cannot be decoded become a zero, by which their line is found.
+codecs.register_error("zero", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def suffix(path: Path) -> str:
@@ -38,34 +31,18 @@ def suffix(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """Yields the file's bytes, unzipped. A failure to read them becomes a `UserError`."""
-    try:
-        with path.open("rb") as file:
-            start = file.peek(10)
-            fitting = (opener for magic, opener in COMPRESSIONS.values() if re.match(magic, start))
-            yield next(fitting, lambda plain: plain)(file)
-    except (EOFError, zlib.error, lzma.LZMAError, pyzstd.ZstdError) as error:
-        raise damaged(path, error) from error
-    except OSError as error:
-        if error.errno is None:  # A decoder's way of saying that the content is bad
-            raise damaged(path, error) from error
-        raise UserError(
-            f"cannot read {path} ({error.strerror}). Check that it is there, and its permissions."
-        ) from error
-
-
-def damaged(path: Path, error: Exception) -> UserError:
-    """Returns the error for a file that a library could not decode."""
-    return UserError(f"{path} is truncated or damaged ({first_line(error)}). Copy it again.")
-
-
 def too_long(where: str) -> UserError:
     """Returns the error for a row beyond the limit of length."""
     return UserError(
         f"{where}: the row is longer than the limit of {MAX_ROW_CHARS:,} characters. "
         "Look for a quote or bracket that is not closed, or split the row."
+    )
+
+
+def too_many(where: str) -> UserError:
+    """Returns the error for a row beyond the limit of values."""
+    return UserError(
+        f"{where}: the row holds more than the limit of {MAX_ROW_VALUES:,} values. Split it."
     )
 
 
@@ -77,27 +54,17 @@ def too_deep(where: str) -> UserError:
 def lines(path: Path, newline: str | None = None) -> Iterator[str]:
     """Yields each line with its end, `\\n` unless `newline` is "". A long one comes in pieces."""
     with opened(path) as raw:
-        match = charset_normalizer.from_bytes(
-            _sample(raw), cp_isolation=_ENCODINGS, threshold=1
-        ).best()
-        if match is None:
-            raise _not_text(path, "it is not UTF-8, UTF-16 or Windows-1252")
-        if match.encoding == "cp1252":  # Other 8-bit encodings, and mixtures, look the same.
-            print(f"{path} is read as Windows-1252. If it is something else, save it as UTF-8.")
+        encoding, number = _encoding(raw), 1
         raw.seek(0)
-        file, number = io.TextIOWrapper(raw, match.encoding, newline=newline), 1
-        try:
-            while line := file.readline(_PIECE_CHARS):
-                if "\0" in line:
-                    raise _not_text(
-                        f"{path}, line {number}", "it holds a zero byte, so this is not text"
-                    )
-                yield line.removeprefix("\ufeff")  # Files that were joined have one in each part.
-                number += line.endswith(("\n", "\r"))
-        except UnicodeError as error:
-            raise _not_text(
-                f"{path}, line {number}", f"what follows is not valid {match.encoding}"
-            ) from error
+        file = io.TextIOWrapper(raw, encoding, "zero", newline)
+        while line := file.readline(_PIECE_CHARS):
+            if "\0" in line:
+                raise UserError(
+                    f"{path}, line {number}: this is not text in {encoding.upper()}. Mend that "
+                    "line, or if the file has another encoding, save it as UTF-8."
+                )
+            yield line.removeprefix("\ufeff")  # Files that were joined have one in each part.
+            number += line.endswith(("\n", "\r"))
 
 
 def ended_lines(path: Path) -> Iterator[str]:
@@ -120,14 +87,22 @@ def whole_lines(path: Path, newline: str | None = None) -> Iterator[str]:
         yield line
 
 
-def _sample(raw: IO[bytes]) -> bytearray:
-    """Returns the first block that is more than plain ASCII, up to the end of a character."""
-    blocks = itertools.islice(iter(partial(raw.read, _SAMPLE_BYTES), b""), _SEARCHED_BLOCKS)
-    sample = bytearray(next((one for one in blocks if not one.isascii() or b"\0" in one), b""))
-    while not sample[-1:].isascii() and (more := raw.read(2)):
-        sample += more
-    return sample
-
-
-def _not_text(where: Path | str, cause: str) -> UserError:
-    return UserError(f"{where}: {cause}. Save the file as text in UTF-8.")
+def _encoding(raw: IO[bytes]) -> str:
+    """Judges the first block that is not plain ASCII. As UTF-8, another encoding is refused."""
+    blocks = itertools.islice(iter(partial(raw.read, _BLOCK_BYTES), b""), _SEARCHED_BLOCKS)
+    block = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+    if b"\0" not in block and not block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
+        if not block or _UTF_8_LETTER.search(block):  # A stray byte must not outvote the rest.
+            return "utf-8"
+        block = b"\n".join(line for line in block.splitlines() if not line.isascii())
+        block = block[max(0, len(block) - len(block.lstrip(bytes(range(128)))) - 256) :]
+    guesses = chardet.detect_all(block[:_SAMPLE_BYTES], True, encoding_era=chardet.EncodingEra.ALL)
+    # On a few accents, several encodings are nearly tied.
+    likely = [guess for guess in guesses if guess["confidence"] >= 0.9 * guesses[0]["confidence"]]
+    for name in (str(guess["encoding"]).lower() for guess in likely):
+        if name.startswith(("utf-16", "utf-32")):
+            return name
+        with suppress(LookupError, UnicodeError):
+            if block.decode(name) == block.decode("cp1252"):
+                return "windows-1252"
+    return "utf-8"

@@ -1,12 +1,13 @@
 """Reads the rows of a CSV, JSON, Excel, Parquet or Arrow file, each with its place in the file."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from stages.core.errors import UserError
-from stages.core.files import csv_rows, json_rows, plain_text, sheet_rows
+from stages.core.files import csv_rows, json_rows, plain_text, sheet_rows, unpacking
 from stages.core.files.headers import IsKnown, Unnamed, plain_name
 
 _TABLES = (".csv", ".tsv", ".tab")
@@ -86,21 +87,27 @@ def _columnar_rows(path: Path) -> Iterator[tuple[str, Any]]:
     import pyarrow
     from pyarrow import ipc, parquet
 
-    with plain_text.opened(path) as file:
+    numbers, unpacked = itertools.count(1), 0
+    with unpacking.opened(path) as file:
         try:
-            start = file.read(6)
+            start, size = file.read(6), path.stat().st_size
             file.seek(0)
             if plain_text.suffix(path) == ".parquet":
-                batches = parquet.ParquetFile(file).iter_batches(batch_size=64)
+                table = parquet.ParquetFile(file)
+                groups = map(table.metadata.row_group, range(table.num_row_groups))
+                unpacking.require_ratio(path, sum(g.total_byte_size for g in groups), size)
+                batches = table.iter_batches(batch_size=16)
             elif start == b"ARROW1":
                 reader = ipc.open_file(file)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 batches = ipc.open_stream(file)
-            rows = (without_padding(row) for batch in batches for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            for batch in batches:
+                unpacking.require_ratio(path, unpacked := unpacked + batch.nbytes, size)
+                for row in batch.to_pylist():
+                    yield f"{path}, row {next(numbers)}", without_padding(row)
         except (pyarrow.ArrowException, UnicodeError) as error:
-            raise plain_text.damaged(path, error) from error
+            raise unpacking.damaged(path, error) from error
 
 
 def fields(row: dict[Any, Any], where: str) -> dict[str, Any]:

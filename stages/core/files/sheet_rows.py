@@ -9,7 +9,7 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 
 from stages.core.errors import UserError
-from stages.core.files import headers, plain_text, split_names
+from stages.core.files import headers, split_names, unpacking
 
 
 def rows(
@@ -22,8 +22,10 @@ def rows(
     """Yields what `csv_rows.rows` does, from each visible sheet of `split` that has a header."""
     import openpyxl
 
-    with plain_text.opened(path) as first, plain_text.opened(path) as second:
+    with unpacking.opened(path) as first, unpacking.opened(path) as second:
         try:
+            unpacked = sum(member.file_size for member in zipfile.ZipFile(first).infolist())
+            unpacking.require_ratio(path, unpacked, path.stat().st_size)
             values = openpyxl.load_workbook(first, read_only=True, data_only=True)
             formulas = openpyxl.load_workbook(second, read_only=True)
             tables = {

@@ -13,23 +13,35 @@ _SPELLINGS = {
     "test": ("test", "testing", "eval", "evaluation"),
 }
 _SPLITS = {word: split for split, words in _SPELLINGS.items() for word in words}
+_SHARD = re.compile(r"[-_ ]?\d+(-of-\d+(-[0-9a-f]+)?)?$")
 
 
 def choose(names: Mapping[T, Sequence[str]], split: str, origin: str) -> list[T]:
     """Returns the items to read for `split`. Each has its names, the outermost folder's first.
 
-    An item that names no split is training data, unless the others are divided into splits.
+    A split is a whole name, with any shard number, or a name such as chats_test that has a twin,
+    chats_train. An item that names none is training data, unless the others are divided.
     """
-    wanted = _words(split)
-    splits = {item: _split_of(own, wanted) for item, own in names.items()}
+    wanted = _plain(split)
+    plain = {item: [_plain(name) for name in own] for item, own in names.items()}
+    every = {name for own in plain.values() for name in own}
+    known = {name: name for name in (*_SPELLINGS, wanted)}
+    for name in (name for name in every if "train" in name.split()):
+        twins = {name.replace("train", other): other for other in _SPELLINGS}
+        if len(every.intersection(twins)) > 1:
+            known = twins | known
+    splits = {
+        item: wanted if split in names[item] else next(filter(None, map(known.get, own)), None)
+        for item, own in plain.items()
+    }
     named = [item for item, found in splits.items() if found == wanted]
-    others = sorted({found.strip() for found in splits.values() if found and found != wanted})
+    others = sorted({found for found in splits.values() if found and found != wanted})
     unnamed = [item for item, found in splits.items() if not found]
-    if named and (others or wanted != " train "):
+    if named and (others or wanted != "train"):
         return named
     if not others:  # Nothing here is a split, so one that is meant for the hub changes nothing.
         return list(names)
-    if unnamed and wanted == " train ":
+    if unnamed and wanted == "train":
         return unnamed
     raise UserError(
         f"{origin} has no split {split}, only {', '.join(others)}. "
@@ -37,16 +49,7 @@ def choose(names: Mapping[T, Sequence[str]], split: str, origin: str) -> list[T]
     )
 
 
-def _split_of(names: Sequence[str], wanted: str) -> str | None:
-    for words in map(_words, names):
-        if wanted in words:
-            return wanted
-        if known := [word for word in words.split() if word in _SPELLINGS]:
-            return f" {known[0]} "
-    return None
-
-
-def _words(name: str) -> str:
-    """Returns ` validation 2 ` for `Dev-2`."""
-    words = re.findall(r"[^\W\d_]+|\d+", name.casefold())
-    return f" {' '.join(_SPLITS.get(word, word) for word in words)} "
+def _plain(name: str) -> str:
+    """Returns `validation` for `Dev-2`."""
+    words = re.findall(r"[^\W_]+", _SHARD.sub("", name.casefold()) or name)
+    return " ".join(_SPLITS.get(word, word) for word in words)
