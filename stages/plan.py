@@ -6,12 +6,13 @@ from stages.core import params, paths, running
 from stages.core.base import artifacts
 from stages.core.quant import inventory, planning
 
-PARAMS = "compress"
+PARAMS = "compress export.compressed_tensors"
 
 
 def main() -> None:
     p = params.load()
-    settings = p.compress
+    alike = p.compress.fused_alike or p.export.compressed_tensors  # vLLM loads nothing else.
+    settings = p.compress.model_copy(update={"fused_alike": alike})
     matrices = inventory.parse(artifacts.read_manifest(paths.SENSITIVITY)["matrices"])
     traced = artifacts.read_manifest(paths.ORIGINAL_MODEL)["sizes"]
     plan = planning.make(matrices, settings, planning.sizes_after(traced, matrices, settings))

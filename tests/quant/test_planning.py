@@ -199,6 +199,25 @@ def test_a_sweep_over_budgets_measures_once_and_fills_each(project, monkeypatch)
     assert key == (keys.of("sensitivity", params.load()))
 
 
+def test_for_compressed_tensors_the_layers_that_vllm_fuses_get_one_scheme(project):
+    def fused(chosen):
+        pairs = itertools.product("01", ["self_attn.[qkv]", "mlp.(gate|up)"])
+        patterns = [re.compile(r"\.".join(pair)) for pair in pairs]
+        return [{s for name, s in chosen.items() if pattern.search(name)} for pattern in patterns]
+
+    project.run(*MEASURED)  # Plain rounding measures nothing.
+    kept = ["*.0.*.k_proj", "*.1.*.up_proj"]
+    assert [len(own) for own in fused(planned(project, None, keep_8bit=kept)[1])] == [2, 1, 1, 2]
+    project.set({"export.formats": ["compressed-tensors"]})
+    found = fused(planned(project, None)[1])
+    assert [[scheme.bits for scheme in own] for own in found] == [[8], [4], [4], [8]]
+
+    project.set({"compress.size_mb": 0.085})
+    project.run("sensitivity")
+    for keep_8bit in ([], kept[:1]):
+        assert {len(own) for own in fused(planned(project, 0.085, keep_8bit=keep_8bit)[1])} == {1}
+
+
 @pytest.mark.parametrize(
     ("family", "more"),
     [("gpt2", {"compress.init": "rtn"}), ("llama", {"rotate.method": "hadamard"}), ("gemma3", {})],

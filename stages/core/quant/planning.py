@@ -1,6 +1,7 @@
 """Chooses each weight's scheme: one for all alike, or the mix with the least KL in a size."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -19,6 +20,8 @@ from stages.core.quant.tensor import Scheme
 SMALLEST_FALLBACK_GROUP = 16  # for a width that the group size does not divide
 SLACK = 0.01  # the share of a budget that may stay unused
 _CURVE_POINTS = 100
+# The layers that vLLM fuses. Their names serve where no measurement has seen what shares an input.
+_FUSED_IN_VLLM = re.compile(r"\b(?:(?P<qkv>[qkv])|(?P<gate_up>gate|up))_proj\.weight$")
 
 Schemes = dict[str, Scheme]
 
@@ -33,8 +36,8 @@ class Sizes:
     def of(self, inventory: Inventory, schemes: Mapping[str, Grid[Any]]) -> int:
         """Returns the bytes of the matrices in `schemes`."""
         return sum(
-            self.copies.get(name, 1) * one.bytes(inventory[name].rows * inventory[name].columns)
-            for name, one in schemes.items()
+            self.copies.get(name, 1) * grid.bytes(inventory[name].rows * inventory[name].columns)
+            for name, grid in schemes.items()
         )
 
 
@@ -50,7 +53,7 @@ class Plan:
 
 def sizes_after(traced: dict[str, Any], inventory: Inventory, settings: Compress) -> Sizes:
     """Returns the sizes for an export of a trace, given its `openvino_sizes.of_trace`."""
-    held = {n: one for n, one in traced["matrices"].items() if n in inventory}
+    held = {n: entry for n, entry in traced["matrices"].items() if n in inventory}
     replaced = sum(size for size, _ in held.values()) * (settings.mode != "none")
     return Sizes(traced["bytes"] - replaced, {name: copies for name, (_, copies) in held.items()})
 
@@ -61,11 +64,11 @@ def uniform(inventory: Inventory, settings: Compress) -> Schemes:
         return {}
     kept = _kept_in_8_bits(inventory, settings)
     found = {}
-    for name, one in inventory.items():
+    for name, matrix in inventory.items():
         asked = {"linear": settings.mode != "int8", "tokens": settings.embedding_bits == 4}
-        four = asked.get(one.role) and name not in kept
-        found[name] = four_bits(one.columns, settings) if four else _eight_bits(one)
-    if settings.mode != "int8" and not kept and all(one.bits == 8 for one in found.values()):
+        four = asked.get(matrix.role) and name not in kept
+        found[name] = four_bits(matrix.columns, settings) if four else _eight_bits(matrix)
+    if settings.mode != "int8" and not kept and all(scheme.bits == 8 for scheme in found.values()):
         raise UserError(
             f"compress.group_size {settings.group_size} fits none of this model's layers. "
             "Choose a divisor of its hidden size, or -1 for one group per row."
@@ -76,14 +79,14 @@ def uniform(inventory: Inventory, settings: Compress) -> Schemes:
 def make(inventory: Inventory, settings: Compress, sizes: Sizes) -> Plan:
     """Returns the plan that fills `size_mb`, or without that the uniform one."""
     chosen, gptq = uniform(inventory, settings), settings.init == "gptq"
-    if not chosen or all(one.kl is None for one in inventory.values()):
+    if not chosen or all(matrix.kl is None for matrix in inventory.values()):
         return Plan(chosen, sizes.other_bytes + sizes.of(inventory, chosen))
 
     def kl(schemes: Schemes) -> float:
-        return sum(inventory[name].predicted_kl(one, gptq) for name, one in schemes.items())
+        return sum(inventory[name].predicted_kl(grid, gptq) for name, grid in schemes.items())
 
     units = options(inventory, settings)
-    sack = Knapsack([[(sizes.of(inventory, one), kl(one)) for one in unit] for unit in units])
+    sack = Knapsack([[(sizes.of(inventory, pick), kl(pick)) for pick in unit] for unit in units])
     if settings.size_mb is not None:
         require_room(inventory, settings, sizes)
         budget = round(settings.size_mb * 1e6)
@@ -99,7 +102,7 @@ def make(inventory: Inventory, settings: Compress, sizes: Sizes) -> Plan:
 def require_room(inventory: Inventory, settings: Compress, sizes: Sizes) -> None:
     """Refuses a budget below the smallest possible size, and names that size."""
     units = options(inventory, settings)
-    least = sizes.other_bytes + sum(min(sizes.of(inventory, one) for one in unit) for unit in units)
+    least = sizes.other_bytes + sum(min(sizes.of(inventory, s) for s in unit) for unit in units)
     if settings.size_mb is not None and round(settings.size_mb * 1e6) < least:
         more = ", or empty compress.keep_8bit" * bool(settings.keep_8bit)
         more += ", or set compress.embedding_bits to auto" * (settings.embedding_bits == 8)
@@ -113,25 +116,25 @@ def options(inventory: Inventory, settings: Compress) -> list[list[Schemes]]:
     """Returns the choices for each set of weights that must have one scheme."""
     kept, fixed = _kept_in_8_bits(inventory, settings), uniform(inventory, settings)
     units = defaultdict(list)
-    for name, one in inventory.items():
-        units[(settings.fused_alike and one.fused) or one.stack].append(name)
+    for name, matrix in inventory.items():
+        units[_unit(matrix, settings)].append(name)
 
     found = []
     for names in units.values():
         first = inventory[names[0]]
-        groups = {one if one > 0 else first.columns for one in MEASURED_GROUPS}
+        groups = {size if size > 0 else first.columns for size in MEASURED_GROUPS}
         symmetric = settings.mode == "int4_sym"
-        choices = [Scheme(4, size, symmetric) for size in sorted(groups) if size % 32 == 0]
-        choices = [one for one in choices if first.columns % one.group_size == 0]
+        sizes = [size for size in sorted(groups) if size % 32 == 0 and first.columns % size == 0]
+        choices = [Scheme(4, size, symmetric) for size in sizes]
         choices += [fixed[names[0]], _eight_bits(first)]
         if first.role == "tokens" and settings.embedding_bits != "auto":
-            choices = [one for one in choices if one.bits == fixed[names[0]].bits]
+            choices = [scheme for scheme in choices if scheme.bits == fixed[names[0]].bits]
         if kept.intersection(names):
             found.append([dict.fromkeys(names, _eight_bits(first))])
         elif first.role == "table":
             found.append([{names[0]: fixed[names[0]]}])
         else:
-            found.append([dict.fromkeys(names, one) for one in dict.fromkeys(choices)])
+            found.append([dict.fromkeys(names, scheme) for scheme in dict.fromkeys(choices)])
     return found
 
 
@@ -148,27 +151,35 @@ def write(schemes_file: Path, plan: Plan) -> None:
 
 def read_schemes(file: Path) -> Schemes:
     """Returns the schemes in a plan's file, or in the manifest of a quantized model."""
-    return {name: Scheme(**one) for name, one in artifacts.read_record(file)["schemes"].items()}
+    stored = artifacts.read_record(file)["schemes"]
+    return {name: Scheme(**fields) for name, fields in stored.items()}
+
+
+def _unit(matrix: Matrix, settings: Compress) -> str:
+    """Returns a name that it shares with all weights that must have its scheme."""
+    if not settings.fused_alike:
+        return matrix.stack
+    return matrix.fused or _FUSED_IN_VLLM.sub(lambda found: str(found.lastgroup), matrix.stack)
 
 
 def _kept_in_8_bits(inventory: Inventory, settings: Compress) -> set[str]:
-    """Returns the weights that `keep_8bit` names, and the rest of their stacks of experts."""
-    stacks = set()
+    """Returns the weights that `keep_8bit` names, and all that must have their scheme."""
+    units = set()
     for pattern in settings.keep_8bit:
         found = {
-            one.stack
-            for name, one in inventory.items()
+            _unit(matrix, settings)
+            for name, matrix in inventory.items()
             if fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern)
         }
         if not found:
-            names = [name for name, one in inventory.items() if one.role == "linear"]
+            names = [name for name, matrix in inventory.items() if matrix.role == "linear"]
             raise UserError(
                 f"compress.keep_8bit has {pattern!r}, which matches no weight that is quantized. A "
                 f"pattern must match a whole name, such as {names[0]}, as "
                 f"'*.{names[0].split('.', 3)[-1]}' does. Mend it, or remove it."
             )
-        stacks |= found
-    return {name for name, one in inventory.items() if one.stack in stacks}
+        units |= found
+    return {name for name, matrix in inventory.items() if _unit(matrix, settings) in units}
 
 
 def _eight_bits(matrix: Matrix) -> Scheme:

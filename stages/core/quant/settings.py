@@ -23,7 +23,7 @@ class Compress(Section):
     keep_8bit: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
     """glob patterns on the names of weights that get 8 bits, such as ['*.down_proj']"""
     fused_alike: bool = False
-    """size_mb: one scheme for layers that share an input, as vLLM needs"""
+    """one scheme for layers that share an input; always so for compressed-tensors"""
     init: Literal["rtn", "awq", "gptq"] = "gptq"
     """gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)"""
     lora_rank: PositiveInt = 64
