@@ -88,6 +88,13 @@ def test_dead_channels_and_layers_and_a_single_short_sequence(mode):
     assert not result.packed["model.layers.1.self_attn.v_proj.weight"].dequantize().any()
 
 
+def test_a_weight_beyond_fp16_is_refused_by_its_name():
+    damaged = model()
+    damaged.model.layers[1].mlp.down_proj.weight[0, 0] = 1e7
+    with pytest.raises(UserError, match=r"down_proj holds 1e\+07, which is beyond fp16"):
+        compress(damaged, tiny.random_examples([16]))
+
+
 def test_tokens_that_no_scored_position_sees_do_not_count():
     def with_tail(token):
         rows = [examples.Example(DATA[i].tokens.copy(), DATA[i].scored.copy()) for i in range(8)]

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from stages.core.model import devices
 from stages.core.quant.gptq import fisher, hessian, ldlq
-from stages.core.quant.grid import Grid, P, joined
+from stages.core.quant.grid import Grid, P, joined, require_storable
 
 _ELEMENTS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
 
 
 def quantize(weight: Tensor, grid: Grid[P], measured: Path, device: torch.device) -> P:
     """Returns the head's weight rounded with error feedback, on the host."""
+    require_storable(weight, "the head")
     moment, tokens = fisher.head_inputs(measured)
     inputs = hessian.of_inputs(moment.to(device), tokens, ldlq.group_to_keep(grid))
     parts = []

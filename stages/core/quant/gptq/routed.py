@@ -18,7 +18,7 @@ from stages.core.model import blocks, devices, structure, wrappers
 from stages.core.model.spilling import Spill
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
-from stages.core.quant.grid import Grid, P
+from stages.core.quant.grid import Grid, P, require_storable
 
 
 def quantize(
@@ -61,6 +61,7 @@ def quantize(
                 factors = hessian.of_inputs(moment, count, ldlq.group_to_keep(grid))
                 results = ldlq.round_layers(weights, grid, factors)
                 for name, weight, result in zip(names, weights, results, strict=True):
+                    require_storable(weight, name)
                     weight.copy_(result.dequantize())
                     rounded[name] = result.map(Tensor.cpu)
     with artifacts.replacing(spill.folder / f"experts.{prefix}.{group.branch}.json") as draft:

@@ -20,7 +20,7 @@ from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.gptq.fisher import Sensitivity
 from stages.core.quant.gptq.folding import Fold, Folds
 from stages.core.quant.gptq.hessian import SecondMoment
-from stages.core.quant.grid import Grid, P
+from stages.core.quant.grid import Grid, P, require_storable
 
 _STREAMS = ("float", "quantized")  # the hidden states of the two models, before each block
 
@@ -75,7 +75,8 @@ def _round_block(
 ) -> tuple[dict[str, P], dict[str, Tensor]]:
     """The student's weights stay without column scales, so that its inputs match the original's."""
     matrices: dict[str, P] = {}
-    vectors, counts = {}, torch.ones(0, dtype=torch.bool)
+    vectors: dict[str, Tensor] = {}
+    counts = torch.ones(0, dtype=torch.bool)
     for group in original.groups():
         if group.routed:
             matrices |= routed.quantize(block.name, group, student, counts, grids, spill)
@@ -111,6 +112,7 @@ def _round_group(
     """Rounds the student's layers in `grids`. Returns them, and their columns' scales."""
     weights = {layer: student.module.get_parameter(f"{layer}.weight") for layer in grids}
     whole = torch.cat(list(weights.values()))
+    require_storable(whole, " or ".join(grids))
     lengths = torch.stack([found[layer].tokens for layer in grids]).sum(0, dtype=torch.float32)
     tokens = int(lengths.count_nonzero())
     moment, fitted = _refit(group, original, student, whole, lengths.to(whole), tokens)
