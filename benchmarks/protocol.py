@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from stages.core import errors, paths
+from stages.core import errors, params, paths
 
 ROOT = Path(__file__).resolve().parents[1]
 Results = dict[str, dict[str, float]]
@@ -58,7 +58,7 @@ def entered(given: argparse.Namespace) -> Iterator[Work]:
     shutil.copyfile(ROOT / "revisions.yaml", folder / "revisions.yaml")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
 
-    values = yaml.safe_load(given.preset.read_text(encoding="utf-8"))
+    values = params.load(given.preset).model_dump(mode="json")
     values["data"]["source"] = str(given.train.resolve())
     if given.model:
         local = Path(given.model)
