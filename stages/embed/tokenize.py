@@ -17,12 +17,13 @@ def main() -> None:
     config = loading.load_config(checkpoint)
     base_models.targets(base_models.skeleton(config), p.lora.target_modules)
     data = p.data
-    prompt_tokens.write_prompter(paths.PROMPTER, checkpoint, config, p.prompts, data.seqlen)
+    prompt_tokens.write_prompter(paths.PROMPTER, checkpoint, config, p.prompts)
     sources = pins.read_all(paths.DATA_PIN)
     parts = triplets.split(
-        (row for one in sources for row in triplets.read(one, data.config, data.split)), data
+        (row for source in sources for row in triplets.read(source, data.config, data.split)), data
     )
-    prompt_tokens.write_triplets(paths.TOKENS, prompt_tokens.read_prompter(paths.PROMPTER), parts)
+    prompter = prompt_tokens.read_prompter(paths.PROMPTER)
+    prompt_tokens.write_triplets(paths.TOKENS, prompter, parts, data.seqlen)
     print(", ".join(f"{len(rows):,} triplets for {part}" for part, rows in parts.items()))
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,13 +21,14 @@ from safetensors.torch import load_file
 from tiny_embedding import STAGES
 
 from benchmarks import photographs
+from stages.core.base import pins
 from stages.core.data import examples
 from stages.core.distributed.ranks import ALONE
-from stages.core.embedding import base_models, embedder, prompt_tokens
+from stages.core.embedding import base_models, embedder, openvino_export, prompt_tokens, triplets
 from stages.core.embedding.infonce import InfoNCE
-from stages.core.embedding.settings import Lora
+from stages.core.embedding.settings import Data, Export, Lora, Prompts
 from stages.core.embedding.torch_embedder import TorchEmbedder
-from stages.core.model import devices, forward
+from stages.core.model import devices, forward, loading
 from stages.core.train import loop
 from stages.core.train.trainable import peft_lora
 
@@ -162,6 +164,10 @@ def test_a_model_goes_through_the_whole_pipeline(embedding, tmp_path, kind, base
     opened = peft.PeftModel.from_pretrained(loader.from_pretrained(checkpoint), "out/adapter")
     assert all(one.any() for name, one in opened.named_parameters() if "lora_B" in name)
 
+    for file in (*Path("out/tuned_model").iterdir(), *Path("out/adapter").iterdir()):
+        for local in (tmp_path, tiny.ROOT, sys.prefix):
+            assert str(local).encode() not in file.read_bytes(), file
+
     scope = {}
     exec(re.search(r"```python\n(.*?)```", Path("out/model/README.md").read_text(), re.S)[1], scope)
     model = base_models.tuned(checkpoint, Path("out/adapter"), devices.CPU)
@@ -187,13 +193,60 @@ def test_a_model_goes_through_the_whole_pipeline(embedding, tmp_path, kind, base
     assert np.allclose(padded, run([tokens[:1, :3], np.ones((1, 3), int), features])[0], atol=1e-4)
 
 
-def test_a_sentence_is_cut_and_its_prompt_is_not(embedding):
+def test_only_tuning_cuts_a_sentence_and_never_its_prompt(embedding):
     embedding.set({"data.seqlen": 3})
     embedding.run(*STAGES[:3])
     prompter = prompt_tokens.read_prompter(Path("out/prompter"))
-    assert prompter.tokenizer.decode(prompter.text("What is the</s> rest of it?")) == (
-        "<s>user\nWhat is the\nSummary above sentence in one word:</s>\n<s>assistant\n"
-    )
+    prompt = "<s>user\n{}\nSummary above sentence in one word:</s>\n<s>assistant\n"
+    decode = prompter.tokenizer.decode
+    assert decode(prompter.text("What is the</s> rest?")) == prompt.format("What is the rest?")
+    rows = triplets.read(pins.read(Path("out/pins/data.json")))
+    starts = {prompt.format(prompter.plain(text, 3)) for row in rows for text in row}
+    assert {decode(row.tokens) for row in examples.read(Path("out/tokens"), "train")} <= starts
+    assert max(map(len, starts)) < len(prompt) + 25
+
+
+def test_texts_beyond_the_context_are_refused_before_tuning(embedding):
+    embedding.set({"data.seqlen": Data().seqlen})
+    for name, row in (("triplets", "{},Yes.,No.\n"), ("pairs", "{},Yes.,1\n")):
+        with Path(f"data/{name}.csv").open("a") as file:
+            file.write(row.format("A long text. " * 99))
+    with pytest.raises(SystemExit, match=r"'A long text.*takes 256.*set data\.seqlen"):
+        embedding.run(*STAGES[:3])
+    embedding.set({"data.seqlen": 128})
+    with pytest.raises(SystemExit, match=r"`evaluate` names.*'A long text.*takes 256\. Split"):
+        embedding.run(*STAGES[:4])
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1] * 8, "long_factor": [4] * 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "more", "context"),
+    [
+        ("mistral", {"sliding_window": 64}, 256),  # Every layer has a window,
+        ("gemma2", {}, 256),  # or every other one.
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 200}, 200),
+    ],
+)
+def test_an_export_embeds_whole_texts_up_to_the_context(tmp_path, monkeypatch, kind, more, context):
+    checkpoint, folder = tiny.save(tmp_path / kind, kind, **more), tmp_path / "export"
+    prompt_tokens.write_prompter(folder, checkpoint, loading.load_config(checkpoint), Prompts())
+    model, prompter = tiny.model(kind, **more), embedder.Prompter(folder)
+    openvino_export.write(folder, model, prompter, Export())
+    monkeypatch.setattr(embedder, "_TOKENS_AT_ONCE", 300)
+    exported, room = embedder.Embedder(folder), context - len(prompter.text(""))
+
+    texts = ["~" * room, "A kite.", "~" * (room - 1) + "^"]
+    found = exported.texts(texts)
+    assert len(prompter.text(texts[0])) == context and not np.allclose(found[0], found[2])
+    for text, vector in zip(texts, found, strict=True):
+        hidden = model.model(torch.tensor([prompter.text(text)])).last_hidden_state[0, -1]
+        assert torch.cosine_similarity(hidden, torch.from_numpy(vector), 0) > 0.995
+    with pytest.raises(ValueError, match=f"has {context + 1} tokens.*takes {context}"):
+        exported.texts(["~" * (room + 1)])
+    with pytest.raises(TypeError, match="pass a list"):
+        exported.texts("A kite.")
 
 
 @pytest.mark.gpu

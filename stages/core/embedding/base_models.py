@@ -94,7 +94,7 @@ def write_adapter(
 ) -> None:
     """Stores `weights`, named as in the model inside `wrapped`, in PEFT's format."""
     config = wrapped.peft_config["default"]
-    config.base_model_name_or_path = pin.name
+    config.base_model_name_or_path = pin.name if pin.kind == "hub" else Path(pin.name).name
     config.revision = pin.version if pin.kind == "hub" else None
     artifacts.clear(folder)
     named = {f"base_model.model.{name}": weight for name, weight in weights.items()}

@@ -4,23 +4,28 @@ This file is copied beside the model, and needs only OpenVINO, Transformers and 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 SETTINGS, LANGUAGE, VISION = "embedding.json", "language_model.xml", "vision_model.xml"
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 Picture = str | Path | Image.Image
 Vectors = NDArray[np.float32]
+_TOKENS_AT_ONCE = 8192  # in a batch, so that long texts take no more memory than short ones
+
+
+class TooLongError(ValueError):
+    """A text and its prompt exceed the model's context."""
 
 
 class Prompter:
-    """Wraps texts and images in the prompts that ask for one word."""
+    """Wraps texts and images in the prompts that ask for one word. It cuts no text."""
 
     def __init__(self, folder: str | Path, trust_remote_code: bool = False) -> None:
         self.settings = json.loads(Path(folder, SETTINGS).read_text(encoding="utf-8"))
@@ -28,11 +33,13 @@ class Prompter:
         loader = AutoProcessor if self.sees else AutoTokenizer
         self.processor = loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        self.context = _context(config.get_text_config())
 
     def text(self, text: str) -> list[int]:
         """Returns the tokens of the prompt for `text`."""
-        prompt = self.settings["text"].replace("<text>", self._cut(text))
-        return list(self.tokenizer.encode(prompt, add_special_tokens=False))
+        prompt = self.settings["text"].replace("<text>", self.plain(text))
+        return self._within_context(self._encoded(prompt), text)
 
     def image(self, image: Picture, text: str | None, subject: str) -> tuple[list[int], Vectors]:
         """Returns the tokens of the prompt for `image`, and its pixels."""
@@ -40,7 +47,7 @@ class Prompter:
             raise ValueError("this is a language model, which cannot embed images")
         prompt = self.settings["image" if text is None else "composed"]
         prompt = prompt.replace("<image>", str(self.processor.image_token))
-        prompt = prompt.replace("<subject>", subject).replace("<text>", self._cut(text or ""))
+        prompt = prompt.replace("<subject>", subject).replace("<text>", self.plain(text or ""))
         opened = image if isinstance(image, Image.Image) else Image.open(image)
         upright = ImageOps.exif_transpose(opened).convert("RGBA")
         flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
@@ -50,18 +57,27 @@ class Prompter:
             add_special_tokens=False,
             return_tensors="pt",
         )
-        return made["input_ids"][0].tolist(), made["pixel_values"].numpy()
+        tokens = made["input_ids"][0].tolist()
+        return self._within_context(tokens, text or ""), made["pixel_values"].numpy()
 
-    def _cut(self, text: str) -> str:
-        """Without special tokens, which would be taken for an image or for the end of a turn."""
-        tokens = self.tokenizer.encode(text.strip(), add_special_tokens=False, verbose=False)
-        kept = [token for token in tokens if token != self.settings["image_token_id"]]
-        cut = self.tokenizer.decode(
-            kept[: self.settings["seqlen"]],
-            skip_special_tokens=True,
-            clean_up_tokenization_spaces=False,
+    def plain(self, text: str, most_tokens: int | None = None) -> str:
+        """Returns `text` without special tokens, which would pass for an image or a turn's end."""
+        kept = [t for t in self._encoded(text.strip()) if t != self.settings["image_token_id"]]
+        decoded = self.tokenizer.decode(
+            kept[:most_tokens], skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        return str(cut).strip()
+        return str(decoded).strip()
+
+    def _encoded(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _within_context(self, tokens: list[int], text: str) -> list[int]:
+        if self.context and len(tokens) > self.context:
+            raise TooLongError(
+                f"the text that begins {text[:40]!r} has {len(tokens):,} tokens with its prompt, "
+                f"and the model takes {self.context:,}. Split it, or shorten it."
+            )
+        return tokens
 
 
 class Embedder:
@@ -77,12 +93,10 @@ class Embedder:
         self._parts = {n: openvino.compile_model(Path(folder, n), device, EXACT) for n in names}
 
     def texts(self, texts: Sequence[str], batch_size: int = 32) -> Vectors:
-        """Returns [texts, width]."""
-        rows = [self.prompter.text(text) for text in texts]
-        order = np.argsort([len(row) for row in rows], kind="stable")
+        """Returns [texts, width]. A text beyond the model's context raises a `ValueError`."""
+        rows = [self.prompter.text(text) for text in _listed(texts)]
         found = np.empty((len(rows), self.prompter.settings["width"]), np.float32)
-        for start in range(0, len(rows), batch_size):
-            chosen = order[start : start + batch_size]
+        for chosen in _batches([len(row) for row in rows], batch_size):
             found[chosen] = self._embed([rows[index] for index in chosen], None)
         return _unit(found)
 
@@ -91,8 +105,9 @@ class Embedder:
     ) -> Vectors:
         """Returns [images, width]. With `texts`, each image is embedded as its text changes it."""
         found = np.empty((len(images), self.prompter.settings["width"]), np.float32)
-        for index, image in enumerate(images):
-            tokens, pixels = self.prompter.image(image, texts[index] if texts else None, subject)
+        changes = _listed(texts) if texts else [None] * len(images)
+        for index, (image, text) in enumerate(zip(_listed(images), changes, strict=True)):
+            tokens, pixels = self.prompter.image(image, text, subject)
             found[index] = self._embed([tokens], pixels)[0]
         return _unit(found)
 
@@ -104,6 +119,32 @@ class Embedder:
         if pixels is not None:
             features = self._parts[VISION](pixels)[0]
         return self._parts[LANGUAGE]([tokens, mask.astype(np.int64), features])[0]
+
+
+def _context(config: Any) -> int | None:
+    """LongRoPE changes its frequencies beyond its first context, and the export keeps the first."""
+    rope, first = getattr(config, "rope_parameters", None) or {}, "original_max_position_embeddings"
+    if rope.get("rope_type") == "longrope":
+        return int(rope.get(first) or getattr(config, first))
+    return getattr(config, "max_position_embeddings", None)
+
+
+def _listed(items: Sequence[Any]) -> Sequence[Any]:
+    if isinstance(items, str):
+        raise TypeError("pass a list, since a string would be embedded letter by letter")
+    return items
+
+
+def _batches(lengths: list[int], size: int) -> Iterator[list[int]]:
+    """Yields the numbers of rows of like length."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) == size or (len(batch) + 1) * lengths[index] > _TOKENS_AT_ONCE):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
 
 
 def _unit(vectors: Vectors) -> Vectors:

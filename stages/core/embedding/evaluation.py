@@ -12,6 +12,7 @@ from stages.core import paths
 from stages.core.base import artifacts
 from stages.core.embedding.cases import Cases, read
 from stages.core.embedding.embedder import Embedder, Vectors
+from stages.core.embedding.prompt_tokens import refusing_long_texts
 from stages.core.embedding.retrieval import Search
 from stages.core.errors import UserError
 
@@ -31,6 +32,7 @@ def evaluate(
     print(", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
 
 
+@refusing_long_texts("the files that `evaluate` names")
 def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
     """Returns each case's cosine, margin or rank. A language model skips searches for images."""
     searches = [s for s in cases.searches if embedder.prompter.sees or not s.of_images]

@@ -19,9 +19,10 @@ from stages.core.embedding.embedder import Prompter
 from stages.core.embedding.settings import Export
 from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.errors import UserError, first_line
-from stages.core.quant import planning
+from stages.core.quant import grid, planning
 
 _LEAST_COSINE = 0.999
+_LONG_TEXT_TOKENS = 600
 _TEXTS = ["A kite.", "Three swimmers wait on their blocks for the start of the race."]
 
 
@@ -38,15 +39,25 @@ class _Language(nn.Module):
         numbers = (is_image.flatten().long().cumsum(0) - 1).clamp(min=0).view_as(input_ids)
         words = self.body.get_input_embeddings()(input_ids)
         counts = attention_mask.cumsum(1)
-        visible = (counts[:, :, None] >= counts[:, None, :]) & (attention_mask[:, None, :] > 0)
         hidden: Tensor = self.body(
             inputs_embeds=torch.where(is_image[..., None], image_features[numbers], words),
-            attention_mask=torch.where(visible, 0.0, -1e9)[:, None],
+            attention_mask=self._masks(counts, attention_mask),
             position_ids=(counts - 1).clamp(min=0),
             use_cache=False,
         ).last_hidden_state
         last = (counts == counts[:, -1:]) & (attention_mask > 0)
         return (hidden * last[..., None]).sum(1)
+
+    def _masks(self, counts: Tensor, attention_mask: Tensor) -> Tensor | dict[str, Tensor]:
+        """A model with several kinds of layer takes one mask for each kind."""
+        distance = counts[:, :, None] - counts[:, None, :]
+        visible = (distance >= 0) & (attention_mask[:, None, :] > 0)
+        full = torch.where(visible, 0.0, -1e9)[:, None]
+        if not (window := getattr(self.body.config, "sliding_window", None)):
+            return full
+        sliding = torch.where(visible & (distance < window), 0.0, -1e9)[:, None]
+        by_kind = {"full_attention": full, "sliding_attention": sliding}
+        return by_kind if getattr(self.body.config, "layer_types", None) else sliding
 
 
 class _Vision(nn.Module):
@@ -87,6 +98,9 @@ class _Checked(embedder.Embedder):
 @torch.no_grad()
 def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Export) -> None:
     """Exports `model`, which is in fp32 on the host. Vision tower and embeddings get 8 bits."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            grid.require_storable(weight, f"with the adapter merged in, {name}")
     width, tokens = prompter.settings["width"], torch.tensor([prompter.text(_TEXTS[1])] * 2)
     example = tokens, torch.ones_like(tokens), torch.zeros(3, width)
     language = _Language(model, prompter.settings["image_token_id"])
@@ -96,9 +110,12 @@ def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Ex
         pixels = torch.from_numpy(prompter.image(picture, None, "")[1])
         graphs[embedder.VISION] = _traced(_Vision(model, pixels), [pixels], [list(pixels.shape)])
 
+    # The trace has seen only a short text.
+    length = min(_LONG_TEXT_TOKENS, (prompter.context or _LONG_TEXT_TOKENS) - tokens.shape[1])
+    texts = [*_TEXTS, prompter.plain(" ".join(_TEXTS * length), length)]
     ours, theirs = (
-        np.concatenate([one.texts(_TEXTS), one.images([picture] * prompter.sees)])
-        for one in (_Checked(graphs, prompter), TorchEmbedder(model, prompter))
+        np.concatenate([side.texts(texts), side.images([picture] * prompter.sees)])
+        for side in (_Checked(graphs, prompter), TorchEmbedder(model, prompter))
     )
     if not (cosine := (ours * theirs).sum(1).min()) >= _LEAST_COSINE:
         raise _refusal(f"its embeddings have a cosine of only {cosine:.4f} with torch's")
@@ -132,5 +149,5 @@ def _traced(module: nn.Module, example: Sequence[Tensor], shapes: list[list[int]
 def _refusal(reason: str) -> UserError:
     return UserError(
         f"this model does not convert to OpenVINO ({reason}). The adapter in out/adapter is whole. "
-        "Install the packages in requirements.txt, or choose another architecture."
+        "To export one, set `model` to another architecture, such as a Llama or a Qwen."
     )

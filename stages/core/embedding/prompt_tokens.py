@@ -1,5 +1,7 @@
 """Writes what a `Prompter` reads, and stores triplets as tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ NO_NEGATIVE = -1
 
 
 def write_prompter(
-    folder: Path, checkpoint: Path, config: PreTrainedConfig, prompts: Prompts, seqlen: int
+    folder: Path, checkpoint: Path, config: PreTrainedConfig, prompts: Prompts
 ) -> None:
     """Stores the processor, and the prompts as the chat template renders them."""
     sees = hasattr(config, "vision_config")
@@ -42,7 +44,6 @@ def write_prompter(
     artifacts.write_record(
         folder / embedder.SETTINGS,
         **{kind: whole(getattr(prompts, kind)) for kind in ("text", "image", "composed")},
-        seqlen=seqlen,
         width=config.get_text_config().hidden_size,
         image_token_id=config.image_token_id if sees else None,
     )
@@ -73,16 +74,31 @@ def _processor(checkpoint: Path, config: PreTrainedConfig) -> Any:
     return processor
 
 
-def write_triplets(folder: Path, prompter: Prompter, parts: dict[str, list[Triplet]]) -> None:
-    """Stores each distinct sentence as one example, and each triplet as a row of their numbers."""
+def write_triplets(
+    folder: Path, prompter: Prompter, parts: dict[str, list[Triplet]], seqlen: int | None
+) -> None:
+    """Stores each distinct sentence as one example, and each triplet as a row of their numbers.
+
+    With `seqlen`, sentences are cut to so many tokens.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     sentences = {}
     for part, rows in parts.items():
         distinct = dict.fromkeys(text for row in rows for text in row if text)
         numbers = {text: number for number, text in enumerate(distinct)} | {"": NO_NEGATIVE}
         np.save(folder / f"{part}.rows.npy", [[numbers[text] for text in row] for row in rows])
-        sentences[part] = (example(prompter.text(text)) for text in distinct)
-    examples.write(folder, sentences)
+        sentences[part] = (example(prompter.text(prompter.plain(t, seqlen))) for t in distinct)
+    with refusing_long_texts("data.source", " Or set data.seqlen, to tune on each text's start."):
+        examples.write(folder, sentences)
+
+
+@contextmanager
+def refusing_long_texts(place: str, advice: str = "") -> Iterator[None]:
+    """Makes a text beyond the context a `UserError`, which the exported `Embedder` cannot raise."""
+    try:
+        yield
+    except embedder.TooLongError as error:
+        raise UserError(f"in {place}, {error}{advice}") from error
 
 
 def read_triplets(folder: Path, part: str) -> tuple[examples.Examples, NDArray[np.int64]]:

@@ -43,8 +43,8 @@ class Data(Section):
     """file | folder | hub id | a list of these; see docs/embedding.md"""
     samples: PositiveInt | None = None
     """training triplets, at most; empty for all"""
-    seqlen: PositiveInt = 32
-    """tokens of a sentence, at most, without its prompt"""
+    seqlen: PositiveInt | None = None
+    """tuning sees only so many tokens of a text; empty for all. Nothing else cuts a text"""
     validation_samples: Annotated[int, Field(ge=2)] = 16
     """held-out triplets that choose the best adapter"""
     split_seed: Seed = 0
