@@ -8,8 +8,7 @@ from typing import Any, cast
 import accelerate
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -26,10 +25,9 @@ from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import pins
 from stages.core.errors import UserError, first_line, needs_remote_code
-from stages.core.model import expert_files, experts, generation_config
+from stages.core.model import expert_files, experts, generation_config, weight_files
 from stages.core.model.devices import CPU, Placement
-
-_COPY_AGAIN = "Copy or download the model again."
+from stages.core.model.weight_files import COPY_AGAIN
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
@@ -61,7 +59,7 @@ def load_mapped(folder: Path, towers: bool = False) -> PreTrainedModel:
     It takes no memory until weights are used. It is for `streaming`, and cannot be run as it is.
     With `towers`, a multimodal model keeps its parts for images and sound.
     """
-    files = {n: w for f in folder.glob("model*.safetensors") for n, w in _mapped(f).items()}
+    files = weight_files.mapped(folder)
     stored = {n: w for n, w in files.items() if w.is_floating_point() and "inv_freq" not in n}
     dtype = max(stored.values(), key=torch.numel).dtype if stored else torch.float32
     apart: experts.Apart = {}
@@ -77,13 +75,6 @@ def load_mapped(folder: Path, towers: bool = False) -> PreTrainedModel:
     _recompute_buffers(model)
     experts.split(model, apart)
     return with_linear_layers(model) if towers else _for_text(model)
-
-
-def _mapped(file: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(file)
-    except SafetensorError as error:
-        raise UserError(f"cannot load {file} ({first_line(error)}). {_COPY_AGAIN}") from error
 
 
 def _recompute_buffers(model: PreTrainedModel) -> None:
@@ -140,12 +131,9 @@ def load_on_host(folder: Path, dtype: torch.dtype) -> PreTrainedModel:
 
     In the first case the weights are maps of the files, which all ranks of a machine share.
     """
-    stored = set()
-    for file in folder.glob("model*.safetensors"):
-        with safe_open(file, "pt") as tensors:
-            names = tensors.keys()
-            stored |= {tensors.get_slice(name).get_dtype() for name in names}
-    return load(folder, Placement(CPU.device, dtype if stored == {"BF16"} else torch.float32))
+    stored = {weight.dtype for weight in weight_files.mapped(folder).values()}
+    narrow = stored == {torch.bfloat16}
+    return load(folder, Placement(CPU.device, dtype if narrow else torch.float32))
 
 
 def load_as_saved(
@@ -172,10 +160,10 @@ def load_as_saved(
             **options,
         )
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot load {folder} ({first_line(error)}). {_COPY_AGAIN}") from error
+        raise UserError(f"cannot load {folder} ({first_line(error)}). {COPY_AGAIN}") from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(
-            f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {_COPY_AGAIN}"
+            f"{folder} lacks {len(missing)} weights, such as {missing[0]}. {COPY_AGAIN}"
         )
     return model.eval().requires_grad_(False)
 

@@ -1,0 +1,104 @@
+"""Finds the files of weights that Transformers reads in a checkpoint, and refuses unsound ones."""
+
+import json
+import pickle
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from stages.core.errors import UserError, first_line
+
+COPY_AGAIN = "Copy or download the model again."
+# Transformers reads the first of these that exists, unless the config names another.
+_NAMES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_OF_A_QUANTIZER = re.compile(r"\.(weight_scale(_inv)?|weight_packed|scale_weight|qweight)$")
+
+
+def find(folder: Path) -> list[Path]:
+    """Returns the files that make up the model, without any backups or stale shards beside them."""
+    named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    file = next(
+        (folder / name for name in (named, *_NAMES) if name and (folder / name).exists()), None
+    )
+    if not file:
+        raise UserError(f"{folder} has no model.safetensors. {COPY_AGAIN}")
+    if file.suffix != ".json":
+        return [file]
+    try:
+        shards = set(json.loads(file.read_bytes())["weight_map"].values())
+    except (ValueError, KeyError) as error:
+        raise _damaged(file, error) from error
+    return [folder / shard for shard in sorted(shards)]
+
+
+def mapped(folder: Path) -> dict[str, Tensor]:
+    """Returns the tensors as maps of their files, or none if those are not safetensors."""
+    tensors = {}
+    for file in find(folder):
+        try:
+            tensors |= load_file(file) if file.suffix == ".safetensors" else {}
+        except (SafetensorError, FileNotFoundError) as error:
+            raise _damaged(file, error) from error
+    return tensors
+
+
+def require_no_adapter(folder: Path) -> None:
+    """Refuses a PEFT adapter, which Transformers would apply and an export would not."""
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{folder} holds a PEFT adapter. Merge it with PEFT's `merge_and_unload()`, save the "
+            "result and the tokenizer in a new folder, and name that. To take the weights without "
+            "the adapter, move adapter_config.json away."
+        )
+
+
+def require_sound(folder: Path) -> None:
+    """Reads every weight, and refuses one that is quantized, no number or too large to export."""
+    require_no_adapter(folder)
+    require_no_adapter(folder)
+    for name, weight in _tensors(folder):
+        holds_weights = name.endswith(".weight") or weight.is_floating_point()
+        if _OF_A_QUANTIZER.search(name) or (holds_weights and weight.dtype not in _FLOATS):
+            raise UserError(
+                f"{folder} is already quantized: it has {name} in {weight.dtype}, though its "
+                "config does not say so. Name its float original."
+            )
+        if not (holds_weights and weight.ndim and weight.numel()):  # A lone bound may be infinite.
+            continue
+        largest = torch.stack(weight.aminmax()).abs().max().float()
+        if not largest.isfinite():
+            raise UserError(
+                f"{name} in {folder} holds {'NaN' if largest.isnan() else 'an infinite value'}, as "
+                "after a training run that diverged. Name a checkpoint from before that."
+            )
+        if weight.ndim > 1 and largest > torch.finfo(torch.float16).max:
+            raise UserError(
+                f"{name} in {folder} holds {largest:.3g}, which is beyond the 65,504 of fp16, in "
+                "which exports hold matrices and their scales. Name another checkpoint."
+            )
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    for file in find(folder):
+        try:
+            if file.suffix != ".safetensors":
+                yield from torch.load(file, "cpu", weights_only=True).items()
+                continue
+            for name in safe_open(file, "pt").keys():  # noqa: SIM118
+                yield name, safe_open(file, "pt").get_tensor(name)  # anew, to let its pages go
+        except (SafetensorError, OSError, RuntimeError, EOFError, pickle.PickleError) as error:
+            raise _damaged(file, error) from error
+
+
+def _damaged(file: Path, error: Exception) -> UserError:
+    fault = f"truncated or damaged ({first_line(error)})" if file.exists() else "missing"
+    return UserError(f"{file} is {fault}. {COPY_AGAIN}")
