@@ -4,21 +4,21 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core import errors, params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.data import rendering, tokenization
+from stages.core.data import tokenization
 from stages.core.export import families, genai_template, limits
-from stages.core.model import generation_config, loading, vocabulary
+from stages.core.model import generation_config, loading, vocabulary, weight_files
 from stages.core.rotation import residual_roles
 from stages.core.runner import capacity, checks, recipes
 from stages.core.scoring import lm_eval_harness
 
 PARAMS = (
     "data.source data.samples data.seqlen chat rotate.method compress "
-    "finetune.aim finetune.sharding export.device export.formats lm_eval.tasks"
+    "finetune.aim finetune.sharding export.device export.gguf export.compressed_tensors "
+    "lm_eval.tasks"
 )
 _DECODER_ONLY = "Set `{}` to a decoder-only language model."
 
@@ -49,21 +49,18 @@ def main() -> None:
             "Save it there with `processor.save_pretrained`."
         )
     tokenizer = tokenization.load_tokenizer(described, p.chat)
-    for name in (one for one in p.chat.options if one not in rendering.source(tokenizer)):
-        print(f"warning: chat.options has {name}, which the model's chat template does not read")
-    template = genai_template.to_export(described, p.chat)
+    template = genai_template.to_export(described, p.chat, with_tools=p.data.source != "self")
+    generation = generation_config.with_stops(
+        generation_config.read(described), tokenizer, p.finetune.aim.learns_anew(teacher != model)
+    )
+    if names := generation_config.left_out(described):
+        print(f"{generation_config.FILE}: neither scored with nor exported: {', '.join(names)}")
     if p.export.device == "npu":
         limits.require_for_npu(skeleton, p.compress)
-    if "gguf" in p.export.formats:
-        limits.require_for_gguf(skeleton, tokenizer, p.compress)
-    if "compressed-tensors" in p.export.formats:
-        limits.require_for_compressed_tensors(skeleton, p.compress)
-    learns_anew = p.finetune.aim.learns_anew(teacher != model)
-    generation = generation_config.with_stops(
-        generation_config.read(described), tokenizer, learns_anew
-    )
-    for remark in generation_config.remarks(described):
-        print(remark)
+    if p.export.gguf:
+        limits.require_for_gguf(skeleton, tokenizer, generation, p.compress)
+    if p.export.compressed_tensors:
+        limits.require_for_compressed_tensors(skeleton, generation, p.compress)
     if p.lm_eval.tasks:
         lm_eval_harness.load(p.lm_eval.tasks, lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN)))
 
@@ -72,10 +69,10 @@ def main() -> None:
         if encoder != pins.OFF:
             pins.fetch(encoder)
     pins.notices(model)
-    _require_whole_weights(pins.fetch(model))
+    weight_files.require_sound(pins.fetch(model))
     if teacher != model:
         vocabulary.require_same(tokenizer, tokenization.load_tokenizer(pins.fetch(teacher)))
-        _require_whole_weights(pins.fetch(teacher))
+        weight_files.require_sound(pins.fetch(teacher))
     if p.data.source == "self" and p.finetune.aim.needs_teacher:
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
         checks.require_room_for_teacher(pins.fetch(teacher), p.data.samples * p.data.seqlen // 2)
@@ -90,6 +87,7 @@ def _require_right_version(checkpoint: Path) -> None:
 
 
 def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
+    weight_files.require_no_adapter(checkpoint)
     config = loading.load_config(checkpoint)
     if "mxfp4" in str(quantized := getattr(config, "quantization_config", None) or "").lower():
         raise errors.UserError(
@@ -119,18 +117,6 @@ def _skeleton(key: str, config: PreTrainedConfig) -> PreTrainedModel:
             f"{config.model_type} is not a causal language model. {_DECODER_ONLY.format(key)}"
         )
     return loading.skeleton(config)
-
-
-def _require_whole_weights(checkpoint: Path) -> None:
-    advice = "Copy or download the model again."
-    files = sorted(checkpoint.glob("model*.safetensors"))
-    if not files and not any(checkpoint.glob("pytorch_model*.bin")):
-        raise errors.UserError(f"{checkpoint} has no model.safetensors. {advice}")
-    for file in files:
-        try:
-            safe_open(file, "pt")
-        except SafetensorError as error:
-            raise errors.UserError(f"{file} is truncated or damaged. {advice}") from error
 
 
 if __name__ == "__main__":

@@ -40,23 +40,20 @@ def trace_with(template, folder, chat=None):
 
 
 def test_every_export_keeps_the_generation_config(project, checkpoint, capsys):
-    kept = {"temperature": 0.7, "eos_token_id": [1, 7], "repetition_penalty": 1.1, "min_length": 2}
+    kept = {"temperature": 0.7, "eos_token_id": [1, 7], "repetition_penalty": 1.1}
     project.set(
-        {
-            "model": str(
-                tiny.with_generation_config(checkpoint, Path("m"), **kept, penalty_alpha=0.6)
-            )
-        }
+        {"model": str(tiny.with_generation_config(checkpoint, Path("m"), **kept, min_length=2))}
     )
     project.set({"compress.mode": "none"})
     project.run(*STAGES)
-    for name in ("original_model", "initial_model", "float_model", "model"):
+    for name in ("original_model", "initial_model", "model"):
         assert json.loads(project.read(f"out/{name}/generation_config.json")) == kept
+    greedy = kept | {"do_sample": False, "temperature": 0}  # as vLLM needs it said
+    assert json.loads(project.read("out/float_model/generation_config.json")) == greedy
     assert openvino_genai.LLMPipeline(
         "out/model", "CPU"
     ).get_generation_config().stop_token_ids == {1, 7}
-    said = capsys.readouterr().out
-    assert "takes them: penalty_alpha" in said and "GenAI ignores: min_length" in said
+    assert "nor exported: min_length" in capsys.readouterr().out
 
 
 def test_after_sft_the_export_stops_where_the_template_ends_a_turn(project):

@@ -45,35 +45,16 @@ MANY = list(range(1, 120))
 CHANGE_ANSWERS = {
     "eos_token_id": MANY,
     "repetition_penalty": 2,
-    "encoder_repetition_penalty": 3.0,
-    "no_repeat_ngram_size": 1,
-    "encoder_no_repeat_ngram_size": 1,
-    "bad_words_ids": [[token] for token in MANY[1:]],
-    "sequence_bias": [[[7], 2.0]],
-    "suppress_tokens": MANY,
-    "begin_suppress_tokens": list(range(300)),
-    "forced_eos_token_id": 1,
-    "exponential_decay_length_penalty": [2, 3.0],
-    "guidance_scale": 3.0,
     "stop_strings": "e",
-    "watermarking_config": {"bias": 3.0},
-    "min_length": 45,
     "min_new_tokens": 8,
 }
+# Among them are those that Transformers would follow, and GenAI would not, or the other way round.
 CHANGE_NONE = {
-    **dict.fromkeys(generation_config._OF_THE_PROGRAM | generation_config._UNSUPPORTED, 2),
-    **dict.fromkeys(
-        ["do_sample", "early_stopping", "renormalize_logits", "remove_invalid_values"], True
-    ),
-    **dict.fromkeys(["top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"], 0.5),
-    **dict.fromkeys(["max_length", "max_new_tokens", "num_beams", "length_penalty"], 3),
-    **dict.fromkeys(["bos_token_id", "forced_bos_token_id", "decoder_start_token_id"], 0),
-    **{"temperature": 0, "top_k": -1, "pad_token_id": -1},
+    **dict.fromkeys(vars(transformers.GenerationConfig()).keys() - generation_config._KEPT, 2),
+    **{"suppress_tokens": MANY, "no_repeat_ngram_size": 1, "presence_penalty": 2.0},
+    **{"do_sample": True, "top_p": 0.5, "min_p": 0.5, "max_length": 3, "max_new_tokens": 3},
+    **{"bos_token_id": 0, "temperature": 0, "top_k": -1, "pad_token_id": -1},
 }
-
-
-def test_every_field_of_the_file_is_among_those_tried():
-    assert vars(transformers.GenerationConfig()).keys() <= (CHANGE_ANSWERS | CHANGE_NONE).keys()
 
 
 @pytest.mark.parametrize("name", CHANGE_ANSWERS)
@@ -106,14 +87,16 @@ def fp16_rounded(model):
 def test_no_other_setting_changes_an_answer_or_stops_genai(tmp_path, checkpoint, traced):
     tokenizer, export = tiny.tokenizer(), shutil.copytree(traced, tmp_path / "export")
     expected = list(alone(tiny.model(), tokenizer))
-    cases = [{name: value} for name, value in CHANGE_NONE.items()]
-    for number, settings in enumerate([*cases, CHANGE_NONE, {"num_beams": 2, "do_sample": True}]):
+    cases = [{name: CHANGE_NONE[name]} for name in sorted(generation_config._KEPT & {*CHANGE_NONE})]
+    for number, settings in enumerate([*cases, CHANGE_NONE]):
         folder = tiny.with_generation_config(checkpoint, tmp_path / str(number), **settings)
         assert generation.answer(loading.load(folder), tokenizer, PROMPTS, 12, 8) == expected, (
             settings
         )
         artifacts.write_json(export / generation_config.FILE, generation_config.read(folder))
-        openvino_genai.GenerationConfig(export / generation_config.FILE).validate()
+        served = openvino_genai.GenerationConfig(export / generation_config.FILE)
+        served.validate()
+        assert (served.num_beams, served.presence_penalty) == (1, 0)
 
 
 @pytest.mark.parametrize("content", ["{", '{"max_new_tokens": 0}', '{"temperature": "warm"}'])

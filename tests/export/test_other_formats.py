@@ -10,14 +10,12 @@ import gguf
 import pytest
 import sentencepiece
 import tiny
-import tokenizers
 import torch
 import transformers
 
 from benchmarks import llama_cpp
 from stages.core import params
 from stages.core.data import tokenization
-from stages.core.errors import UserError
 from stages.core.export import compressed_tensors_files, gguf_file, gguf_vocabulary
 from stages.core.model import forward, loading, streaming
 from stages.core.quant import schemes, tensor
@@ -112,7 +110,7 @@ def test_llama_cpp_computes_the_same_logits(tmp_path, family):
         assert torch.tensor(list(errors)).quantile(0.8) < allowed
 
 
-def test_gguf_has_the_tokenizer_the_template_and_every_stop(tmp_path, checkpoint, capsys):
+def test_gguf_has_the_tokenizer_the_template_and_every_stop(tmp_path, checkpoint):
     settings = {"eos_token_id": [7, 1, 8, 9], "do_sample": True, "temperature": 0.5}
     own = tiny.with_generation_config(checkpoint, tmp_path / "own", **settings)
     reader = gguf.GGUFReader(written(tmp_path, own, mixed(own)))
@@ -123,10 +121,7 @@ def test_gguf_has_the_tokenizer_the_template_and_every_stop(tmp_path, checkpoint
     )
     assert len(fields["tokens"]) == tiny.VOCABULARY and fields["token_type"][:3] == [3, 3, 1]
     assert (fields["pre"], fields["chat_template"], fields["temp"]) == ("gpt-2", tiny.TEMPLATE, 0.5)
-    assert [fields[f"{role}_token_id"] for role in ("eos", "eot", "eom")] == [1, 7, 8]
-    assert (
-        f"no place for the stops {tokenizer.convert_ids_to_tokens([9])}" in capsys.readouterr().out
-    )
+    assert [fields[f"{role}_token_id"] for role in ("eos", "eot", "eom", "fim_pad")] == [1, 7, 8, 9]
 
 
 def with_splitter(name, skips):
@@ -157,7 +152,7 @@ def of_sentencepiece(folder):
 @pytest.mark.parametrize("rules", [*gguf_vocabulary._splitters(), None], ids=str)
 def test_each_kind_of_tokenizer_is_told_apart_and_llama_cpp_agrees(tmp_path, rules):
     tokenizer = with_splitter(*rules) if rules else of_sentencepiece(tmp_path / "pieces")
-    assert gguf_vocabulary.rules(tokenizer) == (
+    assert gguf_vocabulary.rules(tokenizer)[:2] == (
         ("gpt2", rules[0]) if rules else ("llama", "default")
     )
     if llama_cpp.is_installed():
@@ -168,19 +163,11 @@ def test_each_kind_of_tokenizer_is_told_apart_and_llama_cpp_agrees(tmp_path, rul
         assert llama_cpp.tokens_and_logits(file, text)[0] == tokenizer.encode(text)
 
 
-def test_a_tokenizer_with_unknown_rules_is_refused():
-    tokenizer = tiny.tokenizer()
-    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
-    with pytest.raises(UserError, match=r"other tokens.*out of export\.formats"):
-        gguf_vocabulary.rules(tokenizer)
-
-
 @pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gemma2"])
-def test_transformers_loads_the_codes_from_compressed_tensors(tmp_path, family, capsys):
+def test_transformers_loads_the_codes_from_compressed_tensors(tmp_path, family):
     checkpoint = saved(tmp_path / "model", family)
     codes = mixed(checkpoint)
     compressed_tensors_files.write(tmp_path / "out", checkpoint, codes, checkpoint)
-    assert "vLLM" not in capsys.readouterr().out
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "out", dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
@@ -193,19 +180,14 @@ def test_transformers_loads_the_codes_from_compressed_tensors(tmp_path, family, 
         assert torch.equal(model.get_parameter(name), levels), name
 
 
-def test_one_scheme_is_one_group_and_a_mix_that_vllm_lacks_is_named(tmp_path, checkpoint, capsys):
-    def groups(**settings):
-        model = loading.load_mapped(checkpoint)
-        chosen = schemes.assign(model, Compress(**settings)).items()
-        codes = {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in chosen}
-        compressed_tensors_files.write(tmp_path, checkpoint, QuantizedModel(codes), checkpoint)
-        return json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-
-    found = groups(group_size=32)
+def test_one_scheme_is_one_group(tmp_path, checkpoint):
+    model = loading.load_mapped(checkpoint)
+    chosen = schemes.assign(model, Compress(group_size=32)).items()
+    codes = {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in chosen}
+    compressed_tensors_files.write(tmp_path, checkpoint, QuantizedModel(codes), checkpoint)
+    found = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert [one["targets"] for one in found["config_groups"].values()] == [["Linear"]]
     assert (found["ignore"], found["quant_method"]) == (["lm_head"], "compressed-tensors")
-    groups(keep_8bit=["*.v_proj"])
-    assert "compress.fused_alike to true" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

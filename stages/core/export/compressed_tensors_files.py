@@ -18,15 +18,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from stages.core.base import artifacts
-from stages.core.data import tokenization
-from stages.core.model import blocks, generation_config, loading
+from stages.core.export import huggingface
+from stages.core.model import blocks, loading
 from stages.core.quant import schemes, tensor
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import QuantizedTensor
 
 _LAYOUT = "pack-quantized"
 _ROWS_AT_ONCE = 4096
-_FUSED_IN_VLLM = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> None:
@@ -53,15 +52,8 @@ def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> 
     artifacts.write_json(
         folder / "config.json", config | {"quantization_config": _described(packed, left)}
     )
-    artifacts.write_json(folder / generation_config.FILE, generation_config.read(like))
-    tokenization.load_tokenizer(like).save_pretrained(folder)
-    artifacts.write_manifest(folder, enabled=True)
+    huggingface.finish(folder, checkpoint, like)
     print(f"{folder}: {sum(one.nbytes for one in state.values()) / 1e6:.1f} MB")
-    if layer := _unlike_its_fellows(packed):
-        print(
-            f"warning: Transformers loads this, but vLLM does not: it fuses {layer} with a layer "
-            "of another scheme. Set compress.fused_alike to true."
-        )
 
 
 def parts_of(weight: QuantizedTensor) -> dict[str, Tensor]:
@@ -130,12 +122,3 @@ def _described(packed: dict[str, QuantizedTensor], left: list[str]) -> dict[str,
     whole = {"config_groups": groups, "format": _LAYOUT, "ignore": left}
     config = QuantizationConfig.model_validate(whole | {"quantization_status": "compressed"})
     return {**config.model_dump(), "version": metadata.version("compressed-tensors")}
-
-
-def _unlike_its_fellows(packed: dict[str, QuantizedTensor]) -> str | None:
-    for name, one in packed.items():
-        parent, _, own = name.rpartition(".")
-        fellows = next((group for group in _FUSED_IN_VLLM if own in group), ())
-        if any(packed.get(f"{parent}.{other}", one).scheme != one.scheme for other in fellows):
-            return name
-    return None

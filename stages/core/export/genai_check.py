@@ -19,6 +19,8 @@ from stages.core.model import generation_config
 
 _NEW_TOKENS = 8
 _TIE = 0.05  # of the logits' standard deviation: a token this close to the best is as good
+# A wrong state that GenAI recalls from an earlier request shows best after a few tokens.
+_SHORT_PROMPTS = ("Why is it", "1, 2, 3,", "Once upon a")
 _ADVICE = "Install the packages in requirements.txt, or choose another model."
 
 
@@ -55,10 +57,12 @@ def check(
     }
 
     def wrong_answer(**properties: str) -> str | None:
-        prompt, answer = _answer(folder, tokenizer, stops, properties)
-        expected = logits(torch.tensor([prompt + answer[:-1]]))[len(prompt) - 1 :]
-        gaps = expected.amax(1) - expected[range(len(answer)), answer]
-        return None if (gaps <= _TIE * expected.std(1)).all() else repr(tokenizer.decode(answer))
+        for prompt, answer in _answers(folder, tokenizer, stops, properties):
+            expected = logits(torch.tensor([prompt + answer[:-1]]))[len(prompt) - 1 :]
+            gaps = expected.amax(1) - expected[range(len(answer)), answer]
+            if not (gaps <= _TIE * expected.std(1)).all():
+                return repr(tokenizer.decode(answer))
+        return None
 
     if (wrong := wrong_answer()) and not wrong_answer(ATTENTION_BACKEND="SDPA"):
         openvino_graph.forbid_paging(folder)
@@ -77,19 +81,32 @@ def check(
     return {"continuous_batching": False}
 
 
-def _answer(
+def _answers(
     folder: Path, tokenizer: PreTrainedTokenizerBase, stops: set[int], properties: dict[str, str]
-) -> tuple[list[int], list[int]]:
-    """Returns the tokens of a prompt and of its greedy answer, once all else is seen to work."""
-    greedy = openvino_genai.GenerationConfig(max_new_tokens=_NEW_TOKENS, ignore_eos=True)
-    image, answer = openvino.Tensor(np.full((1, 64, 64, 3), 128, np.uint8)), _Tokens()
+) -> list[tuple[list[int], list[int]]]:
+    """Returns the tokens of prompts and of their greedy answers, once all else is seen to work.
+
+    Besides one chat, these are the answers that changed after a one-token answer to their prompt.
+    """
+
+    def ask(text: str, length: int = _NEW_TOKENS, as_chat: bool = False) -> list[int]:
+        greedy = openvino_genai.GenerationConfig(
+            max_new_tokens=length, ignore_eos=True, apply_chat_template=as_chat
+        )
+        pipeline.generate(text, generation_config=greedy, streamer=(answer := _Tokens()))
+        return answer.found
+
+    image = openvino.Tensor(np.full((1, 64, 64, 3), 128, np.uint8))
     try:
         pipeline = openvino_runtime.in_genai(
             folder, **openvino_runtime.exact_properties(), **properties
         )
         prompt = genai_template.require_same_tokens(pipeline.get_tokenizer(), tokenizer)
         found = set(pipeline.get_generation_config().stop_token_ids)
-        pipeline.generate(genai_template.PROMPT, generation_config=greedy, streamer=answer)
+        answers = [(prompt, ask(genai_template.PROMPT, as_chat=True))]
+        for text in _SHORT_PROMPTS:
+            before, _, after = ask(text), ask(text, 1), ask(text)
+            answers += [(tokenizer.encode(text), after)] * (after != before)
         # This is the card's snippet, with the model's own settings.
         seen = {"images": [image]} if openvino_graph.is_multimodal(folder) else {}
         pipeline.generate(genai_template.PROMPT, **seen, max_new_tokens=1, min_new_tokens=0)
@@ -101,7 +118,7 @@ def _answer(
             f"in OpenVINO GenAI, {folder} stops at the tokens {sorted(found)}, "
             f"and should at {sorted(stops)}. Run `dvc repro --force export_original`."
         )
-    return prompt, answer.found
+    return answers
 
 
 def _takes_paged_attention(folder: Path) -> bool:

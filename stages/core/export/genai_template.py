@@ -1,15 +1,18 @@
 """Gives an export a chat template that OpenVINO GenAI renders as Transformers does."""
 
 import datetime
+import difflib
+import itertools
 import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import openvino_genai
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import rendering, tokenization
+from stages.core.data import rendering, spelling_out, tokenization
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
 from stages.core.export import openvino_ir
@@ -32,13 +35,78 @@ _FILTERS = (
     "{%- macro replace(s, old, new) %}{{ s.replace(old, new) }}{% endmacro -%}"
 )
 
+# These rewrite a chat as `spelling_out` does for tuning. All three engines can run them.
+_EACH_TURN = """
+    set spelled = namespace(turns=[], text='', role='')
+    for turn in messages
+        if {condition}
+            {statements}
+            set spelled.turns = spelled.turns + [{{'role': {role}, 'content': spelled.text}}]
+        else
+            set spelled.turns = spelled.turns + [turn]
+        endif
+        set spelled.role = turn.role
+    endfor
+    set messages = spelled.turns
+"""
+_CALLS = _EACH_TURN.format(
+    condition="turn.tool_calls",
+    role="turn.role",
+    statements=r"""set spelled.text = turn.content or ''
+        for call in turn.tool_calls
+            set given = call.function.arguments
+            set given = (given | tojson) if given is mapping else given
+            set body = '{"name": ' ~ (call.function.name | tojson) ~ ', "arguments": ' ~ given ~ '}'
+            set gap = '\n' if spelled.text else ''
+            set spelled.text = spelled.text ~ gap ~ '<tool_call>\n' ~ body ~ '\n</tool_call>'
+        endfor""",
+)
+_RESULTS = _EACH_TURN.format(
+    condition="turn.role == 'tool'",
+    role="'user'",
+    statements=r"""set spelled.text = '<tool_response>\n' ~ turn.content ~ '\n</tool_response>'
+        if spelled.role == 'tool'
+            set spelled.text = spelled.turns[-1].content ~ '\n' ~ spelled.text
+            set spelled.turns = spelled.turns[:-1]
+        endif""",
+)
+_TOOLS = r"""
+    if tools
+        set spelled = namespace(text='<tools>\n')
+        for tool in tools
+            set spelled.text = spelled.text ~ (tool | tojson) ~ '\n'
+        endfor
+        if messages[0].role == 'system'
+            set spelled.text = messages[0].content ~ '\n\n' ~ spelled.text
+            set messages = messages[1:]
+        endif
+        set messages = [{'role': 'system', 'content': spelled.text ~ '</tools>'}] + messages
+    endif
+"""
+_NO_SYSTEM = r"""
+    if messages[0].role == 'system' and messages | length > 1
+        set opening_turn = messages[0].content ~ '\n\n' ~ messages[1].content
+        set messages = [{'role': 'user', 'content': opening_turn}] + messages[2:]
+    endif
+"""
 
-def to_export(checkpoint: Path, chat: Chat) -> str | dict[str, str] | None:
+
+def to_export(
+    checkpoint: Path, chat: Chat, with_tools: bool = False
+) -> str | dict[str, str] | None:
     """Returns the chat template, with `chat.options` as its defaults.
 
-    It refuses a model to which GenAI would give other tokens than Transformers does.
+    `with_tools`, it also takes tools as tuning wrote them, where the original has no place for
+    them. It refuses a model to which GenAI would give other tokens than Transformers does.
     """
     expected = today(checkpoint, chat)
+    known = variables(rendering.source(expected))
+    for name in sorted(chat.options.keys() - known):
+        nearest = difflib.get_close_matches(name, sorted(known), 1)
+        raise UserError(
+            f"chat.options has {name}, which the model's chat template does not read. "
+            + (f"Write {nearest[0]}, or remove it." if nearest else "Remove it.")
+        )
     with tempfile.TemporaryDirectory() as folder:
         openvino_ir.write_tokenizer(Path(folder), expected)
         converted = openvino_genai.Tokenizer(folder)
@@ -49,13 +117,10 @@ def to_export(checkpoint: Path, chat: Chat) -> str | dict[str, str] | None:
         f"{{%- if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif -%}}"
         for name, value in chat.options.items()
     )
+    defaults += _spelling(expected) if with_tools else ""
     several = template if isinstance(template, dict) else {"default": template}
     for opening in (defaults, defaults + _FILTERS):
-        # An opening must not swallow the white space with which a template starts.
-        changed = {
-            k: opening + "{{ '' }}" * bool(opening and one[:1].isspace()) + one
-            for k, one in several.items()
-        }
+        changed = {name: opened(opening, text) for name, text in several.items()}
         if fault := _fault(converted, changed["default"], expected):
             continue
         converted.set_chat_template(changed["default"])
@@ -67,6 +132,33 @@ def to_export(checkpoint: Path, chat: Chat) -> str | dict[str, str] | None:
         "Rewrite that place in chat_template.jinja or tokenizer_config.json; for a model from the "
         "hub, in a copy from `hf download --local-dir`, which you then name as `model`."
     )
+
+
+def variables(template: str) -> set[str]:
+    """Returns the names in the template's code, apart from those of attributes."""
+    tokens = [token[1:] for token in jinja2.Environment().lex(template)]
+    pairs = itertools.pairwise(tokens)
+    return {text for (_, before), (kind, text) in pairs if kind == "name" and before != "."}
+
+
+def opened(opening: str, template: str) -> str:
+    """Returns the template after `opening`, which then swallows none of its white space."""
+    return opening + "{{ '' }}" * bool(opening and template[:1].isspace()) + template
+
+
+def _spelling(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Returns the opening of a template that spells out whatever tuning does of a tool's use."""
+    call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
+    reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+    chat = [*_ASKED, reply, {"role": "tool", "content": "Paris"}]
+    turns, tools = spelling_out.fitted(tokenizer, chat, [call], lambda _: None)
+    needed = _CALLS * ("tool_calls" not in turns[-2]) + _RESULTS * (turns[-1]["role"] != "tool")
+    needed += _TOOLS * (not tools)
+    try:
+        rendering.render(tokenizer, _CHATS[-1], to_answer=True, strict=True)
+    except rendering.UnusableError:
+        needed += _NO_SYSTEM
+    return "".join(f"{{%- {line.strip()} -%}}\n" for line in needed.splitlines() if line)
 
 
 def today(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase:

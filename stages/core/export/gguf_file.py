@@ -19,7 +19,7 @@ from transformers import PreTrainedConfig
 from stages.core.base import artifacts
 from stages.core.data import tokenization
 from stages.core.errors import UserError
-from stages.core.export import gguf_architecture, gguf_vocabulary, openvino_graph
+from stages.core.export import full_disk, gguf_architecture, gguf_vocabulary, openvino_graph
 from stages.core.model import generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import QuantizedTensor
@@ -33,6 +33,7 @@ _OF_AN_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 Weight = QuantizedTensor | Tensor
 
 
+@full_disk.named()
 def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path, name: str) -> None:
     """Writes the file. It gets the tokenizer and the generation config of the export `like`."""
     float_model = loading.load_mapped(checkpoint)
@@ -51,8 +52,7 @@ def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path, nam
     writer = gguf.GGUFWriter(folder / FILE, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_name(name)
     gguf_architecture.describe(writer, config)
-    gguf_vocabulary.describe(writer, tokenizer, config.vocab_size)
-    gguf_vocabulary.describe_generation(writer, tokenizer, generation_config.read(like))
+    gguf_vocabulary.describe(writer, tokenizer, generation_config.read(like), config)
     _list_tensors(writer, stacks)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

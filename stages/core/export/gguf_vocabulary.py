@@ -2,16 +2,30 @@
 
 import json
 import re
-from typing import Any
+import unicodedata
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import gguf
-from tokenizers import Regex, pre_tokenizers
-from transformers import PreTrainedTokenizerBase
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from stages.core.data import rendering, tokenization
 from stages.core.errors import UserError
+from stages.core.export import genai_template
 from stages.core.export.gguf_architecture import WITHOUT
 from stages.core.model import generation_config
 
+# llama.cpp ends an answer at each of these, though the last three were meant for filling in code.
+STOPS = ("eos", "eot", "eom", "fim_pad", "fim_sep", "fim_rep")
+# llama-server gives a template these whether or not a request does.
+_ALWAYS_SET = {"enable_thinking": True, "date_string": "today", "datetime": "now"}
+# For a model with no template, in place of ChatML: turn after turn, as it is tuned and scored.
+_PLAIN = (
+    "{% for turn in messages %}{{ turn.content }}{% if turn.role == 'assistant' %}{{ eos_token }}"
+    "{% elif not loop.last %}{{ '\\n' }}{% endif %}{% endfor %}"
+)
 _SPACE = "\u2581"
 _CONTRACTION, _OPENING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -20,6 +34,15 @@ _WORDS = rf"{_CONTRACTION}|{_OPENING}\p{{L}}+"
 _CASED_WORDS = f"{_OPENING}{_UPPER}*{_LOWER}+|{_OPENING}{_UPPER}+{_LOWER}*"
 # Text that any two of the ways to split words treat differently.
 _TELLING = "Ab  1234567 DON'T it's camelCase.\r\n\n/a  \n b\t(x_1+=.50);\n/ e\u0301t 日本語 २३  "
+
+
+class Rules(NamedTuple):
+    """How llama.cpp is to tokenize, in its own names."""
+
+    kind: str
+    splitter: str = "default"
+    space_prefix: bool = False  # at the start of a text, and after each special token
+    opening: str = ""  # for the template, where only the start of a text gets a space
 
 
 def _by_pattern(pattern: str) -> Any:
@@ -42,30 +65,108 @@ def _splitters() -> dict[tuple[str, bool], Any]:
     }
 
 
-def rules(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
-    """Returns llama.cpp's names for the kind of tokenizer and for how it splits words.
-
-    It refuses a tokenizer that llama.cpp has no rules for.
-    """
+def rules(tokenizer: PreTrainedTokenizerBase) -> Rules:
+    """Returns the rules under which llama.cpp gives the tokenizer's own tokens, or refuses it."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
+    fault = "splits text by rules that GGUF cannot express"
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.lstrip or token.rstrip or token.single_word:
+            backend, fault = None, f"matches {token} by the text around it, as GGUF cannot"
     if backend and type(backend.model).__name__ == "BPE":
-        if backend.model.byte_fallback:
-            return "llama", "default"
-        plain = not backend.normalizer or backend.normalizer.normalize_str(" Aa ﬁ ") == " Aa ﬁ "
-        own = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(_TELLING)
-        for (name, skips), splitter in _splitters().items():
-            alike = own == splitter.pre_tokenize_str(_TELLING)
-            if plain and alike and skips == backend.model.ignore_merges:
-                return "gpt2", name
+        # llama.cpp does not bring Unicode into its usual form, which nearly all text has.
+        texts = [unicodedata.normalize("NFC", f"{_TELLING}ﬁ …")]
+        if tokenizer.chat_template:
+            chat = [{"role": role, "content": texts[0]} for role in ("user", "assistant", "user")]
+            texts = [rendering.render(tokenizer, chat[:n], to_answer=True) for n in (1, 3)]
+        expected = [tokenization.encode_text(tokenizer, text) for text in texts]
+        for candidate, twin in _twins(backend):
+            encoded = (twin.encode(candidate.opening + t, add_special_tokens=False) for t in texts)
+            if [encoding.ids for encoding in encoded] == expected:
+                return candidate
     raise UserError(
-        "this tokenizer splits text by rules that the GGUF writer does not know, so llama.cpp "
-        f"would give the model other tokens. {WITHOUT}"
+        f"this tokenizer {fault}, so llama.cpp would give the model other tokens. {WITHOUT}"
     )
 
 
-def describe(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
+def _twins(backend: Tokenizer) -> Iterator[tuple[Rules, Tokenizer]]:
+    """Yields each set of rules that may fit, with a tokenizer that acts as llama.cpp would."""
+    described = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    described["added_tokens"] = [t | {"normalized": False} for t in described["added_tokens"]]
+    described["model"] = {key: described["model"][key] for key in ("type", "vocab", "merges")}
+    twin = Tokenizer.from_str(json.dumps(described | {"normalizer": None}))
+    own = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(_TELLING)
+    for (name, skips), splitter in _splitters().items():
+        if own == splitter.pre_tokenize_str(_TELLING) and skips == backend.model.ignore_merges:
+            twin.pre_tokenizer, twin.model.ignore_merges = splitter, skips
+            yield Rules("gpt2", name), twin
+    # llama.cpp aborts on a byte that has no token.
+    if all(twin.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256)):
+        twin.pre_tokenizer, twin.model.ignore_merges, twin.model.byte_fallback = None, False, True
+        for prefix, opening in [(True, ""), (False, ""), (False, " ")]:
+            steps = [normalizers.Prepend(_SPACE * prefix), normalizers.Replace(" ", _SPACE)]
+            twin.normalizer = normalizers.Sequence(steps[not prefix :])
+            yield Rules("llama", space_prefix=prefix, opening=opening), twin
+
+
+def describe(
+    writer: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: generation_config.Settings,
+    config: PreTrainedConfig,
+) -> None:
+    """Adds all that a request with no settings needs to be answered as in Transformers."""
+    found = rules(tokenizer)
+    _describe_tokens(writer, tokenizer, found, config.vocab_size)
+    stops = generation_config.stop_tokens(settings.get("eos_token_id", tokenizer.eos_token_id))
+    stops = sorted(set(stops), key=lambda number: (number != tokenizer.eos_token_id, number))
+    numbers = dict(zip(STOPS, stops, strict=False))
+    for role in ("bos", "unk", "pad"):
+        if (number := getattr(tokenizer, f"{role}_token_id")) in range(config.vocab_size):
+            numbers[role] = number
+    if stops:  # Where a file names no BOS, llama.cpp takes an ordinary token for it.
+        numbers.setdefault("bos", stops[0])
+    for role, number in numbers.items():
+        writer.add_uint32(getattr(gguf.Keys.Tokenizer, f"{role.upper()}_ID"), number)
+    # llama-server then takes the template's own BOS off. It must add none that the template lacks.
+    bos = tokenization.bos_prefix(tokenizer)
+    writer.add_add_bos_token(tokenization.encode_prompt(tokenizer, "a")[:1] == bos)
+    roles = numbers.keys() & {"bos", "eos"}
+    served = {f"{role}_token": tokenizer.convert_ids_to_tokens(numbers[role]) for role in roles}
+    template = tokenizer.chat_template or _PLAIN
+    several = template if isinstance(template, dict) else {"default": template}
+    pinned = {k: _pinned(text, tokenizer, served, found.opening) for k, text in several.items()}
+    writer.add_chat_template([{"name": name, "template": text} for name, text in pinned.items()])
+
+    for key, value in generation_config.sampling(settings).items():
+        getattr(writer, f"add_sampling_{key.replace('temperature', 'temp')}")(value)
+    writer.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")  # Transformers' order
+    if (penalty := settings.get("repetition_penalty", 1)) != 1:
+        writer.add_sampling_penalty_repeat(penalty)
+        writer.add_sampling_penalty_last_n(config.max_position_embeddings)
+
+
+def _pinned(
+    template: str, tokenizer: PreTrainedTokenizerBase, served: dict[str, str], opening: str
+) -> str:
+    """Returns the template with Transformers' values for the variables that llama-server sets."""
+    own = tokenizer.special_tokens_map
+    differing = {name for name in own | served if own.get(name) != served.get(name)}
+    chat = [{"role": "user", "content": "Hello"}]
+    ask = partial(tokenizer.apply_chat_template, chat, add_generation_prompt=True)
+    read = genai_template.variables(template)
+    differing |= {k for k in read & {*_ALWAYS_SET} if ask(**{k: _ALWAYS_SET[k]}) != ask()}
+    literals = {name: json.dumps(token, ensure_ascii=False) for name, token in own.items()}
+    statements = "".join(
+        f"{{%- set {name} = {literals.get(name, 'undefined_value')} -%}}"
+        for name in sorted(differing & read)
+    )
+    return genai_template.opened(statements + "{{ ' ' }}" * bool(opening), template)
+
+
+def _describe_tokens(
+    writer: Any, tokenizer: PreTrainedTokenizerBase, found: Rules, size: int
+) -> None:
     """Adds the tokenizer, with unused tokens up to the `size` of the model's embedding."""
-    kind, splitter = rules(tokenizer)
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
     merges = [one.split(" ") if isinstance(one, str) else one for one in model["merges"]]
     by_id = {number: token for token, number in tokenizer.get_vocab().items()}
@@ -75,49 +176,21 @@ def describe(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -> None
     def type_of(number: int, token: str) -> Any:
         if number not in by_id:
             return gguf.TokenType.UNUSED
-        if kind == "llama" and number == tokenizer.unk_token_id:
+        if found.kind == "llama" and number == tokenizer.unk_token_id:
             return gguf.TokenType.UNKNOWN
-        if kind == "llama" and re.fullmatch("<0x[0-9A-F]{2}>", token):
+        if found.kind == "llama" and re.fullmatch("<0x[0-9A-F]{2}>", token):
             return gguf.TokenType.BYTE
         if number in added:
             return gguf.TokenType.CONTROL if added[number].special else gguf.TokenType.USER_DEFINED
         return gguf.TokenType.NORMAL
 
-    writer.add_tokenizer_model(kind)
-    writer.add_tokenizer_pre(splitter)
+    writer.add_tokenizer_model(found.kind)
+    writer.add_tokenizer_pre(found.splitter)
     writer.add_token_list(tokens)
     writer.add_token_types([int(type_of(*pair)) for pair in enumerate(tokens)])
-    if kind == "gpt2":
+    if found.kind == "gpt2":
         writer.add_token_merges([" ".join(pair) for pair in merges])
     else:  # SentencePiece first makes the piece with the highest score.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(_SPACE))
-    for role in ("bos", "unk", "pad"):
-        if (number := getattr(tokenizer, f"{role}_token_id")) is not None and number < size:
-            getattr(writer, f"add_{role}_token_id")(number)
-    writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
-    if template := tokenizer.chat_template:
-        several = template if isinstance(template, dict) else {"default": template}
-        writer.add_chat_template([{"name": k, "template": one} for k, one in several.items()])
-
-
-def describe_generation(
-    writer: Any, tokenizer: PreTrainedTokenizerBase, settings: generation_config.Settings
-) -> None:
-    """Adds the stop tokens and the defaults for sampling, and warns of stops that do not fit."""
-    # The first is also what a chat template gets as `eos_token`.
-    stops = generation_config.stop_tokens(tokenizer.eos_token_id)
-    stops = list(dict.fromkeys(stops + generation_config.stop_tokens(settings.get("eos_token_id"))))
-    slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, number in zip(slots, stops, strict=False):
-        add(number)
-    others = tokenizer.convert_ids_to_tokens(stops[len(slots) :])
-    if others := [*others, *settings.get("stop_strings", ())]:
-        print(
-            f"warning: GGUF has no place for the stops {others}. Give them to llama.cpp as `stop`."
-        )
-    sampling = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-    for key, name in sampling.items() if settings.get("do_sample") else ():
-        if key in settings:
-            getattr(writer, f"add_sampling_{name}")(settings[key])
+        writer.add_add_space_prefix(found.space_prefix)

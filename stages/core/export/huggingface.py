@@ -1,13 +1,17 @@
-"""Writes a float model as a Hugging Face checkpoint."""
+"""Writes a float model as a Hugging Face checkpoint, and the small files of any such folder."""
 
+import json
+import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoProcessor, GenerationConfig
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.pytorch_utils import Conv1D
 
-from stages.core.base import artifacts
+from stages.core.base import artifacts, pins
 from stages.core.data import tokenization
 from stages.core.model import experts, generation_config, loading
 
@@ -29,6 +33,45 @@ def save_float(folder: Path, checkpoint: Path, tuned: dict[str, Tensor], like: P
         AutoProcessor.from_pretrained(checkpoint).save_pretrained(folder)
     model.generation_config = GenerationConfig()  # Transformers saves only what it finds flawless.
     model.save_pretrained(folder)
-    artifacts.write_json(folder / generation_config.FILE, generation_config.read(like))
+    finish(folder, checkpoint, like)
+
+
+def finish(folder: Path, checkpoint: Path, like: Path) -> None:
+    """Adds the tokenizer and the generation config of the export `like`, and the manifest."""
+    settings = generation_config.read(like)
+    # Both vLLM and Transformers' pipelines sample unless they are told not to, each in its way.
+    settings = {"do_sample": False} | settings | generation_config.sampling(settings)
+    artifacts.write_json(folder / generation_config.FILE, settings)
     tokenization.load_tokenizer(like).save_pretrained(folder)
+    make_portable(folder, checkpoint)
     artifacts.write_manifest(folder, enabled=True)
+
+
+def make_portable(folder: Path, checkpoint: Path) -> None:
+    """Takes paths out of the folder's configs, and has them name only code that it holds."""
+
+    def portable(entries: dict[str, Any]) -> dict[str, Any]:
+        if not pins.may_run_code():  # Then Transformers' own classes made the export.
+            entries.pop("auto_map", None)
+        for module in _modules(entries.get("auto_map", {})):
+            if (source := checkpoint / f"{module}.py").exists():
+                for file in [source, *map(Path, get_relative_import_files(source))]:
+                    shutil.copyfile(file, folder / file.name)
+        return {key: value for key, value in entries.items() if not _is_path(key, value)}
+
+    for file in folder.glob("*config.json"):
+        config = json.loads(file.read_bytes(), object_hook=portable)
+        file.write_text(json.dumps(config, indent=2) + "\n")  # Some hold Infinity.
+
+
+def _modules(classes: Any) -> set[str]:
+    """Returns the modules in an `auto_map`, which has `module.Class` in lists or dictionaries."""
+    if isinstance(classes, str):
+        return {classes.partition(".")[0]}
+    inner = classes.values() if isinstance(classes, dict) else classes or ()
+    return {module for part in inner for module in _modules(part)}
+
+
+def _is_path(key: str, value: Any) -> bool:
+    named = key.endswith(("_path", "_file", "_dir", "_folder"))
+    return key.endswith("name_or_path") or (named and isinstance(value, str) and "/" in value)

@@ -5,6 +5,7 @@ A text model is one graph. A multimodal one has several for its language model, 
 
 import json
 import math
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from stages.core.base import artifacts
 from stages.core.errors import UserError
+from stages.core.export import full_disk
 from stages.core.export import openvino_constants as nodes
 from stages.core.export.openvino_constants import Node
 from stages.core.model.experts import Names
@@ -51,6 +53,7 @@ def key(file: Path, node: Node) -> str:
     return prefix + str(node.get_friendly_name())
 
 
+@full_disk.named()
 def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
     """Writes to `folder` what `openvino_trace` wrote to `traced`, with the weights of `model`.
 
@@ -97,6 +100,7 @@ def forbid_paging(folder: Path) -> None:
     save_over(graph, file)
 
 
+@full_disk.named()
 def save_over(graph: Any, file: Path) -> None:
     """Replaces the IR that `graph` was read from, and whose weights it still maps."""
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as draft:
@@ -167,6 +171,7 @@ def _stack(
     # All float experts together are nearly the whole model, so they wait in a file.
     with tempfile.NamedTemporaryFile(dir=scratch, prefix=".") as file:
         size, dtype = len(flat) * first.numel(), as_stored(first).dtype
+        os.posix_fallocate(file.fileno(), 0, size * dtype.itemsize)  # A full disk kills a mapper.
         whole = torch.from_file(file.name, shared=True, size=size, dtype=dtype)
     for place, name in zip(whole.view(-1, *first.shape), flat, strict=True):
         place.copy_(model.weights[name])

@@ -9,7 +9,7 @@ thin, wherever the graph does not depend on their width.
 """
 
 import re
-import tempfile
+import shutil
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from stages.core.base import artifacts
 from stages.core.data import tokenization
-from stages.core.export import openvino_constants, openvino_graph, openvino_ir
+from stages.core.export import huggingface, openvino_constants, openvino_graph, openvino_ir
 from stages.core.model import experts, generation_config, loading, structure
 from stages.core.model.experts import Names
 from stages.core.quant.artifact import QuantizedModel
@@ -44,8 +44,10 @@ def write(
     tokenizer = tokenization.load_tokenizer(checkpoint)
     tokenizer.chat_template = chat_template or tokenizer.chat_template
     generation = generation or generation_config.read(checkpoint)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    of_text = structure.tunable(loading.skeleton(loading.load_config(checkpoint)))
+    # Drafts lie within the output, so that whatever a killed run leaves goes away with that.
+    marked, whole = folder / ".marked", folder / ".whole"
+    skeleton = loading.skeleton(loading.load_config(checkpoint))
+    of_text = structure.tunable(skeleton)
     unmarked: set[str] = set()
     thin = True
     while True:
@@ -54,28 +56,33 @@ def write(
         values = _narrow(model)
         stacks = _mark_experts(model, thin)
         markers = _mark_vectors(model, of_text - unmarked)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".trace") as name:
-            draft = Path(name)
-            openvino_ir.write(draft, model, tokenizer, in_16_bits=True, checkpoint=checkpoint)
-            # optimum leaves the file out if it holds, say, a temperature and no `do_sample`.
-            artifacts.write_json(draft / generation_config.FILE, generation)
-            found, widened = _locate(draft, aliases, markers, stacks)
-            # One that was folded into something else must be traced with its real values.
-            if lost := markers.keys() - {names[0] for names, _ in found["constants"].values()}:
-                unmarked |= lost
-                continue
-            artifacts.write_manifest(draft, **found, head=head)
-            stacked = {name for names in stacks.values() for own in names for name in own}
-            real = QuantizedModel(weights={n: values[n] for n in {*markers, *stacked, *widened}})
-            try:
-                openvino_graph.write(folder, draft, real)
-            except RuntimeError:
-                if not (stacks and thin):
-                    raise
-                thin = False
-                continue
-        artifacts.write_manifest(folder, **found, head=head)
-        return
+        artifacts.clear(folder)
+        openvino_ir.write(marked, model, tokenizer, in_16_bits=True, checkpoint=checkpoint)
+        found, widened = _locate(marked, aliases, markers, stacks)
+        # One that was folded into something else must be traced with its real values.
+        if lost := markers.keys() - {names[0] for names, _ in found["constants"].values()}:
+            unmarked |= lost
+            continue
+        artifacts.write_manifest(marked, **found, head=head)
+        stacked = {name for names in stacks.values() for own in names for name in own}
+        real = QuantizedModel(weights={n: values[n] for n in {*markers, *stacked, *widened}})
+        try:
+            openvino_graph.write(whole, marked, real)
+            break
+        except RuntimeError:
+            if not (stacks and thin):
+                raise
+            thin = False
+    shutil.rmtree(marked)
+    for file in list(whole.iterdir()):
+        file.replace(folder / file.name)
+    whole.rmdir()
+    if structure.has_state(skeleton):  # With paging, GenAI recalls a wrong state for some prompts.
+        openvino_graph.forbid_paging(folder)
+    # optimum leaves the file out if it holds, say, a temperature and no `do_sample`.
+    artifacts.write_json(folder / generation_config.FILE, generation)
+    huggingface.make_portable(folder, checkpoint)
+    artifacts.write_manifest(folder, **found, head=head)
 
 
 def _aliases(model: PreTrainedModel, of_text: set[str]) -> dict[str, list[str]]:

@@ -14,7 +14,7 @@ class Export(Section):
         tuple[Literal["gguf", "compressed-tensors"], ...], BeforeValidator(as_list)
     ] = ()
     """besides OpenVINO: gguf (llama.cpp), compressed-tensors (Transformers and vLLM)"""
-    max_token_mismatch: Share = 0.05
+    max_token_mismatch: Share = 0.0
     """share of the validation texts that the export may tokenize otherwise"""
 
     @property

@@ -16,7 +16,7 @@ def require_same(
 ) -> None:
     """Refuses the export in `folder` unless its tokenizer splits `texts` as `tokenizer` does.
 
-    One text may differ, or the share `allowed`, since OpenVINO's patterns differ on a few signs.
+    The share `allowed` may differ.
     """
     converted, texts = openvino_genai.Tokenizer(folder), [one for one in texts if one]
     differing = []
@@ -25,7 +25,7 @@ def require_same(
         if found != (expected := tokenization.encode_text(tokenizer, text)):
             same = len(commonprefix([found, expected]))
             differing.append(tokenizer.decode(expected[max(0, same - 3) : same + 3]))
-    if len(differing) > max(1, allowed * len(texts)):
+    if len(differing) > allowed * len(texts):
         raise UserError(
             f"the exported tokenizer splits {len(differing)} of {len(texts)} texts otherwise than "
             f"Transformers does, such as {differing[0]!r}, so GenAI would feed the model other "
@@ -33,4 +33,6 @@ def require_same(
             "Transformers when you deploy."
         )
     if differing:
-        print(f"warning: the exported tokenizer differs from the original on {differing[0]!r}")
+        print(
+            f"warning: GenAI tokenizes {len(differing)} texts otherwise, such as {differing[0]!r}"
+        )

@@ -1,6 +1,5 @@
 """Exports a quantized model, and proves that the export is that model."""
 
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from stages.core.quant.artifact import QuantizedModel
 
 _TOLERANCE = 0.01
 _CHECKED_TOKENS = 256
-_CHECKED_ROWS = 100
 
 
 def export(
@@ -46,15 +44,20 @@ def export(
     tokens = batches.collate(examples, [0], devices.CPU.device).tokens[:, :_CHECKED_TOKENS]
     found = openvino_runtime.exact_logits(folder, tokens)
     in_torch = torch_logits(checkpoint, model)
-    error = forward.relative_error(found, in_torch(tokens))
-    del found
+    if not (expected := in_torch(tokens)).isfinite().all():
+        raise UserError(
+            "the model's logits are not finite, in torch as well, so a weight has overflowed. "
+            "If it was tuned, lower lr."
+        )
+    error = forward.relative_error(found, expected)
+    del found, expected
     if not error <= _TOLERANCE:
         raise UserError(
             f"the export's logits disagree with the torch student's: the relative error is "
             f"{error:.3g}, and {_TOLERANCE} is allowed. {advice}"
         )
     tokenizer = tokenization.load_tokenizer(checkpoint)
-    rows = (one.tokens.tolist() for one in itertools.islice(examples, _CHECKED_ROWS))
+    rows = (example.tokens.tolist() for example in examples)
     token_check.require_same(folder, tokenizer, map(tokenizer.decode, rows), allowed_mismatch)
     notes = genai_check.check(folder, checkpoint, chat or Chat(), in_torch)
     if openvino_graph.is_multimodal(folder):

@@ -12,48 +12,26 @@ from stages.core.errors import UserError, first_line
 
 FILE = "generation_config.json"
 Settings = dict[str, Any]
-# These say how Transformers runs, or what it returns. They change no answer's text.
-_OF_THE_PROGRAM = {
-    *("use_cache", "cache_implementation", "cache_config", "compile_config", "disable_compile"),
-    *("prefill_chunk_size", "low_memory", "return_dict_in_generate", "output_scores"),
-    *("output_logits", "output_attentions", "output_hidden_states", "transformers_version"),
-    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
-    *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
-    *("target_lookbehind", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
-    *("_from_model_config", "_commit_hash"),
+# What both Transformers and GenAI follow. With any other, scores would not be of what is served.
+_KEPT = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "stop_strings", "repetition_penalty"),
+    *("max_length", "max_new_tokens", "min_new_tokens"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p"),
 }
-# These need code from the hub, give several answers, rewrite the prompt or depend on the clock.
-_UNSUPPORTED = {
-    *("penalty_alpha", "dola_layers", "constraints", "force_words_ids", "num_beam_groups"),
-    *("diversity_penalty", "num_return_sequences", "token_healing", "max_time"),
-}
-_FLOATS = ("temperature", "repetition_penalty", "encoder_repetition_penalty")
-# These change a greedy answer. The first look at the padding too, or at one row alone.
-_ONE_AT_A_TIME = {
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "guidance_scale"),
-    *("forced_bos_token_id", "bad_words_ids", "sequence_bias", "stop_strings"),
-}
-_NOT_IN_GENAI = _ONE_AT_A_TIME - {"stop_strings"} | {
-    *("encoder_repetition_penalty", "forced_eos_token_id", "exponential_decay_length_penalty"),
-    *("suppress_tokens", "begin_suppress_tokens", "watermarking_config"),
-}
-_NEUTRAL = {"num_beam_groups": 1, "num_return_sequences": 1, "guidance_scale": 1}
-_NEUTRAL |= {"encoder_repetition_penalty": 1}
+_BOOKKEEPING = {"_from_model_config", "_commit_hash", "transformers_version", "use_cache"}
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}  # Transformers' defaults
 
 
 def read(checkpoint: Path) -> Settings:
-    """Returns the checkpoint's settings, without those that Transformers or GenAI would refuse."""
-    own = _stored(checkpoint)
-    kept = {k: v for k, v in own.items() if k not in _OF_THE_PROGRAM | _UNSUPPORTED}
+    """Returns those of the checkpoint's settings that every stage and export follows."""
+    kept = {key: value for key, value in _stored(checkpoint).items() if key in _KEPT}
     try:
-        kept |= {key: float(kept[key]) for key in _FLOATS if key in kept}
+        kept |= {k: float(kept[k]) for k in ("temperature", "repetition_penalty") if k in kept}
         if kept.get("temperature", 1) <= 0:
             kept["do_sample"] = False
-        for key, least in {"top_k": 1, "no_repeat_ngram_size": 1, "pad_token_id": 0}.items():
+        for key, least in {"top_k": 1, "pad_token_id": 0}.items():
             if kept.get(key, least) < least:  # Programs differ in their way to say none.
                 del kept[key]
-        if kept.get("do_sample") or kept.get("repetition_penalty", 1) != 1:
-            kept.pop("num_beams", None)  # GenAI's beam search takes neither.
         if isinstance(kept.get("stop_strings"), str):
             kept["stop_strings"] = [kept["stop_strings"]]
         if kept.get("repetition_penalty", 1) <= 0:
@@ -82,18 +60,17 @@ def recorded(folder: Path, checkpoint: Path, tokenizer: PreTrainedTokenizerBase)
     return dict(found or with_stops(read(checkpoint), tokenizer, learns=False))
 
 
-def remarks(checkpoint: Path) -> list[str]:
-    """Returns a sentence on the settings that are left out, and one on those that GenAI ignores."""
-    own, kept = _stored(checkpoint), read(checkpoint)
-    beams = {"num_beams"} if own.get("num_beams", 1) > 1 else set()
-    found = []
-    if dropped := _active(own, (_UNSUPPORTED | beams) - kept.keys()):
-        found.append(f"{FILE}: left out, since not every runtime takes them: {', '.join(dropped)}")
-    if ignored := _active(kept, _NOT_IN_GENAI):
-        found.append(
-            f"{FILE}: kept and scored with, but OpenVINO GenAI ignores: {', '.join(ignored)}"
-        )
-    return found
+def left_out(checkpoint: Path) -> list[str]:
+    """Returns the names of the settings that the checkpoint has and `read` does not keep."""
+    used = {key for key, value in _stored(checkpoint).items() if value}
+    return sorted(used - _KEPT - _BOOKKEEPING)
+
+
+def sampling(settings: Settings) -> Settings:
+    """Returns how Transformers draws a token, for a runtime that knows no `do_sample`."""
+    if not settings.get("do_sample"):
+        return {"temperature": 0.0}
+    return {key: settings.get(key, default) for key, default in _SAMPLING.items()}
 
 
 def stop_tokens(eos: int | list[int] | None) -> list[int]:
@@ -103,16 +80,7 @@ def stop_tokens(eos: int | list[int] | None) -> list[int]:
 
 def allows_batches(config: GenerationConfig) -> bool:
     """Whether the settings give each row of a batch the answer that it would get alone."""
-    return not _active(vars(config), _ONE_AT_A_TIME)
-
-
-def _active(settings: Settings, names: set[str]) -> list[str]:
-    return [
-        name
-        for name in sorted(names)
-        if settings.get(name) not in (None, [], _NEUTRAL.get(name))
-        and (settings[name] or name.endswith("_id"))
-    ]
+    return not config.stop_strings
 
 
 def _stored(checkpoint: Path) -> Settings:
