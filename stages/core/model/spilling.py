@@ -4,6 +4,7 @@ import uuid
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -12,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from stages.core.base import artifacts, resuming
-from stages.core.errors import UserError, first_line
 
 HOST_BYTES = 2**30
 GPU_SHARE = 1 / 3  # of its free memory
@@ -77,18 +77,9 @@ class Spill:
 
 def write(file: Path, tensors: dict[str, Tensor], durable: bool = True) -> None:
     """Writes a safetensors file. One that is `durable` appears only once it is whole on disk."""
-    on_host = {key: one.detach().contiguous().cpu() for key, one in tensors.items()}
-    try:
-        if durable:
-            with artifacts.replacing(file) as draft:
-                save_file(on_host, draft)
-        else:
-            save_file(on_host, file)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"cannot write in {file.parent} ({first_line(error)}). Free some disk space and run "
-            "the same command: it goes on from the last finished block."
-        ) from error
+    on_host = {key: value.detach().contiguous().cpu() for key, value in tensors.items()}
+    with artifacts.replacing(file) if durable else nullcontext(file) as target:
+        save_file(on_host, target)
 
 
 def drop_if_damaged(work: Path) -> None:

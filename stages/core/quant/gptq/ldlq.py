@@ -153,6 +153,7 @@ def _fit_in_turn(
     return rounded, [bands.restored(part)[:, order.argsort()] for part in chosen.values()]
 
 
+@torch.inference_mode()  # It makes each of the many small operations cheaper.
 def _round_matrix(
     weight: Tensor, rounder: _Rounder, width: int, inputs: LDL, bands: _Bands
 ) -> Tensor:
