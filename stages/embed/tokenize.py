@@ -4,7 +4,7 @@ from stages.core import params, paths, running
 from stages.core.base import pins
 from stages.core.embedding import base_models, prompt_tokens, triplets
 from stages.core.embedding.settings import Params
-from stages.core.model import loading
+from stages.core.model import loading, weight_files
 
 PARAMS = "data prompts lora.target_modules"
 
@@ -16,6 +16,7 @@ def main() -> None:
     pins.notices(pin)  # The model card needs them, perhaps offline.
     config = loading.load_config(checkpoint)
     base_models.targets(base_models.skeleton(config), p.lora.target_modules)
+    weight_files.require_sound(checkpoint)
     data = p.data
     prompt_tokens.write_prompter(paths.PROMPTER, checkpoint, config, p.prompts)
     sources = pins.read_all(paths.DATA_PIN)

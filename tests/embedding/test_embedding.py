@@ -218,6 +218,15 @@ def test_texts_beyond_the_context_are_refused_before_tuning(embedding):
         embedding.run(*STAGES[:4])
 
 
+def test_a_weight_that_is_no_number_is_named_before_tuning(embedding, tmp_path):
+    damaged = tiny.model()
+    damaged.model.layers[1].mlp.up_proj.weight[0, 0] = torch.nan
+    damaged.save_pretrained(tiny.save(tmp_path / "damaged"))
+    embedding.set({"model": str(tmp_path / "damaged")})
+    with pytest.raises(SystemExit, match=r"1\.mlp\.up_proj\.weight .*holds NaN"):
+        embedding.run(*STAGES[:3])
+
+
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1] * 8, "long_factor": [4] * 8}
 
 
