@@ -9,26 +9,56 @@ from transformers import PreTrainedModel
 from stages.core import paths
 from stages.core.base import pins
 from stages.core.data.examples import Examples
+from stages.core.distributed.ranks import ALONE, Ranks
 from stages.core.model import devices, loading, streaming
-from stages.core.quant import compression, conversion, formats
-from stages.core.quant.fq_state import Compressed
+from stages.core.quant import artifact, compression, formats
+from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
+from stages.core.train.student import Student
+from stages.core.train.trainable import quantizers
+from stages.core.train.trainable.scales import FrozenCodes
 
 
 def compress(
     model: PreTrainedModel,
     examples: Examples,
     settings: Compress,
-    full: bool = False,
     device: torch.device = devices.CPU.device,
-) -> Compressed:
-    """Returns the student that `finetune` would start from. `model` is of no use afterwards."""
+) -> QuantizedModel:
+    """Returns what the `compress` stage would store. `model` is of no use afterwards."""
     model = loading.with_linear_layers(model)
-    # AWQ overwrites the weights from which its start is rebuilt.
-    before = {n: w.data.detach for n, w in model.named_parameters() if settings.init == "awq"}
     with tempfile.TemporaryDirectory() as work:
         folder = compression.quantize(model, {}, examples, settings, 0, device, Path(work))
-        return conversion.for_tuning(folder, model, before, full)
+        return artifact.read(folder)
+
+
+def frozen(
+    model: PreTrainedModel,
+    start: QuantizedModel,
+    where: devices.Placement = devices.CPU,
+    on_the_fly: bool = False,
+) -> Student:
+    """Takes over the float `model`, and returns a student with the codes of `start`."""
+    model = start.applied_to(loading.with_linear_layers(model))
+    tuned = FrozenCodes(model, start, where.device, ALONE)
+    return Student(model, start, tuned, where, ALONE, on_the_fly)
+
+
+def through_quantizers(
+    model: PreTrainedModel,
+    start: QuantizedModel,
+    settings: Compress,
+    where: devices.Placement = devices.CPU,
+    ranks: Ranks = ALONE,
+    full: bool = False,
+    on_the_fly: bool = False,
+) -> Student:
+    """Takes over the float `model`, and returns a student that learns through the rounding."""
+    model = start.applied_to(loading.with_linear_layers(model))
+    sources = quantizers.sources(model, start, settings.init, {}, full)
+    rank = settings.lora_rank
+    tuned = quantizers.ThroughQuantizers(start, sources, rank, 0, full, where.device, ranks)
+    return Student(model, start, tuned, where, ranks, on_the_fly)
 
 
 def dequantized(tuned: bool = False) -> PreTrainedModel:

@@ -24,7 +24,7 @@ from stages.core.data import examples
 from stages.core.distributed import fsdp, world_size
 from stages.core.distributed.ranks import Ranks
 from stages.core.model import devices, loading
-from stages.core.quant import fq_state
+from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
 from stages.core.runner import failures, pinning
 from stages.core.runner.settings import Params
@@ -32,8 +32,7 @@ from stages.core.train import loop, optimizers
 from stages.core.train.learner import Learner
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 from stages.core.train.settings import Finetune
-from stages.core.train.student import Student
-from stages.core.train.trainable import peft_lora
+from stages.core.train.trainable import full_weights, peft_lora
 
 RECIPES = {
     "adapters": "INT4, adapters",
@@ -69,8 +68,8 @@ def measure(
     """The bytes in one process, and in the fullest of `count` ranks."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        fitted = in_memory.compress(loading.load(checkpoint), _tokens(1), _SETTINGS, full=True)
-        fq_state.write(folder, fitted)
+        fitted = in_memory.compress(loading.load(checkpoint), _tokens(1), _SETTINGS)
+        artifact.write(folder / "compressed", fitted)
         for size in (1, count):
             spawn(_rank, (size, folder, checkpoint, recipes, runtime), size)
 
@@ -108,8 +107,10 @@ def _learner(
     model = loading.load_on_host(checkpoint, where.dtype)
     if recipe == "float-adapters":
         return peft_lora.learner(model, _SETTINGS.lora_rank, 0, where, ranks)
-    start = fq_state.Compressed({}, {}, {}, {}) if "float" in recipe else fq_state.read(folder)
-    return Student(model, start, where, ranks, full="full" in recipe)
+    if recipe == "float-full":
+        return full_weights.of_all(model, where, ranks)
+    start = artifact.read(folder / "compressed")
+    return in_memory.through_quantizers(model, start, _SETTINGS, where, ranks, recipe == "full")
 
 
 def _most_held(learner: Learner) -> int:

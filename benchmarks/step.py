@@ -83,11 +83,11 @@ def prepare(contender: str, checkpoint: Path, options: argparse.Namespace) -> No
 def _student(
     checkpoint: Path, data: examples.Examples, settings: Compress, frozen: bool
 ) -> Student:
-    compressed = in_memory.compress(loading.load(checkpoint), data, settings)
-    student = Student(loading.load(checkpoint), compressed, WHERE)
+    start = in_memory.compress(loading.load(checkpoint), data, settings)
+    model = loading.load(checkpoint)
     if frozen:
-        student.freeze_codes(student.state())
-    return student
+        return in_memory.frozen(model, start, WHERE)
+    return in_memory.through_quantizers(model, start, settings, WHERE)
 
 
 def _ours(

@@ -17,7 +17,7 @@ from stages.core.data import batches
 from stages.core.distributed.ranks import ALONE
 from stages.core.errors import UserError
 from stages.core.model import devices, forward, loading
-from stages.core.quant import fake_quant, fq_lora
+from stages.core.quant import fake_quant
 from stages.core.quant.settings import Compress
 from stages.core.rotation import cayley, fusion, hadamard, low_bit_forward, residual_roles
 from stages.core.train import loop
@@ -81,7 +81,8 @@ def test_learned_rotations_stay_orthogonal_and_keep_the_float_logits(
         assert_orthogonal(matrices[key], 1e-5)
         assert (matrices[key] - start).abs().max() > 1e-3
     expected, before = model(TOKENS).logits, uneven(architecture).state_dict()
-    changed = fusion.fuse(model, matrices, CPU)
+    changed = {name: make() for name, make in fusion.replacements(model, matrices, CPU).items()}
+    loading.apply_weights(model, changed)
     assert forward.relative_error(model(TOKENS).logits, expected) < 2e-5
     assert changed.keys() == {n for n, w in model.state_dict().items() if not w.equal(before[n])}
 
@@ -127,7 +128,7 @@ def test_simulated_weights_are_those_of_plain_rounding(mode, group_size):
     for name in ("model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight"):
         weight = make().get_parameter(name)
         found = fake_quant.fake_quantize_weight(weight, 4, group_size, mode == "int4_sym")
-        expected = fq_lora.quantize(fitted.quantizers[name], weight)
+        expected = fitted.tensors[name].dequantize()
         assert (found - expected).norm() < 0.3 * (weight - expected).norm()
 
 

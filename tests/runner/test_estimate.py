@@ -21,7 +21,6 @@ from stages.core.runner import capacity, estimate, model_sizes, tuning_memory
 from stages.core.runner.settings import Params
 from stages.core.train import loop, optimizers
 from stages.core.train.objectives import CrossEntropy, TokenObjective
-from stages.core.train.student import Student
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3}
 LLAMA_8B = transformers.LlamaConfig(
@@ -54,10 +53,13 @@ def test_a_training_steps_tensors_are_as_calculated(init, trainable, frozen, che
     model.config.dtype = torch.bfloat16
     sizes = model_sizes.of(model.config, p.compress)
     start = in_memory.compress(tiny.model(**WIDE), data, p.compress)
-    student = Student(model, start, where, on_the_fly=checkpointing)
+    before += sum(part.nbytes for part in start.parts().values())  # They are maps of its files.
     if frozen:
-        student.freeze_codes(student.state())
-        start.packed.clear()  # On a GPU they stay behind on the host.
+        student = in_memory.frozen(model, start, where, checkpointing)
+    else:
+        student = in_memory.through_quantizers(
+            model, start, p.compress, where, on_the_fly=checkpointing
+        )
     task, optimizer = (
         TokenObjective(data, CrossEntropy(None)),
         optimizers.make_optimizer(student, p.finetune, 1e-4),
@@ -68,8 +70,8 @@ def test_a_training_steps_tensors_are_as_calculated(init, trainable, frozen, che
     with_weights = sharding.live_bytes(where.device)
     student.backpropagate()
     measured = max(with_weights, sharding.live_bytes(where.device)) - before
-    parts = tuning_memory.lasting(sizes, p, 2, frozen, teacher_head=0)
-    calculated = sum(parts.values()) - parts["heads"]
+    parts = tuning_memory.lasting(sizes, p, "frozen" if frozen else "quantizer", 2)
+    calculated = sum(parts.values()) - sizes.code_bytes * (init == "gptq" and not frozen)
     # Without checkpointing, the weights' gradients are freed as the tuned tensors get theirs.
     assert measured == pytest.approx(calculated, rel=0.03 if checkpointing else 0.12)
 

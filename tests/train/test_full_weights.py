@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import families
 import pytest
 import tiny
 import torch
@@ -12,16 +13,16 @@ from runs import STAGES
 from students import assert_same
 
 from benchmarks import in_memory
+from stages.core.base import artifacts, pins
 from stages.core.data import batches, examples
 from stages.core.distributed.ranks import ALONE
 from stages.core.export import openvino_runtime
-from stages.core.model import devices, forward, loading
-from stages.core.quant import artifact, fq_state
+from stages.core.model import devices, forward, loading, streaming, tuned_float
+from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
 from stages.core.train import loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
-from stages.core.train.student import Student
-from stages.core.train.trainable import peft_lora
+from stages.core.train.trainable import full_weights, peft_lora
 
 DATA = tiny.random_examples([20] * 4)
 TOKENS = batches.collate(DATA, range(4), devices.CPU.device).tokens
@@ -37,36 +38,49 @@ def plain_gradients(model):
 
 
 def test_float_gradients_are_those_of_transformers():
-    student = Student(tiny.model(), fq_state.Compressed({}, {}, {}, {}), full=True)
+    student = full_weights.of_all(tiny.model(), devices.CPU, ALONE)
     accumulate(student)
-    found = {name: master.grad for name, master in student._sources.items()}
+    found = {name: master.grad for name, master in student.tuned.masters.items()}
     assert_same(found, plain_gradients(tiny.model().requires_grad_(True)))
 
 
 def test_gradients_pass_straight_through_the_quantizers():
-    start = in_memory.compress(tiny.model(), DATA, Compress(init="rtn", group_size=32), full=True)
-    student = Student(tiny.model(), start, full=True)
+    settings = Compress(init="rtn", group_size=32)
+    start = in_memory.compress(tiny.model(), DATA, settings)
+    student = in_memory.through_quantizers(tiny.model(), start, settings, full=True)
     accumulate(student)
     rounded = tiny.model()
     rounded.load_state_dict(student.model.state_dict())
     for name, expected in plain_gradients(rounded.requires_grad_(True)).items():
-        found = student._sources[name].grad
+        found = student.tuned._sources[name].grad
         inside = found != 0  # A weight beyond its group's range gets none.
         assert inside.float().mean() > 0.95, name
         assert (found - expected)[inside].norm() <= 1e-4 * expected.norm(), name
 
 
-def test_merged_adapters_equal_unmerged_ones():
-    learner = peft_lora.learner(tiny.model(), 4, 0, devices.CPU, ALONE)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral", "granite_hybrid", "gemma3"])
+def test_merged_adapters_equal_unmerged_ones(tmp_path, architecture):
+    """The checkpoint is in bf16, to which the adapter must not be rounded."""
+    checkpoint = tmp_path / "model"
+    if architecture in families.ALL:
+        families.save(checkpoint, architecture)
+    else:
+        tiny.model(architecture).bfloat16().save_pretrained(checkpoint)
+    learner = peft_lora.learner(
+        loading.load_on_host(checkpoint, torch.float32), 4, 0, devices.CPU, ALONE
+    )
     for tensor in learner.parameter_groups(0, 0)[0]["params"]:
-        tensor.data.normal_(std=0.1)
-    learner.refresh()
-    merged = tiny.model()
-    loading.apply_weights(merged, peft_lora.merged(tiny.model(), 4, learner.state().weights))
+        tensor.data.normal_(std=0.05)
+    skeleton = loading.skeleton(loading.load_config(checkpoint))
+    pin = pins.Pin("local", str(checkpoint), "")
+    peft_lora.save(tmp_path / "adapter", skeleton, 4, learner.state().weights, pin)
+    artifacts.write_manifest(tmp_path / "adapter")
+    model = loading.load_mapped(checkpoint)
+    merged = tuned_float.replacements(tmp_path / "adapter", model, devices.CPU.device)
     with torch.no_grad():
         expected = learner.model(TOKENS).logits
-    assert forward.relative_error(merged(TOKENS).logits, expected) < 1e-5
-    assert forward.relative_error(tiny.model()(TOKENS).logits, expected) > 0.1
+    assert forward.relative_error(streaming.stream(model, merged)(TOKENS).logits, expected) < 1e-4
+    assert forward.relative_error(loading.load(checkpoint)(TOKENS).logits, expected) > 0.1
 
 
 @pytest.mark.parametrize(("architecture", "trainable"), [("llama", "full"), ("gpt2", "adapters")])

@@ -158,7 +158,7 @@ def test_sigkill_in_each_part_gives_the_files_of_an_unbroken_run(project, steps,
     kill(
         "finetune",
         "train.loop:take_step:3",
-        "model.tuned_float:write:1",
+        "train.trainable.peft_lora:save:1",
         "quant.gptq.fisher:_backward:1",
         "quant.gptq.sequential:_round_group:6",  # half of the second block
         preload=["train.trainable.peft_lora"],

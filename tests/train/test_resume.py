@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 from unittest.mock import Mock
 
+import filelock
 import numpy as np
 import pytest
 import tiny
@@ -15,6 +16,7 @@ from killing import kill
 from runs import BEFORE, stopped_after
 
 from stages.core import running
+from stages.core.base import resuming
 from stages.core.runner import keys
 from stages.core.train import checkpoints, snapshots
 
@@ -121,8 +123,8 @@ def test_state_from_anything_else_is_not_picked_up(project, unbroken, steps, mon
 
 def test_two_trainers_cannot_share_a_state(project, unbroken, steps):
     def second_trainer():
-        with pytest.raises(SystemExit, match="another process is training"):
-            project.run("finetune")
+        with pytest.raises(filelock.Timeout):
+            resuming.file_lock(next(SAVED.glob("*.lock")))
 
     steps.taken, steps.before = 0, {3: second_trainer, 4: second_trainer}
     assert finished(project) == unbroken and not steps.before

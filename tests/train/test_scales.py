@@ -7,12 +7,10 @@ from students import CPU, assert_same, student_and_task
 
 from benchmarks import in_memory
 from stages.core.data import batches
-from stages.core.model import devices, forward
-from stages.core.quant import conversion, fq_lora, fq_state
+from stages.core.model import devices, forward, streaming
 from stages.core.quant.settings import Compress
 from stages.core.train import loop, optimizers
 from stages.core.train.settings import Finetune
-from stages.core.train.student import Student
 
 DATA = tiny.random_examples([40, 33, 48, 21] * 3)
 BATCH = batches.collate(DATA, range(len(DATA)), CPU)
@@ -20,13 +18,8 @@ NAME = "model.layers.1.mlp.down_proj.weight"
 
 
 def frozen(mode="int4_asym", where=devices.CPU):
-    tuned, task = student_and_task(
-        "qwen2", DATA, Compress(init="rtn", mode=mode, group_size=32), where
-    )
-    before = tuned.model.get_parameter(NAME).clone()
-    tuned.freeze_codes(tuned.state())
-    torch.testing.assert_close(tuned.model.get_parameter(NAME), before)
-    return tuned, task
+    settings = Compress(init="rtn", mode=mode, group_size=32)
+    return student_and_task("qwen2", DATA, settings, where, frozen=True)
 
 
 def test_the_gradients_are_those_of_autograd():
@@ -34,14 +27,14 @@ def test_the_gradients_are_those_of_autograd():
     loop.accumulate(tuned, task, range(len(DATA)), 5)
 
     logs = {
-        name: torch.zeros_like(log, requires_grad=True) for name, log in tuned._tuned._logs.items()
+        name: torch.zeros_like(log, requires_grad=True) for name, log in tuned.tuned._logs.items()
     }
     plain = tiny.model("qwen2")
     for name, weight in tuned.model.named_parameters():
         value = weight.detach()
         if name in logs:
-            groups = value if value.ndim == 1 else value.view(len(value), -1, 32)
-            value = (groups * logs[name].exp()).view_as(value)
+            groups = value.view(*logs[name].shape, -1)
+            value = (groups * logs[name].exp()[..., None]).view_as(value)
         owner, _, key = name.rpartition(".")
         plain.get_submodule(owner)._parameters[key] = value
     loss, count = task.objective(plain, BATCH)
@@ -49,27 +42,30 @@ def test_the_gradients_are_those_of_autograd():
 
     assert {"model.norm.weight", "model.layers.0.self_attn.q_proj.bias", NAME} <= logs.keys()
     for name, log in logs.items():
-        assert (tuned._tuned._logs[name].grad - log.grad).norm() <= 1e-3 * log.grad.norm(), name
+        assert (tuned.tuned._logs[name].grad - log.grad).norm() <= 1e-3 * log.grad.norm(), name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
-def test_the_loss_falls_and_the_stored_codes_stay(tmp_path, mode, dtype):
+def test_the_loss_falls_and_the_stored_codes_stay(mode, dtype):
     tuned, task = frozen(mode, devices.Placement(CPU, dtype))
-    fq_state.write(tmp_path / "start", tuned.compressed)
+    start = in_memory.compress(
+        tiny.model("qwen2"), DATA, Compress(init="rtn", mode=mode, group_size=32)
+    )
     settings = Finetune(scale_lr=1e-2, microbatch_size=12)
     optimizer = optimizers.make_optimizer(tuned, settings, lr=5e-3)
     steps = [loop.take_step(tuned, optimizer, task, range(12), settings) for _ in range(10)]
     assert steps[-1]["loss"] < 0.9 * steps[0]["loss"]
-    fq_state.write_state(tmp_path / "tuned", tuned.state())
 
-    start, end = (conversion.read(tmp_path / "start", t) for t in (None, tmp_path / "tuned"))
-    before = fq_lora.rounded(start.quantizers[NAME], tiny.model("qwen2").get_parameter(NAME))
-    after = fq_lora.rounded(end.quantizers[NAME], end.weights[NAME])
-    assert torch.equal(before.codes, after.codes) and torch.equal(before.grid.low, after.grid.low)
-    assert not torch.allclose(before.grid.step, after.grid.step, rtol=1e-2)
+    end = start | tuned.state().with_fp16_scales()
+    before, after = start.tensors[NAME], end.tensors[NAME]
+    assert torch.equal(before.packed, after.packed) and torch.equal(
+        before.grid().low, after.grid().low
+    )
+    assert after.scales.dtype == torch.float16
+    assert not torch.allclose(before.scales, after.scales, rtol=1e-2)
     with torch.no_grad():
-        packed = fq_state.packed(tiny.model("qwen2"), end)(BATCH.tokens).logits
+        packed = streaming.stream(tiny.model("qwen2"), end.replacements())(BATCH.tokens).logits
         error = forward.relative_error(packed, tuned.model(BATCH.tokens).logits)
     assert error < (5e-3 if dtype == torch.float32 else 5e-2)
 
@@ -77,12 +73,11 @@ def test_the_loss_falls_and_the_stored_codes_stay(tmp_path, mode, dtype):
 def test_weights_made_on_the_fly_give_the_same_gradients_and_are_not_kept():
     def gradients(on_the_fly):
         settings = Compress(init="gptq", group_size=32)
-        tuned, task = student_and_task("qwen2", DATA, settings, on_the_fly=on_the_fly)
+        tuned, task = student_and_task("qwen2", DATA, settings, on_the_fly=on_the_fly, frozen=True)
         tuned.enable_gradient_checkpointing()
-        tuned.freeze_codes(tuned.state())
         loop.accumulate(tuned, task, range(len(DATA)), 5)
         assert bool(tuned.model.get_parameter(NAME).numel()) != on_the_fly
-        return {name: log.grad for name, log in tuned._tuned._logs.items()}
+        return {name: log.grad for name, log in tuned.tuned._logs.items()}
 
     assert_same(gradients(on_the_fly=True), gradients(on_the_fly=False))
 
@@ -92,8 +87,7 @@ def test_in_bf16_validation_sees_what_the_export_gets_of_the_vectors():
     start = in_memory.compress(tiny.model("qwen2"), data, settings)
     model = tiny.model("qwen2")
     torch.nn.init.normal_(model.get_parameter(bias := "model.layers.0.self_attn.q_proj.bias"))
-    student = Student(model, start, devices.Placement(torch.device("cpu"), torch.bfloat16))
-    student.freeze_codes(student.state())
+    student = in_memory.frozen(model, start, devices.Placement(torch.device("cpu"), torch.bfloat16))
     tokens = torch.arange(24)[None]
     before = model(tokens).logits
     with torch.no_grad():
@@ -105,3 +99,11 @@ def test_in_bf16_validation_sees_what_the_export_gets_of_the_vectors():
     assert state["model.norm.weight"] == pytest.approx(1.001, abs=1e-5)
     for name in ("model.norm.weight", bias):
         assert torch.equal(state[name], model.get_parameter(name).float())
+
+
+@pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
+def test_frozen_codes_start_as_exactly_the_stored_weights(mode):
+    start = in_memory.compress(tiny.model(), DATA, Compress(init="rtn", mode=mode, group_size=32))
+    model = in_memory.frozen(tiny.model(), start).model
+    for name, tensor in start.tensors.items():
+        assert torch.equal(model.get_parameter(name), tensor.dequantize()), name

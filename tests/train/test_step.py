@@ -40,7 +40,7 @@ def test_loss_and_gradients_equal_the_stock_loop(monkeypatch, architecture, mode
     ]
     theirs = stock.compress(hooked, pairs[0][0], settings, fp32_adapters=True)
     for name, quantizer in theirs.items():
-        ours = fq_lora.tensors(student.compressed.quantizers[name])
+        ours = fq_lora.tensors(student.tuned.quantizers[name])
         for key, tensor in fq_lora.tensors(quantizer).items():
             if key in ("scale", "input_range"):  # Ours are NNCF's, rounded to fp16.
                 torch.testing.assert_close(ours[key], tensor, rtol=1e-3, atol=0)
@@ -81,9 +81,8 @@ def test_ranges_alone_lower_the_loss(mode):
     """With NNCF's own gradients, negative symmetric scales climb and cancel the others' gain."""
     data = tiny.random_examples([48] * 16)
     student, task = student_and_task("qwen2", data, Compress(mode=mode, init="rtn", group_size=32))
-    for name, tensor in student.compressed.tensors().items():
-        if name.endswith("lora_B"):
-            tensor.data.zero_()
+    for quantizer in student.tuned.quantizers.values():
+        quantizer.lora_B.data.zero_()
     student.refresh()
     settings = Finetune(scale_lr=2e-3, microbatch_size=16)
     optimizer = optimizers.make_optimizer(student, settings, lr=0.0)
@@ -104,8 +103,9 @@ def test_a_microbatch_waits_for_the_device_only_where_transformers_does():
             return op(*args, **(kwargs or {}))
 
     data = tiny.random_examples([9, 30, 17, 5], unscored=3)
-    student, task = student_and_task("llama", data, Compress(init="rtn", group_size=32))
-    student.freeze_codes(student.state())
+    student, task = student_and_task(
+        "llama", data, Compress(init="rtn", group_size=32), frozen=True
+    )
     with Waits() as plain:
         student.model(batches.collate(data, [0, 1], CPU).tokens, use_cache=False)
     with Waits() as ours:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+
+from stages.core.errors import UserError
 
 T = TypeVar("T")
 _BUCKET_ELEMENTS = 2**24
@@ -78,6 +80,11 @@ class Ranks:
         each = -(-len(whole) // self.count)
         return whole[self.index * each : (self.index + 1) * each]
 
+    def require_rows(self, name: str, whole: Tensor) -> None:
+        """Refuses, on every rank alike, a weight of which the last rank would get no row."""
+        if not len(replace(self, index=self.count - 1).rows(whole)):
+            raise UserError(f"the rows of {name} cannot be shared out. Set sharding to ddp.")
+
     def whole(self, rows: Tensor, length: int) -> Tensor:
         """Gathers the ranks' shards into one tensor of `length` rows."""
         return _distributed(rows, length).full_tensor() if self.sharded else rows
@@ -91,14 +98,18 @@ class Ranks:
         pairs = zip(split.items(), lengths, strict=True)
         return tensors | {key: _distributed(rows, length) for (key, rows), length in pairs}
 
-    def gather_to_leader(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the whole tensors on the leader, and none on the other ranks."""
+    def gather(self, tensors: dict[str, Tensor], wanted: bool = True) -> dict[str, Tensor]:
+        """Returns the whole tensors, or none on a rank where they are not `wanted`."""
         collected = {}
         for key, tensor in self.as_dtensors(tensors).items():
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if self.leads:
+            if wanted:
                 collected[key] = whole
         return collected
+
+    def gather_to_leader(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the whole tensors on the leader, and none on the other ranks."""
+        return self.gather(tensors, self.leads)
 
 
 ALONE = Ranks()

@@ -1,18 +1,19 @@
 """A quantized model on disk, in format 2: safetensors files of codes, and a manifest of schemes."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from stages.core.base import artifacts
 from stages.core.errors import UserError
-from stages.core.model import spilling
+from stages.core.model import loading, spilling
 from stages.core.model.streaming import Replacements
-from stages.core.quant import tensor
+from stages.core.quant import grid, tensor
 from stages.core.quant.tensor import QuantizedTensor, Scheme
 
 FORMAT = 2
@@ -36,23 +37,49 @@ class QuantizedModel:
 
     def schemes(self) -> dict[str, Scheme]:
         """Returns each quantized weight's scheme."""
-        return {name: one.scheme for name, one in self.tensors.items()}
+        return {name: quantized.scheme for name, quantized in self.tensors.items()}
 
     def replacements(self) -> Replacements:
         """Returns the means to stream it: each weight in fp32, with its input scale folded in."""
         return {name: partial(self._weight, name) for name in [*self.tensors, *self.weights]}
+
+    def applied_to(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Gives `model` the float weights, uncopied, and a head of its own if this has one."""
+        loading.untie_if_named(model, self.tensors)
+        loading.apply_weights(model, self.weights)
+        return model
+
+    def with_fp16_scales(self) -> "QuantizedModel":
+        """Returns it with the scales that an export holds. Tuning keeps them in fp32 meanwhile."""
+        tensors = {
+            name: replace(t, scales=grid.storable(t.scales.abs()).copysign(t.scales).half())
+            for name, t in self.tensors.items()
+            if t.scales.dtype.itemsize > 2
+        }
+        return self | QuantizedModel(tensors)
+
+    def parts(self) -> dict[str, Tensor]:
+        """Returns all its tensors, under the keys by which they are stored."""
+        stored = self.weights | {n + _INPUT_SCALE: s for n, s in self.input_scales.items()}
+        for name, quantized in self.tensors.items():
+            stored |= quantized.parts(name)
+        return stored
 
     def _weight(self, name: str) -> Tensor:
         weight = self.tensors[name].dequantize() if name in self.tensors else self.weights[name]
         return weight * self.input_scales[name] if name in self.input_scales else weight
 
 
+def from_parts(stored: dict[str, Tensor], schemes: dict[str, Scheme]) -> QuantizedModel:
+    """Takes over what `QuantizedModel.parts` gave."""
+    tensors = {name: tensor.take_parts(stored, name, scheme) for name, scheme in schemes.items()}
+    scaled = [key.removesuffix(_INPUT_SCALE) for key in stored if key.endswith(_INPUT_SCALE)]
+    return QuantizedModel(tensors, stored, {n: stored.pop(n + _INPUT_SCALE) for n in scaled})
+
+
 def write_part(file: Path, part: QuantizedModel) -> None:
     """Stores some of a model's weights. The file appears only once it is whole."""
-    stored = part.weights | {name + _INPUT_SCALE: one for name, one in part.input_scales.items()}
-    for name, one in part.tensors.items():
-        stored |= one.parts(name)
-    spilling.write(file, stored)
+    spilling.write(file, part.parts())
 
 
 def finish(folder: Path, schemes: dict[str, Scheme], **notes: Any) -> None:
@@ -69,12 +96,10 @@ def write(folder: Path, model: QuantizedModel, **notes: Any) -> None:
 
 
 def read(folder: Path) -> QuantizedModel:
-    """Returns the model, as maps of its files. `formats.read` also opens format 1."""
+    """Returns the model, as maps of its files."""
     schemes = artifacts.read_manifest(folder)["schemes"]
     stored = {k: v for f in sorted(folder.glob("*.safetensors")) for k, v in load_file(f).items()}
     try:
-        tensors = {n: tensor.take_parts(stored, n, Scheme(**one)) for n, one in schemes.items()}
+        return from_parts(stored, {name: Scheme(**fields) for name, fields in schemes.items()})
     except KeyError as error:
         raise UserError(f"{folder} lacks {error}. Run `dvc repro --force` to remake it.") from error
-    scaled = [key.removesuffix(_INPUT_SCALE) for key in stored if key.endswith(_INPUT_SCALE)]
-    return QuantizedModel(tensors, stored, {n: stored.pop(n + _INPUT_SCALE) for n in scaled})

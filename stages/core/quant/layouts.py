@@ -1,6 +1,5 @@
-"""The shapes of each weight's fake quantizer, and which weights could not be done as asked."""
+"""Which weights are tuned and at what rank, and which weights could not be done as asked."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,47 +9,22 @@ from stages.core.quant import planning
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
+_IN_FLOAT = "left in float: routers, gates, and what is no linear layer or embedding"
+_FINE_STEPS = 16  # across a group's span
+
 
 @dataclass(frozen=True)
 class Layout:
-    """The shapes of one weight's fake quantizer."""
+    """A quantized matrix, and the rank of its adapter."""
 
-    bits: int
-    symmetric: bool
-    shape: list[int]  # of the weight
-    grouped_shape: list[int]  # the same, with its input axis split into [groups, group size]
-    scale_shape: list[int]  # `grouped_shape` with 1 for the group size
+    scheme: Scheme
+    shape: Sequence[int]
     rank: int
 
-    @property
-    def group_size(self) -> int:
-        """How many weights share a scale."""
-        return math.prod(self.shape) // math.prod(self.scale_shape)
 
-    @property
-    def trainable(self) -> bool:
-        """Whether it is tuned. 8-bit weights lose too little to be worth their gradients."""
-        return self.bits == 4
-
-    @property
-    def scheme(self) -> Scheme:
-        """The scheme that the quantizer rounds to."""
-        return Scheme(self.bits, self.group_size, self.symmetric)
-
-
-def of(scheme: Scheme, shape: Sequence[int], rank: int) -> Layout:
-    """Returns the layout for a matrix. The adapter's rank is at most the matrix's smaller side."""
-    rows, columns = shape
-    groups = [columns // scheme.group_size] if scheme.bits == 4 else []
-    rank = min(rank, rows, columns) if scheme.bits == 4 else 1
-    return Layout(
-        scheme.bits,
-        scheme.symmetric,
-        [rows, columns],
-        [rows, *groups, scheme.group_size],
-        [rows, *groups, 1],
-        rank,
-    )
+def is_tuned(scheme: Scheme) -> bool:
+    """Whether such a weight learns. A fine one loses too little to be worth its gradient."""
+    return scheme.steps < _FINE_STEPS
 
 
 def of_all(
@@ -59,38 +33,40 @@ def of_all(
     """Returns each weight's layout. A layer's experts divide the rank among them."""
     kinds = {name: (structure.kind_and_number(name)[0], *shapes[name]) for name in schemes}
     experts = Counter(kind for name, kind in kinds.items() if structure.is_expert(name))
-    return {
-        name: of(scheme, shapes[name], max(1, rank // max(1, experts[kinds[name]])))
-        for name, scheme in schemes.items()
-    }
+    found = {}
+    for name, scheme in schemes.items():
+        own = min(max(1, rank // max(1, experts[kinds[name]])), *shapes[name])
+        found[name] = Layout(scheme, shapes[name], own if is_tuned(scheme) else 1)
+    return found
 
 
 def report(
     layouts: dict[str, Layout], matrices: list[str], embeddings: set[str], asked: Compress
 ) -> dict[str, list[str]]:
     """Returns the model's weight matrices, listed under a description of what became of them."""
-    fates = defaultdict(list)
+    found = defaultdict(list)
     for name in matrices:
-        layout = layouts.get(name)
-        if layout is None:
-            fate = "left in float: routers, gates, and what is no linear layer or embedding"
-        elif name in embeddings and not layout.trainable:
-            fate = "8-bit, frozen: embeddings and head"
-        elif not layout.trainable and (asked.mode == "int8" or not _must_be_8_bit(layout, asked)):
-            fate = "8-bit, frozen"
-        elif not layout.trainable:
-            fate = f"8-bit, frozen: no usable group size divides their width, {layout.group_size}"
+        if layout := layouts.get(name):
+            outcome = _outcome(name, layout, embeddings, asked)
+            found[f"{layout.scheme.bits}-bit, {outcome}"].append(name)
         else:
-            fate = f"4-bit, group size {layout.group_size}, rank {layout.rank}"
-            if asked.group_size != -1 and layout.shape[1] % asked.group_size:
-                fate += f"; {asked.group_size} does not divide their width"
-            if structure.is_expert(name):
-                fate += "; experts"
-            elif layout.rank != asked.lora_rank:
-                fate += f"; too narrow for rank {asked.lora_rank}"
-        fates[fate].append(name)
-    return dict(fates)
+            found[_IN_FLOAT].append(name)
+    return dict(found)
 
 
-def _must_be_8_bit(layout: Layout, asked: Compress) -> bool:
-    return planning.four_bits(layout.shape[1], asked).bits == 8
+def _outcome(name: str, layout: Layout, embeddings: set[str], asked: Compress) -> str:
+    size, width = layout.scheme.group_size, layout.shape[1]
+    if not is_tuned(layout.scheme):
+        if name in embeddings:
+            return "frozen: embeddings and head"
+        if asked.mode == "int8" or is_tuned(planning.four_bits(width, asked)):
+            return "frozen"
+        return f"frozen: no usable group size divides their width, {size}"
+    outcome = f"group size {size}, rank {layout.rank}"
+    if asked.group_size != -1 and width % asked.group_size:
+        outcome += f"; {asked.group_size} does not divide their width"
+    if structure.is_expert(name):
+        outcome += "; experts"
+    elif layout.rank != asked.lora_rank:
+        outcome += f"; too narrow for rank {asked.lora_rank}"
+    return outcome

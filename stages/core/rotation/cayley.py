@@ -12,7 +12,7 @@ from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks, Shared
 from stages.core.model import devices, loading
 from stages.core.quant import fake_quant
-from stages.core.quant.fq_state import State
+from stages.core.quant.artifact import QuantizedModel
 from stages.core.rotation import fusion, residual_roles
 from stages.core.rotation.fusion import R1, Matrices
 from stages.core.train.learner import Learner, Named
@@ -102,8 +102,10 @@ class Rotations:
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         return [{"params": self._shared.parts, "lr": lr}]
 
-    def state(self) -> State:
-        return State({}, {key: self._ranks.rows(m).cpu() for key, m in self._matrices().items()})
+    def state(self) -> QuantizedModel:
+        return QuantizedModel(
+            weights={k: self._ranks.rows(m).cpu() for k, m in self._matrices().items()}
+        )
 
     def _matrices(self) -> Matrices:
         return {key: _cayley_map(self._start[key], angles) for key, angles in self._angles.items()}

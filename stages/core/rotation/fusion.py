@@ -105,13 +105,6 @@ def stored_replacements(
     }
 
 
-def fuse(model: PreTrainedModel, matrices: Matrices, device: torch.device) -> dict[str, Tensor]:
-    """Rotates the fp32 `model`, which stays on the host. Returns the weights that have changed."""
-    changed = {name: make().cpu() for name, make in replacements(model, matrices, device).items()}
-    loading.apply_weights(model, changed)
-    return changed
-
-
 @torch.no_grad()
 def check_streamed(
     checkpoint: Path, matrices: Matrices, tokens: Tensor, device: torch.device

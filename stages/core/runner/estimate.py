@@ -83,14 +83,7 @@ def of(
     if p.compress.mode != "none":
         stages["baseline"] = plan.baseline()
     stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
-    stages["finetune"] = plan.tuning(taught.head * distils, ranks)
-    if parts := tuning_memory.parts_of_rerounding(p):
-        plans = [_Calculation(model_sizes.of(config, one.compress), one, where) for one in parts]
-        needs = [one.tuning(taught.head * distils, ranks) for one in plans]
-        rounding = _Calculation(sizes, parts[1], where).compression(calibration)
-        rounding = replace(rounding, working_disk=rounding.working_disk + sizes.measuring_bytes)
-        kept = 4 * (sizes.weights if p.finetune.trainable == "full" else sizes.adapters)
-        stages["finetune"] = _in_turn([*needs, rounding], sizes.export_bytes + kept)
+    stages["finetune"] = _finetune(plan, taught.head * distils, calibration, ranks)
     stages["export_tuned"], stages["evaluate_tuned"] = plan.export(tuned=True), plan.evaluation()
     for name in p.export.formats:
         stages[f"export_{name.replace('-', '_')}"] = plan.other_format()
@@ -101,20 +94,37 @@ def of(
     return Estimate(stages, sizes.stored_bytes * sizes.weights, sizes.export_bytes)
 
 
-def _in_turn(needs: list[Need], disk: float) -> Need:
-    """Returns the need of a stage that does these one after another, and keeps all their files."""
+def _finetune(plan: "_Calculation", teacher_head: int, calibration: int, ranks: int) -> Need:
+    """The stage takes the parts of its route one after another, and keeps all their files."""
+    s, p = plan.s, plan.p
+    init = p.compress.init if plan.quantized else None
+    route = p.finetune.route(init, bool(s.tuned), p.teacher.model not in (None, p.model))
+    first: tuning_memory.Phase = "quantizer" if route.way == "quantizer" else "float"
+    shares: dict[tuning_memory.Phase, float] = {
+        first: 1 - route.frozen_share,
+        "frozen": route.frozen_share,
+    }
+    needs = [plan.tuning(phase, teacher_head, ranks) for phase, share in shares.items() if share]
+    disk = s.export_bytes if plan.quantized else 4 * s.weights
+    if route.way == "reround":
+        working = s.gptq_disk_bytes + s.measuring_bytes
+        needs.append(plan.gptq(calibration, _SQUARES_TO_ROUND, working_disk=working))
+        if not route.frozen_share:  # The rounded model is only validated.
+            idle = p.model_copy(update={"finetune": p.finetune.model_copy(update={"epochs": 0})})
+            needs.append(_Calculation(s, idle, plan.where).tuning("frozen", teacher_head, ranks))
+        disk += 4 * tuning_memory.trained(s, p, "float")
     return Need(
-        max(one.host for one in needs),
-        max(one.gpu for one in needs),
-        disk,
-        sum(one.working_disk for one in needs),
-        max(needs, key=lambda one: (one.gpu, one.host)).advice,
+        max(need.host for need in needs),
+        max(need.gpu for need in needs),
+        disk * bool(p.finetune.epochs),
+        sum(need.working_disk for need in needs),
+        max(needs, key=lambda need: (need.gpu, need.host)).advice,
     )
 
 
 class _Calculation:
     def __init__(self, sizes: Sizes, p: Params, where: Placement) -> None:
-        self.s, self.p = sizes, p
+        self.s, self.p, self.where = sizes, p, where
         self.quantized = p.compress.mode != "none"
         self.gpu, self.bytes = where.device.type == "cuda", where.dtype.itemsize
 
@@ -171,7 +181,7 @@ class _Calculation:
         """It holds one block where the rounding holds two, but all of that block's statistics."""
         s = self.s
         passing = s.measuring_bytes - s.sensitivity_bytes
-        return self._gptq(
+        return self.gptq(
             tokens, _SQUARES_TO_MEASURE, disk=s.sensitivity_bytes, working_disk=passing
         )
 
@@ -185,9 +195,9 @@ class _Calculation:
             statistics = settings.calibration_samples * s.blocks * s.activations
             device = 4 * (2 * s.weights + statistics + self.p.data.seqlen * s.vocabulary)
             return self.need(_NNCF + s.weights, device, "set compress.init to gptq", disk=disk)
-        return self._gptq(tokens, _SQUARES_TO_ROUND, disk=disk, working_disk=s.gptq_disk_bytes)
+        return self.gptq(tokens, _SQUARES_TO_ROUND, disk=disk, working_disk=s.gptq_disk_bytes)
 
-    def _gptq(self, tokens: int, squares: int, **disk: float) -> Need:
+    def gptq(self, tokens: int, squares: int, **disk: float) -> Need:
         s = self.s
         at_once = footprint.GPTQ_TOKENS_AT_ONCE["cuda" if self.gpu else "cpu"]
         streams = footprint.GPTQ_STREAMS * 4 * tokens * s.width
@@ -200,27 +210,23 @@ class _Calculation:
         host = _TORCH + 4 * s.outside
         return self.need(host, device, "lower compress.calibration_samples", **disk)
 
-    def tuning(self, teacher_head: int, ranks: int) -> Need:
+    def tuning(self, phase: tuning_memory.Phase, teacher_head: int, ranks: int) -> Need:
         s, p = self.s, self.p
-        shards = ranks if p.finetune.sharding == "fsdp" else 1
-        learns, lasting = bool(p.finetune.epochs), 0
-        for frozen in tuning_memory.phases(p):
-            parts = tuning_memory.lasting(s, p, self.bytes, frozen, teacher_head, shards)
-            if not (self.gpu or frozen) and p.compress.init == "gptq":
-                parts.pop("frozen weights", 0)  # They stay mapped.
-            lasting = max(lasting, sum(parts.values()))
-        passing = tuning_memory.passing(s, p, self.bytes, self.gpu, shards).values()
-        device = lasting + (sum(passing) if learns else max(passing))  # Validation keeps none.
-        full = p.finetune.trainable == "full"
-        state = 4 * s.weights if full else 4 * s.adapters + 8 * s.groups + s.four_bit // 2
-        tuned = s.export_bytes if self.quantized else 4 * s.weights
-        host = _NNCF + (2 * state if learns else state - s.four_bit // 2) + 4 * s.head * self.gpu
+        shards, learns = ranks if p.finetune.sharding == "fsdp" else 1, bool(p.finetune.epochs)
+        parts = tuning_memory.lasting(s, p, phase, self.bytes, shards)
+        if not self.gpu and phase == "quantizer" and p.compress.init == "gptq":
+            parts.pop("frozen weights", 0)  # They stay mapped.
+        passing = tuning_memory.passing(s, p, phase, self.bytes, self.gpu, shards).values()
+        device = sum(parts.values()) + 4 * teacher_head + 4 * s.head * (self.bytes < 4)
+        device += sum(passing) if learns else max(passing)  # Validation keeps none.
+        tuned = 4 * tuning_memory.trained(s, p, phase)
+        state = tuned if phase == "float" else s.code_bytes + 2 * s.groups
+        host = _NNCF + (2 * state if learns else 4 * s.groups) + 4 * s.head * self.gpu
         advice = (
             "set finetune.gradient_checkpointing to true, or lower finetune.microbatch_size "
             "or compress.lora_rank"
         )
-        checkpoint = learns * (3 * (state - s.four_bit // 2) + 2 * state)
-        return self.need(host, device, advice, disk=learns * tuned, working_disk=2 * checkpoint)
+        return self.need(host, device, advice, working_disk=2 * learns * (3 * tuned + state))
 
     def export(self, tuned: bool = False) -> Need:
         s = self.s

@@ -28,9 +28,11 @@ class Sizes:
     vocabulary: int
     activations: int  # that one token leaves in one block for the backward pass
     cache: int  # keys and values of one token, in all blocks
-    four_bit: int  # weights
+    tuned: int  # quantized weights that can learn
     groups: int  # of those
-    adapters: int
+    code_bytes: int  # of those
+    adapters: int  # on those
+    float_adapters: int  # on the float model
     stored_bytes: int  # of one weight in the checkpoint
     export_bytes: int
     gptq_disk_bytes: int
@@ -57,10 +59,9 @@ def of(
     per_block = [sum(weight.numel() for weight in block.parameters()) for block in found]
     linear = [list(blocks.linear_layers(block).values()) for block in found]
     sides = [(one.in_features, one.out_features) for layers in linear for one in layers]
-    four_bit = [
-        one for one in layouts.of_all(chosen, shapes, settings.lora_rank).values() if one.trainable
-    ]
-    adapters = sum(one.rank * sum(one.shape) for one in four_bit)
+    shaped = layouts.of_all(chosen, shapes, settings.lora_rank)
+    tuned = {name: layout for name, layout in shaped.items() if layouts.is_tuned(layout.scheme)}
+    adapters = sum(layout.rank * sum(layout.shape) for layout in tuned.values())
 
     total = sum(shape.numel() for shape in shapes.values())
     uniform = sum(footprint.exported_bytes(one, chosen.get(name)) for name, one in shapes.items())
@@ -88,10 +89,11 @@ def of(
         vocabulary=vocabulary,
         activations=round(_KEPT_FOR_BACKWARD * touched / max(1, len(found))),
         cache=2 * cached * len(found),
-        four_bit=sum(one.shape[0] * one.shape[1] for one in four_bit),
-        groups=sum(one.scale_shape[0] * one.scale_shape[1] for one in four_bit),
-        adapters=adapters
-        or settings.lora_rank * (sum(map(sum, sides)) - sum(map(sum, expert_sides))),
+        tuned=sum(shapes[name].numel() for name in tuned),
+        groups=sum(shapes[name].numel() // chosen[name].group_size for name in tuned),
+        code_bytes=sum(chosen[name].bytes(shapes[name].numel()) for name in tuned),
+        adapters=adapters,
+        float_adapters=settings.lora_rank * (sum(map(sum, sides)) - sum(map(sum, expert_sides))),
         stored_bytes=stored_bytes,
         export_bytes=round(min(settings.size_mb * 1e6, 1.01 * total))
         if settings.size_mb

@@ -1,46 +1,54 @@
 """The bytes that a training step holds on its device, part by part."""
 
+from typing import Literal
+
 from stages.core.runner.model_sizes import Sizes
 from stages.core.runner.settings import Params
 
+Phase = Literal["float", "quantizer", "frozen"]  # each has a learner of its own
 _LOGITS_AT_ONCE = {False: 2**24, True: 2**26}  # on a CPU, and on a GPU
 _LOGIT_ARRAYS, _QUANTIZER_ARRAYS = 5, 5
 
 
-def lasting(
-    sizes: Sizes, p: Params, compute_bytes: int, frozen: bool, teacher_head: int, shards: int = 1
-) -> dict[str, int]:
-    """Returns what exists once a step has all its gradients, with the codes `frozen` or not."""
-    n, learns = sizes.four_bit, bool(p.finetune.epochs)
-    per_tuned = 16 if learns else 4  # fp32, with a gradient and AdamW's two moments
-    ranges = sizes.groups * (1 if p.compress.mode == "int4_sym" else 2)
+def trained(sizes: Sizes, p: Params, phase: Phase) -> int:
+    """Returns how many numbers the optimizer moves."""
+    if phase == "frozen":
+        return sizes.groups
     full = p.finetune.trainable == "full"
-    if not n and not full:
-        parts = {"weights": compute_bytes * sizes.weights, "adapters": per_tuned * sizes.adapters}
-    else:
-        kept = sizes.weights - (n if on_the_fly(p, shards) else 0)
-        gradients = 0 if on_the_fly(p, shards) else sizes.weights if full and not frozen else n
-        parts = {
-            "weights": compute_bytes * (kept + gradients),
-            "adapters": 4 * sizes.adapters * bool(n),
-        }
-        if frozen:
-            parts |= {"frozen weights": n, "scales": 4 * ranges + (8 + per_tuned) * sizes.groups}
-        elif full:
-            own_masters = n if compute_bytes == 4 else sizes.weights
-            parts |= {"masters": 4 * own_masters + 8 * sizes.weights, "scales": per_tuned * ranges}
+    if phase == "float":
+        return sizes.weights if full else sizes.float_adapters
+    ranges = sizes.groups * (1 if p.compress.mode == "int4_sym" else 2)
+    return ranges + (sizes.weights if full else sizes.adapters)
+
+
+def lasting(
+    sizes: Sizes, p: Params, phase: Phase, compute_bytes: int, shards: int = 1
+) -> dict[str, int]:
+    """Returns what exists once a step has all its gradients."""
+    per_tuned = 16 if p.finetune.epochs else 4  # fp32, with a gradient and AdamW's two moments
+    parts = {
+        "weights": compute_bytes * sizes.weights,
+        "tuned": per_tuned * trained(sizes, p, phase),
+    }
+    if p.finetune.trainable == "full" and phase != "frozen":
+        # A weight's gradient is freed as its master gets one. A float one in fp32 is its master.
+        parts["weights"] *= phase == "quantizer" or compute_bytes < 4
+    elif phase != "float":
+        parts["weights"] += (
+            compute_bytes * sizes.tuned * (-1 if _on_the_fly(p, phase, shards) else 1)
+        )
+        if phase == "frozen":
+            parts["frozen weights"] = sizes.tuned + 4 * sizes.groups
+        elif p.compress.init == "gptq":
+            parts["frozen weights"] = sizes.code_bytes
         else:
-            packed = p.compress.init == "gptq"
             plain = p.compress.init == "rtn" and p.rotate.method == "none"
-            floats = n * (sizes.stored_bytes if plain else 2)
-            parts |= {"frozen weights": n // 2 + 3 * sizes.groups if packed else floats}
-            parts |= {"adapters": per_tuned * sizes.adapters, "scales": per_tuned * ranges}
-    heads = 4 * teacher_head + (4 * sizes.head if compute_bytes < 4 else 0)
-    return {name: count // shards for name, count in parts.items()} | {"heads": heads}
+            parts["frozen weights"] = sizes.tuned * (sizes.stored_bytes if plain else 2)
+    return {name: count // shards for name, count in parts.items()}
 
 
 def passing(
-    sizes: Sizes, p: Params, compute_bytes: int, gpu: bool, shards: int = 1
+    sizes: Sizes, p: Params, phase: Phase, compute_bytes: int, gpu: bool, shards: int = 1
 ) -> dict[str, int]:
     """Returns what a microbatch holds besides, at its peak."""
     settings = p.finetune
@@ -49,45 +57,15 @@ def passing(
     if settings.gradient_checkpointing or not settings.epochs:
         per_token = sizes.activations + sizes.blocks * sizes.width
     copies = 2 if settings.epochs else 1  # with its gradients
-    one_block = copies * compute_bytes * sizes.block if on_the_fly(p, shards) or shards > 1 else 0
+    one_block = copies * compute_bytes * sizes.block * (_on_the_fly(p, phase, shards) or shards > 1)
     return {
         "activations": compute_bytes * tokens * per_token,
         "logits": _LOGIT_ARRAYS * 4 * min(_LOGITS_AT_ONCE[gpu], tokens * sizes.vocabulary),
-        "one block": one_block + _QUANTIZER_ARRAYS * 4 * sizes.matrix * bool(sizes.four_bit),
+        "one block": one_block + _QUANTIZER_ARRAYS * 4 * sizes.matrix * (phase != "float"),
     }
 
 
-def on_the_fly(p: Params, shards: int) -> bool:
+def _on_the_fly(p: Params, phase: Phase, shards: int) -> bool:
     """Whether the student makes its blocks' quantized weights only while they run."""
-    settings = p.finetune
-    asked = settings.gradient_checkpointing or not settings.epochs
-    return asked and settings.trainable == "adapters" and shards == 1 and p.compress.mode != "none"
-
-
-def phases(p: Params) -> list[bool]:
-    """Returns, for each phase that takes steps, whether its codes are frozen."""
-    if p.compress.mode == "none" or not p.finetune.epochs:
-        return [False]
-    share = p.finetune.frozen(p.compress.init == "gptq", _learns_anew(p), rerounds=False)
-    return [frozen for frozen, part in [(False, 1 - share), (True, share)] if part]
-
-
-def parts_of_rerounding(p: Params) -> list[Params]:
-    """Returns two runs that need what the trainings of `reround` need, if that is used."""
-    if p.compress.mode == "none" or not p.finetune.rerounds(_learns_anew(p)):
-        return []
-    frozen = p.finetune.frozen(True, True, rerounds=True)
-    second = {"trainable": "adapters", "frozen_share": 1.0, "epochs": int(bool(frozen))}
-    return [
-        p.model_copy(update={"compress": p.compress.model_copy(update={"mode": "none"})}),
-        p.model_copy(
-            update={
-                "compress": p.compress.model_copy(update={"init": "gptq"}),
-                "finetune": p.finetune.model_copy(update=second),
-            }
-        ),
-    ]
-
-
-def _learns_anew(p: Params) -> bool:
-    return p.finetune.aim.learns_anew(p.teacher.model not in (None, p.model))
+    able = phase == "frozen" or (phase == "quantizer" and p.finetune.trainable == "adapters")
+    return able and shards == 1 and (p.finetune.gradient_checkpointing or not p.finetune.epochs)

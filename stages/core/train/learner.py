@@ -21,7 +21,7 @@ from stages.core.distributed.ranks import Ranks
 from stages.core.errors import UserError
 from stages.core.model import blocks
 from stages.core.model.wrappers import Wrapper
-from stages.core.quant.fq_state import State
+from stages.core.quant.artifact import QuantizedModel
 
 Named = tuple[str, Tensor]  # a weight's name in the model, and this rank's rows of a tensor
 
@@ -38,8 +38,8 @@ class Parametrization(Protocol):
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         """Returns the optimizer's groups, each with its peak rate."""
 
-    def state(self) -> State:
-        """Returns a copy of what is tuned, on the host."""
+    def state(self) -> QuantizedModel:
+        """Returns a copy of what tuning changes in the model, on the host."""
 
 
 class Learner:
@@ -55,40 +55,44 @@ class Learner:
         """`model` is in its place, and the weights that `tuned` makes require gradients."""
         self.model = model
         self.ranks = ranks
-        self._tuned = tuned
+        self.tuned = tuned
         self._input_scales = input_scales or {}
         self.refresh()
 
     @torch.no_grad()
     def refresh(self) -> None:
         """Writes the present weights into the model."""
-        for name, weight in self._tuned.weights():
+        for name, weight in self.tuned.weights():
             rows = fsdp.local(self.model.get_parameter(name))
-            rows.copy_(scaled(weight, self._input_scales.get(name)))
+            rows.copy_(self._scaled(name, weight))
 
     @torch.no_grad()
     def backpropagate(self) -> None:
         """Moves the gradients from the model's weights to what is tuned."""
-        self._tuned.backpropagate(self._gradients())
+        self.tuned.backpropagate(self._gradients())
 
     def _gradients(self) -> Iterator[Named]:
         for name, weight in self.model.named_parameters():
             gradient, weight.grad = weight.grad, None
             if gradient is not None:
-                yield name, scaled(fsdp.local(gradient), self._input_scales.get(name))
+                yield name, self._scaled(name, fsdp.local(gradient))
+
+    def _scaled(self, name: str, weight: Tensor) -> Tensor:
+        """Folds in any factor on the layer's inputs, which then needs no hook."""
+        return weight * self._input_scales[name] if name in self._input_scales else weight
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         """Returns the optimizer's groups."""
-        return self._tuned.parameter_groups(lr, scale_lr)
+        return self.tuned.parameter_groups(lr, scale_lr)
 
     @torch.no_grad()
-    def state(self) -> State:
-        """Returns a copy of what is tuned, on the host."""
-        return self._tuned.state()
-
-    def freeze_codes(self, start: State) -> None:
-        """Starts the phase with frozen codes, which only a `Student` has."""
-        raise TypeError("only a quantized student has codes")
+    def state(self) -> QuantizedModel:
+        """Returns the tuned state. Its vectors are as validation saw them, in the model's dtype."""
+        state = self.tuned.state()
+        for name, weight in state.weights.items():
+            if weight.ndim == 1:
+                state.weights[name] = weight.to(self.model.get_parameter(name).dtype).float()
+        return state
 
     def enable_gradient_checkpointing(self) -> None:
         """Makes each block recompute its activations in the backward pass.
@@ -102,8 +106,3 @@ class Learner:
         for name in found:
             block = self.model.get_submodule(name)  # with any wrapper that it has already
             self.model.set_submodule(name, Wrapper(block, partial(checkpoint, use_reentrant=False)))
-
-
-def scaled(weight: Tensor, input_scale: Tensor | None) -> Tensor:
-    """Returns `weight` with a factor on the layer's inputs folded in, which needs no hook."""
-    return weight if input_scale is None else weight * input_scale

@@ -5,8 +5,6 @@ Every rank runs all of it, on its own share of each batch.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -27,6 +25,7 @@ from stages.core.train.learner import Learner
 from stages.core.train.settings import Finetune
 
 Similarity = Callable[[PreTrainedModel], float]
+_ALL = slice(None)
 
 
 class Work(Protocol):
@@ -51,19 +50,18 @@ def train(
     lr: float,
     seed: int,
     history: History,
+    checkpoints: Checkpoints,
     similarity: Similarity | None = None,
-    frozen_share: float = 0.0,
-    checkpoints: Checkpoints | None = None,
     steps: int | None = None,
     every: int = 0,
-    phases: tuple[bool, ...] = (False, True),
+    span: slice = _ALL,
+    best: Best | None = None,
 ) -> Best:
     """Returns the best validated state: by `similarity` if it is given, else by loss.
 
-    The last `frozen_share` of the steps start from the best state so far, with its codes frozen.
-    `steps`, if it is given, stands in for the number of epochs. It validates at the end of each
-    epoch and phase, and `every` so many steps. `phases` are those that this student takes, each
-    given by whether its codes are frozen.
+    `steps`, if it is given, stands in for the number of epochs. It takes the `span` of those steps,
+    and validates at its end, after each epoch, and `every` so many steps. It also validates first,
+    unless it is given that result as `best`.
     """
     ranks = student.ranks
     if settings.gradient_checkpointing:
@@ -71,58 +69,51 @@ def train(
     if student.model.device.type == "cpu":
         devices.keep_freed_memory()
     plan = _plan(len(training), settings, seed, steps)
-    switch = round(len(plan) * (1 - frozen_share))
-    epoch_ends = {epoch: step for step, epoch, _ in plan}
-    spans = {False: (0, switch), True: (switch, len(plan))}
-    check = partial(validate, student, validation, settings, history, similarity)
+    first, end, _ = span.indices(len(plan))
+    milestones = {end, *{epoch: step for step, epoch, _ in plan}.values()}
 
-    if at := checkpoints.load() if checkpoints else None:
+    def checked(epoch: int, step: int, best: Best | None) -> Best:
+        scores = validate(student, validation, settings, history, similarity, epoch, step)
+        if best and merit(scores) <= merit(best.scores):
+            return best
+        return Best(epoch, scores, student.state(), step)
+
+    optimizer = optimizers.make_optimizer(student, settings, lr)
+    if at := checkpoints.load():
         print(f"resuming after step {at.step} of {len(plan)}")
         for entry in at.history[len(history.entries) :]:
             history.record(*entry)
-    else:
-        step = spans[phases[0]][0]
-        at = Progress(step, check(plan[step - 1][1] if step else 0, step, None), None, {}, [])
+        optimizers.restore(optimizer, at.tensors)
+        student.refresh()
+    done = at.step if at else first
+    best = at.best if at else best or checked(plan[first - 1][1] if first else 0, first, None)
+    del at
 
     with (
-        tqdm(total=len(plan), initial=at.step, unit="step", disable=not ranks.leads) as bar,
-        signals.handled(patient=checkpoints is not None) as interrupted,
+        tqdm(total=len(plan), initial=done, unit="step", disable=not ranks.leads) as bar,
+        signals.handled(patient=True) as interrupted,
     ):
-        for frozen in phases:
-            first, end = spans[frozen]
-            if at.step >= end:
-                continue
-            if frozen:
-                at.frozen_from = at.frozen_from or at.best
-                student.freeze_codes(at.frozen_from.state)
-            optimizer = optimizers.make_optimizer(student, settings, lr)
-            if at.step > first:
-                optimizers.restore(optimizer, at.tensors)
-                student.refresh()
-            for step, epoch, indices in plan[at.step : end]:
-                factor = optimizers.rate_factor(step - 1 - first, end - first, settings)
-                optimizers.set_rates(optimizer, factor)
-                entropy = np.random.SeedSequence([seed, step, ranks.index])
-                torch.manual_seed(int(entropy.generate_state(1)[0]))
-                values = take_step(student, optimizer, training, indices, settings)
-                _require_finite(values["loss"], "loss", step)
-                _require_finite(values["grad_norm"], "gradient", step)
-                history.record("train", step, epoch, values | {"lr": lr * factor})
-                bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
-                bar.update()
-                at.step, at.tensors = step, {}
-                if milestone := step in (switch, epoch_ends[epoch]) or bool(
-                    every and not step % every
-                ):
-                    at.best = check(epoch, step, at.best)
-                stopping, due = ranks.any(interrupted(), bool(checkpoints and checkpoints.due()))
-                if checkpoints and (milestone or stopping or due):
-                    tensors = optimizers.snapshot(optimizer)
-                    checkpoints.save(replace(at, tensors=tensors, history=history.entries))
-                    del tensors
-                if stopping:
-                    raise KeyboardInterrupt
-    return at.best
+        for step, epoch, indices in plan[done:end]:
+            factor = optimizers.rate_factor(step - 1 - first, end - first, settings)
+            optimizers.set_rates(optimizer, factor)
+            entropy = np.random.SeedSequence([seed, step, ranks.index])
+            torch.manual_seed(int(entropy.generate_state(1)[0]))
+            values = take_step(student, optimizer, training, indices, settings)
+            _require_finite(values["loss"], "loss", step)
+            _require_finite(values["grad_norm"], "gradient", step)
+            history.record("train", step, epoch, values | {"lr": lr * factor})
+            bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
+            bar.update()
+            if milestone := step in milestones or bool(every and not step % every):
+                best = checked(epoch, step, best)
+            stopping, due = ranks.any(interrupted(), checkpoints.due())
+            if milestone or stopping or due:
+                checkpoints.save(
+                    Progress(step, best, optimizers.snapshot(optimizer), history.entries)
+                )
+            if stopping:
+                raise KeyboardInterrupt
+    return best
 
 
 def validate(
@@ -133,9 +124,8 @@ def validate(
     similarity: Similarity | None,
     epoch: int,
     step: int,
-    best: Best | None,
-) -> Best:
-    """Records the student's scores. Returns its state if that is better than `best`."""
+) -> dict[str, float]:
+    """Records and returns the student's scores."""
     scores = task.scores(student.model, settings.microbatch_size, student.ranks)
     _require_finite(scores["loss"], "validation loss", step)
     if similarity:
@@ -145,9 +135,7 @@ def validate(
     tqdm.write(
         f"epoch {epoch}, step {step}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items())
     )
-    if best is None or merit(scores) > merit(best.scores):
-        return Best(epoch, scores, student.state(), step)
-    return best
+    return scores
 
 
 def _plan(

@@ -1,6 +1,6 @@
 """The `finetune` and `wandb` sections of the parameters."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -18,6 +18,14 @@ from stages.core.base.settings import (
 from stages.core.train.objective import BY_NAME, Name, Objective
 
 AutoShare = Annotated[Literal["auto"] | Share, one_fault("use auto, or a share from 0 to 1")]
+
+
+class Route(NamedTuple):
+    """How a run tunes its model."""
+
+    way: Literal["float", "quantizer", "reround"]
+    frozen_share: float  # the last share of the steps, in which the codes are frozen
+    skips_calibrated: bool = False
 
 
 class Finetune(Section):
@@ -67,20 +75,25 @@ class Finetune(Section):
         """What the objective asks of the pipeline."""
         return BY_NAME[self.objective]
 
-    def rerounds(self, learns_anew: bool) -> bool:
-        """Whether a 4-bit model learns unrounded. It `learns_anew` unless it teaches itself."""
-        wanted = learns_anew if self.absorb == "auto" else self.absorb == "reround"
-        return wanted and bool(self.epochs) and self.frozen_share != 1
+    def route(self, init: str | None, adaptable: bool, other_teacher: bool) -> Route:
+        """Returns the route for a model that `init` has rounded, or for None a float one.
 
-    def frozen(self, after_gptq: bool, learns_anew: bool, rerounds: bool) -> float:
-        """Returns the last share of a 4-bit model's steps, in which its codes are frozen."""
-        if self.frozen_share != "auto":
-            return self.frozen_share
-        if rerounds or not after_gptq or self.trainable == "full":
-            return 0.0
-        # A code that flips undoes what GPTQ did to make up for its error. Only something new to
-        # learn is worth that.
-        return 0.5 if learns_anew else 1.0
+        It is `adaptable` if any of its weights are coarse enough to get adapters.
+        """
+        if init is None:
+            return Route("float", 0.0)
+        learns_anew, share = self.aim.learns_anew(other_teacher), self.frozen_share
+        rerounds = learns_anew if self.absorb == "auto" else self.absorb == "reround"
+        if rerounds and self.epochs and share != 1:
+            return Route("reround", 0.0 if share == "auto" else share)
+        if not self.epochs or (self.trainable == "adapters" and not adaptable):
+            share = 1.0  # Only the norms and biases can learn, if anything does.
+        elif share == "auto" and init == "gptq" and self.trainable == "adapters":
+            # A code that flips undoes what GPTQ did to make up for its error. Only something new
+            # to learn is worth that.
+            share = 0.5 if learns_anew else 1.0
+        skips = self.skip_calibrated and init == "gptq" and not learns_anew
+        return Route("quantizer", 0.0 if share == "auto" else share, skips)
 
 
 class Wandb(Section):

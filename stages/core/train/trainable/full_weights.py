@@ -1,63 +1,65 @@
-"""Weights that are tuned as they are, through their quantizers where they have one."""
+"""Float weights that are tuned as they are: all of a model's, or the adapters that it was given."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from stages.core.distributed import fsdp
-from stages.core.quant import fq_lora
-from stages.core.quant.fq_lora import Quantizer
-from stages.core.quant.fq_state import State
-from stages.core.train.learner import Named
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import devices, structure
+from stages.core.quant.artifact import QuantizedModel
+from stages.core.train.learner import Learner, Named
 
 
-def master_weight(source: Tensor, device: torch.device, twin: Tensor | None) -> nn.Parameter:
-    """Returns `source` in fp32. If `twin`, the model's copy, is fp32 too, they share memory."""
-    if twin is not None and twin.dtype == torch.float32:
-        return nn.Parameter(fsdp.local(twin))
-    return nn.Parameter(source.to(device, torch.float32, copy=True))
+def of_all(model: PreTrainedModel, where: devices.Placement, ranks: Ranks) -> Learner:
+    """Takes over `model`, and tunes every weight that an export can replace."""
+    for name in structure.tunable(model) & dict(model.named_parameters()).keys():
+        model.get_parameter(name).requires_grad_()
+    # Tuning moves the norms by less than a step of bf16.
+    return learner(model, where, ranks, in_fp32=list(structure.norms(model).values()))
+
+
+def learner(
+    model: PreTrainedModel,
+    where: devices.Placement,
+    ranks: Ranks,
+    in_fp32: Sequence[nn.Module] = (),
+) -> Learner:
+    """Takes over `model`, and tunes the weights that require gradients."""
+    starts = {name: ranks.rows(w.data) for name, w in model.named_parameters() if w.requires_grad}
+    fsdp.place(model, where, ranks, in_fp32)
+    masters: dict[str, Tensor] = {}
+    for name in list(starts):
+        start, placed = starts.pop(name), fsdp.local(model.get_parameter(name))
+        shared = placed.dtype == torch.float32  # The model's copy then serves as the master.
+        masters[name] = nn.Parameter(
+            placed if shared else start.to(where.device, torch.float32, copy=True)
+        )
+    return Learner(model, FullWeights(masters), ranks)
 
 
 class FullWeights:
-    """The `Parametrization` whose tuned tensors are fp32 master weights, and 4-bit ranges."""
+    """The `Parametrization` whose tuned tensors are fp32 master weights."""
 
-    def __init__(
-        self,
-        masters: dict[str, Tensor],
-        through: dict[str, Quantizer],
-        range_sizes: dict[str, float],
-    ) -> None:
-        self._masters = masters
-        self._quantizers = through
-        self._range_sizes = range_sizes
-        self._four_bit = {name: one for name, one in through.items() if one.num_bits == 4}
-        for quantizer in through.values():
-            for key in fq_lora.ADAPTERS:
-                getattr(quantizer, key).requires_grad_(False)
+    def __init__(self, masters: dict[str, Tensor]) -> None:
+        self.masters = masters
 
     def weights(self) -> Iterator[Named]:
-        for name, weight in self._masters.items():
-            quantizer = self._quantizers.get(name)
-            yield name, weight if quantizer is None else fq_lora.quantize(quantizer, weight)
+        return iter(self.masters.items())
 
     def backpropagate(self, gradients: Iterable[Named]) -> None:
-        """Passes the gradient straight through 8-bit quantizers, whose ranges stay as they are."""
         for name, gradient in gradients:
-            weight = self._masters[name]
-            if name in self._four_bit:
-                gradient = fq_lora.backpropagate(self._four_bit[name], weight, gradient)
-            weight.grad = gradient.float()
+            self.masters[name].grad = gradient.float()
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
-        weights = self._masters.values()
+        weights = self.masters.values()
         return [
-            {"params": [one for one in weights if one.ndim > 1], "lr": lr},
-            {"params": [one for one in weights if one.ndim == 1], "lr": lr, "weight_decay": 0.0},
-            *fq_lora.range_groups(self._four_bit, self._range_sizes, scale_lr),
+            {"params": [w for w in weights if w.ndim > 1], "lr": lr},
+            {"params": [w for w in weights if w.ndim == 1], "lr": lr, "weight_decay": 0.0},
         ]
 
-    def state(self) -> State:
-        masters = self._masters.items()
-        return State({}, {name: one.detach().to("cpu", copy=True) for name, one in masters})
+    def state(self) -> QuantizedModel:
+        return QuantizedModel(weights={n: w.to("cpu", copy=True) for n, w in self.masters.items()})

@@ -1,17 +1,18 @@
 """Plain LoRA, through PEFT."""
 
 import re
+from pathlib import Path
 
 import peft
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.distributed import fsdp
+from stages.core.base import pins
 from stages.core.distributed.ranks import Ranks
 from stages.core.model import blocks, devices, structure
 from stages.core.train.learner import Learner
-from stages.core.train.trainable.full_weights import FullWeights, master_weight
+from stages.core.train.trainable import full_weights
 
 
 def learner(
@@ -25,24 +26,21 @@ def learner(
 
 def of_adapters(model: PreTrainedModel, where: devices.Placement, ranks: Ranks) -> Learner:
     """Takes over `model`, to which PEFT has added them."""
-    starts = {name: ranks.rows(w.data) for name, w in model.named_parameters() if w.requires_grad}
-    fsdp.place(model, where, ranks)
-    masters: dict[str, Tensor] = {
-        name: master_weight(start, where.device, model.get_parameter(name))
-        for name, start in starts.items()
-    }
-    return Learner(model, FullWeights(masters, {}, {}), ranks)
+    return full_weights.learner(model, where, ranks)
 
 
-@torch.no_grad()
-def merged(model: PreTrainedModel, rank: int, adapters: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the weights that `adapters`, the state of a `learner`, change in the fp32 `model`."""
-    wrapped = _with_adapters(model, rank)
-    for name, tensor in adapters.items():
-        model.get_parameter(name).copy_(tensor)
-    model = wrapped.merge_and_unload()
-    changed = sorted({name.partition(".lora_")[0] + ".weight" for name in adapters})
-    return {name: model.get_parameter(name).data for name in changed}
+def save(
+    folder: Path, skeleton: PreTrainedModel, rank: int, adapters: dict[str, Tensor], base: pins.Pin
+) -> None:
+    """Stores `adapters`, the state of a `learner` of the model `base`, in PEFT's format."""
+    wrapped = _with_adapters(skeleton, rank)
+    config = wrapped.peft_config["default"]
+    config.target_modules = sorted(wrapped.base_model.targeted_module_names)
+    config.base_model_name_or_path = base.name
+    config.revision = base.version if base.kind == "hub" else None
+    named = {f"base_model.model.{name}": weight for name, weight in adapters.items()}
+    wrapped.save_pretrained(str(folder), state_dict=named, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
 
 
 def _with_adapters(model: PreTrainedModel, rank: int) -> peft.PeftModel:
@@ -54,7 +52,6 @@ def _with_adapters(model: PreTrainedModel, rank: int) -> peft.PeftModel:
     linear, head = blocks.linear_layers(model), model.get_output_embeddings()
     names = [name for name, layer in linear.items() if name not in spared and layer is not head]
     # As a pattern, the names are taken as they are, and are not shortened to endings.
-    config = peft.LoraConfig(
-        r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, names))
-    )
+    pattern = "|".join(map(re.escape, names))
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules=pattern)
     return peft.get_peft_model(model, config).eval()

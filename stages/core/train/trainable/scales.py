@@ -1,19 +1,21 @@
-"""What is tuned once the 4-bit codes are frozen: each group's step, and the model's vectors.
+"""What is tuned with the codes frozen: each group's scale, and the model's vectors.
 
 Both are tuned as the logarithm of a factor on their starting value, so a rate is a relative change
 and carries over between models. No rounding lies in the way, so the gradients are exact.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from stages.core.quant import fq_lora, grids
-from stages.core.quant.fq_state import Compressed, State
-from stages.core.quant.grids import Grid
-from stages.core.quant.tensor import as_float, from_grid
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import structure
+from stages.core.quant import layouts
+from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.learner import Named
 
 
@@ -21,58 +23,53 @@ class FrozenCodes:
     """The `Parametrization` for the phase with frozen codes."""
 
     def __init__(
-        self, compressed: Compressed, matrices: dict[str, Any], vectors: dict[str, Tensor]
+        self, model: PreTrainedModel, start: QuantizedModel, device: torch.device, ranks: Ranks
     ) -> None:
-        """Freezes what the quantizers make of `matrices`, which it empties to free them."""
-        self._compressed = compressed
-        self._vectors = vectors
-        self._rounded = {
-            name: fq_lora.rounded(compressed.quantizers[name], as_float(matrices.pop(name)))
-            for name in list(matrices)
+        """`model` has the float weights of `start`."""
+        self._tensors = {
+            n: t.map(ranks.rows) for n, t in start.tensors.items() if layouts.is_tuned(t.scheme)
         }
-        steps = {name: rounded.grid.step for name, rounded in self._rounded.items()}
-        self._logs = {
-            name: nn.Parameter(torch.zeros_like(start)) for name, start in (steps | vectors).items()
-        }
-        self.names = list(self._logs)
+        self._levels: dict[str, Tensor] = {}  # [rows, groups, group size], as multiples of a scale
+        starts = {}
+        for name, tensor in self._tensors.items():
+            unscaled = replace(tensor, scales=torch.ones_like(tensor.scales)).dequantize()
+            self._levels[name] = unscaled.view(*tensor.scales.shape, -1).to(device, torch.int8)
+            starts[name] = tensor.scales
+        body, tunable = set(model.base_model.parameters()), structure.tunable(model)
+        for name, weight in model.named_parameters():
+            if weight.ndim == 1 and weight in body and name in tunable:
+                starts[name] = ranks.rows(weight.data)
+        self._starts = {name: value.to(device, torch.float32) for name, value in starts.items()}
+        self._logs = {n: nn.Parameter(torch.zeros_like(value)) for n, value in self._starts.items()}
+        self._vectors = [name for name in starts if name not in self._tensors]
+        self.names = list(starts)
 
     def weights(self) -> Iterator[Named]:
-        return ((name, self.weight(name)) for name in self._logs)
+        return ((name, self.weight(name)) for name in self.names)
 
     def weight(self, name: str) -> Tensor:
-        """Returns one of the `weights`."""
-        if name in self._vectors:
-            return self._vectors[name] * self._logs[name].exp()
-        start = self._rounded[name]
-        return (start.codes * self._step(name)).view(start.shape)
+        if name not in self._levels:
+            return self._value(name)
+        return (self._levels[name] * self._value(name)[..., None]).flatten(-2)
 
     def backpropagate(self, gradients: Iterable[Named]) -> None:
         for name, gradient in gradients:
-            if name in self._vectors:
-                found = gradient * self.weight(name)
-            else:
-                codes, step = self._rounded[name].codes, self._step(name)
-                found = gradient.float().view_as(codes).mul_(codes).sum_to_size(step.shape) * step
-            log = self._logs[name]
+            if (levels := self._levels.get(name)) is not None:
+                gradient = gradient.float().view_as(levels).mul_(levels).sum(-1)
+            found, log = gradient * self._value(name), self._logs[name]
             log.grad = found if log.grad is None else found.add_(log.grad)
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         return [
             {"params": [self._logs[name] for name in names], "lr": rate, "weight_decay": 0.0}
-            for names, rate in [(list(self._vectors), lr), (list(self._rounded), scale_lr)]
+            for names, rate in [(self._vectors, lr), (list(self._tensors), scale_lr)]
         ]
 
-    def state(self) -> State:
-        """Returns the vectors and the packed matrices, and sets the quantizers to their levels."""
-        weights = {name: self.weight(name).cpu() for name in self._vectors}
-        for name, start in self._rounded.items():
-            grid = Grid(grids.storable(self._step(name)), start.grid.low)
-            fq_lora.set_grid(self._compressed.quantizers[name], grid)
-            rows, scheme = start.shape[0], self._compressed.layouts[name].scheme
-            grid = Grid(grid.step.view(rows, -1, 1), grid.low.view(rows, -1, 1))
-            packed = from_grid(start.codes.view(rows, -1, scheme.group_size), grid, scheme)
-            weights |= packed.map(Tensor.cpu).parts(name)
-        return State({}, weights)
+    def state(self) -> QuantizedModel:
+        return QuantizedModel(
+            {n: replace(t, scales=self._value(n).cpu()) for n, t in self._tensors.items()},
+            {name: self._value(name).cpu() for name in self._vectors},
+        )
 
-    def _step(self, name: str) -> Tensor:
-        return self._rounded[name].grid.step * self._logs[name].exp()
+    def _value(self, name: str) -> Tensor:
+        return self._starts[name] * self._logs[name].exp()
