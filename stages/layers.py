@@ -21,24 +21,21 @@ def main() -> None:
     chosen = batches.in_order(test, range(min(_SEQUENCES, len(test))), 1, devices.CPU.device)
     sequences = [batch.tokens[:, :_TOKENS] for batch in chosen]
     rotated = artifacts.read_manifest(paths.ROTATION)["method"] != "none"
-    turn = fusion.read(paths.ROTATION)[fusion.R1] if rotated else None
-    expected = layer_error.trace(streaming.stream(loading.load_mapped(checkpoint)), sequences, turn)
+    r1 = fusion.read(paths.ROTATION)[fusion.R1] if rotated else None
+    expected = layer_error.trace(streaming.stream(loading.load_mapped(checkpoint)), sequences, r1)
     found = {}
     for name, tuned in {"untuned": None, "tuned": paths.TUNED}.items():
-        weights = formats.read(checkpoint, paths.COMPRESSED, tuned).replacements()
-        student = streaming.stream(loading.load_mapped(checkpoint), weights)
+        kept = formats.read(checkpoint, paths.COMPRESSED, tuned)
+        student = streaming.stream(loading.load_mapped(checkpoint), kept.replacements())
         found[name] = layer_error.errors(student, sequences, expected)
         del student
-    model, kept = (
-        loading.load_mapped(checkpoint),
-        formats.read(checkpoint, paths.COMPRESSED, paths.TUNED),
-    )
+    model = loading.load_mapped(checkpoint)
     loading.untie_if_named(model, kept.tensors)
     artifacts.write_manifest(
         paths.LAYERS,
         **found,
         above_four_bits=footprint.above_four_bits(model, kept.schemes()),
-        schemes={n: one.scheme.label(one.shape[-1]) for n, one in kept.tensors.items()},
+        schemes={n: t.scheme.label(t.shape[-1]) for n, t in kept.tensors.items()},
         experts=artifacts.read_manifest(paths.COMPRESSED).get("experts"),
     )
 

@@ -23,7 +23,7 @@ Matrices = dict[str, Tensor]  # R1 as "r1", and block N's R2 as "r2.N"
 R1 = "r1"
 _FILE = "rotations.safetensors"
 _TOLERANCE = 1e-3
-CHECKED_TOKENS = 64
+_CHECKED_TOKENS = 64
 
 
 def random(wired: ResidualRoles, seed: int) -> Matrices:
@@ -81,9 +81,8 @@ def replacements(
     gains = {name: gain.to(device) for name, gain in take_gains(model, wired).items()}
     matrices = {key: matrix.to(device) for key, matrix in matrices.items()}
 
-    sources = {name: model.get_parameter(name).data.detach for name in wired.roles} | {
-        **(tuned or {})
-    }
+    stored = {name: model.get_parameter(name).data.detach for name in wired.roles}
+    sources = {**stored, **(tuned or {})}
 
     def rotated(name: str, role: Role) -> Tensor:
         inner = within_block(sources[name]().to(device), role, gains, matrices)
@@ -110,15 +109,11 @@ def check_streamed(
     checkpoint: Path, matrices: Matrices, tokens: Tensor, device: torch.device
 ) -> float:
     """Returns the relative error that the rotations give the logits, if that is only rounding."""
-    inputs = {"input_ids": tokens[:, :CHECKED_TOKENS], "use_cache": False}
+    inputs = {"input_ids": tokens[:, :_CHECKED_TOKENS], "use_cache": False}
     expected = streaming.stream(loading.load_mapped(checkpoint))(**inputs).logits
     model = loading.load_mapped(checkpoint)
     streaming.stream(model, replacements(model, matrices, device))
-    return require_same_logits(model, model(**inputs).logits, expected)
-
-
-def require_same_logits(model: PreTrainedModel, found: Tensor, expected: Tensor) -> float:
-    """Returns the relative error of the rotated model's logits, or refuses the model."""
+    found = model(**inputs).logits
     if not (error := forward.relative_error(found, expected)) <= _TOLERANCE:
         raise residual_roles.refusal(model, f"its logits would change (relative error {error:.2g})")
     return error

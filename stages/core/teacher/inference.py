@@ -23,11 +23,11 @@ def run(
     settings: Teacher,
     where: devices.Placement,
     ranks: Ranks,
-    inputs: RunInputs | None = None,
+    inputs: RunInputs,
 ) -> None:
     """Writes the hidden states of each folder's parts, or a marker if it has none.
 
-    With `inputs`, the work is done in their working folder, from which a later call goes on.
+    The work is done in the working folder of `inputs`, from which a later call goes on.
     """
     ranks = replace(ranks, sharded=ranks.count > 1 and _spreads(checkpoint, settings, where, ranks))
     if ranks.count > 1:
@@ -42,7 +42,7 @@ def run(
         return mapped
 
     teacher = load(where.dtype)
-    with resuming.working_folder(inputs) if inputs and ranks.leads else nullcontext() as own:
+    with resuming.working_folder(inputs) if ranks.leads else nullcontext(Path()) as own:
         work = ranks.broadcast(own)
         for folder, parts in folders.items():
             if "test" in parts and where.dtype != torch.float32:  # Scores are computed in fp32.
@@ -51,9 +51,9 @@ def run(
                 ranks = replace(ranks, sharded=False)  # Streamed, it fits in any case.
                 teacher = load(torch.float32)
             if parts:
-                draft = work / folder.name if work else folder
+                draft = work / folder.name
                 cache.write(draft, teacher, parts, settings.batch_size, ranks, work)
-                if work and ranks.leads:
+                if ranks.leads:
                     artifacts.write_manifest(folder, **artifacts.link(draft, folder))
             elif ranks.leads:
                 artifacts.clear(folder)
@@ -61,12 +61,12 @@ def run(
 
 
 def _spreads(checkpoint: Path, settings: Teacher, where: devices.Placement, ranks: Ranks) -> bool:
-    if structure.has_experts(loading.skeleton(loading.load_config(checkpoint))):
+    skeleton = loading.skeleton(loading.load_config(checkpoint))
+    if structure.has_experts(skeleton):
         return False  # Each rank streams what does not fit.
     if settings.sharding != "auto" or where.device.type != "cuda":
         return settings.sharding == "fsdp"
-    skeleton = loading.skeleton(loading.load_config(checkpoint)).to(where.dtype)
-    return ranks.any(too_big(skeleton, torch.cuda.mem_get_info()[0]))[0]
+    return ranks.any(too_big(skeleton.to(where.dtype), torch.cuda.mem_get_info()[0]))[0]
 
 
 def too_big(teacher: PreTrainedModel, free_bytes: int) -> bool:

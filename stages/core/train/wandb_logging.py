@@ -15,6 +15,13 @@ Curves = tuple[Path, Path]  # of training and validation
 Run = Any
 Tracker = tuple[Wandb, dict[str, Any]]  # where to log, and the parameters
 _UPLOAD_SECONDS = 120  # at the end of a run; `wandb sync` can send the rest
+# By itself it would send the machine's name, the folder, the command and the git remote.
+_PRIVATE: dict[str, Any] = {
+    "host": "-",
+    "disable_git": True,
+    "disable_code": True,
+    "x_disable_meta": True,
+}
 
 
 @contextmanager
@@ -31,19 +38,28 @@ def log(run: Run, curve: str, step: int, values: dict[str, float]) -> None:
     run.log({"step": step} | {f"{curve}/{key}": value for key, value in values.items()})
 
 
-def conclude(tracker: Tracker, curves: Curves, scores: dict[str, Any], page: Path) -> None:
-    """Adds to the run that made these curves, or else to a new one that gets them too."""
+def conclude(tracker: Tracker, curves: Curves, scores: dict[str, Any], *_: Path) -> None:
+    """Adds the scores to the run that made these curves, or to a new one that gets them too."""
     earlier = _note(curves).read_text() if _note(curves).exists() else None
     with _opened(tracker, earlier) as run:
         if not run:
             return
-        import wandb
-
         for curve, file in () if earlier else zip(("train", "validation"), curves, strict=True):
             for row in curve_files.read(file):
                 log(run, curve, int(row.pop("step")), row)
-        run.summary.update(scores)
-        run.log({"report": wandb.Html(page.read_text("utf-8"), inject=False)})
+        run.summary.update(_without_paths(scores))
+
+
+def _without_paths(value: Any) -> Any:
+    """Returns `value` with each path of this machine cut down to its last part."""
+    if isinstance(value, dict):
+        return {key: _without_paths(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_paths, value))
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    local = value.startswith(("/", "~", ".")) or os.path.lexists(paths.workspace() / value)
+    return Path(value).name if local else value
 
 
 def _note(curves: Curves) -> Path:
@@ -68,10 +84,14 @@ def _opened(tracker: Tracker | None, earlier: str | None) -> Iterator[Run | None
             name=None if earlier else os.environ.get("DVC_EXP_NAME"),
             id=earlier,
             resume="allow" if earlier and not settings.offline else None,
-            config=None if earlier else config,
+            config=None if earlier else _without_paths(config),
             dir=folder,
             settings=wandb.Settings(
-                console="off", quiet=True, login_timeout=1, finish_timeout=_UPLOAD_SECONDS
+                console="off",
+                quiet=True,
+                login_timeout=1,
+                finish_timeout=_UPLOAD_SECONDS,
+                **_PRIVATE,
             ),
         )
     except wandb.Error as error:

@@ -1,5 +1,6 @@
 """Plain LoRA, through PEFT."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from stages.core import paths
 from stages.core.base import pins
 from stages.core.distributed.ranks import Ranks
 from stages.core.model import blocks, devices, structure
@@ -36,8 +38,10 @@ def save(
     wrapped = _with_adapters(skeleton, rank)
     config = wrapped.peft_config["default"]
     config.target_modules = sorted(wrapped.base_model.targeted_module_names)
-    config.base_model_name_or_path = base.name
-    config.revision = base.version if base.kind == "hub" else None
+    if base.kind == "hub":
+        config.base_model_name_or_path, config.revision = base.name, base.version
+    else:  # A whole path would name the user.
+        config.base_model_name_or_path = os.path.relpath(paths.locate(base.name), paths.workspace())
     named = {f"base_model.model.{name}": weight for name, weight in adapters.items()}
     wrapped.save_pretrained(str(folder), state_dict=named, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
