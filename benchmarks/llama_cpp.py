@@ -14,7 +14,7 @@ from stages.core.errors import UserError
 
 
 def is_installed() -> bool:
-    return bool(shutil.which("llama-results"))
+    return bool(shutil.which("llama-server"))
 
 
 def run(program: str, *arguments: object) -> str:
