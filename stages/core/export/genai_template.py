@@ -150,7 +150,7 @@ def _spelling(tokenizer: PreTrainedTokenizerBase) -> str:
     """Returns the opening of a template that spells out whatever tuning does of a tool's use."""
     call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-    chat = [*_ASKED, reply, {"role": "tool", "content": "Paris"}]
+    chat: list[Any] = [*_ASKED, reply, {"role": "tool", "content": "Paris"}]
     turns, tools = spelling_out.fitted(tokenizer, chat, [call], lambda _: None)
     needed = _CALLS * ("tool_calls" not in turns[-2]) + _RESULTS * (turns[-1]["role"] != "tool")
     needed += _TOOLS * (not tools)

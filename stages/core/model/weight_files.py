@@ -42,7 +42,7 @@ def find(folder: Path) -> list[Path]:
 
 def mapped(folder: Path) -> dict[str, Tensor]:
     """Returns the tensors as maps of their files, or none if those are not safetensors."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in find(folder):
         try:
             tensors |= load_file(file) if file.suffix == ".safetensors" else {}
