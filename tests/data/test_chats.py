@@ -153,6 +153,7 @@ def test_a_conversation_is_tokenized_once_and_the_template_probed_once(project, 
 def test_rows_with_nothing_to_learn_are_counted_and_replaced(project, capsys):
     good = [chat(f"Topic {i}", "Yes.") for i in range(32)]
     bad = [chat("Why? " * 200, "So."), chat("Alone"), chat("Blank", " "), good[0]]
+    bad.append(chat("", "To what?"))
     bad.append(chat([{"type": "image", "url": "cat.png"}], "A cat."))
     tiny.write_jsonl("d.jsonl", [{"messages": one} for one in good + bad])
     message = "32 usable conversations, and 33 are needed.*within data.seqlen .d.jsonl, line 33"
@@ -160,6 +161,8 @@ def test_rows_with_nothing_to_learn_are_counted_and_replaced(project, capsys):
         corpus(project, {"data.source": "d.jsonl", "data.samples": 25})
     for count, reason in [(2, "they have no reply"), (1, "they hold images"), (1, "they repeat")]:
         assert f"{count} conversations are left out, since {reason}" in str(refusal.value)
+
+    assert "1 conversations are left out, since their prompt is empty" in str(refusal.value)
 
     corpus(project, {"data.samples": 24})
     assert len(examples.read(Path("out/tokens"), "train")) == 24

@@ -18,7 +18,7 @@ _SPEAKERS = {
     "call": ("function_call", "tool_call"),
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
-_WEIGHTS = ("weight", "train", "training", "loss")
+_WEIGHTS = ("weight", "train", "training", "loss", "loss_mask")
 _CALLS = ("tool_calls", "function_call")
 _PASSED_ON = ("name", "tool_call_id")
 _TURN_KEYS = ("role|from", "content|value")

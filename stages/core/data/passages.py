@@ -41,8 +41,6 @@ def fingerprint(text: str) -> bytes:
 def units(items: Iterable[Item], seqlen: int) -> Iterator[Unit]:
     """Yields conversations, documents, and passages of consecutive lines."""
     length, passage = seqlen * CHARS_PER_TOKEN, ""
-    # A line longer than a passage is cut, before a space where it has one.
-    pieces = re.compile(rf".{{1,{length}}}(?=\s|\Z)|.{{{length}}}", re.DOTALL)
     for item in items:
         if isinstance(item, Chat):
             yield _of_chat(item)
@@ -50,11 +48,18 @@ def units(items: Iterable[Item], seqlen: int) -> Iterator[Unit]:
             text = item.text.rstrip()
             yield Unit("documents", {"text": text, "ends": True}, (text,), item.where)
         else:
-            for piece in pieces.findall(item):
+            for piece in cut(item, length):
                 if len(passage := passage + piece) >= length:
                     yield from _of_passage(passage)
                     passage = ""
     yield from _of_passage(passage)
+
+
+def cut(text: str, length: int) -> list[str]:
+    """Returns `text` in pieces of at most `length`, each cut before a space where it has one."""
+    if len(text) <= length:
+        return [text]
+    return re.findall(rf".{{1,{length}}}(?=\s|\Z)|.{{{length}}}", text, re.DOTALL)
 
 
 def _of_passage(text: str) -> Iterator[Unit]:
@@ -70,8 +75,10 @@ def _of_chat(chat: Chat) -> Unit:
     asked = [turn["content"].casefold() for turn in turns if turn["role"] == "user"] or [str(row)]
     system = [turn["content"] for turn in turns if turn["role"] == "system"]
     outline = asked[0], f"{system} {chat.tools}", "".join(asked[1:2]), " ".join(asked[2:]), str(row)
-    fault = chat.fault or ("" if turns else "they have no reply")
-    return Unit("conversations", row, outline, chat.where, fault)
+    fault = "" if turns else "they have no reply"
+    if not "".join(asked + system).strip():
+        fault = "their prompt is empty"
+    return Unit("conversations", row, outline, chat.where, chat.fault or fault)
 
 
 class Relations:

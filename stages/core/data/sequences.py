@@ -1,14 +1,17 @@
 """Tokenizes the corpus's rows, each once, and packs them into examples."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import chat_template, rendering, tokenization
+from stages.core.data import chat_template, passages, rendering, tokenization
 from stages.core.data.corpus import Row
 from stages.core.data.examples import Example
 from stages.core.data.tokenization import encode_text
+
+_PIECE_CHARS = 2**20  # A tokenizer takes hundreds of bytes for each.
 
 
 def tokenized(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: Row) -> Row:
@@ -40,18 +43,18 @@ def tokenized(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: Row) -> Row:
 
 def packed(rows: Iterable[Row], seqlen: int, start: list[int]) -> Iterator[Example]:
     """Yields tokenized rows as examples. Text is cut into windows, each opened by `start`."""
-    waiting: list[int] = []
+    window: list[int] = []
     for row in rows:
         if "text" not in row:
             yield Example(np.array(row["tokens"], np.int32), np.array(row["scored"], bool))
             continue
-        waiting.extend(row["tokens"])
-        while True:
-            opening = [] if waiting[:1] == start else start  # The text may bring its own.
-            if len(window := opening + waiting[: seqlen - len(opening)]) < seqlen:
-                break
-            yield Example(np.array(window, np.int32), np.ones(seqlen, bool))
-            del waiting[: seqlen - len(opening)]
+        for token in row["tokens"]:
+            if not window and [token] != start:  # The text may bring its own.
+                window += start
+            window.append(token)
+            if len(window) == seqlen:
+                yield Example(np.array(window, np.int32), np.ones(seqlen, bool))
+                window = []
 
 
 def _of_text(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[int]:
@@ -61,4 +64,5 @@ def _of_text(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[int]:
         opens = tokenization.bos_prefix(tokenizer) or tokenizer.bos_token == tokenizer.eos_token
         first, last = [tokenizer.bos_token] * bool(opens), [tokenizer.eos_token]
         text = rendering.without_marks(text, first, last) + (tokenizer.eos_token or "\n")
-    return tokenization.without_doubled_marks(tokenizer, encode_text(tokenizer, text))
+    pieces = (encode_text(tokenizer, piece) for piece in passages.cut(text, _PIECE_CHARS))
+    return tokenization.without_doubled_marks(tokenizer, list(chain.from_iterable(pieces)))

@@ -91,8 +91,10 @@ def _encoding(raw: IO[bytes]) -> str:
     """Judges the first block that is not plain ASCII. As UTF-8, another encoding is refused."""
     blocks = itertools.islice(iter(partial(raw.read, _BLOCK_BYTES), b""), _SEARCHED_BLOCKS)
     block = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-    if b"\0" not in block and not block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
-        if not block or _UTF_8_LETTER.search(block):  # A stray byte must not outvote the rest.
+    if block.count(0) <= 1 and not block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
+        if block.isascii() or _UTF_8_LETTER.search(
+            block
+        ):  # even beside a stray byte
             return "utf-8"
         block = b"\n".join(line for line in block.splitlines() if not line.isascii())
         block = block[max(0, len(block) - len(block.lstrip(bytes(range(128)))) - 256) :]
