@@ -1,6 +1,10 @@
 """The parts share nothing that matters, and lose nothing that they need not. Model-written data."""
 
+import io
 import random
+import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -8,6 +12,7 @@ import pyarrow
 import pytest
 import tiny
 from pyarrow import parquet
+from pyarrow.dataset import ParquetFragmentScanOptions
 
 from stages.core.base import pins
 from stages.core.data import corpus, hub_rows, prompt_files, sources, splits
@@ -142,15 +147,33 @@ def test_a_hub_set_with_text_beside_messages_is_read_as_conversations(on_hub, do
     ]
 
 
-def test_a_huge_hub_set_is_read_from_each_shard_and_no_reader_is_left_open(on_hub, monkeypatch):
+def test_a_huge_hub_set_is_read_from_each_shard(on_hub):
     pin = on_hub(*([{"text": f"{shard} {n:03}"} for n in range(100)] for shard in "abc"))
-    streams, start = [], datasets.IterableDataset.__iter__
-
-    def recorded(self):
-        streams.append(start(self))
-        return streams[-1]
-
-    monkeypatch.setattr(datasets.IterableDataset, "__iter__", recorded)
     found = hub_rows.read(pin, Source(source="d"), limit=15 * len("{'text': 'a 000'}"))
     assert sorted(row["text"][0] for _, row in found) == sorted("abc" * 5)
-    assert len(streams) == 3 and all(stream.gi_frame is None for stream in streams)
+
+
+def test_nothing_reads_ahead_once_a_stream_is_left(on_hub, monkeypatch):
+    """A read that is still going on when the interpreter ends aborts the process."""
+    reading, load = [], datasets.load_dataset
+
+    class Slow(io.FileIO):
+        def read(self, size=-1):
+            reading.append(size)
+            time.sleep(0.3)
+            reading.pop()
+            return super().read(size)
+
+    def load_slowly(*given, **options):
+        rows = load(*given, **options)
+        module = sys.modules["datasets.packaged_modules.parquet.parquet"]
+        monkeypatch.setattr(module, "open", Slow)
+        return rows
+
+    pin = on_hub([{"text": random.Random(n).randbytes(500).hex()} for n in range(300)])
+    unbuffered = ParquetFragmentScanOptions(pre_buffer=False)  # as if the file were large
+    slowly = partial(load_slowly, fragment_scan_options=unbuffered)
+    monkeypatch.setattr(datasets, "load_dataset", slowly)
+    assert len(list(hub_rows.read(pin, Source(source="d"), limit=15_000))) == 15
+    time.sleep(0.05)
+    assert not reading

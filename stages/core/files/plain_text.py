@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-import chardet
-
 from stages.core.errors import UserError
 from stages.core.files.unpacking import COMPRESSIONS, opened
 
@@ -22,7 +20,7 @@ _PIECE_CHARS = 2**20
 _BLOCK_BYTES, _SEARCHED_BLOCKS, _SAMPLE_BYTES = 2**20, 256, 2**11
 _UTF_8_LETTER = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2\xe3\xef\xf0][\x80-\xbf]{2}")
 # Bytes that cannot be decoded become a zero, by which their line is found.
-codecs.register_error("zero", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("zero", lambda error: ("\0", error.end))
 
 
 def suffix(path: Path) -> str:
@@ -92,12 +90,12 @@ def _encoding(raw: IO[bytes]) -> str:
     blocks = itertools.islice(iter(partial(raw.read, _BLOCK_BYTES), b""), _SEARCHED_BLOCKS)
     block = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     if block.count(0) <= 1 and not block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
-        if block.isascii() or _UTF_8_LETTER.search(
-            block
-        ):  # even beside a stray byte
+        if block.isascii() or _UTF_8_LETTER.search(block):  # even beside a stray byte
             return "utf-8"
         block = b"\n".join(line for line in block.splitlines() if not line.isascii())
         block = block[max(0, len(block) - len(block.lstrip(bytes(range(128)))) - 256) :]
+    import chardet  # It takes a while, and few files need it.
+
     guesses = chardet.detect_all(block[:_SAMPLE_BYTES], True, encoding_era=chardet.EncodingEra.ALL)
     # On a few accents, several encodings are nearly tied.
     likely = [guess for guess in guesses if guess["confidence"] >= 0.9 * guesses[0]["confidence"]]
