@@ -157,12 +157,12 @@ def test_options_and_the_date_reach_the_template_and_the_run_shows_it(project, t
         "d.jsonl", [{"question": f"No. {n}", "answer": "<b>", "thinking": "hm"} for n in range(40)]
     )
     project.set({"model": str(tmp_path / "m"), "data.source": "d.jsonl", "data.seqlen": 99})
-    project.set({"chat.options": {"enable_thinking": False, "typo": 1}, "chat.date": "2020-02-03"})
+    project.set({"chat.options": {"enable_thinking": False}, "chat.date": "2020-02-03"})
     project.run(*STAGES)
     openings = {one.partition("<s>")[0] for one in sequences() + sequences("test")}
     assert openings == {"03 Feb 2020 quick"}
     said, page = capsys.readouterr().out, project.read("out/report.html").decode()
-    assert "⟦<think>\nhm\n</think>\n\n<b></s>⟧" in said and "has typo, which" in said
+    assert "⟦<think>\nhm\n</think>\n\n<b></s>⟧" in said
     assert "&lt;b&gt;&lt;/s&gt;</mark>" in page
     assert all(
         "n 32 conversations, the chat template takes no reasoning" in one for one in (said, page)

@@ -19,6 +19,7 @@ MAX_DEPTH = 32
 _PIECE_CHARS = 2**20
 _BLOCK_BYTES, _SEARCHED_BLOCKS, _SAMPLE_BYTES = 2**20, 256, 2**11
 _UTF_8_LETTER = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2\xe3\xef\xf0][\x80-\xbf]{2}")
+_MAC_QUOTE = re.compile(rb"[a-z][\xd3\xd5]")  # In Windows-1252, a capital at the end of a word.
 # Bytes that cannot be decoded become a zero, by which their line is found.
 codecs.register_error("zero", lambda error: ("\0", error.end))
 
@@ -92,17 +93,19 @@ def _encoding(raw: IO[bytes]) -> str:
     if block.count(0) <= 1 and not block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
         if block.isascii() or _UTF_8_LETTER.search(block):  # even beside a stray byte
             return "utf-8"
-        block = b"\n".join(line for line in block.splitlines() if not line.isascii())
-        block = block[max(0, len(block) - len(block.lstrip(bytes(range(128)))) - 256) :]
+        telling = b"\n".join(line for line in block.splitlines() if not line.isascii())
+        first = len(telling) - len(telling.lstrip(bytes(range(128))))
+        # With some plain text before them, one or two accents are judged less wildly.
+        block = block[:64] + telling[max(0, first - 256) :]
     import chardet  # It takes a while, and few files need it.
 
     guesses = chardet.detect_all(block[:_SAMPLE_BYTES], True, encoding_era=chardet.EncodingEra.ALL)
     # On a few accents, several encodings are nearly tied.
-    likely = [guess for guess in guesses if guess["confidence"] >= 0.9 * guesses[0]["confidence"]]
+    likely = [guess for guess in guesses if guess["confidence"] >= 0.8 * guesses[0]["confidence"]]
     for name in (str(guess["encoding"]).lower() for guess in likely):
         if name.startswith(("utf-16", "utf-32")):
             return name
         with suppress(LookupError, UnicodeError):
-            if block.decode(name) == block.decode("cp1252"):
+            if block.decode(name) == block.decode("cp1252") and not _MAC_QUOTE.search(block):
                 return "windows-1252"
     return "utf-8"
