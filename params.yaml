@@ -15,7 +15,7 @@ data:
   test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1
   split_seed: 0  # chooses the held-out sequences; keep it fixed to compare runs
   config: null  # hub data set: its configuration, if it has several
-  split: train  # hub data set: the split that all three parts come from
+  split: train  # hub data set or folder: the split that all three parts come from
   format: auto  # auto | text | messages | conversations | question | instruction | prompt
   column: text  # instead, your own column of text or messages, or two: [user, assistant]
   prompts: data/train_prompts.txt  # self: the prompts, one on each line
@@ -50,7 +50,7 @@ compress:
   size_mb: null  # the most that the export's weights may take; `plan` mixes precisions to fill it
   embedding_bits: 8  # 8 | 4 | auto (as size_mb prefers), for the embeddings and the head
   keep_8bit: []  # glob patterns on the names of weights that get 8 bits, such as ['*.down_proj']
-  fused_alike: false  # size_mb: one scheme for layers that share an input, as vLLM needs
+  fused_alike: false  # one scheme for layers that share an input; always so for compressed-tensors
   init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
   calibration_samples: 104  # gptq, awq: training sequences to calibrate on, at most
@@ -96,7 +96,7 @@ wwb:
 export:
   device: cpu  # cpu | gpu | npu: where it will run; a scheme that the device lacks is refused
   formats: []  # besides OpenVINO: gguf (llama.cpp), compressed-tensors (Transformers and vLLM)
-  max_token_mismatch: 0.05  # share of the validation texts that the export may tokenize otherwise
+  max_token_mismatch: 0.0  # share of the validation texts that the export may tokenize otherwise
 
 evaluate:
   kv_cache_precision: f16  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring

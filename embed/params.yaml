@@ -10,7 +10,7 @@ runtime:
 data:
   source: data/triplets.csv  # file | folder | hub id | a list of these; see docs/embedding.md
   samples: null  # training triplets, at most; empty for all
-  seqlen: 32  # tokens of a sentence, at most, without its prompt
+  seqlen: null  # tuning sees only so many tokens of a text; empty for all. Nothing else cuts a text
   validation_samples: 16  # held-out triplets that choose the best adapter
   split_seed: 0  # chooses them; keep it fixed to compare runs
   config: null  # hub data set: its configuration, if it has several

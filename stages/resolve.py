@@ -40,7 +40,9 @@ def main() -> None:
     encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
     pins.write(paths.WWB_ENCODER_PIN, encoder)
 
-    pins.write_all(paths.DATA_PIN, [_pin_data(one, p.data) for one in p.data.sources()])
+    pins.write_all(
+        paths.DATA_PIN, [_pin_data(one, p.data, p.keeps_documents) for one in p.data.sources()]
+    )
 
     if p.finetune.select_by == "similarity":
         key = "selection.prompts"
@@ -68,12 +70,12 @@ def _pin_tasks(settings: LmEval) -> None:
     pins.write(paths.LM_EVAL_PIN, pin)
 
 
-def _pin_data(source: Source, data: Data) -> pins.Pin:
+def _pin_data(source: Source, data: Data, documents: bool) -> pins.Pin:
     if source.source == "self":
         return pinning.pin_file("data.prompts", data.prompts)
     pin = pinning.pin_source("data.source", source.source)
     # A file of the wrong kind fails on its first rows.
-    if pin.kind == "local" and not list(islice(sources.read(pin, source), 1000)):
+    if pin.kind == "local" and not list(islice(sources.read(pin, source, documents), 1000)):
         raise errors.UserError(f"data.source: {source.source} is empty. Name one that holds data.")
     return pin
 

@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "files": "",
     "data": "files",
     "model": "data",
+    "calibration": "data",
     "distributed": "model",
     "quant": "data model",
     "teacher": "data model distributed",

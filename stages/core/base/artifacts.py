@@ -95,11 +95,6 @@ def format_of(folder: Path) -> int:
     return int(json.loads((folder / MANIFEST).read_bytes())["format"])
 
 
-def was_made_from(folder: Path, source: Any) -> bool:
-    """Whether the folder is finished, and its manifest names `source` as what it was made from."""
-    return bool(read_if_made(folder).get("source") == source)
-
-
 def read_if_made(folder: Path) -> dict[str, Any]:
     """Returns the folder's manifest, or nothing if its stage has not run."""
     return read_manifest(folder) if (folder / MANIFEST).exists() else {}

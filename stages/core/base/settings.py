@@ -36,6 +36,7 @@ Name = Annotated[str, Field(min_length=1)]
 OptionalName = Annotated[str | None, BeforeValidator(lambda value: value or None)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
+AutoCount = Annotated[Literal["auto"] | PositiveInt, one_fault("use auto, or a number from 1 up")]
 
 # Marks a parameter that only trades memory for time. It changes a result by float rounding at most,
 # so it is in no stage's key, and a checkpoint outlives a change to it.
@@ -43,9 +44,7 @@ MEMORY_ONLY = object()
 MicrobatchSize = Annotated[PositiveInt, MEMORY_ONLY]
 GradientCheckpointing = Annotated[bool, MEMORY_ONLY]
 CheckpointSeconds = Annotated[NonNegativeFloat, MEMORY_ONLY]
-Processes = Annotated[
-    Literal["auto"] | PositiveInt, one_fault("use auto, or a number from 1 up"), MEMORY_ONLY
-]
+Processes = Annotated[AutoCount, MEMORY_ONLY]
 Sharding = Annotated[Literal["ddp", "fsdp"], MEMORY_ONLY]
 
 

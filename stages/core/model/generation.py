@@ -1,6 +1,5 @@
 """Batched generation, with a torch model or an OpenVINO one."""
 
-import copy
 import itertools
 import random
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ from transformers import (
     LogitsProcessorList,
     PreTrainedModel,
     PreTrainedTokenizerBase,
-    UnbatchedClassifierFreeGuidanceLogitsProcessor,
 )
 
 from stages.core.data import tokenization
@@ -142,7 +140,7 @@ def _generate(
         longest = options.get("max_length") or max(map(len, prompts)) + options["max_new_tokens"]
         for indices in _batches(model, prompts, batch_size, longest):
             inputs = _padded(model, [prompts[index] for index in indices])
-            output = model.generate(**inputs, tokenizer=tokenizer, **options | _guidance(model))
+            output = model.generate(**inputs, tokenizer=tokenizer, **options)
             answers = output[:, inputs["input_ids"].shape[1] :].tolist()
             for index, new in zip(indices, answers, strict=True):
                 end = next((i + 1 for i, token in enumerate(new) if token in ends), len(new))
@@ -202,14 +200,3 @@ def _padded(model: LanguageModel, rows: list[list[int]]) -> dict[str, Any]:
     if kinds == {"attention"} and isinstance(model, PreTrainedModel) and _STATES_IN_CACHE:
         inputs["past_key_values"] = _CacheWithoutStates(config=model.config)
     return inputs
-
-
-def _guidance(model: LanguageModel) -> dict[str, Any]:
-    """An export keeps its KV cache inside, so the unguided pass needs a request of its own."""
-    scale = model.generation_config.guidance_scale
-    if scale in (None, 1) or isinstance(model, PreTrainedModel):
-        return {}
-    twin = copy.copy(model)
-    twin.request = model.request.get_compiled_model().create_infer_request()
-    guide = UnbatchedClassifierFreeGuidanceLogitsProcessor(scale, twin)
-    return {"guidance_scale": None, "logits_processor": LogitsProcessorList([guide])}

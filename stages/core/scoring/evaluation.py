@@ -11,7 +11,7 @@ from stages.core.data import tokenization
 from stages.core.data.settings import Chat
 from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
-from stages.core.model import devices, generation
+from stages.core.model import devices, generation, weight_files
 from stages.core.scoring import (
     answers,
     intervals,
@@ -72,7 +72,8 @@ def evaluate(
         "size_mb": openvino_graph.size_bytes(export) / 1e6,
         **means,
     }
-    before = predicted.original | {"size_mb": _size_bytes(checkpoint) / 1e6}
+    checkpoint_bytes = sum(file.stat().st_size for file in weight_files.find(checkpoint))
+    before = predicted.original | {"size_mb": checkpoint_bytes / 1e6}
     manifest = {"metrics": _rounded(metrics), "original": _rounded(before)}
     if predicted.tuned_float:
         manifest["float"] = _rounded(predicted.tuned_float)
@@ -104,11 +105,6 @@ def _as_text(cell: str) -> str:
     """Returns the cell with an apostrophe before it, if a spreadsheet would run it as a formula."""
     risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
     return "'" * risky + cell
-
-
-def _size_bytes(checkpoint: Path) -> int:
-    files = list(checkpoint.glob("model*.safetensors")) or checkpoint.glob("pytorch_model*.bin")
-    return sum(file.stat().st_size for file in files)
 
 
 def _rounded(values: dict[str, float]) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""What the rounding is calibrated on, and how much of it a model needs."""
