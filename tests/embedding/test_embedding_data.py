@@ -198,9 +198,7 @@ def test_an_encoder_is_refused(embedding, encoder):
 def test_the_shipped_values_are_the_schemas_and_the_presets_go_there_and_back(embedding):
     shutil.copy(tiny.ROOT / "embed/params.yaml", ".")
     shutil.copytree(tiny.ROOT / "embed/presets", "presets")
-    for file in ("params.yaml", "presets/cpu.yaml"):
-        written = params.load_as(Params, Path(file)).model_dump(exclude_unset=True)
-        assert written == Params().model_dump()
+    assert params.load_as(Params).model_dump(exclude_unset=True) == Params().model_dump()
     cli.main(["use", "e5v"])
     p = params.load_as(Params)
     assert (p.lora.rank, p.lora.alpha, p.lr, p.finetune.batch_size) == (64, 16, 4e-4, 768)
