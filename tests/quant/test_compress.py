@@ -7,10 +7,10 @@ from benchmarks import in_memory
 from stages.core.base import artifacts
 from stages.core.data import batches
 from stages.core.errors import UserError
-from stages.core.model import forward, loading
-from stages.core.quant import fq_lora, fq_state
+from stages.core.model import forward, loading, streaming
+from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
-from stages.core.train import student
+from stages.core.train.trainable import quantizers
 
 DATA = tiny.random_examples([32] * 4)
 TOKENS = batches.collate(DATA, range(4), torch.device("cpu")).tokens
@@ -18,6 +18,10 @@ TOKENS = batches.collate(DATA, range(4), torch.device("cpu")).tokens
 
 def compress(model, **settings):
     return in_memory.compress(model, DATA, Compress(**{"init": "rtn"} | settings))
+
+
+def dequantized(model, result):
+    return streaming.stream(model, result.replacements(), resident_bytes=streaming.ALL)
 
 
 def with_outliers(architecture, **overrides):
@@ -38,7 +42,7 @@ def test_plain_rounding_gives_16_levels_within_half_a_step(mode):
     result = compress(tiny.model(), mode=mode, group_size=32)
     name = "model.layers.0.mlp.down_proj.weight"
     original = tiny.model().get_parameter(name).view(-1, 32)
-    rounded = student.Student(tiny.model(), result).model.get_parameter(name).view(-1, 32)
+    rounded = dequantized(tiny.model(), result).get_parameter(name).view(-1, 32)
     assert max(len(group.unique()) for group in rounded) <= 16
     step = original.abs().amax(1, keepdim=True) / 7.5
     assert ((rounded - original).abs() / step).mean() < 0.3
@@ -47,35 +51,27 @@ def test_plain_rounding_gives_16_levels_within_half_a_step(mode):
 @pytest.mark.parametrize(
     ("architecture", "scales_inputs"), [("llama", False), ("phi3", True), ("gpt2", True)]
 )
-def test_awq_survives_saving_and_packing_with_its_input_scales(
-    tmp_path, architecture, scales_inputs
-):
+def test_awq_survives_saving_with_its_input_scales(tmp_path, architecture, scales_inputs):
     def error(result):
-        logits = student.Student(with_outliers(architecture), result).model(TOKENS).logits
+        logits = dequantized(with_outliers(architecture), result)(TOKENS).logits
         return forward.relative_error(logits.detach(), with_outliers(architecture)(TOKENS).logits)
 
     result = compress(with_outliers(architecture), init="awq", group_size=32)
-    assert result.weights and bool(result.input_scales) == scales_inputs
-    fq_state.write(tmp_path, result)
-    loaded = fq_state.read(tmp_path)
+    assert bool(result.input_scales) == scales_inputs
+    artifact.write(tmp_path, result)
+    loaded = artifact.read(tmp_path)
     assert error(loaded) == pytest.approx(error(result), rel=1e-3)
     assert error(result) < 1.02 * error(compress(with_outliers(architecture)))
-
-    with torch.no_grad():
-        expected = student.Student(with_outliers(architecture), loaded).model(TOKENS).logits
-        packed = fq_state.packed(with_outliers(architecture), loaded)(TOKENS).logits
-    assert forward.relative_error(packed, expected) < 5e-3
 
 
 @pytest.mark.parametrize("architecture", ["llama", "phi3"])
 def test_tuning_after_awq_starts_between_the_levels(architecture):
     result = compress(with_outliers(architecture), init="awq", group_size=32)
     name = "model.layers.0.mlp.down_proj.weight"
-    start, rounded = (
-        result.weights[name],
-        fq_lora.rounded(result.quantizers[name], result.weights[name]),
-    )
-    offsets = (start.view_as(rounded.codes) / rounded.grid.step - rounded.codes).abs()
+    model = result.applied_to(with_outliers(architecture))
+    start, rounded = quantizers.sources(model, result, "awq", {}, False)[name], result.tensors[name]
+    step = rounded.grid().step
+    offsets = ((start - rounded.dequantize()).view(*step.shape[:2], -1) / step).abs()
     assert 0.2 < offsets.median() < 0.3  # They are spread evenly over half a step.
 
 
@@ -127,7 +123,7 @@ def test_a_dead_layer_stays_zero():
         model.model.layers[0].mlp.down_proj.weight.zero_()
         return model
 
-    model = student.Student(dead(), compress(dead())).model
+    model = dequantized(dead(), compress(dead()))
     assert not model.model.layers[0].mlp.down_proj.weight.any()
     assert model(TOKENS).logits.isfinite().all()
 
@@ -135,4 +131,4 @@ def test_a_dead_layer_stays_zero():
 def test_an_artifact_from_a_newer_release_is_named(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format": 99}')
     with pytest.raises(UserError, match=r"format 99.*Upgrade"):
-        fq_state.read(tmp_path)
+        artifact.read(tmp_path)

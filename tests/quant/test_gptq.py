@@ -1,21 +1,17 @@
-"""GPTQ on whole models, and what NNCF makes of its result."""
+"""GPTQ on whole models."""
 
 import pytest
 import tiny
 import torch
-from nncf.torch.function_hook.hook_storage import decode_hook_name
-from nncf.torch.function_hook.wrapper import get_hook_storage
 
 from benchmarks import in_memory
 from stages.core.data import batches, examples
 from stages.core.errors import UserError
-from stages.core.model import blocks, forward, heads, loading, spilling
-from stages.core.quant import fq_state
+from stages.core.model import blocks, forward, heads, loading, spilling, streaming
 from stages.core.quant.gptq import fisher, head, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme, round_to_nearest
-from stages.core.train import student
 
 CPU = torch.device("cpu")
 DATA = tiny.random_examples([48] * 40 + [20, 33], unscored=2)
@@ -34,7 +30,7 @@ def compress(float_model, data=DATA, device=CPU, **settings):
 
 @torch.no_grad()
 def error(make, result):
-    logits = student.Student(make(), result).model(HELD_OUT.tokens).logits
+    logits = streaming.stream(make(), result.replacements())(HELD_OUT.tokens).logits
     return forward.relative_error(logits, make()(HELD_OUT.tokens).logits)
 
 
@@ -57,19 +53,15 @@ def test_the_artifact_and_nncfs_quantizers_have_gptqs_own_codes(monkeypatch, mod
     own, real = {}, sequential._round_block
     monkeypatch.setattr(sequential, "_round_block", spy)
     result = compress(model(), mode=mode, group_size=group_size)
-    untuned, stripped = student.Student(model(), result).model, fq_state.packed(model(), result)
-    hooks = get_hook_storage(stripped).named_hooks()
-    decoders = {decode_hook_name(name)[1]: decoder for name, decoder in hooks}
+    with torch.no_grad():
+        student = in_memory.through_quantizers(model(), result, Compress())
+        student.refresh()
 
     assert len(own) == 14
     for name, rounded in own.items():
-        assert torch.equal(result.packed[name].dequantize(), rounded.dequantize()), name
-        assert torch.equal(
-            decoders[name].float()(stripped.get_parameter(name)), rounded.dequantize()
-        )
-        torch.testing.assert_close(
-            untuned.get_parameter(name), rounded.dequantize(), rtol=1e-6, atol=0
-        )
+        expected = rounded.dequantize()
+        assert torch.equal(result.tensors[name].dequantize(), expected), name
+        torch.testing.assert_close(student.model.get_parameter(name), expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -85,7 +77,7 @@ def test_dead_channels_and_layers_and_a_single_short_sequence(mode):
 
     result = compress(damaged(), tiny.random_examples([3]), mode=mode)
     assert error(damaged, result) < 1.5 * error(damaged, compress(damaged(), init="rtn", mode=mode))
-    assert not result.packed["model.layers.1.self_attn.v_proj.weight"].dequantize().any()
+    assert not result.tensors["model.layers.1.self_attn.v_proj.weight"].dequantize().any()
 
 
 def test_a_weight_beyond_fp16_is_refused_by_its_name():
@@ -100,7 +92,7 @@ def test_tokens_that_no_scored_position_sees_do_not_count():
         rows = [examples.Example(DATA[i].tokens.copy(), DATA[i].scored.copy()) for i in range(8)]
         for row in rows:
             row.tokens[30:], row.scored[30:] = token, False
-        return compress(model(), examples.join(rows)).unpacked().weights
+        return compress(model(), examples.join(rows)).parts()
 
     torch.testing.assert_close(with_tail(5), with_tail(77), rtol=0, atol=0)
 
@@ -141,9 +133,9 @@ def test_blocks_that_are_not_a_plain_chain_are_refused():
 
 
 def test_activations_on_disk_give_the_same_codes_as_in_memory(monkeypatch):
-    expected = compress(model()).unpacked().weights
+    expected = compress(model()).parts()
     monkeypatch.setattr(spilling, "HOST_BYTES", 0)
-    torch.testing.assert_close(compress(model()).unpacked().weights, expected, rtol=0, atol=0)
+    torch.testing.assert_close(compress(model()).parts(), expected, rtol=0, atol=0)
 
 
 def test_sensitivities_in_bf16_are_those_in_fp32(monkeypatch, tmp_path):

@@ -50,7 +50,15 @@ class Scheme(Grid["QuantizedTensor"]):
         return lambda values: even_levels.clipped(values.div(step).round_(), low, high).mul_(step)
 
     def pack(self, groups: Tensor, levels: Levels) -> "QuantizedTensor":
-        return from_grid((groups / levels[0]).round_(), EvenLevels(*levels), self)
+        step, low = levels
+        scales, multiples = storable(step), (groups / step).round_().float()
+        if self.symmetric:  # A negative scale mirrors the levels, to have one more above 0.
+            signs = torch.where(low == -self.middle, 1.0, -1.0)
+            codes, scales, zero_points = multiples * signs + self.middle, scales * signs, None
+        else:
+            codes, zero_points = multiples - low, (-low[..., 0]).to(torch.uint8)
+        packed = pack(codes.clamp_(0, self.top).flatten(-2).to(torch.uint8), self.bits)
+        return QuantizedTensor(packed, scales[..., 0].half(), zero_points, self)
 
     def label(self, width: int) -> str:
         """Returns a few words for it, in a matrix of that width."""
@@ -105,18 +113,6 @@ def take_parts(stored: dict[str, Tensor], name: str, scheme: Scheme) -> Quantize
 def as_float(weight: Tensor | QuantizedTensor) -> Tensor:
     """Returns a quantized weight dequantized, and a float one as it is."""
     return weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
-
-
-def from_grid(multiples: Tensor, levels: EvenLevels, scheme: Scheme) -> QuantizedTensor:
-    """Packs whole `multiples` of the levels' steps, which are [..., rows, groups, group size]."""
-    steps, multiples = storable(levels.step), multiples.float()
-    if scheme.symmetric:  # A negative scale mirrors the levels, to have one more above 0.
-        signs = torch.where(levels.low == -scheme.middle, 1.0, -1.0)
-        codes, steps, zero_points = multiples * signs + scheme.middle, steps * signs, None
-    else:
-        codes, zero_points = multiples - levels.low, (-levels.low[..., 0]).to(torch.uint8)
-    packed = pack(codes.clamp_(0, scheme.top).flatten(-2).to(torch.uint8), scheme.bits)
-    return QuantizedTensor(packed, steps[..., 0].half(), zero_points, scheme)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
