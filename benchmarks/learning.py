@@ -19,10 +19,11 @@ from stages.core.export import openvino_runtime
 from stages.core.model import devices
 from stages.core.runner import failures
 from stages.core.scoring import predictions
+from stages.core.train.objective import BY_NAME
 
 _SHARED = (
-    *("resolve", "preflight", "corpus", "tokenize", "selection", "teacher", "rotate", "compress"),
-    *("export_original", "evaluate_original", "export_initial"),
+    *("resolve", "preflight", "corpus", "tokenize", "selection", "teacher", "rotate"),
+    *("export_original", "sensitivity", "plan", "compress", "evaluate_original", "export_initial"),
 )
 _WAYS = ("quantizer", "reround")
 
@@ -67,13 +68,13 @@ def main() -> None:
 
 def measure(values: dict[str, Any], ways: tuple[str, ...] = _WAYS) -> dict[str, Row]:
     """Runs the stages in the current folder. Returns each model's loss on the test part."""
-    aim = "loss" if values["finetune"]["objective"] == "sft" else "kl"
-    params.PARAMS_FILE.write_text(yaml.safe_dump(values))
+    aim = BY_NAME[values["finetune"]["objective"]].metric
+    paths.PARAMS.write_text(yaml.safe_dump(values))
     contenders.run_stages(*_SHARED)
     untuned, rows = _score(paths.INITIAL_MODEL), {}
     for way in ways:
         own = values | {"finetune": values["finetune"] | {"absorb": way}}
-        params.PARAMS_FILE.write_text(yaml.safe_dump(own))
+        paths.PARAMS.write_text(yaml.safe_dump(own))
         seconds = contenders.run_stages("finetune")
         contenders.run_stages("export_tuned")
         tuned = _score(paths.TUNED_MODEL, paths.ADAPTER)

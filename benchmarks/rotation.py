@@ -37,6 +37,7 @@ def main() -> None:
     with protocol.entered(options) as work:
         if options.only and not work.results:  # Earlier results were made from the same tokens.
             contenders.run_stages("resolve", "preflight", "corpus", "tokenize", "teacher")
+            contenders.run_stages("export_original")
         for name in options.only:
             print(f"\n{name}", flush=True)
             work.record(name, _measure(*ROWS[name], work, options.test, options.test_windows))
@@ -49,13 +50,13 @@ def _measure(method: str, init: str, work: Work, test: Path, windows: int) -> di
         "rotate": work.values["rotate"] | {"method": method},
         "compress": work.values["compress"] | {"init": init},
     }
-    protocol.branch(Path(method), values, ("pins", "tokens", "teacher"))
+    protocol.branch(Path(method), values, ("pins", "tokens", "teacher", "original_model"))
     others = [row for name, row in work.results.items() if ROWS[name][0] == method]
     with contextlib.chdir(method):
         seconds = others[0]["seconds"] if others else contenders.run_stages("rotate")
-        for stale in (paths.COMPRESSED, paths.INITIAL_MODEL):
+        for stale in (paths.SENSITIVITY, paths.PLAN, paths.COMPRESSED, paths.INITIAL_MODEL):
             shutil.rmtree(stale, ignore_errors=True)
-        contenders.run_stages("compress", "export_initial")
+        contenders.run_stages("sensitivity", "plan", "compress", "export_initial")
         return score(test, windows) | {"seconds": seconds}
 
 

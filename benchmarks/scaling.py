@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks import peaks
-from stages.core import params
+from stages.core import params, paths
 from stages.core.base import pins
 from stages.core.data import tokenization
 from stages.core.model import loading
@@ -44,9 +44,11 @@ def main() -> None:
         peaks.write_text(Path("text.txt"), words=(sizes[1] + 200) * shipped.data.seqlen)
         for samples in sizes:
             values["data"]["samples"] = samples
-            params.PARAMS_FILE.write_text(yaml.safe_dump(values))
+            paths.PARAMS.write_text(yaml.safe_dump(values))
             stages = ["resolve", "preflight", "corpus", "tokenize", "teacher"]
-            stages += [] if results else ["rotate", "compress", "selection"]
+            if not results:
+                stages += ["rotate", "export_original", "sensitivity", "plan", "compress"]
+                stages += ["selection"]
             results.append({stage: peaks.of_stage(stage) for stage in [*stages, "finetune"]})
 
     blocks = options.layers or "all"

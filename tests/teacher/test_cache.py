@@ -1,3 +1,4 @@
+import errno
 import weakref
 
 import numpy as np
@@ -70,3 +71,17 @@ def test_each_batch_is_on_disk_and_out_of_memory_before_the_next(tmp_path, monke
     monkeypatch.setattr(forward, "hidden_states", watched)
     cache.write(tmp_path, tiny.model(), {"train": tiny.random_examples([128] * 16)}, 4)
     assert np.diff(written[1:]).tolist() == [4 * 128 * 64 * 2] * 2
+
+
+def test_without_locks_only_one_machine_may_write(tmp_path, monkeypatch):
+    def lacking(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(cache.fcntl, "lockf", lacking)
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with (tmp_path / "train.npy").open("wb") as file:
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+        assert not cache._lock(file)
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+        with pytest.raises(UserError, match="on one of them"):
+            cache._lock(file)

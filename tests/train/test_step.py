@@ -8,8 +8,9 @@ from nncf.torch.function_hook.wrapper import get_hook_storage
 from students import CPU, assert_same, gradients, student_and_task
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import stock
+from benchmarks import in_memory, stock
 from stages.core.data import batches
+from stages.core.distributed.ranks import Ranks
 from stages.core.model import devices, forward, heads, loading
 from stages.core.quant import fq_lora
 from stages.core.quant.settings import Compress
@@ -155,3 +156,13 @@ def test_the_loss_never_makes_more_logits_than_one_chunk():
     loss = objectives.kl_divergence(torch.randn(23, 8), head, temperature=1.0)
     chunked_loss.summed(hidden, head, loss, chunk=5).backward()
     assert max(rows) == 5 and sum(rows) == 2 * 23
+
+
+def test_a_shard_may_have_fewer_rows_than_the_adapters_rank():
+    settings = Compress(init="rtn", group_size=32, lora_rank=32)
+    start = in_memory.compress(tiny.model(), tiny.random_examples([8]), settings)
+    name, rows = "model.layers.0.self_attn.k_proj.weight", Ranks(1, 4, sharded=True).rows
+    quantizer = dict(fq_lora.for_model(start, 32, 0, rows))[name]
+    expected = rows(start.tensors[name].dequantize())
+    assert quantizer.lora_B.shape == (8, 32)
+    torch.testing.assert_close(fq_lora.quantize(quantizer, expected), expected)

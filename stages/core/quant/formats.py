@@ -29,7 +29,8 @@ def _migrated(checkpoint: Path, compressed: Path, tuned: Path | None) -> Quantiz
 
     if artifacts.format_of(compressed) == artifact.FORMAT:
         raise UserError(f"{tuned} is older than {compressed}. Run `dvc repro` to remake it.")
-    layouts, weights = artifacts.read_manifest(compressed)["layouts"], {}
+    layouts = artifacts.read_manifest(compressed)["layouts"]
+    weights: dict[str, torch.Tensor] = {}
     for folder in filter(None, (compressed, tuned)):
         manifest = artifacts.read_manifest(folder)
         if manifest.get("weights") or manifest.get("layouts"):

@@ -125,16 +125,18 @@ def _write_rows(
 
 
 def _lock(file: IO[bytes]) -> bool:
-    """Waits for the file's lock. Returns whether its file system has any."""
+    """Waits for the file's lock. Returns whether there is one, which one machine can do without."""
     try:
         fcntl.lockf(file, fcntl.LOCK_EX)
     except OSError as error:
         if not resuming.lacks_locks(error):
             raise
-        print(
-            f"warning: the file system of {file.name} has no locks. That is safe for ranks on one "
-            "machine; with several machines, run `teacher` on one of them."
-        )
+        if os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE"):
+            raise UserError(
+                f"the file system of {file.name} has no locks, so several machines would overwrite "
+                "each other's rows. Run `dvc repro teacher` on one of them."
+            ) from error
+        print(f"the file system of {file.name} has no locks, which is safe on one machine")
         return False
     return True
 
