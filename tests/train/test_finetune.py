@@ -201,7 +201,7 @@ def test_a_non_finite_loss_stops_the_run(finetune, monkeypatch, poisoned_step, w
             student.model.model.layers[0].mlp.down_proj.weight.data[0, 0] = torch.nan
 
     monkeypatch.setattr(Student, "refresh", poisoned)
-    monkeypatch.setattr(heads, "_check", lambda *_: None)
+    monkeypatch.setattr(heads, "verified", lambda model, _: heads.current(model))
     with pytest.raises(SystemExit, match=f"the {what} is nan at step {poisoned_step}.*Lower lr"):
         finetune({})
     assert not Path("out/tuned").exists()
