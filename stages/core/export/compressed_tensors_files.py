@@ -30,10 +30,8 @@ _ROWS_AT_ONCE = 4096
 
 def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> None:
     """Writes the checkpoint, with the tokenizer and the generation config of the export `like`."""
-    float_model = loading.load_mapped(checkpoint)
-    loading.untie_if_named(float_model, model.tensors | model.weights)
-    tables, packed = schemes.embeddings(float_model), {}
-    state = dict(float_model.state_dict()) | model.weights
+    float_model = model.applied_to(loading.load_mapped(checkpoint))
+    tables, state, packed = schemes.embeddings(float_model), float_model.state_dict(), {}
     if float_model.get_output_embeddings().weight is float_model.get_input_embeddings().weight:
         del state[loading.head_name(float_model)]
     for name, weight in model.tensors.items():
@@ -42,7 +40,7 @@ def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> 
         else:
             del state[name]
             packed[name.removesuffix(".weight")] = weight
-            state |= {f"{name}_{key}": one for key, one in parts_of(weight).items()}
+            state |= {f"{name}_{key}": part for key, part in _parts(weight).items()}
 
     artifacts.clear(folder)
     _save(folder, state)
@@ -53,10 +51,10 @@ def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> 
         folder / "config.json", config | {"quantization_config": _described(packed, left)}
     )
     huggingface.finish(folder, checkpoint, like)
-    print(f"{folder}: {sum(one.nbytes for one in state.values()) / 1e6:.1f} MB")
+    print(f"{folder}: {sum(part.nbytes for part in state.values()) / 1e6:.1f} MB")
 
 
-def parts_of(weight: QuantizedTensor) -> dict[str, Tensor]:
+def _parts(weight: QuantizedTensor) -> dict[str, Tensor]:
     """Returns the tensors of one layer, by what follows `weight_` in their names."""
     found = {
         "packed": _words(weight.packed),
@@ -84,7 +82,7 @@ def _levels(weight: QuantizedTensor) -> Tensor:
 def _save(folder: Path, state: dict[str, Tensor]) -> None:
     shards = split_state_dict_into_shards_factory(
         state,
-        get_storage_size=lambda one: one.nbytes,
+        get_storage_size=lambda part: part.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size="2GB",
     )
@@ -102,9 +100,9 @@ def _described(packed: dict[str, QuantizedTensor], left: list[str]) -> dict[str,
     from compressed_tensors.quantization import QuantizationConfig
 
     layers = defaultdict(list)
-    for name, one in packed.items():
-        size = None if one.scheme.group_size == one.shape[1] else one.scheme.group_size
-        layers[one.scheme.bits, size, one.scheme.symmetric].append(name)
+    for name, weight in packed.items():
+        size = None if weight.scheme.group_size == weight.shape[1] else weight.scheme.group_size
+        layers[weight.scheme.bits, size, weight.scheme.symmetric].append(name)
     groups = {
         f"group_{number}": {
             "targets": names if len(layers) > 1 else ["Linear"],

@@ -36,14 +36,13 @@ Weight = QuantizedTensor | Tensor
 @full_disk.named()
 def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path, name: str) -> None:
     """Writes the file. It gets the tokenizer and the generation config of the export `like`."""
-    float_model = loading.load_mapped(checkpoint)
-    loading.untie_if_named(float_model, model.tensors | model.weights)
+    float_model = model.applied_to(loading.load_mapped(checkpoint))
     config, tokenizer = float_model.config, tokenization.load_tokenizer(like)
     architecture = gguf_architecture.ARCHITECTURES[config.model_type]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     stacks: dict[str, dict[str, Weight]] = defaultdict(dict)  # Experts go out as one tensor.
     for key, stored in float_model.named_parameters():
-        weight = model.tensors.get(key) or _float(key, model.weights.get(key, stored.data))
+        weight = model.tensors.get(key) or _float(key, stored.data)
         stacks[names.get_name(_OF_AN_EXPERT.sub("", key), (".weight", ".bias"))][key] = weight
     if (divisors := gguf_architecture.frequency_divisors(config)) is not None:
         stacks["rope_freqs.weight"]["rope_freqs.weight"] = divisors

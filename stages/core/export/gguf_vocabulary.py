@@ -167,8 +167,7 @@ def _describe_tokens(
     writer: Any, tokenizer: PreTrainedTokenizerBase, found: Rules, size: int
 ) -> None:
     """Adds the tokenizer, with unused tokens up to the `size` of the model's embedding."""
-    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    merges = [one.split(" ") if isinstance(one, str) else one for one in model["merges"]]
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     by_id = {number: token for token, number in tokenizer.get_vocab().items()}
     tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
     added = tokenizer.added_tokens_decoder

@@ -1,6 +1,7 @@
 """Writes a float model as a Hugging Face checkpoint, and the small files of any such folder."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from stages.core.base import artifacts, pins
 from stages.core.data import tokenization
 from stages.core.model import experts, generation_config, loading
 
+_MODULE = re.compile(r"'([^'.]+)\.")  # An `auto_map` has 'module.Class' in lists or dictionaries.
+
 
 def save_float(folder: Path, checkpoint: Path, tuned: dict[str, Tensor], like: Path) -> None:
     """Writes an ordinary checkpoint, in fp32 so that no small update rounds away.
@@ -23,11 +26,9 @@ def save_float(folder: Path, checkpoint: Path, tuned: dict[str, Tensor], like: P
     """
     model = loading.load_as_saved(checkpoint, torch.float32)
     transposed = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, Conv1D)}
-    weights = {n: w.T if n in transposed else w for n, w in tuned.items()}
+    weights = {n: (w.T if n in transposed else w).float().contiguous() for n, w in tuned.items()}
     experts.split(model)
-    loading.apply_weights(
-        model, {name: weight.float().contiguous() for name, weight in weights.items()}
-    )
+    loading.apply_weights(model, weights)
     experts.join(model)
     if loading.is_multimodal(model.config):
         AutoProcessor.from_pretrained(checkpoint).save_pretrained(folder)
@@ -53,7 +54,7 @@ def make_portable(folder: Path, checkpoint: Path) -> None:
     def portable(entries: dict[str, Any]) -> dict[str, Any]:
         if not pins.may_run_code():  # Then Transformers' own classes made the export.
             entries.pop("auto_map", None)
-        for module in _modules(entries.get("auto_map", {})):
+        for module in _MODULE.findall(repr(entries.get("auto_map"))):
             if (source := checkpoint / f"{module}.py").exists():
                 for file in [source, *map(Path, get_relative_import_files(source))]:
                     shutil.copyfile(file, folder / file.name)
@@ -62,14 +63,6 @@ def make_portable(folder: Path, checkpoint: Path) -> None:
     for file in folder.glob("*config.json"):
         config = json.loads(file.read_bytes(), object_hook=portable)
         file.write_text(json.dumps(config, indent=2) + "\n")  # Some hold Infinity.
-
-
-def _modules(classes: Any) -> set[str]:
-    """Returns the modules in an `auto_map`, which has `module.Class` in lists or dictionaries."""
-    if isinstance(classes, str):
-        return {classes.partition(".")[0]}
-    inner = classes.values() if isinstance(classes, dict) else classes or ()
-    return {module for part in inner for module in _modules(part)}
 
 
 def _is_path(key: str, value: Any) -> bool:

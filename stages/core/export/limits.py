@@ -14,7 +14,7 @@ _NPU_GROUP = 128
 def require_for_npu(skeleton: PreTrainedModel, settings: Compress) -> None:
     """Returns if all linear layers get what OpenVINO's guide asks for on an NPU."""
     found = schemes.inventory_of(skeleton).values()
-    divides = all(one.columns % _NPU_GROUP == 0 for one in found if one.role == "linear")
+    divides = all(matrix.columns % _NPU_GROUP == 0 for matrix in found if matrix.role == "linear")
     fixes = {
         "compress.mode to int4_sym": settings.mode != "int4_sym",
         f"compress.group_size to {'128 or ' * divides}-1": settings.group_size != -1
@@ -84,9 +84,7 @@ def require_for_compressed_tensors(
 
 def _require_held(name: str, generation: Settings, settings: Compress) -> None:
     """Refuses what neither llama.cpp nor vLLM takes from a model's files."""
-    if key := next(
-        (key for key in ("stop_strings", "min_new_tokens") if generation.get(key)), None
-    ):
+    for key in filter(generation.get, ("stop_strings", "min_new_tokens")):
         raise UserError(
             f"the model is scored with {key} of {generation[key]!r}, which {name}'s servers would "
             f"ignore. Take {name} out of export.formats. Or remove that from the model's "

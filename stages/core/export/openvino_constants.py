@@ -1,6 +1,7 @@
 """Builds the nodes that hold a weight in an OpenVINO graph."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -69,13 +70,19 @@ def floats(name: str, weight: Tensor, kept: list[Tensor]) -> Node:
     return widened
 
 
-def values(node: Node) -> Tensor | None:
-    """Returns a constant's numbers in their own memory, or None if they are no floats."""
-    dtype = next((key for key, kind in _FLOATS.items() if kind == node.get_element_type()), None)
-    if not (dtype and node.data.ndim):
-        return None
-    with warnings.catch_warnings(action="ignore"):  # Torch warns that they are read-only.
-        return torch.from_numpy(node.data).view(dtype)
+def find(graph: Any) -> list[Node]:
+    """Returns the graph's constants."""
+    return [node for node in graph.get_ordered_ops() if node.get_type_name() == "Constant"]
+
+
+def find_floats(graph: Any) -> Iterator[tuple[Node, Tensor]]:
+    """Yields each constant that is an array of floats, with its numbers in their own memory."""
+    dtypes = {kind: dtype for dtype, kind in _FLOATS.items()}
+    for node in find(graph):
+        if node.get_element_type() in dtypes and node.data.ndim:
+            with warnings.catch_warnings(action="ignore"):  # Torch warns that they are read-only.
+                held = torch.from_numpy(node.data)
+            yield node, held.view(dtypes[node.get_element_type()])
 
 
 def consumers(node: Node) -> list[Any]:

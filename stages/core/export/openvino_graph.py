@@ -63,9 +63,7 @@ def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
     names = [file.with_suffix(suffix).name for file in changed for suffix in (".xml", ".bin")]
     notes = artifacts.link(traced, folder, without=tuple(names))
     graphs = {file: openvino.Core().read_model(file) for file in changed}
-    shared = replace(
-        {file: one for file, one in graphs.items() if not is_tower(file)}, notes, model, folder
-    )
+    shared = replace(graphs, notes, model, folder)
     for file, graph in graphs.items():
         if is_tower(file):
             round_tower(graph)
@@ -85,7 +83,7 @@ def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
 
 def read(folder: Path) -> Any:
     """Returns the language model's graph, with its constants as maps of their file."""
-    return openvino.Core().read_model(folder / (_LANGUAGE_MODEL if is_multimodal(folder) else XML))
+    return openvino.Core().read_model(files(folder)[0])
 
 
 def forbid_paging(folder: Path) -> None:
@@ -121,7 +119,7 @@ def replace(
     wanted, head = model.tensors.keys() | model.weights.keys(), notes["head"]
     kept: list[Tensor] = []
     placed: set[str] = set()
-    for file, node in [(f, n) for f, graph in graphs.items() for n in graph.get_ordered_ops()]:
+    for file, node in [(f, n) for f, graph in graphs.items() for n in nodes.find(graph)]:
         if (stack := notes.get("stacks", {}).get(key(file, node))) and stack[0][0] in wanted:
             new = _stack(node, stack, model, kept, scratch)
             for port in nodes.consumers(node):
@@ -163,7 +161,7 @@ def _stack(
     flat, shape = [name for own in names for name in own], list(old.get_output_shape(0))
     if flat[0] in model.tensors:
         stacked = tensor.joined([model.tensors[name] for name in flat])
-        return nodes.decoder(flat[0], stacked.map(lambda one: one.unflatten(0, (*shape[:-2], -1))))
+        return nodes.decoder(flat[0], stacked.map(lambda t: t.unflatten(0, (*shape[:-2], -1))))
     first = model.weights[flat[0]]
     if first.ndim == 1:
         whole = torch.cat([model.weights[name].float() for name in flat]).view(*shape[:-1], -1)
@@ -187,13 +185,8 @@ def round_tower(graph: Any) -> None:
             return bool(port.get_index() == 1 and reader.get_attributes()["transpose_b"])
         return bool(reader.get_type_name() == "Gather" and port.get_index() == 0)
 
-    for node in graph.get_ordered_ops():
-        weight = nodes.values(node) if node.get_type_name() == "Constant" else None
-        if (
-            weight is not None
-            and weight.ndim == 2
-            and all(map(by_rows, ports := nodes.consumers(node)))
-        ):
+    for node, weight in nodes.find_floats(graph):
+        if weight.ndim == 2 and all(map(by_rows, ports := nodes.consumers(node))):
             rounded = tensor.round_to_nearest(weight, Scheme(8, weight.shape[1], symmetric=False))
             new = nodes.decoder(node.get_friendly_name(), rounded)
             for port in ports:
@@ -207,11 +200,8 @@ def as_stored(weight: Tensor) -> Tensor:
 
 def four_bit_elements(folder: Path) -> int:
     """Returns how many numbers the IR stores in 4 bits."""
-    return sum(
-        math.prod(node.get_output_shape(0))
-        for node in read(folder).get_ops()
-        if node.get_type_name() == "Constant" and node.get_element_type() in (Type.u4, Type.i4)
-    )
+    narrow = (n for n in nodes.find(read(folder)) if n.get_element_type() in (Type.u4, Type.i4))
+    return sum(math.prod(node.get_output_shape(0)) for node in narrow)
 
 
 def size_bytes(folder: Path) -> int:

@@ -11,6 +11,7 @@ thin, wherever the graph does not depend on their width.
 import re
 import shutil
 from collections import defaultdict
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,9 @@ def write(
     while True:
         model = loading.load_mapped(checkpoint, towers=True)
         head, aliases = loading.head_name(model), _aliases(model, of_text)
-        values = _narrow(model)
+        values = {}
+        for name, weight in model.named_parameters():
+            values[name] = weight.data = openvino_graph.as_stored(weight.data)
         stacks = _mark_experts(model, thin)
         markers = _mark_vectors(model, of_text - unmarked)
         artifacts.clear(folder)
@@ -64,7 +67,7 @@ def write(
             unmarked |= lost
             continue
         artifacts.write_manifest(marked, **found, head=head)
-        stacked = {name for names in stacks.values() for own in names for name in own}
+        stacked = {name for names in stacks.values() for name in chain(*names)}
         real = QuantizedModel(weights={n: values[n] for n in {*markers, *stacked, *widened}})
         try:
             openvino_graph.write(whole, marked, real)
@@ -100,13 +103,6 @@ def _bare(name: str) -> str:
     return re.sub(r"^((self|model|language_model)\.)+|_openvino_orig_", "", name)
 
 
-def _narrow(model: nn.Module) -> dict[str, Tensor]:
-    """Puts the matrices in 16 bits. Returns all weights as they then are."""
-    for weight in model.parameters():
-        weight.data = openvino_graph.as_stored(weight.data)
-    return {name: weight.data for name, weight in model.named_parameters()}
-
-
 def _mark_vectors(model: nn.Module, names: set[str]) -> dict[str, Tensor]:
     """Puts markers in place of the named vectors, and returns them."""
     generator, markers = torch.Generator().manual_seed(0), {}
@@ -127,25 +123,20 @@ def _mark_experts(model: PreTrainedModel, thin: bool) -> dict[Fingerprint, Names
     for up, down in zip(matrices[::2], matrices[1::2], strict=True) if thin else ():
         inner = model.get_parameter(down[0][0]).shape[1]
         for axis, names in enumerate((up, down)):
-            for layer in (
-                model.get_submodule(n.removesuffix(".weight")) for own in names for n in own
-            ):
-                for weight in layer.parameters():
+            for name in chain(*names):
+                for weight in model.get_submodule(name.removesuffix(".weight")).parameters():
                     shape = list(weight.shape)
                     if axis < weight.ndim:
                         shape[axis] = shape[axis] * _THIN // inner
                     weight.data = weight.data.new_empty(shape)
     for names in stacks:
-        for name in (name for own in names for name in own):
-            weight = model.get_parameter(name)
+        for weight in map(model.get_parameter, chain(*names)):
             weight.data = torch.randn(weight.shape, generator=generator).to(weight.dtype)
         # The exporter may split a stack by its layers, or by its experts.
         for columns in [slice(None), *(slice(n, n + 1) for n in range(len(names[0])))]:
             chosen = [own[columns] for own in names]
             for part in [chosen, *([own] for own in chosen)]:
-                found[_fingerprint([model.get_parameter(n).data for own in part for n in own])] = (
-                    part
-                )
+                found[_fingerprint([model.get_parameter(n).data for n in chain(*part)])] = part
     experts.join(model)
     return found
 
@@ -153,7 +144,7 @@ def _mark_experts(model: PreTrainedModel, thin: bool) -> dict[Fingerprint, Names
 def _fingerprint(parts: list[Tensor]) -> Fingerprint:
     """Returns what tells the parts, end to end, from any other constant."""
     ends = torch.cat([parts[0].reshape(-1)[:_THIN], parts[-1].reshape(-1)[-_THIN:]])
-    return sum(one.numel() for one in parts), ends.float().numpy().tobytes()
+    return sum(part.numel() for part in parts), ends.float().numpy().tobytes()
 
 
 def _locate(
@@ -171,13 +162,8 @@ def _locate(
     sizes = {marker.numel() for marker in markers.values()}
     found: dict[str, Any] = {"constants": {}, "stacks": {}}
     widened = set()
-    for file in (one for one in openvino_graph.files(folder) if not openvino_graph.is_tower(one)):
-        for node in openvino.Core().read_model(file).get_ordered_ops():
-            if (
-                node.get_type_name() != "Constant"
-                or (held := openvino_constants.values(node)) is None
-            ):
-                continue
+    for file in filterfalse(openvino_graph.is_tower, openvino_graph.files(folder)):
+        for node, held in openvino_constants.find_floats(openvino.Core().read_model(file)):
             key = openvino_graph.key(file, node)
             if held.numel() in sizes and (content := node.data.tobytes()) in by_content:
                 found["constants"][key] = by_content[content]

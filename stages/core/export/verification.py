@@ -1,6 +1,7 @@
 """Exports a quantized model, and proves that the export is that model."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -35,7 +36,7 @@ def export(
     """
     openvino_graph.write(folder, traced, model)
     advice = "Install the packages in requirements.txt, or choose another architecture."
-    weights = sum(one.shape.numel() for one in model.tensors.values() if one.scheme.bits == 4)
+    weights = sum(w.shape.numel() for w in model.tensors.values() if w.scheme.bits == 4)
     if (stored := openvino_graph.four_bit_elements(folder)) < weights:
         raise UserError(
             f"the export has only {stored:,} of {weights:,} weights in 4 bits. {advice}"
@@ -73,15 +74,13 @@ def torch_logits(checkpoint: Path, quantized: QuantizedModel) -> Callable[[Tenso
     What it costs to store float matrices in 16 bits is for the evaluation to show.
     """
 
-    def stored(weight: Tensor) -> Callable[[], Tensor]:
-        return lambda: openvino_graph.as_stored(weight)
-
     @torch.no_grad()
     def logits(tokens: Tensor) -> Tensor:
         model = loading.load_mapped(checkpoint)  # anew, to hold no memory while OpenVINO does
-        floats = {name: one.data for name, one in model.named_parameters()} | quantized.weights
-        rounded = {n: stored(one) for n, one in floats.items() if n not in quantized.tensors}
-        streaming.stream(model, {**quantized.replacements(), **rounded})
+        floats = {name: w.data for name, w in model.named_parameters()} | quantized.weights
+        stored = {name: partial(openvino_graph.as_stored, w) for name, w in floats.items()}
+        codes = QuantizedModel(quantized.tensors, input_scales=quantized.input_scales)
+        streaming.stream(model, {**stored, **codes.replacements()})
         return torch.as_tensor(model(input_ids=tokens, use_cache=False).logits[0])
 
     return logits

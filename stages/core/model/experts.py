@@ -4,6 +4,8 @@ The layers' weights are views of the stacks, or maps of the checkpoint's files. 
 kinds of stack: one module with all the experts' matrices, and one module for each matrix.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 _UP, _DOWN = "gate_up_proj", "down_proj"
+_KEY = re.compile(r"(.+?\.\d+\.)(?:\w+\.)?experts\.(\d+)\.(\w+)\.weight")  # in a checkpoint
+_SPELLINGS = [("gate_proj", "up_proj", _DOWN), ("w1", "w3", "w2")]
 Names = list[list[str]]  # for each expert, the weights whose rows make up its part of a stack
 Apart = dict[str, list[list[Tensor]]]  # by a stack's name, those weights themselves
 
@@ -70,24 +74,17 @@ class Experts(Stacked):
 
 def split(model: nn.Module, apart: Apart | None = None) -> None:
     """Replaces each stack in `model`. `apart` has the weights of those that are only stand-ins."""
-
-    def matrices(module: Any, name: str, parts: int) -> list[list[Tensor]]:
-        if apart and name in apart:
-            return apart[name]
-        return unstacked(module, model.get_parameter(name).data, parts)
-
     for name, module in list(model.named_modules()):
-        own = {key: one for key, one in module.named_parameters(recurse=False) if one.ndim == 3}
+        own = {key: w.data for key, w in module.named_parameters(recurse=False) if w.ndim == 3}
         if own.keys() == {_UP, _DOWN} and hasattr(module, "_apply_gate"):
             # Only a transposed stack may interleave the gate's rows with the others.
             names = [_UP] if module.is_transposed else ["gate_proj", "up_proj"]
-            experts: list[nn.Module] = []
-            pairs = zip(
-                matrices(module, f"{name}.{_UP}", len(names)),
-                matrices(module, f"{name}.{_DOWN}", 1),
-                strict=True,
+            matrices = (
+                (apart or {}).get(f"{name}.{key}") or _unstacked(module, own[key], parts)
+                for key, parts in ((_UP, len(names)), (_DOWN, 1))
             )
-            for number, (ups, down) in enumerate(pairs):
+            experts: list[nn.Module] = []
+            for number, (ups, down) in enumerate(zip(*matrices, strict=True)):
                 biases: list[Any] = [None] * (len(names) + 1)
                 if module.has_bias:
                     up, last = (getattr(module, f"{key}_bias").data[number] for key in (_UP, _DOWN))
@@ -96,12 +93,41 @@ def split(model: nn.Module, apart: Apart | None = None) -> None:
                 experts.append(nn.ModuleDict(dict(zip([*names, _DOWN], layers, strict=True))))
             model.set_submodule(name, Experts(module, experts))
         elif own.keys() == {"weight"} and len(own["weight"]) == getattr(module, "num_experts", 0):
-            model.set_submodule(name, Stacked(module, [_linear(one) for one in module.weight.data]))
+            model.set_submodule(name, Stacked(module, list(map(_linear, own["weight"]))))
 
 
-def unstacked(native: Any, stack: Tensor, parts: int) -> list[list[Tensor]]:
+def swap_for_stand_ins(stored: dict[str, Tensor], skeleton: nn.Module) -> Apart:
+    """Puts stand-ins for the skeleton's stacks into `stored`. Returns what each stands for.
+
+    Transformers would stack or realign the experts as it loads them, which takes the memory of
+    nearly the whole model. Stand-ins take none, and `split` then puts in the mapped matrices.
+    """
+    keys: dict[str, dict[int, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for match in filter(None, map(_KEY.fullmatch, stored)):
+        keys[match[1]][int(match[2])][match[3]] = match[0]
+    apart = {}
+    for name, module in skeleton.named_modules():
+        if not isinstance(module, Experts):
+            continue
+        for key, names in module.stacks().items():
+            if (stack := stored.get(f"{name}.{key}")) is not None and stack.ndim == 3:
+                stored[f"{name}.{key}"] = stack.new_zeros(()).expand(stack.shape)
+                apart[f"{name}.{key}"] = _unstacked(module.native, stack, len(names[0]))
+        block = next((prefix for prefix in keys if name.startswith(prefix)), "")
+        own = [keys[block][number] for number in range(len(module))]
+        for *ups, down in _SPELLINGS:
+            if all(expert.keys() == {*ups, down} for expert in own):
+                for key, layers in {_UP: ups, _DOWN: [down]}.items():
+                    parts = [[stored.pop(expert[layer]) for layer in layers] for expert in own]
+                    shape = len(parts), sum(map(len, parts[0])), parts[0][0].shape[1]
+                    stored[f"{name}.{key}"] = parts[0][0].new_zeros(()).expand(shape)
+                    apart[f"{name}.{key}"] = parts
+    return apart
+
+
+def _unstacked(native: Any, stack: Tensor, parts: int) -> list[list[Tensor]]:
     """Returns views of a stack: for each expert so many matrices, each [outputs, inputs]."""
-    return [list(one.chunk(parts)) for one in (stack.mT if native.is_transposed else stack)]
+    return [list(expert.chunk(parts)) for expert in (stack.mT if native.is_transposed else stack)]
 
 
 def stacks(model: nn.Module) -> Iterator[tuple[str, Stacked, str, Names]]:

@@ -25,7 +25,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import pins
 from stages.core.errors import UserError, first_line, needs_remote_code
-from stages.core.model import expert_files, experts, generation_config, weight_files
+from stages.core.model import experts, generation_config, weight_files
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.weight_files import COPY_AGAIN
 
@@ -63,8 +63,8 @@ def load_mapped(folder: Path, towers: bool = False) -> PreTrainedModel:
     stored = {n: w for n, w in files.items() if w.is_floating_point() and "inv_freq" not in n}
     dtype = max(stored.values(), key=torch.numel).dtype if stored else torch.float32
     apart: experts.Apart = {}
-    if expert_files.has_experts(files):
-        files, apart = expert_files.with_stand_ins(files, skeleton(load_config(folder)))
+    if any(".experts." in key for key in files):
+        apart = experts.swap_for_stand_ins(files, skeleton(load_config(folder)))
     model = load_as_saved(folder, dtype, **{"state_dict": files} if apart else {})
     others = {name: weight for name, weight in stored.items() if weight.dtype != dtype}
     tensors = model.state_dict(keep_vars=True)
@@ -100,7 +100,7 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
 
 def has_transposed_layers(config: PreTrainedConfig) -> bool:
     """Whether the checkpoint holds its linear layers as GPT-2's Conv1D."""
-    return any(isinstance(one, Conv1D) for one in _on_meta(config).modules())
+    return any(isinstance(layer, Conv1D) for layer in _on_meta(config).modules())
 
 
 def _on_meta(config: PreTrainedConfig) -> PreTrainedModel:
@@ -198,7 +198,7 @@ def untie_if_named(model: PreTrainedModel, names: Container[str]) -> None:
 def head_name(model: PreTrainedModel) -> str:
     """Returns the name of the head's weight, which it has even if that is tied."""
     head = model.get_output_embeddings()
-    return next(f"{name}.weight" for name, one in model.named_modules() if one is head)
+    return next(f"{name}.weight" for name, layer in model.named_modules() if layer is head)
 
 
 def apply_weights(model: PreTrainedModel, weights: dict[str, Tensor]) -> None:

@@ -26,10 +26,8 @@ _OF_A_QUANTIZER = re.compile(r"\.(weight_scale(_inv)?|weight_packed|scale_weight
 def find(folder: Path) -> list[Path]:
     """Returns the files that make up the model, without any backups or stale shards beside them."""
     named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-    file = next(
-        (folder / name for name in (named, *_NAMES) if name and (folder / name).exists()), None
-    )
-    if not file:
+    files = (folder / name for name in (named, *_NAMES) if name)
+    if not (file := next(filter(Path.exists, files), None)):
         raise UserError(f"{folder} has no model.safetensors. {COPY_AGAIN}")
     if file.suffix != ".json":
         return [file]
@@ -63,7 +61,6 @@ def require_no_adapter(folder: Path) -> None:
 
 def require_sound(folder: Path) -> None:
     """Reads every weight, and refuses one that is quantized, no number or too large to export."""
-    require_no_adapter(folder)
     require_no_adapter(folder)
     for name, weight in _tensors(folder):
         holds_weights = name.endswith(".weight") or weight.is_floating_point()
