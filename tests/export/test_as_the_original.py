@@ -203,7 +203,7 @@ def test_users_text_stays_text_and_their_paths_stay_here(project, checkpoint, tm
             return [row[key] for row in csv.DictReader(file)]
 
     assert column("scores.csv", "prompt") == [f"'{one}" for one in prompts]
-    assert column("answers.csv", "prompts") == prompts
+    assert column("answers.wwb", "prompts") == prompts
     card = project.read("out/model/README.md").decode()
     assert str(tmp_path) not in card and "clients" not in card
     prose = card.split("---\n", 2)[2].partition("## Recipe")[0]
