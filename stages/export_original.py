@@ -2,7 +2,7 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.export import genai_check, openvino_sizes, openvino_trace, verification
+from stages.core.export import genai_check, openvino_trace, verification
 from stages.core.quant.artifact import QuantizedModel
 
 PARAMS = "chat"
@@ -16,7 +16,7 @@ def main() -> None:
     in_torch = verification.torch_logits(checkpoint, QuantizedModel())
     traced = artifacts.read_manifest(folder)
     notes = genai_check.check(folder, checkpoint, p.chat, in_torch)
-    sizes = openvino_sizes.of_trace(folder, traced)
+    sizes = openvino_trace.count_bytes(folder, traced)
     artifacts.write_manifest(folder, **traced, **notes, sizes=sizes)
 
 
