@@ -10,19 +10,12 @@ from transformers import PreTrainedTokenizerBase
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.base.settings import Runtime
-from stages.core.data import (
-    corpus,
-    passages,
-    prompt_files,
-    sequences,
-    sources,
-    splits,
-    tokenization,
-)
+from stages.core.data import corpus, sequences, tokenization
 from stages.core.data.rendering import UnusableError
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
 from stages.core.model import generation, generation_config, original_model
+from stages.core.reading import passages, prompt_files, sources, splits
 from stages.core.runner import gpus
 
 PARAMS = "seed runtime data chat keeps_documents"

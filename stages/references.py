@@ -2,8 +2,9 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.data import prompt_files, tokenization
+from stages.core.data import tokenization
 from stages.core.model import generation, generation_config, original_model
+from stages.core.reading import prompt_files
 from stages.core.runner import gpus
 from stages.core.scoring import answers, wwb_package
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from stages.core import errors, params, paths, running
 from stages.core.base import pins
-from stages.core.data import prompt_files, sources
 from stages.core.data.settings import Data, Source
 from stages.core.distributed import world_size
+from stages.core.reading import prompt_files, sources
 from stages.core.runner import checks, keys, pinning
 from stages.core.scoring import lm_eval_harness, wwb_package
 from stages.core.scoring.settings import LmEval

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.data import prompt_files
+from stages.core.reading import prompt_files
 from stages.core.scoring import answers
 
 PARAMS = "runtime chat selection.samples selection.max_new_tokens selection.batch_size"

@@ -20,7 +20,8 @@ IMPORTS = {
 MAY_IMPORT = {
     "base": "",
     "files": "",
-    "data": "files",
+    "data": "",
+    "reading": "files data",
     "model": "data",
     "calibration": "data",
     "distributed": "model",
@@ -31,7 +32,7 @@ MAY_IMPORT = {
     "export": "data model quant",
     "scoring": "files data model teacher export",
     "reporting": "scoring train.objective",
-    "embedding": "files data model distributed quant train scoring reporting",
+    "embedding": "files data reading model distributed quant train scoring reporting",
     "runner": "files model distributed quant settings params reporting",
 }
 

@@ -12,18 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from students import CPU, assert_same, gradients, student_and_task
 
-from stages.core.data import (
-    batches,
-    chat_template,
-    examples,
-    rendering,
-    reply_spans,
-    splits,
-    tokenization,
-)
+from stages.core.data import batches, chat_template, examples, rendering, reply_spans, tokenization
 from stages.core.data.corpus import read
 from stages.core.data.settings import Data
 from stages.core.quant.settings import Compress
+from stages.core.reading import splits
 from stages.core.train import chunked_loss, loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 
@@ -73,6 +66,8 @@ def test_exactly_the_replies_and_their_ends_are_learnt(name, exchanges, system, 
     messages = chat(*contents, system=system)
     whole = encode(tokenizer, messages)
     replies = [reply.strip() if name == "trimming" else reply for reply in contents[1::2]]
+    if name == "none":  # A served prompt lacks the line break before the reply.
+        replies = ["\n" + reply.removeprefix("\n") for reply in replies]
     assert learnt(tokenizer, whole) == "".join(map(ending.format, replies))
     if name not in ("none", "no system role"):
         assert whole.tokens.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
@@ -103,7 +98,7 @@ def test_a_bos_of_zero_opens_the_text_whatever_the_pad_token(pad):
     tokenizer.add_bos_token, tokenizer.pad_token = True, pad
     made = encode(tokenizer, chat("Why?", "So.", "And?"))
     assert made.tokens[0] == 0 and tokenizer.decode(made.tokens) == "<s>Why?\nSo.</s>"
-    assert learnt(tokenizer, made) == "So.</s>"
+    assert learnt(tokenizer, made) == "\nSo.</s>"
 
 
 def test_a_tokenizer_without_offsets_gives_the_same(monkeypatch):

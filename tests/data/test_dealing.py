@@ -15,10 +15,11 @@ from pyarrow import parquet
 from pyarrow.dataset import ParquetFragmentScanOptions
 
 from stages.core.base import pins
-from stages.core.data import corpus, hub_rows, prompt_files, sources, splits
-from stages.core.data.row_formats import Chat, Document
+from stages.core.data import corpus
 from stages.core.data.settings import Data, Source
 from stages.core.errors import UserError
+from stages.core.reading import hub_rows, prompt_files, sources, splits
+from stages.core.reading.row_formats import Chat, Document
 
 HELLOS = {"Hi", "Hello", "Hey"}
 

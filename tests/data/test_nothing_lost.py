@@ -9,10 +9,10 @@ import spellings
 import tiny
 
 from stages.core.base import pins
-from stages.core.data import prompt_files, sources
 from stages.core.data.settings import Source
 from stages.core.embedding import triplets
 from stages.core.errors import UserError
+from stages.core.reading import prompt_files, sources
 
 
 def items(path, **options):

@@ -14,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.core.base import pins
-from stages.core.data import prompt_files, sources
 from stages.core.data.settings import Source
 from stages.core.errors import UserError
 from stages.core.files import json_rows, plain_text
+from stages.core.reading import prompt_files, sources
 from stages.core.scoring import answers
 
 SYSTEM = "Be brief; be kind."

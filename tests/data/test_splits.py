@@ -9,10 +9,11 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core.data import corpus, examples, prompt_files, sequences, splits, tokenization
-from stages.core.data.passages import units
+from stages.core.data import corpus, examples, sequences, tokenization
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
+from stages.core.reading import prompt_files, splits
+from stages.core.reading.passages import units
 from stages.core.runner import pinning
 
 PARTS = ["train", "validation", "test"]

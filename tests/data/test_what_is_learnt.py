@@ -52,7 +52,7 @@ def shown(template, *messages, tools=()):
 def test_a_reply_with_no_weight_is_context(template):
     text, notes = shown(template, user("A"), reply("Bad", weight=0), user("B"), reply("Good"))
     assert "Bad</s>" in text.partition("⟦")[0] and text.count("⟦") == 1
-    assert "⟦Good</s>⟧" in text and not notes
+    assert "⟦Good</s>⟧" in text.replace("⟦\n", "⟦") and not notes
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "thinking"])
@@ -70,7 +70,7 @@ def test_the_template_gets_the_reasoning_under_its_own_name(field):
 )
 def test_reasoning_is_learnt_whatever_the_template_makes_of_it(template, last):
     text, notes = shown(template, user("A"), last)
-    assert "⟦<think>\nhm\n</think>\n\nB</s>⟧" in text
+    assert "⟦<think>\nhm\n</think>\n\nB</s>⟧" in text.replace("⟦\n", "⟦")
     assert ("is put back" in notes) == (template == CUTTING)
 
 

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from stages.core.base import artifacts, digests
-from stages.core.data import batches, prompt_files, tokenization
+from stages.core.data import batches, tokenization
 from stages.core.errors import UserError
 from stages.core.export import (
     openvino_graph,
@@ -20,6 +20,7 @@ from stages.core.model import forward, generation, loading, streaming
 from stages.core.quant import schemes, tensor
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
+from stages.core.reading import prompt_files
 from stages.core.scoring import fidelity, intervals
 
 DATA = tiny.random_examples([40, 25])

@@ -10,12 +10,13 @@ import torch
 import transformers
 
 from stages.core.base import artifacts
-from stages.core.data import prompt_files, tokenization
+from stages.core.data import tokenization
 from stages.core.export import (
     openvino_graph,
     openvino_runtime,
 )
 from stages.core.model import generation, generation_config, loading
+from stages.core.reading import prompt_files
 
 PROMPTS = [*prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 3), "Hi", "Why so? " * 12]
 

@@ -62,7 +62,7 @@ def test_a_digest_changes_with_logic_and_not_with_prose(old, new, counts):
 def test_a_key_holds_no_code_that_its_stage_cannot_use():
     having = {stage: keys.of(stage, Params())["code"] for stage in STAGES}
     excel = {stage for stage, code in having.items() if "stages.core.files.sheet_rows" in code}
-    assert excel <= {"corpus", "tokenize", "references", "selection"}
+    assert excel <= {"corpus", "references", "selection"}
     assert not any("stages.core.paths" in code for code in having.values())
     assert "stages.core.quant.settings" in having["sensitivity"]
 

@@ -1,1 +1,1 @@
-"""From sources of text and conversations to batches of tokens."""
+"""From rows of text and conversations to batches of tokens."""

@@ -6,12 +6,11 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from stages.core.data import rendering, reply_spans, spelling_out
-from stages.core.data.cells import Note
 from stages.core.data.examples import Example
-from stages.core.data.messages import Message
 from stages.core.data.rendering import Tools, UnusableError
 from stages.core.data.reply_spans import Span
 from stages.core.data.spelling_out import END_OF_THOUGHT
+from stages.core.data.turns import Message, Note
 
 Messages = list[Message]
 _LONGEST_TOKEN = 128  # characters; text beyond `seqlen` of these is not tokenized
@@ -108,9 +107,10 @@ def _plain(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> tuple[str,
     """Turn after turn, as a model without a template is prompted. EOS ends a reply."""
     text, spans, joined = "", [], True
     for one in messages:
+        start = len(text)  # A served prompt ends here, so the model has to write the line break.
         if not (joined or text[-1:].isspace() or one["content"][:1].isspace()):
             text += "\n"
-        start, joined = len(text), one["role"] == "assistant"
+        joined = one["role"] == "assistant"
         text += one["content"]
         if joined:
             text += tokenizer.eos_token or "\n"

@@ -8,9 +8,8 @@ import re
 from transformers import PreTrainedTokenizerBase
 
 from stages.core.data import rendering
-from stages.core.data.cells import Note
 from stages.core.data.rendering import STAND_IN, Tools, UnusableError
-from stages.core.data.turns import REASONING, Message, dumped
+from stages.core.data.turns import REASONING, Message, Note, dumped
 
 END_OF_THOUGHT = "</think>"
 

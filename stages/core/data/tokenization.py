@@ -1,5 +1,6 @@
 """From text to tokens."""
 
+import re
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +14,13 @@ from stages.core.errors import UserError
 def load_tokenizer(folder: Path, chat: Chat | None = None) -> PreTrainedTokenizerBase:
     """Returns the checkpoint's tokenizer, set to render as `chat` says, or refuses the folder."""
     return rendering.configure(tokenizer_files.load(folder), chat or Chat())
+
+
+def cut(text: str, length: int) -> list[str]:
+    """Returns `text` in pieces of at most `length`, each cut before a space where it has one."""
+    if len(text) <= length:
+        return [text]
+    return re.findall(rf".{{1,{length}}}(?=\s|\Z)|.{{{length}}}", text, re.DOTALL)
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:

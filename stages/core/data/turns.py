@@ -5,9 +5,11 @@ A message has `role` and `content`. A reply may also have `reasoning_content`, `
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 Message = dict[str, Any]
+Note = Callable[[str], None]  # tells the user what is changed or lost
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 

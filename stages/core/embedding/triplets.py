@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from stages.core.base import pins
-from stages.core.data import cells, sources
 from stages.core.data.settings import Source
 from stages.core.embedding.settings import Data
 from stages.core.errors import UserError
 from stages.core.files import records
+from stages.core.reading import cells, sources
 
 _TRIPLETS = [("sent0", "sent1"), ("anchor", "positive"), ("query", "positive")]
 _NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(_?\d+)?")

@@ -3,12 +3,11 @@
 import re
 from typing import Any
 
-from stages.core.data import cells
-from stages.core.data.cells import Note, is_empty, text
-from stages.core.data.turns import REASONING, dumped
-from stages.core.data.turns import Message as Message
+from stages.core.data.turns import REASONING, Message, Note, dumped
 from stages.core.errors import UserError
 from stages.core.files import json_rows, records
+from stages.core.reading import cells
+from stages.core.reading.cells import is_empty, text
 
 _SPEAKERS = {
     "system": ("system", "developer"),

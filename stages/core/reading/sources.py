@@ -6,10 +6,10 @@ from contextlib import closing
 from typing import Any
 
 from stages.core.base import pins
-from stages.core.data import cells, folders, hub_rows, row_formats
-from stages.core.data.row_formats import Document, Item
 from stages.core.data.settings import Source
 from stages.core.files import headers, plain_text, records
+from stages.core.reading import cells, folders, hub_rows, row_formats
+from stages.core.reading.row_formats import Document, Item
 
 _HUB_CHARS = 2**30
 # With this many text files, a folder is a collection of documents. A larger file is running text.

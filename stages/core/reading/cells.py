@@ -2,14 +2,14 @@
 
 import ast
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
+from stages.core.data.turns import Note
 from stages.core.errors import UserError
 from stages.core.files import json_rows, plain_text
 
-Note = Callable[[str], None]
 _MAX_PYTHON_CHARS = 2**19  # Its parser takes up to 500 bytes for each.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

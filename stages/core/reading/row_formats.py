@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from stages.core.data import cells, messages
-from stages.core.data.cells import Note, is_empty, text
 from stages.core.data.settings import Source
-from stages.core.data.turns import REASONING, Message, dumped
+from stages.core.data.turns import REASONING, Message, Note, dumped
 from stages.core.errors import UserError
 from stages.core.files import headers, records
+from stages.core.reading import cells, messages
+from stages.core.reading.cells import is_empty, text
 
 FORMATS = {
     "text": ("text",),
@@ -187,9 +187,7 @@ def _conversation(form: str, own: list[Any], rest: dict[str, Any], where: str, n
     return Chat(turns, where, messages.tools(_take(rest, "tools", "functions"), where))
 
 
-def question(
-    asked: str, rest: dict[str, Any], where: str, note: Note, has_input: bool = True
-) -> list[Message]:
+def question(asked: str, rest: dict[str, Any], where: str, note: Note) -> list[Message]:
     """Returns the turns up to a question, with the context and input taken out of `rest`."""
     parts, earlier = [], []
     while (context := _take(rest, *_CONTEXTS)) is not None:
@@ -199,7 +197,7 @@ def question(
             earlier += messages.context(context, where, note)
         else:
             parts.append(dumped(context) if isinstance(context, dict) else context)
-    parts += [asked, _take(rest, "input") if has_input else None]
+    parts += [asked, _take(rest, "input")]
     content = "\n\n".join(filter(str.strip, (text(part, where) for part in parts))) or asked
     return [*earlier, {"role": "user", "content": content}]
 

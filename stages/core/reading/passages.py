@@ -1,13 +1,13 @@
 """Turns a source's lines, documents and conversations into units, and tells which are related."""
 
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stages.core.data.corpus import Row
-from stages.core.data.row_formats import Chat, Document, Item
+from stages.core.data.tokenization import cut
+from stages.core.reading.row_formats import Chat, Document, Item
 
 # A passage is several sequences long, so that few sequences span two of them.
 CHARS_PER_TOKEN = 12
@@ -53,13 +53,6 @@ def units(items: Iterable[Item], seqlen: int) -> Iterator[Unit]:
                     yield from _of_passage(passage)
                     passage = ""
     yield from _of_passage(passage)
-
-
-def cut(text: str, length: int) -> list[str]:
-    """Returns `text` in pieces of at most `length`, each cut before a space where it has one."""
-    if len(text) <= length:
-        return [text]
-    return re.findall(rf".{{1,{length}}}(?=\s|\Z)|.{{{length}}}", text, re.DOTALL)
 
 
 def _of_passage(text: str) -> Iterator[Unit]:

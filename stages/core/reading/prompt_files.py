@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stages.core.data import cells, messages, row_formats
+from stages.core.data.turns import Note
 from stages.core.errors import UserError
 from stages.core.files import plain_text, records, yaml_files
+from stages.core.reading import cells, messages, row_formats
 
 # In the order of preference.
 _COLUMNS = ("prompts", "prompt", "questions", "question", "instruction", "text")
@@ -34,7 +35,7 @@ def _is_known(names: set[str]) -> bool:
     return not names.isdisjoint(_COLUMNS + _CHATS)
 
 
-def _of_row(value: Any, where: str, note: cells.Note) -> Iterator[str]:
+def _of_row(value: Any, where: str, note: Note) -> Iterator[str]:
     if isinstance(value, dict):
         row = records.fields(value, where)
         column = next((name for name in _COLUMNS + _CHATS if name in row), None)
@@ -43,7 +44,7 @@ def _of_row(value: Any, where: str, note: cells.Note) -> Iterator[str]:
         value = row.pop(column or "", None)
         if not (cells.is_empty(value) or messages.holds_turns(value)):
             asked = cells.text(value, where)
-            value = row_formats.question(asked, row, where, note, column == "instruction")
+            value = row_formats.question(asked, row, where, note)
         cells.note_unused(row, (), note)
     turns = cells.parsed(value, where) if messages.holds_turns(value) else None
     if (
@@ -58,7 +59,7 @@ def _of_row(value: Any, where: str, note: cells.Note) -> Iterator[str]:
         yield cells.text(value, where)
 
 
-def _first_question(turns: list[Any], where: str, note: cells.Note) -> str:
+def _first_question(turns: list[Any], where: str, note: Note) -> str:
     try:
         found = messages.read(turns, where, note)
     except messages.NotTextError:

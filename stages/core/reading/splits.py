@@ -14,13 +14,13 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from stages.core.data import passages
 from stages.core.data.corpus import Row
-from stages.core.data.passages import Relations, Unit, fingerprint
 from stages.core.data.rendering import UnusableError
-from stages.core.data.row_formats import Item
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
+from stages.core.reading import passages
+from stages.core.reading.passages import Relations, Unit, fingerprint
+from stages.core.reading.row_formats import Item
 
 T = TypeVar("T")
 # A larger source is sampled down to this, unless the parts need more.

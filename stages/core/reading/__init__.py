@@ -1,0 +1,1 @@
+"""Reads users' sources and prompts, and deals them into parts."""
