@@ -18,7 +18,8 @@ stages:
   corpus:
     desc: Deal the sources into train, validation and test rows, or have the model write them
     cmd: python -m stages.corpus
-    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json, out/pins/wwb_prompts.json, out/preflight]
+    deps: [out/keys/corpus.json, out/pins/data.json, out/pins/model.json, out/pins/test.json, out/pins/wwb_prompts.json,
+           out/preflight]
     outs: [out/corpus]
 
   tokenize:

@@ -1,7 +1,9 @@
 """Deals the sources into train, validation and test rows, or has the model write them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,26 +12,34 @@ from transformers import PreTrainedTokenizerBase
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.base.settings import Runtime
+from stages.core.calibration import sizes
 from stages.core.data import corpus, sequences, tokenization
-from stages.core.data.rendering import UnusableError
-from stages.core.data.settings import Data
+from stages.core.data.settings import Data, Need, source_of_test
 from stages.core.errors import UserError
-from stages.core.model import generation, generation_config, original_model
-from stages.core.reading import passages, prompt_files, sources, splits
+from stages.core.model import generation, generation_config, loading, original_model
+from stages.core.reading import passages, prompt_files, quotas, sources, splits
 from stages.core.runner import gpus
 
-PARAMS = "seed runtime data chat keeps_documents"
+PARAMS = (
+    "seed runtime chat keeps_documents training_need data.source data.samples data.seqlen "
+    "data.test data.validation_samples data.test_samples data.split_seed data.config data.split "
+    "data.format data.column data.prompts data.prose_share data.temperature data.batch_size"
+)
+_NO_LIMIT = 2**31
 
 
 def main() -> None:
     p = params.load()
-    artifacts.read_manifest(paths.PREFLIGHT)
+    data, need = p.data, p.training_need
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    entries, pinned = p.data.sources(), pins.read_all(paths.DATA_PIN)
-    names = [p.data.prompts if entry.source == "self" else entry.source for entry in entries]
-    if names != [pin.name for pin in pinned]:
-        raise UserError("data.source changed after it was pinned. Run `dvc repro` again.")
+    entries = Data.sources(data)  # `data` holds only the declared parameters, and no method.
+    pinned, test = pins.read_all(paths.DATA_PIN), pins.read(paths.TEST_PIN)
+    names = [data.prompts if entry.source == "self" else entry.source for entry in entries]
+    if names != [pin.name for pin in pinned] or test.name != (data.test or ""):
+        raise UserError("data.source or data.test changed after it was pinned. Run `dvc repro`.")
     tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    size, longest = _sizes(checkpoint, data, need)
+    tokens = need.calibrations * size.calibration if need != Need() else math.inf
     reported = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)))
     reserved = {passages.fingerprint(prompt.casefold()) for prompt in reported}
 
@@ -37,33 +47,88 @@ def main() -> None:
         return passages.fingerprint(prompt.casefold()) in reserved
 
     def tokenize(unit: passages.Unit) -> corpus.Row:
-        if any(map(is_reserved, unit.prompts())):
-            raise UnusableError("they hold one of wwb.prompts")
-        return sequences.tokenized(tokenizer, p.data.seqlen, unit.row)
+        return sequences.tokenized(tokenizer, longest, unit.row)
 
-    shares, read = splits.shares(p.data), {}
-    for number, (entry, pin, share) in enumerate(zip(entries, pinned, shares, strict=True)):
-        if entry.source != "self":
-            chars = sum(share.values()) * p.data.seqlen * passages.CHARS_PER_TOKEN
-            items = sources.read(pin, entry, p.keeps_documents, chars)
-            read[number] = splits.SourceSplit(entry.source, items, share)
-    splits.assign(list(read.values()), tokenize, p.data, p.seed)
+    held_out = [0 if data.test else data.test_samples, data.validation_samples]
+    wanted = dict(zip(quotas.PARTS, [*held_out, need.sequences], strict=True))
+    weights = [entry.weight for entry in entries]
+    dealt, written = [], []
+    for entry, pin, share in zip(entries, pinned, quotas.shares(wanted, weights), strict=True):
+        dealt.append(source := splits.SourceSplit(pin.name, (), share, entry.weight / sum(weights)))
+        if entry.source == "self":
+            written.append((source, pin))
+            continue
+        most = sum(share.values()) * size.window + need.calibrations * size.calibration
+        source.items = sources.read(pin, entry, p.keeps_documents, most * passages.CHARS_PER_TOKEN)
+        source.own = sources.held_out(pin, entry, p.keeps_documents)
+        if data.test:
+            source.own.pop("test", None)
+        for part in source.own:
+            print(f"{pin.name}: its own {part} split is held out")
+    if data.test:
+        rows = sources.read(test, source_of_test(data.test, entries), p.keeps_documents)
+        dealt.append(splits.SourceSplit(test.name, (), dict.fromkeys(wanted, 0), 0, {"test": rows}))
+    read_share = 1 - sum(source.weight for source, _ in written)
+    to_read = tokens if tokens == math.inf else tokens * read_share
+    splits.Dealer(tokenize, size.window, data.split_seed, p.seed, to_read, is_reserved).assign(
+        dealt
+    )
+
+    tested = (row for source in dealt if "test" in source.own for row in source.parts["test"])
+    reserved |= {
+        passages.fingerprint(t.casefold()) for row in tested for t in passages.prompts(row)
+    }
+    for source, pin in written:
+        prompts = _usable(prompt_files.read(pins.fetch(pin)), is_reserved, tokenizer, size.answer)
+        more = -1 if tokens == math.inf else math.ceil(tokens * source.weight / size.answer)
+        share = source.wanted | {"train": source.wanted["train"] + more}
+        asked = quotas.split_prompts(
+            prompts, share, data.split_seed, p.seed, data.samples != "auto"
+        )
+        source.parts = _written_by_model(
+            checkpoint, tokenizer, asked, data, size.answer, p.seed, p.runtime
+        )
+    splits.require_every_part(dealt)
+    _write(dealt, tokenization.bos_prefix(tokenizer), size.window, data.samples == "auto")
+
+
+def _sizes(checkpoint: Path, data: Data, need: Need) -> tuple[sizes.Sizes, int]:
+    """Returns the sizes, and the most tokens of a conversation."""
+    config = loading.load_config(checkpoint)
+    context = artifacts.read_manifest(paths.PREFLIGHT).get("context")
+    context = context or loading.context_length(config)
+    size = sizes.of(config, data.seqlen, need.calibration_samples)
+    if data.seqlen != "auto":
+        return replace(size, answer=data.seqlen), data.seqlen
+    longest = context or _NO_LIMIT
+    size = replace(size, window=min(size.window, longest), answer=min(size.answer, longest))
+    whole = f"whole up to {context:,}" if context else "whole"
+    print(
+        f"data.seqlen: auto is {size.window:,} tokens for text and {size.answer:,} for self, "
+        f"and conversations are {whole}"
+    )
+    return size, longest
+
+
+def _write(dealt: list[splits.SourceSplit], start: list[int], window: int, is_auto: bool) -> None:
+    """Stores the rows, with the number of sequences that each part is to take of them."""
+
+    def count(source: splits.SourceSplit, part: str) -> int:
+        found = sum(1 for _ in sequences.packed(source.parts[part], window, start))
+        is_whole = is_auto if part == "train" else part == "test" and part in source.own
+        return found if is_whole else min(found, source.wanted[part])
+
+    shares = [{part: count(source, part) for part in quotas.PARTS} for source in dealt]
     dropped: Counter[str] = Counter()
-    for source in read.values():
+    for source in dealt:
         dropped += source.dropped
         for loss in source.losses():
             print(loss)
-
-    def written(pin: pins.Pin, share: dict[str, int]) -> dict[str, list[corpus.Row]]:
-        prompts = _usable(prompt_files.read(pins.fetch(pin)), is_reserved, tokenizer, p.data.seqlen)
-        parts = splits.split_prompts(prompts, share, p.data.split_seed, p.seed)
-        return _written_by_model(checkpoint, tokenizer, parts, p.data, p.seed, p.runtime)
-
-    parts = [
-        read[number].parts if number in read else written(pin, shares[number])
-        for number, pin in enumerate(pinned)
-    ]
-    corpus.write(paths.CORPUS, parts, shares, dropped)
+    if is_auto:
+        tokens = sum(len(row["tokens"]) for source in dealt for row in source.parts["train"])
+        total = sum(share["train"] for share in shares)
+        print(f"data.samples: auto is {total:,} sequences, with {tokens:,} tokens")
+    corpus.write(paths.CORPUS, [source.parts for source in dealt], shares, dropped, window)
 
 
 def _usable(
@@ -74,7 +139,7 @@ def _usable(
 ) -> list[str]:
     own = [prompt for prompt in prompts if not is_reserved(prompt)]
     if dropped := len(prompts) - len(own):
-        print(f"{dropped} prompts are also in wwb.prompts, and are left out")
+        print(f"{dropped} prompts are also in wwb.prompts or the test part, and are left out")
     short = [text for text in own if len(tokenization.encode_prompt(tokenizer, text)) < seqlen]
     if dropped := len(own) - len(short):
         print(f"{dropped} prompts leave no room for an answer in data.seqlen, and are left out")
@@ -86,6 +151,7 @@ def _written_by_model(
     tokenizer: PreTrainedTokenizerBase,
     parts: dict[str, list[str]],
     data: Data,
+    seqlen: int,
     seed: int,
     runtime: Runtime,
 ) -> dict[str, list[corpus.Row]]:
@@ -97,16 +163,16 @@ def _written_by_model(
     for part, asked in parts.items():
         part_seed = seed if part == "train" else data.split_seed
         completions = generation.sample(
-            model, tokenizer, asked, data.seqlen, data.batch_size, data.temperature, part_seed
+            model, tokenizer, asked, seqlen, data.batch_size, data.temperature, part_seed
         )
         pairs = zip(asked, completions, strict=True)
         written[part] = [{"prompt": prompt, "completion": text} for prompt, text in pairs]
     prose = generation.write_prose(
-        model, tokenizer, prose_count, data.seqlen, data.batch_size, data.temperature, seed
+        model, tokenizer, prose_count, seqlen, data.batch_size, data.temperature, seed
     )
     kinds = [written["train"], [{"prose": text} for text in prose]]
     written["train"] = list(corpus.blend([(kind, len(kind)) for kind in kinds]))
-    tokenize = partial(sequences.tokenized, tokenizer, data.seqlen)
+    tokenize = partial(sequences.tokenized, tokenizer, seqlen)
     return {part: list(map(tokenize, rows)) for part, rows in written.items()}
 
 

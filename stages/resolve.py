@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stages.core import errors, params, paths, running
 from stages.core.base import pins
-from stages.core.data.settings import Data, Source
+from stages.core.data.settings import Data, Source, source_of_test
 from stages.core.distributed import world_size
 from stages.core.reading import prompt_files, sources
 from stages.core.runner import checks, keys, pinning
@@ -40,9 +40,7 @@ def main() -> None:
     encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
     pins.write(paths.WWB_ENCODER_PIN, encoder)
 
-    pins.write_all(
-        paths.DATA_PIN, [_pin_data(one, p.data, p.keeps_documents) for one in p.data.sources()]
-    )
+    _pin_data(p.data, p.keeps_documents)
 
     if p.finetune.select_by == "similarity":
         key = "selection.prompts"
@@ -70,14 +68,26 @@ def _pin_tasks(settings: LmEval) -> None:
     pins.write(paths.LM_EVAL_PIN, pin)
 
 
-def _pin_data(source: Source, data: Data, documents: bool) -> pins.Pin:
-    if source.source == "self":
-        return pinning.pin_file("data.prompts", data.prompts)
-    pin = pinning.pin_source("data.source", source.source)
-    # A file of the wrong kind fails on its first rows.
-    if pin.kind == "local" and not list(islice(sources.read(pin, source, documents), 1000)):
-        raise errors.UserError(f"data.source: {source.source} is empty. Name one that holds data.")
-    return pin
+def _pin_data(data: Data, documents: bool) -> None:
+    def checked(key: str, source: Source, pin: pins.Pin) -> pins.Pin:
+        # A file of the wrong kind fails on its first rows.
+        if pin.kind == "local" and not list(islice(sources.read(pin, source, documents), 1000)):
+            raise errors.UserError(f"{key}: {source.source} is empty. Name one that holds data.")
+        return pin
+
+    pinned = [
+        pinning.pin_file("data.prompts", data.prompts)
+        if entry.source == "self"
+        else checked("data.source", entry, pinning.pin_source("data.source", entry.source))
+        for entry in data.sources()
+    ]
+    pins.write_all(paths.DATA_PIN, pinned)
+    test = pins.OFF
+    if data.test:
+        pin = pinning.pin_folder if paths.locate(data.test).is_dir() else pinning.pin_file
+        entry = source_of_test(data.test, data.sources())
+        test = checked("data.test", entry, pin("data.test", data.test))
+    pins.write(paths.TEST_PIN, test)
 
 
 def _pin_prompts(destination: Path, key: str, name: str) -> list[str]:

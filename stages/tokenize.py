@@ -9,7 +9,7 @@ from stages.core.base import artifacts, pins
 from stages.core.data import corpus, examples, preview, sequences, tokenization, tokenizer_files
 from stages.core.runner import checks
 
-PARAMS = "data.seqlen finetune.aim"
+PARAMS = "finetune.aim"
 _CHECKED_ROWS = 100
 
 
@@ -17,7 +17,8 @@ def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     tokenizer = tokenization.load_tokenizer(checkpoint)
-    shares = corpus.shares(paths.CORPUS)
+    manifest = artifacts.read_manifest(paths.CORPUS)
+    shares, window = manifest["shares"], manifest["window"]
     remarks: Counter[str] = Counter()
 
     def rows(part: str, source: int) -> Iterator[corpus.Row]:
@@ -27,7 +28,7 @@ def main() -> None:
 
     def blended(part: str) -> Iterator[examples.Example]:
         start = tokenization.bos_prefix(tokenizer)
-        own = (sequences.packed(rows(part, n), p.data.seqlen, start) for n in range(len(shares)))
+        own = (sequences.packed(rows(part, n), window, start) for n in range(len(shares)))
         return corpus.blend(list(zip(own, (share[part] for share in shares), strict=True)))
 
     parts = {part: blended(part) for part in shares[0]}
@@ -42,7 +43,9 @@ def main() -> None:
     print(f"the first training sequence, with scored tokens in ⟦ ⟧:\n{preview.for_terminal(shown)}")
     for remark, times in remarks.items():
         print(f"note: in {times:,} conversations, {remark}")
-    artifacts.write_manifest(paths.TOKENS, parts=counts, example=shown, remarks=remarks)
+    artifacts.write_manifest(
+        paths.TOKENS, parts=counts, window=window, example=shown, remarks=remarks
+    )
     if p.finetune.aim.needs_teacher:  # Now, since costly stages may come before `teacher`.
         positions = counts["train"]["scored"] + counts["validation"]["scored"]
         checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)

@@ -14,9 +14,8 @@ from students import CPU, assert_same, gradients, student_and_task
 
 from stages.core.data import batches, chat_template, examples, rendering, reply_spans, tokenization
 from stages.core.data.corpus import read
-from stages.core.data.settings import Data
 from stages.core.quant.settings import Compress
-from stages.core.reading import splits
+from stages.core.reading import quotas
 from stages.core.train import chunked_loss, loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 
@@ -112,7 +111,7 @@ def test_a_tokenizer_without_offsets_gives_the_same(monkeypatch):
 def corpus(project, values):
     project.set({"data.seqlen": 128} | values)
     project.run("resolve", "preflight", "corpus", "tokenize")
-    return {part: list(read(Path("out/corpus"), part)) for part in splits.sizes(Data())}
+    return {part: list(read(Path("out/corpus"), part)) for part in quotas.PARTS}
 
 
 def test_conversations_with_one_first_prompt_go_to_one_part(project):
@@ -151,18 +150,14 @@ def test_rows_with_nothing_to_learn_are_counted_and_replaced(project, capsys):
     bad.append(chat("", "To what?"))
     bad.append(chat([{"type": "image", "url": "cat.png"}], "A cat."))
     tiny.write_jsonl("d.jsonl", [{"messages": one} for one in good + bad])
-    message = "32 usable conversations, and 33 are needed.*within data.seqlen .d.jsonl, line 33"
-    with pytest.raises(SystemExit, match=message) as refusal:
-        corpus(project, {"data.source": "d.jsonl", "data.samples": 25})
+    corpus(project, {"data.source": "d.jsonl", "data.samples": 99})
+    printed = capsys.readouterr().out
     for count, reason in [(2, "they have no reply"), (1, "they hold images"), (1, "they repeat")]:
-        assert f"{count} conversations are left out, since {reason}" in str(refusal.value)
-
-    assert "1 conversations are left out, since their prompt is empty" in str(refusal.value)
-
-    corpus(project, {"data.samples": 24})
-    assert len(examples.read(Path("out/tokens"), "train")) == 24
-    dropped = json.loads(project.read("out/corpus/manifest.json"))["dropped"]
-    assert dropped and all(reason in capsys.readouterr().out for reason in list(dropped)[:1])
+        assert f"{count} conversations are left out, since {reason}" in printed
+    assert "since their prompt is empty" in printed
+    assert "within data.seqlen (d.jsonl, line 33" in printed
+    assert sum(len(examples.read(Path("out/tokens"), part)) for part in quotas.PARTS) == 32
+    assert sum(json.loads(project.read("out/corpus/manifest.json"))["dropped"].values()) == 6
 
 
 def test_a_blend_has_its_weights_from_its_first_sequences_on(project):
@@ -194,8 +189,7 @@ def test_no_source_trains_on_what_another_holds_out(project):
 
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=5), st.integers(1, 999))
 def test_shares_add_up_and_are_within_one_of_their_weights(weights, samples):
-    data = Data(source=[{"source": "s", "weight": one} for one in weights], samples=samples)
-    counts = [share["train"] for share in splits.shares(data)]
+    counts = [share["train"] for share in quotas.shares({"train": samples}, weights)]
     assert sum(counts) == samples
     assert counts == pytest.approx([samples * one / sum(weights) for one in weights], abs=1)
 

@@ -16,7 +16,7 @@ from pyarrow.dataset import ParquetFragmentScanOptions
 
 from stages.core.base import pins
 from stages.core.data import corpus
-from stages.core.data.settings import Data, Source
+from stages.core.data.settings import Source
 from stages.core.errors import UserError
 from stages.core.reading import hub_rows, prompt_files, sources, splits
 from stages.core.reading.row_formats import Chat, Document
@@ -24,14 +24,15 @@ from stages.core.reading.row_formats import Chat, Document
 HELLOS = {"Hi", "Hello", "Hey"}
 
 
-def deal(items, seed=0, **sizes):
-    data = Data(**{"seqlen": 16, "validation_samples": 8, "test_samples": 8} | sizes)
-    source = splits.SourceSplit("d", items, splits.sizes(data))
+def deal(items, seed=0, samples=1, seqlen=16, validation_samples=8, test_samples=8):
+    wanted = {"test": test_samples, "validation": validation_samples, "train": samples}
+    source = splits.SourceSplit("d", items, wanted)
 
     def tokenize(unit):
-        return unit.row | {"tokens": unit.row.get("text", "").split()}
+        return unit.row | {"tokens": unit.row.get("text", "a b").split()}
 
-    splits.assign([source], tokenize, data, seed)
+    splits.Dealer(tokenize, seqlen, 0, seed).assign([source])
+    splits.require_every_part([source])
     return source
 
 
@@ -116,7 +117,7 @@ def test_no_source_trains_on_an_evaluation_prompt(project, kind):
     project.set({"data.source": "self" if kind == "self" else "d.jsonl", "data.prompts": "d.jsonl"})
     project.set({"data.samples": 4, "data.seqlen": 96, "finetune.objective": "sft"})
     project.run("resolve", "preflight", "corpus")
-    for part in splits.sizes(Data()):
+    for part in splits.PARTS:
         dealt = list(corpus.read(Path("out/corpus"), part))
         assert dealt and all("Topic" in str(row) for row in dealt)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from stages.core.data import corpus, examples, sequences, tokenization
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
-from stages.core.reading import prompt_files, splits
+from stages.core.reading import prompt_files, quotas, splits
 from stages.core.reading.passages import units
 from stages.core.runner import pinning
 
@@ -25,11 +25,17 @@ def words(text):
     return len(text.split())
 
 
+def sizes(data):
+    return {"test": data.test_samples, "validation": data.validation_samples, "train": data.samples}
+
+
 def split_text(lines, data, seed):
-    source = splits.SourceSplit("text", lines, splits.sizes(data))
-    splits.assign(
-        [source], lambda unit: unit.row | {"tokens": unit.row["text"].split()}, data, seed
-    )
+    def tokenize(unit):
+        return unit.row | {"tokens": unit.row["text"].split()}
+
+    source = splits.SourceSplit("text", lines, sizes(data))
+    splits.Dealer(tokenize, data.seqlen, data.split_seed, seed).assign([source])
+    splits.require_every_part([source])
     return {part: [row["text"] for row in found] for part, found in source.parts.items()}
 
 
@@ -39,7 +45,7 @@ def encoded(tokenizer, rows, seqlen):
 
 
 def split_prompts(prompts, data, seed):
-    return splits.split_prompts(prompts, splits.sizes(data), data.split_seed, seed)
+    return quotas.split_prompts(prompts, sizes(data), data.split_seed, seed)
 
 
 def test_the_shipped_prompts_are_enough_and_distinct():
@@ -57,7 +63,7 @@ def test_parts_share_no_text_even_if_the_source_repeats_itself(lines, seed):
     parts = split_text(lines, SMALL, seed)
     dealt = [set("".join(part).splitlines()) for part in parts.values()]
     assert len(set.union(*dealt)) == sum(map(len, dealt))
-    for part, samples in splits.sizes(SMALL).items():
+    for part, samples in sizes(SMALL).items():
         assert sum(map(words, parts[part])) >= samples * SMALL.seqlen
 
 
@@ -80,19 +86,21 @@ def test_passages_keep_every_word_of_a_text_with_no_repeats(text, seqlen):
     assert all(len(passage) < 2 * 12 * seqlen for passage in passages)
 
 
-def test_too_little_data_says_how_much_there_is():
-    with pytest.raises(UserError, match=r"70 tokens, and 98 are needed.*2 of 6 training"):
-        split_text(LINES[:7], SMALL, 0)
-    with pytest.raises(UserError, match="has 4 usable prompts"):
-        split_prompts(LINES[:4], SMALL, 0)
+def test_only_data_that_cannot_fill_three_parts_is_refused():
+    assert all(split_text(LINES[:2], SMALL, 0).values())
+    assert [len(set(part)) for part in split_prompts(LINES[:3], SMALL, 0).values()] == [1, 1, 1]
+    with pytest.raises(UserError, match="nothing is left for the test part"):
+        split_text(["Two words\n"], SMALL, 0)
+    with pytest.raises(UserError, match="has 2 usable prompts"):
+        split_prompts(LINES[:2], SMALL, 0)
 
 
 def test_text_is_packed_into_full_sequences():
     tokenizer = tiny.tokenizer()
     made = list(encoded(tokenizer, [{"text": line} for line in LINES[:5]], 16))
-    assert all(len(one.tokens) == 16 and one.scored.all() for one in made)
+    assert all(len(one.tokens) == 16 and one.scored.all() for one in made[:-1])
     decoded = "".join(tokenizer.decode(one.tokens) for one in made)
-    assert len(made) > 5 and "".join(LINES).startswith(decoded)
+    assert len(made) > 5 and decoded == "".join(LINES[:5])
 
 
 def test_each_sequence_opens_with_bos_if_the_tokenizer_adds_one():

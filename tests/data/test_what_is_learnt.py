@@ -108,7 +108,9 @@ NO_TOOL_ROLE = "{{ raise_exception('no') if 'tool' in messages | map(attribute='
 def test_tools_are_spelled_out_for_a_template_without_them(template):
     text, notes = shown(template, *USING, tools=TOOLS)
     assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in text
-    assert f"⟦<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call></s>⟧" in text
+    assert f"⟦<tool_call>\n{json.dumps(CALL['function'])}\n</tool_call></s>⟧" in text.replace(
+        "⟦\n", "⟦"
+    )
     assert ("<tool_response>\n1\n" in text) == (template != tiny.TEMPLATE)
     assert "takes no tools," in notes and "takes no tool calls" in notes
 

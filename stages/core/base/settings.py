@@ -36,6 +36,7 @@ Name = Annotated[str, Field(min_length=1)]
 OptionalName = Annotated[str | None, BeforeValidator(lambda value: value or None)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
+AutoShare = Annotated[Literal["auto"] | Share, one_fault("use auto, or a share from 0 to 1")]
 AutoCount = Annotated[Literal["auto"] | PositiveInt, one_fault("use auto, or a number from 1 up")]
 
 # Marks a parameter that only trades memory for time. It changes a result by float rounding at most,

@@ -25,8 +25,9 @@ def write(
     sources: list[dict[str, list[Row]]],
     shares: list[dict[str, int]],
     dropped: dict[str, int],
+    window: int,
 ) -> None:
-    """Stores each source's rows. `shares` has the sequences that its parts were sized for."""
+    """Stores each source's rows. `shares` has the sequences that it gives to each part."""
     folder.mkdir(parents=True, exist_ok=True)
     for part in shares[0]:
         with (folder / f"{part}.jsonl").open("w", encoding="utf-8") as file:
@@ -34,16 +35,11 @@ def write(
                 label = {"source": number} if len(sources) > 1 else {}
                 for row in parts[part]:
                     print(json.dumps(row | label, default=_plain), file=file)
-    artifacts.write_manifest(folder, shares=shares, dropped=dropped)
+    artifacts.write_manifest(folder, shares=shares, dropped=dropped, window=window)
 
 
 def _plain(value: Any) -> Any:
     return value.astype(int).tolist() if isinstance(value, np.ndarray) else str(value)
-
-
-def shares(folder: Path) -> list[dict[str, int]]:
-    """Returns, for each source, the number of sequences that it gives to each part."""
-    return list(artifacts.read_manifest(folder)["shares"])
 
 
 def read(folder: Path, part: str, source: int = 0) -> Iterator[Row]:

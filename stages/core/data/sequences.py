@@ -42,7 +42,10 @@ def tokenized(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: Row) -> Row:
 
 
 def packed(rows: Iterable[Row], seqlen: int, start: list[int]) -> Iterator[Example]:
-    """Yields tokenized rows as examples. Text is cut into windows, each opened by `start`."""
+    """Yields tokenized rows as examples. Text is cut into windows, each opened by `start`.
+
+    The last window may be shorter.
+    """
     window: list[int] = []
     for row in rows:
         if "text" not in row:
@@ -55,6 +58,8 @@ def packed(rows: Iterable[Row], seqlen: int, start: list[int]) -> Iterator[Examp
             if len(window) == seqlen:
                 yield Example(np.array(window, np.int32), np.ones(seqlen, bool))
                 window = []
+    if len(window) > 1:
+        yield Example(np.array(window, np.int32), np.ones(len(window), bool))
 
 
 def _of_text(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[int]:

@@ -1,7 +1,7 @@
 """The `data` and `chat` sections of the parameters."""
 
 import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AliasChoices,
@@ -15,13 +15,34 @@ from pydantic import (
     field_validator,
 )
 
-from stages.core.base.settings import Name, OptionalName, Section, Seed, Share, one_fault
+from stages.core.base.settings import (
+    AutoCount,
+    AutoShare,
+    Name,
+    OptionalName,
+    Section,
+    Seed,
+    Share,
+    one_fault,
+)
 
 Format = Literal["auto", "text", "messages", "conversations", "question", "instruction", "prompt"]
 Columns = Annotated[
     Name | Annotated[tuple[Name, ...], Field(min_length=1, max_length=3)],
     one_fault("use one column's name, or a list of [user, assistant] or [system, user, assistant]"),
 ]
+Length = Annotated[
+    Literal["auto"] | Annotated[int, Field(ge=8)], one_fault("use auto, or a number from 8 up")
+]
+_SHIPPED_PROMPTS = "data/train_prompts.txt"
+
+
+class Need(NamedTuple):
+    """The size of the training part: the sum of two amounts, or with neither, every row."""
+
+    sequences: int = 0
+    calibrations: int = 0  # times the tokens of a calibration
+    calibration_samples: int | Literal["auto"] = "auto"
 
 
 class Source(Section):
@@ -41,25 +62,29 @@ _BLEND = TypeAdapter(Annotated[tuple[Source, ...], Field(min_length=1)])
 class Data(Section):
     source: Name | tuple[Source, ...] = "self"
     """self (the model answers data.prompts) | file | folder | hub id | a list of these"""
-    samples: PositiveInt = 112
-    """training sequences; a conversation is one"""
-    seqlen: Annotated[int, Field(ge=8)] = 128
-    """tokens in a sequence, at most"""
+    samples: AutoCount = "auto"
+    """training sequences, at most; auto: all for sft, else what calibration and tuning need"""
+    seqlen: Length = "auto"
+    """tokens in a sequence, at most; auto: whole conversations, and windows that suit the model"""
+    mix: AutoShare = "auto"
+    """share of the calibration that is the built-in mix; 0 for data.source alone"""
+    test: OptionalName = None
+    """your own held-out file or folder; a folder's test split is found by itself"""
     validation_samples: PositiveInt = 16
-    """held-out sequences that choose the best epoch"""
+    """held-out sequences that choose the best epoch, at most"""
     test_samples: PositiveInt = 32
-    """held-out sequences behind the reported kl, perplexity and top1"""
+    """held-out sequences behind the reported kl, perplexity and top1, at most"""
     split_seed: Seed = 0
     """chooses the held-out sequences; keep it fixed to compare runs"""
     config: OptionalName = None
     """hub data set: its configuration, if it has several"""
     split: Name = "train"
-    """hub data set or folder: the split that all three parts come from"""
+    """hub data set or folder: the split to train on"""
     format: Format = "auto"
     """auto | text | messages | conversations | question | instruction | prompt"""
     column: Columns = "text"
     """instead, your own column of text or messages, or two: [user, assistant]"""
-    prompts: Name = "data/train_prompts.txt"
+    prompts: Name = _SHIPPED_PROMPTS
     """self: the prompts, one on each line"""
     prose_share: Share = 0.25
     """self: share of the training sequences that are free prose, not answers"""
@@ -78,10 +103,22 @@ class Data(Section):
             raise ValueError("use self, a file, a folder, a hub id, or a list of these")
         return check(value)
 
+    @property
+    def is_shipped_self(self) -> bool:
+        """Whether the user has brought no data: the model answers the shipped prompts."""
+        is_self = all(entry.source == "self" for entry in self.sources())
+        return is_self and self.prompts == _SHIPPED_PROMPTS
+
     def sources(self) -> list[Source]:
         entries = [Source(source=self.source)] if isinstance(self.source, str) else self.source
         shared = {key: getattr(self, key) for key in ("config", "split", "format", "column")}
         return [Source(**shared | one.model_dump(exclude_unset=True)) for one in entries]
+
+
+def source_of_test(name: str, sources: list[Source]) -> Source:
+    """Returns how to read `data.test`: as the first source that is read at all."""
+    like = next((entry for entry in sources if entry.source != "self"), sources[0])
+    return like.model_copy(update={"source": name, "split": "test"})
 
 
 # What `apply_chat_template` takes for itself, or gives to the template.

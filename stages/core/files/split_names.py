@@ -16,11 +16,11 @@ _SPLITS = {word: split for split, words in _SPELLINGS.items() for word in words}
 _SHARD = re.compile(r"[-_ ]?\d+(-of-\d+(-[0-9a-f]+)?)?$")
 
 
-def choose(names: Mapping[T, Sequence[str]], split: str, origin: str) -> list[T]:
-    """Returns the items to read for `split`. Each has its names, the outermost folder's first.
+def of(names: Mapping[T, Sequence[str]], split: str) -> dict[T, str | None]:
+    """Returns each item's split, if it names one. Each has its names, the outermost folder's first.
 
     A split is a whole name, with any shard number, or a name such as chats_test that has a twin,
-    chats_train. An item that names none is training data, unless the others are divided.
+    chats_train. It is a usual one, or `split`.
     """
     wanted = _plain(split)
     plain = {item: [_plain(name) for name in own] for item, own in names.items()}
@@ -30,10 +30,15 @@ def choose(names: Mapping[T, Sequence[str]], split: str, origin: str) -> list[T]
         twins = {name.replace("train", other): other for other in _SPELLINGS}
         if len(every.intersection(twins)) > 1:
             known = twins | known
-    splits = {
+    return {
         item: wanted if split in names[item] else next(filter(None, map(known.get, own)), None)
         for item, own in plain.items()
     }
+
+
+def choose(names: Mapping[T, Sequence[str]], split: str, origin: str) -> list[T]:
+    """Returns the items to read for `split`. One that names none is training data, if none does."""
+    wanted, splits = _plain(split), of(names, split)
     named = [item for item, found in splits.items() if found == wanted]
     others = sorted({found for found in splits.values() if found and found != wanted})
     unnamed = [item for item, found in splits.items() if not found]

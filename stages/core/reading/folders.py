@@ -14,6 +14,17 @@ _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_info
 _NAMED_AT_MOST = 20
 
 
+def held_out_splits(path: Path, split: str) -> list[str]:
+    """Returns which of test and validation a folder has beside its training data."""
+    if not path.is_dir() or split != "train":
+        return []
+    everything = digests.visible_files(path)
+    has_rows = any(plain_text.suffix(file) in STRUCTURED for file in everything)
+    usable = (file for file in everything if not _reason_to_skip(file, has_rows, prose=True))
+    found = split_names.of({file: _names(file.relative_to(path)) for file in usable}, split)
+    return [name for name in ("test", "validation") if name in found.values()]
+
+
 def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
     """Returns the files to read, in order. Without `prose`, plain text beside rows is skipped."""
     if not path.is_dir():

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stages.core.data.corpus import Row
 from stages.core.data.tokenization import cut
@@ -15,7 +15,7 @@ _LONG_LINE = 32  # Shorter ones (headings, braces) recur by nature.
 _FEW = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unit:
     """A passage, a document or a conversation, which goes to one part as a whole."""
 
@@ -26,11 +26,12 @@ class Unit:
     where: str = ""
     fault: str = ""  # why it has to be left out
 
-    def prompts(self) -> list[str]:
-        """Returns the pieces of it that could be a prompt: users' turns, or a text's lines."""
-        if "text" in self.row:
-            return [self.row["text"], *self.row["text"].splitlines()]
-        return [turn["content"] for turn in self.row["messages"] if turn["role"] == "user"]
+
+def prompts(row: Row) -> list[str]:
+    """Returns the pieces of a row that could be a prompt: users' turns, or a text's lines."""
+    if "text" in row:
+        return [row["text"], *row["text"].splitlines()]
+    return [turn["content"] for turn in row["messages"] if turn["role"] == "user"]
 
 
 def fingerprint(text: str) -> bytes:
@@ -53,6 +54,19 @@ def units(items: Iterable[Item], seqlen: int) -> Iterator[Unit]:
                     yield from _of_passage(passage)
                     passage = ""
     yield from _of_passage(passage)
+
+
+def finer(sample: list[Unit], length: int, held_out: list[Unit]) -> Iterator[Unit]:
+    """Yields the units, with passages cut to about `length`, so that each part can have some."""
+    # A line that is cut no longer has the mark of the same line elsewhere.
+    taken = "".join(unit.row.get("text", "") for unit in held_out)
+    for unit in sample:
+        if unit.kind != "passages":
+            yield unit
+            continue
+        for piece in units(unit.row["text"].splitlines(True), max(1, length // CHARS_PER_TOKEN)):
+            is_taken = any(line in taken for line in _long_lines(piece))
+            yield replace(piece, fault="a held-out one has the same text" * is_taken)
 
 
 def _of_passage(text: str) -> Iterator[Unit]:

@@ -80,7 +80,7 @@ def _of_yaml(content: Any, path: Path) -> Iterator[str]:
     for entry in listed:
         prompt = _prompt_entry(entry, entry) if isinstance(entry, dict) else entry
         if not isinstance(prompt, str):
-            line = f", line {prompt.lc.line + 1}" if isinstance(prompt, dict | list) else ""
+            line = f", line {prompt.lc.line + 1}" if hasattr(prompt, "lc") else ""
             raise UserError(
                 f"{path}{line}: expected one list, with a prompt after each "
                 "dash. Put quotes around a prompt that holds a colon or starts with a bracket."

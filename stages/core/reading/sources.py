@@ -1,7 +1,7 @@
 """Reads a source of training data: a file, a folder of files, or a data set on the hub."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -41,6 +41,14 @@ def read(
             yield from plain_text.ended_lines(file)
         elif (text := "".join(plain_text.lines(file))).strip():
             yield Document(text, str(file))
+
+
+def held_out(pin: pins.Pin, source: Source, documents: bool) -> dict[str, Iterable[Item]]:
+    """Returns a folder's own test and validation splits, of those that it has."""
+    splits = folders.held_out_splits(pins.fetch(pin), source.split) if pin.kind == "local" else []
+    return {
+        name: read(pin, source.model_copy(update={"split": name}), documents) for name in splits
+    }
 
 
 def named_rows(

@@ -1,30 +1,29 @@
-"""Deals passages, documents, conversations or prompts into train, validation and test parts.
+"""Deals passages, documents and conversations into train, validation and test parts.
 
 The parts share nothing. The held-out ones are dealt first, in an order that only the content and
-`data.split_seed` decide. So they stay put when `seed` or `data.samples` changes.
+`data.split_seed` decide. So those of a large source stay put when `seed` or `data.samples` changes.
 """
 
 import heapq
-import itertools
-import random
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from tqdm import tqdm
 
 from stages.core.data.corpus import Row
 from stages.core.data.rendering import UnusableError
-from stages.core.data.settings import Data
 from stages.core.errors import UserError
-from stages.core.reading import passages
+from stages.core.reading import passages, quotas
 from stages.core.reading.passages import Relations, Unit, fingerprint
+from stages.core.reading.quotas import HELD_OUT, PARTS
 from stages.core.reading.row_formats import Item
 
-T = TypeVar("T")
 # A larger source is sampled down to this, unless the parts need more.
 _SAMPLE_CHARS = 2**26
+_FEW_UNITS = 10
 
 
 @dataclass
@@ -33,11 +32,17 @@ class SourceSplit:
 
     name: str
     items: Iterable[Item]
-    wanted: dict[str, int]  # sequences for each part
-    parts: dict[str, list[Row]] = field(default_factory=dict)
+    wanted: dict[str, int]  # sequences for each part, at most
+    weight: float = 1.0
+    own: dict[str, Iterable[Item]] = field(default_factory=dict)  # held-out parts that it brings
+    parts: dict[str, list[Row]] = field(default_factory=lambda: {part: [] for part in PARTS})
     tokens: Counter[str] = field(default_factory=Counter)  # in each part
+    filled: Counter[str] = field(default_factory=Counter)  # the same, with a chat as one window
     dropped: Counter[str] = field(default_factory=Counter)  # units, by the reason
     first_dropped: dict[str, Unit] = field(default_factory=dict)  # for each reason
+    supply: deque[Unit] = field(default_factory=deque)  # what is still to be dealt, in order
+    relations: Relations = field(default_factory=lambda: Relations([]))
+    available: float = 0  # sequences, counted only as far as it takes to tell a small source
 
     def drop(self, unit: Unit, reason: str) -> None:
         """Counts a unit that is left out."""
@@ -52,142 +57,152 @@ class SourceSplit:
         ]
 
 
-def sizes(data: Data) -> dict[str, int]:
-    """Returns the number of sequences in each part, in the order of dealing."""
-    return {"test": data.test_samples, "validation": data.validation_samples, "train": data.samples}
+@dataclass
+class Dealer:
+    """Fills the parts of sources. What one source holds out, no other may train on."""
 
+    tokenize: Callable[[Unit], Row]  # raises `UnusableError` for a unit that has to be left out
+    window: int
+    split_seed: int
+    seed: int
+    tokens: float = 0  # for training, besides the wanted sequences; infinite for every row
+    is_reserved: Callable[[str], bool] = lambda _: False
+    _rows: dict[Unit, Row] = field(default_factory=dict)
+    _seen: set[int] = field(default_factory=set)
+    _owners: dict[bytes, str] = field(default_factory=dict)  # the part that has each mark
 
-def shares(data: Data) -> list[dict[str, int]]:
-    """Returns `sizes`, divided among the sources by their weights."""
-    weights = [source.weight for source in data.sources()]
-    divided: list[dict[str, int]] = [{} for _ in weights]
-    for part, total in sizes(data).items():
-        exact = [total * weight / sum(weights) for weight in weights]
-        by_remainder = sorted(range(len(exact)), key=lambda index: -(exact[index] % 1))
-        rounded_up = by_remainder[: total - sum(map(int, exact))]
-        for index, share in enumerate(divided):
-            share[part] = int(exact[index]) + (index in rounded_up)
-    return divided
+    def assign(self, sources: list[SourceSplit]) -> None:
+        """Deals each source's own held-out parts, then those that it lacks, then training."""
+        tests = [list(passages.units(s.own.get("test", ()), self.window)) for s in sources]
+        given = [unit for test in tests for unit in test]
+        for source in sources:
+            self._read(source, given)
+            # Each source tells its units apart in its own way.
+            marks = (mark for unit in given for mark in source.relations.marks(unit))
+            self._owners.update(dict.fromkeys(marks, "test"))
+        for source, test in zip(sources, tests, strict=True):
+            for unit in test:
+                self._deal(source, "test", unit, is_given=True)
+            own = passages.units(source.own.get("validation", ()), self.window)
+            supply = deque(self._ranked(source, own))
+            self._fill(source, "validation", supply, source.wanted["validation"])
+        lacking = [{part: s.wanted[part] * (not s.parts[part]) for part in PARTS} for s in sources]
+        for index, part in enumerate(HELD_OUT):
+            for source, wanted in zip(sources, lacking, strict=True):
+                size = quotas.held_out(wanted, source.available, self._training(source))[part]
+                later = [wanted["validation"], self._training(source)][index:]
+                self._fill(source, part, source.supply, size, spared=sum(map(bool, later)))
+        for source in sources:
+            source.supply = deque(quotas.shuffled(list(source.supply), self.seed))
+        while sum(source.tokens["train"] for source in sources) < self.tokens:
+            if not (left := [source for source in sources if source.supply]):
+                break
+            behind = min(left, key=lambda source: source.tokens["train"] / source.weight)
+            self._deal(behind, "train", behind.supply.popleft())
+        for source in sources:
+            self._fill(source, "train", source.supply, source.wanted["train"])
 
+    def _training(self, source: SourceSplit) -> float:
+        return math.inf if self.tokens else source.wanted["train"]
 
-def assign(
-    sources: list[SourceSplit], tokenize: Callable[[Unit], Row], data: Data, seed: int
-) -> None:
-    """Fills each source's parts. What one source holds out, no other may train on.
+    def _fill(
+        self, source: SourceSplit, part: str, supply: deque[Unit], more: float, spared: int = 0
+    ) -> None:
+        """Deals `more` sequences, or all but `spared` units. One token alone predicts nothing."""
+        end = source.filled[part] + (more and max(2, more * self.window))
+        while source.filled[part] < end and len(supply) > spared:
+            self._deal(source, part, supply.popleft())
 
-    `tokenize` raises `UnusableError` for a unit that has to be left out.
-    """
-    seen: set[int] = set()
-    owners: dict[bytes, str] = {}  # the part that has each of the units' marks
+    def _deal(self, source: SourceSplit, part: str, unit: Unit, is_given: bool = False) -> None:
+        marks = source.relations.marks(unit)
+        try:
+            if unit.fault:
+                raise UnusableError(unit.fault)
+            if any(self._owners.get(mark, part) != part for mark in marks) and not is_given:
+                shared = "text" if "text" in unit.row else "opening"
+                raise UnusableError(f"a held-out one has the same {shared}")
+            row = self.tokenize(unit) if is_given else self._row(unit)
+        except UnusableError as reason:
+            source.drop(unit, str(reason))
+            return
+        self._owners.update(dict.fromkeys(marks, part))
+        source.parts[part].append(row)
+        source.tokens[part] += len(row["tokens"])
+        source.filled[part] += self._fills(row)
 
-    def fill(source: SourceSplit, part: str, supply: Iterator[Unit], relations: Relations) -> None:
-        source.parts[part] = []
-        while source.tokens[part] < source.wanted[part] * data.seqlen:
-            if (unit := next(supply, None)) is None:
-                raise _too_little(source, data)
-            marks = relations.marks(unit)
-            try:
-                if any(owners.get(mark, part) != part for mark in marks):
-                    shared = "text" if "text" in unit.row else "opening"
-                    raise UnusableError(f"a held-out one has the same {shared}")
-                source.parts[part].append(row := tokenize(unit))
-            except UnusableError as reason:
-                source.drop(unit, str(reason))
-                continue
-            owners.update(dict.fromkeys(marks, part))
-            source.tokens[part] += len(row["tokens"]) if "text" in row else data.seqlen
+    def _row(self, unit: Unit) -> Row:
+        if unit not in self._rows:
+            if any(map(self.is_reserved, passages.prompts(unit.row))):
+                raise UnusableError("they hold one of wwb.prompts")
+            self._rows[unit] = self.tokenize(unit)
+        return self._rows[unit]
 
-    pools = [_pool(source, data, seen) for source in sources]
-    for part in sizes(data):
-        for source, (ranked, further, relations) in zip(sources, pools, strict=True):
-            supply = iter(_shuffled([*ranked, *further], seed)) if part == "train" else ranked
-            fill(source, part, supply, relations)
+    def _fills(self, row: Row) -> int:
+        return len(row["tokens"]) if "text" in row else self.window
 
+    def _read(self, source: SourceSplit, given: list[Unit]) -> None:
+        """Sets the supply: the units that may be held out, then those for training alone."""
+        sample, further, filled = self._sample(source), [], 0
+        chars, held_out = sum(map(_size, sample)), sum(source.wanted[part] for part in HELD_OUT)
+        while self._is_plenty(len(sample), chars, held_out):
+            further.append(sample.pop())
+            chars -= _size(further[-1])
+        for number, unit in enumerate(sample):
+            if number >= _FEW_UNITS and quotas.SMALL_SHARE * filled > held_out * self.window:
+                break
+            with suppress(UnusableError):
+                filled += self._fills(self._row(unit))
+        source.available = math.inf if further else filled / self.window
+        is_short = len(sample) < len(PARTS) or source.available < held_out + self._training(source)
+        if len(sample) < _FEW_UNITS and is_short and held_out:
+            sample = list(passages.finer(sample, chars // (2 * _FEW_UNITS), given))
+        source.relations = Relations(sample)
+        source.supply = deque(self._ranked(source, sample) + further)
 
-def _pool(
-    source: SourceSplit, data: Data, seen: set[int]
-) -> tuple[Iterator[Unit], list[Unit], Relations]:
-    """Returns the units that may be held out, in their order, and those for training alone."""
-    sample, further = _sample(source, data, seen), []
-    chars, held_out = sum(map(_size, sample)), source.wanted["test"] + source.wanted["validation"]
-    while _is_plenty(len(sample), chars, held_out, data):
-        further.append(sample.pop())
-        chars -= _size(further[-1])
-    relations = Relations(sample)
-
-    def rank(unit: Unit) -> tuple[bytes, bytes]:
+    def _ranked(self, source: SourceSplit, units: Iterable[Unit]) -> list[Unit]:
         """Keeps a family together, in an order that owes nothing to the file's."""
-        family = relations.family(unit)
-        return fingerprint(f"{data.split_seed} {family}"), fingerprint(str(unit.row))
 
-    return iter(sorted(sample, key=rank)), further, relations
+        def rank(unit: Unit) -> tuple[bytes, bytes]:
+            family = source.relations.family(unit)
+            return fingerprint(f"{self.split_seed} {family}"), fingerprint(str(unit.row))
 
+        return sorted(units, key=rank)
 
-def _sample(source: SourceSplit, data: Data, seen: set[int]) -> list[Unit]:
-    """Reads the whole source, and returns its distinct units with the highest hashes, in order."""
-    heap: list[tuple[int, Unit]] = []
-    chars, floor, wanted = 0, -1, sum(source.wanted.values())
-    units = passages.units(source.items, data.seqlen)
-    for unit in tqdm(units, desc=source.name, delay=10, disable=None):
-        key = int.from_bytes(fingerprint(f"{data.split_seed} {unit.outline[-1]}"))
-        if unit.fault or key in seen:
-            source.drop(unit, unit.fault or "they repeat an earlier one")
-        elif key > floor:
-            seen.add(key)
-            heapq.heappush(heap, (key, unit))
-            chars += _size(unit)
-            while _is_plenty(len(heap), chars, wanted, data):
-                floor, lowest = heapq.heappop(heap)
-                seen.remove(floor)
-                chars -= _size(lowest)
-    return [unit for _, unit in sorted(heap, reverse=True)]
+    def _sample(self, source: SourceSplit) -> list[Unit]:
+        """Reads the whole source, and returns the distinct units with the highest hashes first."""
+        heap: list[tuple[int, Unit]] = []
+        chars, floor, wanted = 0, -1, sum(source.wanted.values()) + self.tokens / self.window
+        units = passages.units(source.items, self.window)
+        for unit in tqdm(units, desc=source.name, delay=10, disable=None):
+            key = int.from_bytes(fingerprint(f"{self.split_seed} {unit.outline[-1]}"))
+            if unit.fault or key in self._seen:
+                source.drop(unit, unit.fault or "they repeat an earlier one")
+            elif key > floor:
+                self._seen.add(key)
+                heapq.heappush(heap, (key, unit))
+                chars += _size(unit)
+                while self._is_plenty(len(heap), chars, wanted):
+                    floor, lowest = heapq.heappop(heap)
+                    self._seen.remove(floor)
+                    chars -= _size(lowest)
+        return [unit for _, unit in sorted(heap, reverse=True)]
+
+    def _is_plenty(self, units: int, chars: int, sequences: float) -> bool:
+        needed = sequences * self.window * passages.CHARS_PER_TOKEN
+        return chars > max(_SAMPLE_CHARS, needed) and units > 4 * sequences
 
 
 def _size(unit: Unit) -> int:
     return len(unit.outline[-1])
 
 
-def _is_plenty(units: int, chars: int, sequences: int, data: Data) -> bool:
-    needed = sequences * data.seqlen * passages.CHARS_PER_TOKEN
-    return chars > max(_SAMPLE_CHARS, needed) and units > 4 * sequences
-
-
-def _too_little(source: SourceSplit, data: Data) -> UserError:
-    dealt = [row for rows in source.parts.values() for row in rows]
-    needed, held_out = source.wanted["train"], source.wanted["test"] + source.wanted["validation"]
-    total, train = source.tokens.total(), source.tokens["train"]
-    if (dealt or source.dropped) and all("messages" in row for row in dealt):
-        has = f"{len(dealt):,} usable conversations, and {needed + held_out:,} are needed"
-    else:
-        set_aside = max(held_out * data.seqlen, total - train)  # in whole passages or documents
-        has = f"{total:,} tokens, and {set_aside + needed * data.seqlen:,} are needed"
-    return UserError(
-        f"{source.name} has too little distinct data: {has}. That leaves {train // data.seqlen:,} "
-        f"of {needed:,} training sequences after {held_out:,} held-out ones. "
-        + "".join(f"{loss}. " for loss in source.losses())
-        + "Add data, or lower data.samples, data.validation_samples or data.test_samples."
-    )
-
-
-def split_prompts(
-    prompts: list[str], wanted: dict[str, int], split_seed: int, seed: int
-) -> dict[str, list[str]]:
-    """Returns each part's prompts. Training prompts recur if there are too few."""
-    held_out = wanted["test"] + wanted["validation"]
-    if len(prompts) <= held_out:
-        raise UserError(
-            f"data.prompts has {len(prompts)} usable prompts, and the held-out parts alone take "
-            f"{held_out}. Add prompts that wwb.prompts lacks, raise data.seqlen if prompts were "
-            "too long for it, or lower data.validation_samples and data.test_samples."
-        )
-    order = sorted(prompts, key=lambda prompt: fingerprint(f"{split_seed} {prompt}"))
-    rest = _shuffled(order[held_out:], seed)
-    return {
-        "test": order[: wanted["test"]],
-        "validation": order[wanted["test"] : held_out],
-        "train": list(itertools.islice(itertools.cycle(rest), wanted["train"])),
-    }
-
-
-def _shuffled(items: list[T], seed: int) -> list[T]:
-    return random.Random(seed).sample(items, len(items))
+def require_every_part(sources: list[SourceSplit]) -> None:
+    """Refuses sources that leave a part with nothing to predict."""
+    for part in PARTS:
+        if sum(len(row["tokens"]) for source in sources for row in source.parts[part]) < 2:
+            raise UserError(
+                f"there is too little distinct data in {', '.join(s.name for s in sources)}: "
+                f"nothing is left for the {part} part. "
+                + "".join(f"{loss}. " for source in sources for loss in source.losses())
+                + "Add data: each of the three parts needs a row, or a few lines, of its own."
+            )

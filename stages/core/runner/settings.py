@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import NonNegativeFloat, model_validator
 
 from stages.core.base.settings import Name, Runtime, Section, Seed
-from stages.core.data.settings import Chat, Data
+from stages.core.data.settings import Chat, Data, Need
 from stages.core.export.settings import Evaluate, Export
 from stages.core.quant.settings import Compress
 from stages.core.reporting.settings import Gates
@@ -13,6 +13,8 @@ from stages.core.rotation.settings import Rotate
 from stages.core.scoring.settings import LmEval, Selection, Speed, Wwb
 from stages.core.teacher.settings import Teacher
 from stages.core.train.settings import Finetune, Wandb
+
+_REFINING_SEQUENCES = 2 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
 
 
 class Params(Section):
@@ -49,6 +51,25 @@ class Params(Section):
         """Whether text files are read as whole documents, whose ends the model learns."""
         reads_rows = any(one.source != "self" for one in self.data.sources())
         return reads_rows and not self.finetune.aim.needs_teacher
+
+    @property
+    def only_refines(self) -> bool:
+        """Whether tuning only brings a model closer to itself after GPTQ, which takes few steps."""
+        after_gptq = self.compress.init == "gptq" and self.compress.mode != "none"
+        from_itself = self.finetune.aim.needs_teacher and not self.teacher.model
+        return after_gptq and from_itself and self.rotate.method != "learned"
+
+    @property
+    def training_need(self) -> Need:
+        """What `data.samples` asks of the sources."""
+        if self.data.samples != "auto":
+            return Need(self.data.samples)
+        if not self.finetune.aim.needs_teacher:
+            return Need()
+        tuning = Need(_REFINING_SEQUENCES) if self.only_refines else Need(calibrations=1)
+        if self.data.is_shipped_self and self.data.mix == "auto":  # The mix alone calibrates.
+            return tuning
+        return Need(tuning.sequences, tuning.calibrations + 1, self.compress.calibration_samples)
 
     @model_validator(mode="after")
     def _the_teacher_is_used(self) -> Self:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from stages.core.base.settings import (
+    AutoShare,
     CheckpointSeconds,
     GradientCheckpointing,
     MicrobatchSize,
@@ -13,11 +14,8 @@ from stages.core.base.settings import (
     Section,
     Sharding,
     Share,
-    one_fault,
 )
 from stages.core.train.objective import BY_NAME, Name, Objective
-
-AutoShare = Annotated[Literal["auto"] | Share, one_fault("use auto, or a share from 0 to 1")]
 
 
 class Route(NamedTuple):

@@ -1,0 +1,61 @@
+"""How many sequences each source gives to the train, validation and test parts."""
+
+import itertools
+import random
+from typing import TypeVar
+
+from stages.core.errors import UserError
+from stages.core.reading.passages import fingerprint
+
+T = TypeVar("T")
+HELD_OUT = ("test", "validation")
+PARTS = (*HELD_OUT, "train")  # in the order of dealing
+SMALL_SHARE = 0.2  # of a small source is held out
+
+
+def shares(sizes: dict[str, int], weights: list[float]) -> list[dict[str, int]]:
+    """Returns each part's sequences, divided among the sources by their weights."""
+    divided: list[dict[str, int]] = [{} for _ in weights]
+    for part, total in sizes.items():
+        exact = [total * weight / sum(weights) for weight in weights]
+        by_remainder = sorted(range(len(exact)), key=lambda index: -(exact[index] % 1))
+        rounded_up = by_remainder[: total - sum(map(int, exact))]
+        for index, share in enumerate(divided):
+            share[part] = int(exact[index]) + (index in rounded_up)
+    return divided
+
+
+def held_out(wanted: dict[str, int], available: float, training: float) -> dict[str, float]:
+    """Returns the held-out parts' sequences: what training leaves, or else a share of them all."""
+    total = sum(wanted[part] for part in HELD_OUT)
+    left = available - training if training < available else 0
+    room = min(total, max(SMALL_SHARE * available, left))
+    exact = {part: wanted[part] * room / (total or 1) for part in HELD_OUT}
+    return {part: round(size) or size for part, size in exact.items()}
+
+
+def split_prompts(
+    prompts: list[str], wanted: dict[str, int], split_seed: int, seed: int, fixed: bool = True
+) -> dict[str, list[str]]:
+    """Returns each part's prompts. Training prompts recur if there are too few.
+
+    If it wants -1 for training, each is taken once. A `fixed` size can do with a single one.
+    """
+    has_spare = fixed and len(prompts) > wanted["test"] + wanted["validation"]
+    sizes = held_out(wanted, len(prompts), 1 if has_spare else len(prompts))
+    test, validation = (max(int(sizes[part]), bool(wanted[part])) for part in HELD_OUT)
+    if len(prompts) <= test + validation:
+        raise UserError(
+            f"data.prompts has {len(prompts)} usable prompts, and each part needs its own. Add "
+            "prompts that wwb.prompts lacks, or raise data.seqlen if prompts were too long for it."
+        )
+    order = sorted(prompts, key=lambda prompt: fingerprint(f"{split_seed} {prompt}"))
+    train = shuffled(order[test + validation :], seed)
+    if wanted["train"] >= 0:
+        train = list(itertools.islice(itertools.cycle(train), wanted["train"]))
+    return {"test": order[:test], "validation": order[test : test + validation], "train": train}
+
+
+def shuffled(items: list[T], seed: int) -> list[T]:
+    """Returns the items in an order that `seed` decides."""
+    return random.Random(seed).sample(items, len(items))
