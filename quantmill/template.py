@@ -14,6 +14,7 @@ _SHARED = [
     "stages/__init__.py",
     "stages/core/**/*.py",
     "stages/core/templates/*.*",
+    "stages/core/texts/*.*",
 ]
 _OF_EACH = ["dvc.yaml", "params.yaml", "revisions.yaml", "presets/*.yaml"]
 _OF_EACH += ["data/README.md", "data/.gitignore"]

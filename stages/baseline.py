@@ -25,7 +25,7 @@ def main() -> None:
     openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded))
     artifacts.write_manifest(export)
     del model, rounded
-    evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate, devices.CPU, chat=p.chat)
+    evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate, devices.CPU, p.chat)
     shutil.rmtree(export)
 
 

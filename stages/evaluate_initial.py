@@ -10,7 +10,7 @@ PARAMS = "chat wwb evaluate"
 def main() -> None:
     p = params.load()
     evaluation.evaluate(
-        paths.INITIAL_EVALUATION, paths.INITIAL_MODEL, p.wwb, p.evaluate, devices.CPU, chat=p.chat
+        paths.INITIAL_EVALUATION, paths.INITIAL_MODEL, p.wwb, p.evaluate, devices.CPU, p.chat
     )
 
 

@@ -1,20 +1,33 @@
-"""Scores the tuned export."""
+"""Scores the tuned export, unless it is the untuned one, whose scores it then takes."""
+
+import filecmp
 
 from stages.core import params, paths, running
+from stages.core.base import artifacts
 from stages.core.base.settings import Runtime
-from stages.core.model import devices, tuned_float
-from stages.core.runner import gpus
-from stages.core.scoring import evaluation
 
 PARAMS = "runtime.device chat wwb evaluate"
 
 
 def main() -> None:
     p = params.load()
-    runs_in_torch = tuned_float.notes(paths.ADAPTER).get("rerounded")
-    where = gpus.placement(Runtime(device=p.runtime.device)) if runs_in_torch else devices.CPU
+    rerounded = artifacts.read_manifest(paths.ADAPTER).get("rerounded")
+    names = [file.name for file in paths.TUNED_MODEL.iterdir()]
+    if (
+        not rerounded
+        and filecmp.cmpfiles(paths.TUNED_MODEL, paths.INITIAL_MODEL, names)[0] == names
+    ):
+        scores = artifacts.link(paths.INITIAL_EVALUATION, paths.EVALUATION)
+        artifacts.write_manifest(paths.EVALUATION, **scores)
+        return
+
+    from stages.core.model import devices
+    from stages.core.runner import gpus
+    from stages.core.scoring import evaluation
+
+    where = gpus.placement(Runtime(device=p.runtime.device)) if rerounded else devices.CPU
     evaluation.evaluate(
-        paths.EVALUATION, paths.TUNED_MODEL, p.wwb, p.evaluate, where, paths.ADAPTER, p.chat
+        paths.EVALUATION, paths.TUNED_MODEL, p.wwb, p.evaluate, where, p.chat, paths.ADAPTER
     )
 
 

@@ -2,7 +2,7 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.reporting import gates, model_card, summary
+from stages.core.reporting import diagnosis, gates, model_card, summary
 
 PARAMS = "model lr seed data chat teacher rotate compress finetune export.device gates"
 _RECIPE = "model lr seed data chat teacher rotate compress finetune"
@@ -21,6 +21,8 @@ def main() -> None:
         gates=gates.described(gates.apply(p.gates, metrics, recipe)),
         device=p.export.device.upper(),
         table=summary.table(metrics),
+        kinds=summary.by_kind(metrics),
+        calibration=diagnosis.of_calibration(artifacts.read_manifest(paths.CALIBRATION)),
         kl_against=metrics["kl_against"],
         sees="tower_bytes" in facts,
         continuous_batching=facts.get("continuous_batching", True),

@@ -2,10 +2,6 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.data import tokenization
-from stages.core.model import generation, generation_config, original_model
-from stages.core.reading import prompt_files
-from stages.core.runner import gpus
 from stages.core.scoring import answers, wwb_package
 
 PARAMS = "runtime chat wwb"
@@ -14,19 +10,30 @@ PARAMS = "runtime chat wwb"
 def main() -> None:
     p = params.load()
     artifacts.read_manifest(paths.PREFLIGHT)
+    if not p.wwb.samples:
+        artifacts.write_manifest(paths.REFERENCES, enabled=False)
+        return
+
+    from stages.core.calibration import sizes
+    from stages.core.data import tokenization
+    from stages.core.reading import prompt_files
+    from stages.core.model import generation, generation_config, original_model
+    from stages.core.runner import gpus
+
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
-    if len(prompts) < p.wwb.samples:
-        print(f"wwb.samples is {p.wwb.samples}, and wwb.prompts has {len(prompts)}: using them all")
     tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
     settings = generation_config.recorded(paths.PREFLIGHT, checkpoint, tokenizer)
     model = original_model.load(checkpoint, gpus.placement(p.runtime), settings)
+    if (length := p.wwb.max_new_tokens) == "auto":
+        length = sizes.of(model.config).answer
+    print(f"answering {len(prompts)} prompts, with wwb.max_new_tokens at {length}")
     if p.wwb.engine == "whowhatbench":
-        given = wwb_package.answer(model, tokenizer, prompts, p.wwb.max_new_tokens)
+        given = wwb_package.answer(model, tokenizer, prompts, length)
     else:
-        given = generation.answer(model, tokenizer, prompts, p.wwb.max_new_tokens, p.wwb.batch_size)
+        given = generation.answer(model, tokenizer, prompts, length, p.wwb.batch_size)
     answers.write(paths.REFERENCES / answers.FILE, answers.Answers(prompts, given))
-    artifacts.write_manifest(paths.REFERENCES, prompts=len(prompts))
+    artifacts.write_manifest(paths.REFERENCES, prompts=len(prompts), max_new_tokens=length)
 
 
 if __name__ == "__main__":

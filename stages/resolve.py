@@ -37,7 +37,9 @@ def main() -> None:
     pins.write_all(paths.NOTICES_PIN, pinning.pin_notices(model))
     pins.write(paths.TEACHER_PIN, teacher)
     reported = _pin_prompts(paths.WWB_PROMPTS_PIN, "wwb.prompts", p.wwb.prompts)[: p.wwb.samples]
-    encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
+    encoder = pins.OFF
+    if p.wwb.samples:
+        encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
     pins.write(paths.WWB_ENCODER_PIN, encoder)
 
     _pin_data(p.data, p.keeps_documents)

@@ -5,7 +5,22 @@ from typing import Any
 
 from stages.core.base import curve_files
 
+_ROUGH = 0.5  # of the tokens that suit the model
 _NOTICEABLE = 0.01  # of the validation loss
+
+
+def of_calibration(counts: dict[str, int]) -> str:
+    """Returns what the rounding was calibrated on, given the manifest of that."""
+    own, mix, suited = counts["own_tokens"], counts["mix_tokens"], counts["suited_tokens"]
+    if not suited:
+        return ""
+    said = f"It was calibrated on {own:,} tokens of data.source and {mix:,} of the built-in mix."
+    if own + mix >= _ROUGH * suited:
+        return said
+    return (
+        f"This result is rough. {said} With data.mix and compress.calibration_samples at auto it "
+        f"gets {suited:,}, and comes closer to the original."
+    )
 
 
 def of_rounding(metrics: dict[str, Any], aim: str) -> list[str]:

@@ -7,7 +7,7 @@ from stages.core.reporting.settings import Gates
 from stages.core.train import objective
 
 # The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
-_ROUNDING_KL, _TOP1, _SIMILARITY = 0.10, 0.83, 0.80
+_ROUNDING_KL, _WORST_KL, _TOP1, _SIMILARITY = 0.10, 0.15, 0.83, 0.80
 _TO_STRAY_LESS = (
     "This run learns something new, and so moves away from the original. To move less, lower "
     "lr or finetune.epochs; or set the gates on that distance to auto."
@@ -44,14 +44,19 @@ def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> l
     learns_anew = aim.learns_anew(other_teacher)
     closer = _to_come_closer(recipe, not learns_anew)
     nearer_to_teacher = closer if aim.needs_teacher else _TO_STRAY_LESS
+    worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
     scores = {  # Each has its title, value, form, limit for `auto`, and advice.
         "max_kl": (
             "KL divergence", metrics["kl"], ".4f",
             original.get("kl", 0) + _ROUNDING_KL, nearer_to_teacher,
         ),
+        "max_worst_kl": (
+            f"KL divergence on {worst} text", metrics["worst_kl"], ".4f",
+            _WORST_KL, _TO_STRAY_LESS if learns_anew else _to_cover(worst, recipe) + closer,
+        ),
         "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", _TOP1, nearer_to_teacher),
         "min_similarity": (
-            "Similarity", metrics["similarity"], ".3f",
+            "Similarity", metrics.get("similarity"), ".3f",
             _SIMILARITY, _TO_STRAY_LESS if learns_anew else closer,
         ),
         "max_size_mb": (
@@ -68,7 +73,7 @@ def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> l
     for key, (title, value, form, automatic, advice) in scores.items():
         if (limit := getattr(settings, key)) == "auto":
             limit = automatic if key in suited else None
-        if limit is not None:
+        if limit is not None and value is not None:
             found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
     return found
 
@@ -76,6 +81,7 @@ def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> l
 def described(gates: list[Gate]) -> dict[str, Any]:
     """Returns `passed`, a `sentence` that says so, the `table`, and `advice` on the failures."""
     failed = [one for one in gates if not one.holds]
+    advice = dict.fromkeys(gate.advice for gate in failed).keys()
     if failed:
         rows = map(Gate.cells, failed)
         sentence = "FAILED: " + "; ".join(f"{r[0]} is {r[1]}, and should be {r[2]}" for r in rows)
@@ -85,8 +91,17 @@ def described(gates: list[Gate]) -> dict[str, Any]:
         "passed": not failed,
         "sentence": f"{sentence}.",
         "table": [["Gate", "Value", "Limit", "Parameter", ""], *map(Gate.cells, gates)],
-        "advice": list(dict.fromkeys(one.advice for one in failed)),
+        "advice": [text for text in advice if not any(text in other for other in advice - {text})],
     }
+
+
+def _to_cover(kind: str, recipe: dict[str, Any]) -> str:
+    if kind == "long":
+        return "For long texts, raise data.seqlen, or deploy and score with a finer KV cache. "
+    if recipe["compress.init"] == "rtn":
+        return ""
+    fix = "add some to data.source" if recipe["data.mix"] == "auto" else "set data.mix to auto"
+    return f"The calibration has too little {kind} text: {fix}. "
 
 
 def _to_come_closer(recipe: dict[str, Any], itself: bool) -> str:
@@ -94,8 +109,7 @@ def _to_come_closer(recipe: dict[str, Any], itself: bool) -> str:
     if recipe["compress.mode"] != "none" and recipe["compress.init"] != "gptq":
         steps.append("set compress.init to gptq")
     elif recipe["compress.mode"] != "none":
-        both = recipe["compress.calibration_samples"] >= recipe["data.samples"]
-        steps.append("raise compress.calibration_samples" + " and data.samples" * both)
+        steps.append("raise compress.calibration_samples")
     if recipe["compress.mode"].startswith("int4"):
         budget = recipe.get("compress.size_mb")
         steps.append("raise compress.size_mb" if budget else "allow more bytes in compress.size_mb")

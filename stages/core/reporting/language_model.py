@@ -25,7 +25,7 @@ def content(metrics: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
     evaluations = paths.INITIAL_EVALUATION, paths.EVALUATION
     before, after = (artifacts.read_record(folder / paths.DETAILS) for folder in evaluations)
     old, new = ([row["similarity"] for row in one["prompts"]] for one in (before, after))
-    gains = [("Similarity", "prompts", intervals.paired_change(old, new, higher_is_better=True))]
+    gains = [("Similarity", "prompts", intervals.paired_change(old, new, True))] if old else []
     for title, key in [("KL divergence", "kl"), ("Cross-entropy", "loss")]:
         change = intervals.paired_change(before[key], after[key], higher_is_better=False)
         gains.append((title, "test sequences", change))
@@ -39,6 +39,8 @@ def content(metrics: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
         "model": model,
         "metrics": metrics,
         "table": summary.table(metrics),
+        "kinds": summary.by_kind(metrics),
+        "calibration": diagnosis.of_calibration(artifacts.read_manifest(paths.CALIBRATION)),
         "gains": gains,
         "verdict": _SENTENCES[gain["outcome"]].format(aim.title, amount),
         "notes": notes,

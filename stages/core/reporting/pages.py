@@ -49,6 +49,8 @@ def announce(content: dict[str, Any], model: Path, report: Path) -> None:
     """Prints the gist of a report."""
     if "gates" in content:
         print(f"\n{verdict_text(content['gates'])}")
+    if "kinds" in content:
+        print(f"\n{aligned(content['kinds'])}\n\n{content['calibration']}".rstrip())
     print(f"\n{aligned(content['table'])}\n\n{content['verdict']}")
     for note in content.get("notes", ()):
         print(note)

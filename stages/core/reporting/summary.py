@@ -1,5 +1,6 @@
 """The original, the untuned and the tuned model's scores, side by side."""
 
+from statistics import fmean
 from typing import Any
 
 from stages.core import paths
@@ -11,6 +12,7 @@ _ROWS = {
     "kl": ("KL divergence", ".4f"),
     "perplexity": ("Perplexity", ".3f"),
     "top1": ("Top-1 agreement", ".1%"),
+    "runaway": ("Answers that run away", ".1%"),
     "size_mb": ("Size, MB", ",.1f"),
 }
 
@@ -27,14 +29,27 @@ def gather() -> dict[str, Any]:
     return {**last["metrics"], "kl_against": against, **beside}
 
 
+def _columns(metrics: dict[str, Any]) -> dict[str, Any]:
+    titles = {"baseline": "Plain rounding", "initial": "Untuned", "float": "Tuned float"}
+    beside = {title: metrics[key] for key, title in titles.items() if key in metrics}
+    return beside | {"Tuned": metrics}
+
+
+def by_kind(metrics: dict[str, Any]) -> list[list[str]]:
+    """Returns rows of text with the KL on each kind of the built-in test text, the worst first."""
+    columns = {title: one for title, one in _columns(metrics).items() if "kl_by_kind" in one}
+    kinds = sorted(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get, reverse=True)
+    rows = {kind: [column["kl_by_kind"][kind] for column in columns.values()] for kind in kinds}
+    rows["Mean"] = [fmean(column["kl_by_kind"].values()) for column in columns.values()]
+    rows["99th percentile"] = [column["kl_p99"] for column in columns.values()]
+    cells = ([name, *(f"{value:.4f}" for value in row)] for name, row in rows.items())
+    return [["KL by kind of text", *columns], *cells]
+
+
 def table(metrics: dict[str, Any]) -> list[list[str]]:
     """Returns rows of text. The original is its own reference, unless there is another teacher."""
     itself = {"similarity": 1.0, "kl": 0.0, "top1": 1.0}
-    columns = {"Original": itself | metrics["original"]}
-    columns |= {"Plain rounding": metrics["baseline"]} if "baseline" in metrics else {}
-    columns |= {"Untuned": metrics["initial"]}
-    columns |= {"Tuned float": metrics["float"]} if "float" in metrics else {}
-    columns |= {"Tuned": metrics}
+    columns = {"Original": itself | metrics["original"]} | _columns(metrics)
 
     def cell(column: dict[str, float], key: str, form: str) -> str:
         if key not in column:
@@ -45,5 +60,6 @@ def table(metrics: dict[str, Any]) -> list[list[str]]:
     rows = [
         [name, *(cell(column, key, form) for column in columns.values())]
         for key, (name, form) in _ROWS.items()
+        if key in metrics
     ]
     return [["", *columns], *rows]

@@ -72,6 +72,15 @@ class Params(Section):
         return Need(tuning.sequences, tuning.calibrations + 1, self.compress.calibration_samples)
 
     @model_validator(mode="after")
+    def _gates_have_their_scores(self) -> Self:
+        if not self.wwb.samples and self.gates.min_similarity not in ("auto", None):
+            raise ValueError(
+                "gates.min_similarity is set, but wwb.samples is 0, so there are no answers to "
+                "hold against it: raise that, or set the gate to auto"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _the_teacher_is_used(self) -> Self:
         if self.teacher.model and not self.finetune.aim.needs_teacher:
             raise ValueError(

@@ -12,14 +12,7 @@ from stages.core.data.settings import Chat
 from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
 from stages.core.model import devices, generation, weight_files
-from stages.core.scoring import (
-    answers,
-    intervals,
-    predictions,
-    text_diff,
-    wwb,
-    wwb_package,
-)
+from stages.core.scoring import answers, intervals, predictions, runaway, text_diff, wwb_package
 from stages.core.scoring.settings import Wwb
 
 
@@ -29,57 +22,65 @@ def evaluate(
     judging: Wwb,
     settings: Evaluate,
     where: devices.Placement,
+    chat: Chat,
     adapter: Path | None = None,
-    chat: Chat | None = None,
-) -> dict[str, Any]:
-    """Writes the answers and their scores to `folder`. Returns its manifest.
+) -> None:
+    """Writes the scores to `folder`, and the answers if there are any prompts.
 
     If the export was rounded from the tuned float model in `adapter`, that is scored too.
     """
     artifacts.read_manifest(export)
-    artifacts.read_manifest(paths.REFERENCES)
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    encoder = pins.fetch(pins.read(paths.WWB_ENCODER_PIN))
     model = openvino_runtime.load(export, settings)
     predicted = predictions.score(model, where, adapter)
+    metrics = predicted.export | predictions.by_kind(model)
+    metrics["size_mb"] = openvino_graph.size_bytes(export) / 1e6
+    prompts: list[dict[str, Any]] = []
+    if judging.samples:
+        tokenizer = tokenization.load_tokenizer(checkpoint, chat)
+        of_answers, prompts = _answers(folder, model, tokenizer, judging)
+        metrics |= of_answers
+    artifacts.write_record(
+        folder / paths.DETAILS,
+        prompts=prompts,
+        kl=[round(value, 8) for value in predicted.kl_by_sequence],
+        loss=[round(value, 8) for value in predicted.loss_by_sequence],
+    )
+    checkpoint_bytes = sum(file.stat().st_size for file in weight_files.find(checkpoint))
+    before = predicted.original | {"size_mb": checkpoint_bytes / 1e6}
+    tuned_float = {"float": predicted.tuned_float} if predicted.tuned_float else {}
+    manifest = {"metrics": metrics, "original": before, **tuned_float}
+    artifacts.write_manifest(folder, **_rounded(manifest))
+    print(f"{export}: KL {metrics['kl']:.4f}, and {metrics['worst_kl']:.4f} on the worst kind")
 
-    tokenizer = tokenization.load_tokenizer(checkpoint, chat)
-    references_file = paths.REFERENCES / answers.FILE
-    references = answers.read(references_file)
-    prompts, length = references.prompts, judging.max_new_tokens
+
+def _answers(
+    folder: Path, model: Any, tokenizer: Any, judging: Wwb
+) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    """Has the export answer the prompts. Returns the means of its scores, and each prompt's."""
+    length = artifacts.read_manifest(paths.REFERENCES)["max_new_tokens"]
+    encoder, file = pins.fetch(pins.read(paths.WWB_ENCODER_PIN)), paths.REFERENCES / answers.FILE
+    references = answers.read(file)
+    prompts = references.prompts
     if judging.engine == "whowhatbench":
-        given, scored = wwb_package.score(
-            model, tokenizer, prompts, length, references_file, encoder
-        )
+        given, scored = wwb_package.score(model, tokenizer, prompts, length, file, encoder)
     else:
+        from stages.core.scoring import wwb  # sentence-transformers takes seconds to import
+
         given = generation.answer(model, tokenizer, prompts, length, judging.batch_size)
         scored = wwb.score(encoder, tokenizer, references.answers, given)
     answers.write(folder / answers.FILE, answers.Answers(prompts, given))
     _write_scores(folder / "scores.csv", references, given, scored)
-    rows = zip(prompts, references.answers, given, scored["similarity"], strict=True)
-    artifacts.write_record(
-        folder / paths.DETAILS,
-        prompts=[_described(tokenizer, *row) for row in rows],
-        kl=[round(value, 8) for value in predicted.kl_by_sequence],
-        loss=[round(value, 8) for value in predicted.loss_by_sequence],
-    )
 
     means = {key.lower().replace(" ", "_"): statistics.fmean(row) for key, row in scored.items()}
-    metrics = {
-        "similarity": means.pop("similarity"),
-        "similarity_ci95": intervals.half_width(scored["similarity"]),
-        **predicted.export,
-        "size_mb": openvino_graph.size_bytes(export) / 1e6,
-        **means,
-    }
-    checkpoint_bytes = sum(file.stat().st_size for file in weight_files.find(checkpoint))
-    before = predicted.original | {"size_mb": checkpoint_bytes / 1e6}
-    manifest = {"metrics": _rounded(metrics), "original": _rounded(before)}
-    if predicted.tuned_float:
-        manifest["float"] = _rounded(predicted.tuned_float)
-    artifacts.write_manifest(folder, **manifest)
-    print(f"{export}: " + ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
-    return manifest
+    means["similarity_ci95"] = intervals.half_width(scored["similarity"])
+    expected, found = (
+        [tokenization.encode_text(tokenizer, text) for text in texts]
+        for texts in (references.answers, given)
+    )
+    means["runaway"] = runaway.share(expected, found, length)
+    rows = zip(prompts, references.answers, given, scored["similarity"], strict=True)
+    return means, [_described(tokenizer, *row) for row in rows]
 
 
 def _described(
@@ -91,7 +92,7 @@ def _described(
 
 
 def _write_scores(
-    path: Path, references: answers.Answers, given: list[str], scored: wwb.Scores
+    path: Path, references: answers.Answers, given: list[str], scored: dict[str, list[float]]
 ) -> None:
     columns = [[round(value, 6) for value in column] for column in scored.values()]
     with path.open("w", encoding="utf-8", newline="") as file:
@@ -107,5 +108,10 @@ def _as_text(cell: str) -> str:
     return "'" * risky + cell
 
 
-def _rounded(values: dict[str, float]) -> dict[str, float]:
-    return {key: round(value, 6) for key, value in values.items()}
+def _size_bytes(checkpoint: Path) -> int:
+    files = list(checkpoint.glob("model*.safetensors")) or checkpoint.glob("pytorch_model*.bin")
+    return sum(file.stat().st_size for file in files)
+
+
+def _rounded(values: dict[str, Any]) -> dict[str, Any]:
+    return {k: _rounded(v) if isinstance(v, dict) else round(v, 6) for k, v in values.items()}

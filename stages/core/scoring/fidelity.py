@@ -38,6 +38,7 @@ class Fidelity(Agreement):
     # Each sequence's sum over the mean length, so that their mean is the figure of the whole.
     kl_by_sequence: list[float]  # against the teacher, if there is one
     loss_by_sequence: list[float]
+    kl_by_position: list[float]  # against the original
 
 
 def compare(
@@ -64,13 +65,16 @@ def compare_in_chunks(
     """Returns the same, with no more logits in memory than those of one chunk of positions."""
     sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     positions, so_far = 0, [torch.zeros(2, dtype=torch.float64)]
+    by_position: list[float] = []
     for index in tqdm(range(len(examples)), desc="comparing logits", unit="seq"):
         batch = batches.collate(examples, [index], torch.device("cpu"))
         positions += len(batch.scored)
         for rows, found in _scored(model(batch.tokens, _CHUNK), batch):
             logits = {"model": found, "original": original(batch, rows)}
             logs = {name: one.float().log_softmax(-1) for name, one in logits.items()}
-            sums["agreement"] += _agreement(logs["original"], logs["model"])
+            agreement = _agreement(logs["original"], logs["model"])
+            sums["agreement"] += agreement.sum(1)
+            by_position += agreement[0].tolist()
             # A sequence's last position has a distribution, but no next token to predict.
             following = batch.following[rows][batch.following[rows] >= 0, None]
             for name, log_q in logs.items():
@@ -80,7 +84,7 @@ def compare_in_chunks(
                 log_p = vocabulary.resize_logits(teacher(batch, rows), found.shape[-1])
                 log_p = log_p.log_softmax(-1)
                 for name, log_q in logs.items():
-                    sums[name] += _agreement(log_p, log_q)
+                    sums[name] += _agreement(log_p, log_q).sum(1)
         so_far.append(
             torch.stack([sums["model" if teacher else "agreement"][0], sums["model loss"][0]])
         )
@@ -93,9 +97,8 @@ def compare_in_chunks(
     ours, theirs = (math.exp(torch.div(*sums[f"{name} loss"])) for name in logits)
     taught = {name: Agreement(*(sums[name] / positions).tolist()) for name in logits if teacher}
     counts = torch.tensor([positions, sums["model loss"][1]]) / len(examples)
-    return Fidelity(
-        kl, top1, ours, theirs, taught, *(torch.stack(so_far).diff(dim=0) / counts).T.tolist()
-    )
+    kls, losses = (torch.stack(so_far).diff(dim=0) / counts).T.tolist()
+    return Fidelity(kl, top1, ours, theirs, taught, kls, losses, by_position)
 
 
 def _scored(chunks: Iterable[Tensor], batch: batches.Batch) -> Iterator[tuple[slice, Tensor]]:
@@ -110,5 +113,6 @@ def _scored(chunks: Iterable[Tensor], batch: batches.Batch) -> Iterator[tuple[sl
 
 
 def _agreement(log_p: Tensor, log_q: Tensor) -> Tensor:
-    kl = (log_p.exp() * (log_p - log_q)).sum()
-    return torch.stack([kl, (log_q.argmax(-1) == log_p.argmax(-1)).sum()])
+    """Returns [2, positions]: the KL, and 1 where both rank the same token first."""
+    kl = (log_p - log_q).mul_(log_p.exp()).sum(-1)
+    return torch.stack([kl, log_q.argmax(-1) == log_p.argmax(-1)])

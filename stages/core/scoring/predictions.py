@@ -1,6 +1,7 @@
 """Scores an export's next-token predictions on the test data, and those of the float models."""
 
 import math
+import tempfile
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from stages.core.data import examples
 from stages.core.data.examples import Examples
 from stages.core.export import openvino_runtime
 from stages.core.model import devices, tuned_float
-from stages.core.scoring import fidelity, original
+from stages.core.scoring import fidelity, kinds, original
 from stages.core.teacher import cache
 
 
@@ -43,8 +44,9 @@ def score(model: Any, where: devices.Placement, adapter: Path | None = None) -> 
         export["kl_to_original"] = found.kl
         before |= asdict(found.with_teacher["original"])
     if notes.get("rerounded"):
-        with original.temporary(where, adapter) as own:
-            beside = compare(_reference(own, test), test, teacher or untuned)
+        with tempfile.TemporaryDirectory(dir=paths.TOKENS.parent, prefix=".") as own:
+            original.write(Path(own), {"test": test}, where.device, adapter)
+            beside = compare(_reference(Path(own), test), test, teacher or untuned)
         after = _likelihood(beside.original_perplexity) | asdict(beside.with_teacher["original"])
         aim = notes["aim"]
         export["kl_to_float"] = beside.kl
@@ -53,10 +55,19 @@ def score(model: Any, where: devices.Placement, adapter: Path | None = None) -> 
     return Scores(export, before, after, found.kl_by_sequence, found.loss_by_sequence)
 
 
+def by_kind(model: Any) -> dict[str, Any]:
+    """Returns the OpenVINO `model`'s KL from the original on the built-in test text."""
+    texts = examples.read(paths.KINDS, kinds.PART)
+    reference = _reference(paths.ORIGINAL_EVALUATION, texts, kinds.PART)
+    chunks = partial(openvino_runtime.logit_chunks, model)
+    found = fidelity.compare_in_chunks(chunks, reference, texts)
+    return kinds.metrics(paths.KINDS, found.kl_by_position)
+
+
 def _likelihood(perplexity: float) -> dict[str, float]:
     return {"loss": math.log(perplexity), "perplexity": perplexity}
 
 
-def _reference(folder: Path, test: Examples) -> fidelity.Teacher:
-    stored, head = cache.read(folder, "test", test), cache.read_head(folder, devices.CPU.device)
+def _reference(folder: Path, texts: Examples, part: str = "test") -> fidelity.Teacher:
+    stored, head = cache.read(folder, part, texts), cache.read_head(folder, devices.CPU.device)
     return lambda batch, rows: head(stored.of(batch)[rows])

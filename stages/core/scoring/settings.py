@@ -4,7 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from stages.core.base.settings import MicrobatchSize, Name, OptionalName, Section, as_list
+from stages.core.base.settings import (
+    AutoCount,
+    MicrobatchSize,
+    Name,
+    OptionalName,
+    Section,
+    as_list,
+)
 
 WWB_ENCODER = "sentence-transformers/all-mpnet-base-v2"
 
@@ -25,10 +32,10 @@ class Selection(Section):
 class Wwb(Section):
     prompts: Name = "data/eval_prompts.txt"
     """text with one on each line, CSV, JSON Lines or YAML"""
-    samples: PositiveInt = 100
-    """how many of them, from the top"""
-    max_new_tokens: PositiveInt = 48
-    """length of an answer, at most"""
+    samples: NonNegativeInt = 48
+    """how many of them, from the top; 0 leaves the answers out"""
+    max_new_tokens: AutoCount = "auto"
+    """length of an answer, at most; auto is 128 for a small model and 512 for a large one"""
     batch_size: MicrobatchSize = 50
     """prompts answered at once"""
     similarity_model: Name = WWB_ENCODER

@@ -1,0 +1,79 @@
+"""The built-in mix: written texts of many kinds, and the model's continuations of them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import cycle, islice
+from statistics import fmean
+
+import numpy as np
+
+from stages.core.data import builtin_texts, corpus
+from stages.core.data.examples import Example
+
+Tokens = list[int]
+Continue = Callable[[list[Tokens]], list[Tokens]]  # each opening with what the model adds to it
+_SHORTEST = 32  # tokens; a shorter rest of a text is left out
+
+
+def draw(
+    kinds: dict[str, list[Example]], tokens: int, window: int, start: Tokens, continued: Continue
+) -> list[Example]:
+    """Returns about so many tokens, in sequences of at most `window`, with every position scored.
+
+    A kind's share is that of its texts among all. `start` opens each window within a text.
+    """
+    found = {kind: list(_windows(texts, window, start)) for kind, texts in kinds.items()}
+    if sum(map(_count, found.values())) < tokens:
+        total = sum(map(len, kinds.values()))
+        wanted = {kind: tokens * len(texts) / total for kind, texts in kinds.items()}
+        _extend(found, kinds, wanted, window, continued)
+    blended = corpus.blend([(sequences, len(sequences)) for sequences in found.values()])
+    return list(up_to(map(builtin_texts.scored_whole, blended), tokens))
+
+
+def up_to(examples: Iterable[Example], tokens: float) -> Iterator[Example]:
+    """Yields the first examples, until they have so many tokens."""
+    for example in examples:
+        if tokens <= 0:
+            return
+        yield example
+        tokens -= len(example.tokens)
+
+
+def _count(sequences: list[Tokens]) -> int:
+    return sum(map(len, sequences))
+
+
+def _windows(texts: list[Example], window: int, start: Tokens) -> Iterator[Tokens]:
+    for text in texts:
+        rest = text.tokens.tolist()
+        yield rest[:window]
+        while len(rest := start + rest[window:]) >= _SHORTEST:
+            yield rest[:window]
+
+
+def _extend(
+    found: dict[str, list[Tokens]],
+    kinds: dict[str, list[Example]],
+    wanted: dict[str, float],
+    window: int,
+    continued: Continue,
+) -> None:
+    """Adds continuations until each kind has its tokens. The model may end any of them early."""
+    openings = {k: cycle([_opening(text, window) for text in texts]) for k, texts in kinds.items()}
+    lengths: dict[str, list[int]] = {kind: [] for kind in kinds}
+    while sum(map(_count, found.values())) < sum(wanted.values()):
+        asked = []
+        for kind, sequences in found.items():
+            count = math.ceil((wanted[kind] - _count(sequences)) / fmean(lengths[kind] or [window]))
+            asked += [(kind, opening) for opening in islice(openings[kind], max(0, count))]
+        written = continued([opening for _, opening in asked])
+        for (kind, _), sequence in zip(asked, written, strict=True):
+            found[kind].append(sequence)
+            lengths[kind].append(len(sequence))
+
+
+def _opening(text: Example, window: int) -> Tokens:
+    """Returns a chat up to its first reply, or the first third of any other text."""
+    length = int(np.argmax(text.scored)) + 1 if not text.scored[0] else len(text.tokens) // 3
+    return list(text.tokens[: min(length, window // 2)].tolist())
