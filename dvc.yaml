@@ -74,7 +74,7 @@ stages:
   plan:
     desc: Choose each weight's scheme, within the size budget if there is one
     cmd: python -m stages.plan
-    deps: [out/keys/plan.json, out/pins/model.json, out/original_model, out/rotation, out/sensitivity]
+    deps: [out/keys/plan.json, out/original_model, out/sensitivity]
     outs: [out/plan]
 
   compress:

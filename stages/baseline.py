@@ -6,7 +6,7 @@ from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.export import openvino_graph
 from stages.core.model import devices, loading
-from stages.core.quant import planning, tensor
+from stages.core.quant import grid, planning
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.scoring import evaluation
 
@@ -20,7 +20,7 @@ def main() -> None:
         artifacts.write_manifest(paths.BASELINE, enabled=False)
         return
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
-    rounded = {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in schemes.items()}
+    rounded = {n: grid.round_to_nearest(model.get_parameter(n), s) for n, s in schemes.items()}
     export = paths.BASELINE / "plain_rounding"
     openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded))
     artifacts.write_manifest(export)

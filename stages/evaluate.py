@@ -20,7 +20,7 @@ def main() -> None:
     artifacts.write_json(paths.EVAL_METRICS, metrics)
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
     more = {"lm_eval": content["tasks"], "speed": content["speed"]["metrics"]}
-    wandb_logging.conclude(params.wandb(Params), curves, metrics | more, paths.REPORT)
+    wandb_logging.conclude(params.wandb(Params), curves, metrics | more)
     pages.announce(content, paths.MODEL, paths.REPORT)
 
 

@@ -3,6 +3,7 @@
 import filecmp
 import os
 from pathlib import Path
+from typing import Any
 
 from stages.core.errors import UserError
 
@@ -83,6 +84,20 @@ def workspace() -> Path:
 def checkpoints() -> Path:
     """Returns the folder of unfinished work. It is no output, which DVC would delete."""
     return workspace() / "out/checkpoints"
+
+
+def shareable(value: Any) -> Any:
+    """Returns `value` with each path of this machine cut down to its last part."""
+    if isinstance(value, dict):
+        return {key: shareable(one) for key, one in value.items()}
+    if isinstance(value, list):
+        return [shareable(one) for one in value]
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    places = Path(value), workspace() / value
+    # Unlike Path's own, this `exists` takes text that is too long to be a name.
+    local = value.startswith(("/", "~", "./", "../")) or any(map(os.path.exists, places))
+    return Path(value).name if local else value
 
 
 def locate(name: str) -> Path:

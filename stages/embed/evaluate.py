@@ -18,7 +18,7 @@ def main() -> None:
     content = report.content(metrics, model, evaluations, curves, cases.read(paths.CASES))
     pages.write(paths.REPORT, paths.EMBEDDING_REPORT_TEMPLATE, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
-    wandb_logging.conclude(params.wandb(Params), curves, metrics, paths.REPORT)
+    wandb_logging.conclude(params.wandb(Params), curves, metrics)
     pages.announce(content, paths.MODEL, paths.REPORT)
 
 

@@ -217,7 +217,8 @@ def test_the_first_differing_token_is_found(texts, marked):
 def test_an_error_is_laid_to_the_layer_that_makes_it_also_after_a_rotation():
     sequences, student = [torch.arange(2, 30)[None]], tiny.model()
     matrices = fusion.random(residual_roles.find(student), seed=0)
-    fusion.fuse(student, matrices, student.device)
+    for name, make in fusion.replacements(student, matrices, student.device).items():
+        student.get_parameter(name).data = make()
     student.model.layers[0].mlp.down_proj.weight.mul_(1.2)
     expected = layer_error.trace(tiny.model(), sequences, matrices[fusion.R1])
     found = layer_error.errors(student, sequences, expected)

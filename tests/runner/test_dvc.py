@@ -76,7 +76,7 @@ def assert_a_failed_gate_loses_nothing(repository, baseline):
 
     # `dvc status` sees neither of these.
     for file, addition, named in [
-        ("stages/core/quant/grids.py", "LOGIC = True\n", "stages.core.quant.grids"),
+        ("stages/core/quant/grid.py", "LOGIC = True\n", "stages.core.quant.grid"),
         ("../text.txt", "More.\n", "../text.txt"),
     ]:
         before = repository.read(file)

@@ -95,11 +95,6 @@ def format_of(folder: Path) -> int:
     return int(json.loads((folder / MANIFEST).read_bytes())["format"])
 
 
-def read_if_made(folder: Path) -> dict[str, Any]:
-    """Returns the folder's manifest, or nothing if its stage has not run."""
-    return read_manifest(folder) if (folder / MANIFEST).exists() else {}
-
-
 def _remedy(folder: Path) -> str:
     """The file may be a link into DVC's cache, where DVC trusts whatever is read-only."""
     return f"Run `chmod -R u+w {folder}`, so that DVC checks it, and then `dvc repro`."

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -124,6 +125,10 @@ def _has_weights(folder: Path) -> bool:
     return False
 
 
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | None = None) -> Path:
     """Downloads what the cache lacks. Without the hub, it takes the cache if that `will_do`.
 
@@ -133,15 +138,14 @@ def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | N
         return _folder(pin)
     import httpx
     from huggingface_hub import HfApi, hf_hub_download
-    from huggingface_hub.utils import filter_repo_objects
-    from tqdm.contrib.concurrent import thread_map
+        from tqdm.contrib.concurrent import thread_map
 
     try:
         listed = HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS).siblings
         names = (file.rfilename for file in listed or ())
-        wanted = filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=_COPIES)
+        wanted = [name for name in names if _matches(name, patterns) and not _matches(name, _COPIES)]
         download = partial(hf_hub_download, pin.name, revision=pin.version)
-        thread_map(download, list(wanted), max_workers=8, disable=True)
+        thread_map(download, wanted, max_workers=8, disable=True)
     except (OSError, httpx.HTTPError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -1,7 +1,6 @@
 """The model card of a deliverable: where it comes from, how it was made, and how good it is."""
 
 import io
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -25,21 +24,7 @@ def recipe(**parameters: Any) -> dict[str, Any]:
             flat |= {f"{name}.{key}": inner for key, inner in value.result_values().items()}
         else:
             flat[name] = value
-    return {k: v if k.startswith(_TEXTS) else shareable(v) for k, v in flat.items()}
-
-
-def shareable(value: Any) -> Any:
-    """Returns `value` with each path of this machine cut down to its last part."""
-    if isinstance(value, dict):
-        return {key: shareable(one) for key, one in value.items()}
-    if isinstance(value, list):
-        return [shareable(one) for one in value]
-    if not isinstance(value, str) or "/" not in value:
-        return value
-    places = Path(value), paths.workspace() / value
-    # Unlike Path's own, this `exists` takes text that is too long to be a name.
-    local = value.startswith(("/", "~", "./", "../")) or any(map(os.path.exists, places))
-    return Path(value).name if local else value
+    return {k: v if k.startswith(_TEXTS) else paths.shareable(v) for k, v in flat.items()}
 
 
 def write(

@@ -5,7 +5,6 @@ from typing import Any
 
 from stages.core import paths
 from stages.core.base import artifacts, pins
-from stages.core.reporting import model_card
 
 _ROWS = {
     "similarity": ("Similarity", ".3f"),
@@ -25,7 +24,7 @@ def gather() -> dict[str, Any]:
     beside = {"initial": first["metrics"], "original": last["original"]}
     beside |= {"float": last["float"]} if "float" in last else {}
     beside |= {"baseline": plain["metrics"]} if "metrics" in plain else {}
-    against = model_card.shareable(pins.read(paths.TEACHER_PIN).name)
+    against = paths.shareable(pins.read(paths.TEACHER_PIN).name)
     return {**last["metrics"], "kl_against": against, **beside}
 
 

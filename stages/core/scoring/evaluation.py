@@ -108,10 +108,5 @@ def _as_text(cell: str) -> str:
     return "'" * risky + cell
 
 
-def _size_bytes(checkpoint: Path) -> int:
-    files = list(checkpoint.glob("model*.safetensors")) or checkpoint.glob("pytorch_model*.bin")
-    return sum(file.stat().st_size for file in files)
-
-
 def _rounded(values: dict[str, Any]) -> dict[str, Any]:
     return {k: _rounded(v) if isinstance(v, dict) else round(v, 6) for k, v in values.items()}

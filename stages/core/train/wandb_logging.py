@@ -38,7 +38,7 @@ def log(run: Run, curve: str, step: int, values: dict[str, float]) -> None:
     run.log({"step": step} | {f"{curve}/{key}": value for key, value in values.items()})
 
 
-def conclude(tracker: Tracker, curves: Curves, scores: dict[str, Any], *_: Path) -> None:
+def conclude(tracker: Tracker, curves: Curves, scores: dict[str, Any]) -> None:
     """Adds the scores to the run that made these curves, or to a new one that gets them too."""
     earlier = _note(curves).read_text() if _note(curves).exists() else None
     with _opened(tracker, earlier) as run:
@@ -47,19 +47,7 @@ def conclude(tracker: Tracker, curves: Curves, scores: dict[str, Any], *_: Path)
         for curve, file in () if earlier else zip(("train", "validation"), curves, strict=True):
             for row in curve_files.read(file):
                 log(run, curve, int(row.pop("step")), row)
-        run.summary.update(_without_paths(scores))
-
-
-def _without_paths(value: Any) -> Any:
-    """Returns `value` with each path of this machine cut down to its last part."""
-    if isinstance(value, dict):
-        return {key: _without_paths(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_paths, value))
-    if not isinstance(value, str) or "/" not in value:
-        return value
-    local = value.startswith(("/", "~", ".")) or os.path.lexists(paths.workspace() / value)
-    return Path(value).name if local else value
+        run.summary.update(paths.shareable(scores))
 
 
 def _note(curves: Curves) -> Path:
@@ -84,7 +72,7 @@ def _opened(tracker: Tracker | None, earlier: str | None) -> Iterator[Run | None
             name=None if earlier else os.environ.get("DVC_EXP_NAME"),
             id=earlier,
             resume="allow" if earlier and not settings.offline else None,
-            config=None if earlier else _without_paths(config),
+            config=None if earlier else paths.shareable(config),
             dir=folder,
             settings=wandb.Settings(
                 console="off",

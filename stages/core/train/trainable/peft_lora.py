@@ -40,8 +40,10 @@ def save(
     config.target_modules = sorted(wrapped.base_model.targeted_module_names)
     if base.kind == "hub":
         config.base_model_name_or_path, config.revision = base.name, base.version
-    else:  # A whole path would name the user.
-        config.base_model_name_or_path = os.path.relpath(paths.locate(base.name), paths.workspace())
+    else:  # A path from outside the pipeline's folder could name the user.
+        inside = os.path.relpath(paths.locate(base.name), paths.workspace())
+        outside = inside.startswith("..") and len(Path(inside).parts) > 2
+        config.base_model_name_or_path = Path(inside).name if outside else inside
     named = {f"base_model.model.{name}": weight for name, weight in adapters.items()}
     wrapped.save_pretrained(str(folder), state_dict=named, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
