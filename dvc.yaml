@@ -28,6 +28,12 @@ stages:
     deps: [out/keys/tokenize.json, out/pins/model.json, out/pins/teacher.json, out/corpus]
     outs: [out/tokens]
 
+  calibration:
+    desc: Put the user's data and the built-in mix together, for the rounding
+    cmd: python -m stages.calibration
+    deps: [out/keys/calibration.json, out/pins/model.json, out/preflight, out/tokens, stages/core/texts]
+    outs: [out/calibration]
+
   references:
     desc: Record the float model's answers to the evaluation prompts
     cmd: python -m stages.references
@@ -50,8 +56,8 @@ stages:
   evaluate_original:
     desc: Run the float model on the test data, once for all evaluations
     cmd: python -m stages.evaluate_original
-    deps: [out/keys/evaluate_original.json, out/pins/model.json, out/tokens]
-    outs: [out/original_evaluation]
+    deps: [out/keys/evaluate_original.json, out/pins/model.json, out/tokens, stages/core/texts]
+    outs: [out/kinds, out/original_evaluation]
 
   teacher:
     desc: Cache the teacher's last hidden states and its head
@@ -68,7 +74,7 @@ stages:
   sensitivity:
     desc: Measure how much each weight matters, once for all sizes and schemes
     cmd: python -m stages.sensitivity
-    deps: [out/keys/sensitivity.json, out/pins/model.json, out/rotation, out/tokens]
+    deps: [out/keys/sensitivity.json, out/pins/model.json, out/calibration, out/rotation]
     outs: [out/sensitivity: {push: false}]
 
   plan:
@@ -80,14 +86,14 @@ stages:
   compress:
     desc: Quantize the weights, one block at a time
     cmd: python -m stages.compress
-    deps: [out/keys/compress.json, out/pins/model.json, out/plan, out/rotation, out/sensitivity, out/tokens]
+    deps: [out/keys/compress.json, out/pins/model.json, out/calibration, out/plan, out/rotation, out/sensitivity]
     outs: [out/compressed]
 
   baseline:
     desc: Score plain rounding at the same size, once for a whole sweep
     cmd: python -m stages.baseline
     deps: [out/keys/baseline.json, out/pins/model.json, out/pins/wwb_encoder.json, out/original_evaluation,
-           out/original_model, out/plan/schemes.json, out/references, out/teacher_test, out/tokens]
+           out/original_model, out/kinds, out/plan/schemes.json, out/references, out/teacher_test, out/tokens]
     outs: [out/baseline]
 
   export_initial:
@@ -100,14 +106,14 @@ stages:
     desc: Score the untuned export
     cmd: python -m stages.evaluate_initial
     deps: [out/keys/evaluate_initial.json, out/pins/model.json, out/pins/wwb_encoder.json, out/initial_model,
-           out/original_evaluation, out/references, out/teacher_test, out/tokens]
+           out/kinds, out/original_evaluation, out/references, out/teacher_test, out/tokens]
     outs: [out/initial_evaluation]
 
   finetune:
     desc: Tune the student, and keep the best state
     cmd: python -m stages.finetune
-    deps: [out/keys/finetune.json, out/pins/model.json, out/pins/teacher.json, out/compressed, out/rotation,
-           out/selection, out/teacher, out/tokens]
+    deps: [out/keys/finetune.json, out/pins/model.json, out/pins/teacher.json, out/calibration, out/compressed,
+           out/rotation, out/selection, out/teacher, out/tokens]
     outs: [out/adapter, out/tuned]
     plots:
       - metrics/loss.csv: {cache: false, x: step, y: loss, title: Training loss, y_label: Loss per token}
@@ -138,7 +144,8 @@ stages:
     desc: Score the tuned export
     cmd: python -m stages.evaluate_tuned
     deps: [out/keys/evaluate_tuned.json, out/pins/model.json, out/pins/wwb_encoder.json, out/adapter,
-           out/original_evaluation, out/references, out/teacher_test, out/tokens, out/tuned_model]
+           out/initial_evaluation, out/initial_model, out/kinds, out/original_evaluation, out/references,
+           out/teacher_test, out/tokens, out/tuned_model]
     outs: [out/evaluation]
 
   layers:
@@ -165,14 +172,15 @@ stages:
     desc: Put the tuned export and its model card together
     cmd: python -m stages.export
     deps: [out/keys/export.json, out/pins/model.json, out/pins/notices.json, out/pins/teacher.json, out/baseline,
-           out/evaluation, out/initial_evaluation, out/lm_eval, out/tuned_model, stages/core/templates]
+           metrics/loss.csv, metrics/validation.csv, out/calibration, out/evaluation, out/initial_evaluation,
+           out/lm_eval, out/tuned_model, stages/core/templates]
     outs: [out/model]
 
   evaluate:
     desc: Give the verdict and all scores, as metrics and as a report
     cmd: python -m stages.evaluate
     deps: [out/keys/evaluate.json, out/pins/model.json, out/pins/teacher.json, metrics/loss.csv, metrics/validation.csv,
-           out/baseline, out/evaluation, out/initial_evaluation, out/layers, out/lm_eval, out/model, out/plan,
-           out/speed, out/tokens, stages/core/templates]
+           out/baseline, out/calibration, out/evaluation, out/initial_evaluation, out/layers, out/lm_eval,
+           out/model, out/plan, out/speed, out/tokens, stages/core/templates]
     outs: [out/report.html]
     metrics: [metrics/eval.json: {cache: false}]

@@ -17,7 +17,7 @@ def main() -> None:
     device = (devices.CPU if p.compress.device == "cpu" else gpus.placement(p.runtime)).device
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     rotated = fusion.stored_replacements(paths.ROTATION, model, device)
-    calibration = examples.read(paths.TOKENS, "train")
+    calibration = examples.read(paths.CALIBRATION, "calibration")
     planned, measured = planning.read_schemes(paths.PLAN_SCHEMES), paths.SENSITIVITY
     artifacts.read_manifest(measured)
     devices.keep_freed_memory()

@@ -3,7 +3,7 @@
 from functools import partial
 
 from stages.core import params, paths, running
-from stages.core.base import pins
+from stages.core.base import artifacts, pins
 from stages.core.data import examples
 from stages.core.distributed import world_size
 from stages.core.distributed.ranks import Ranks
@@ -34,8 +34,7 @@ def _tune(inputs: running.Inputs, p: Params, where: devices.Placement, ranks: Ra
     rotate = partial(fusion.stored_replacements, paths.ROTATION)
     learners = Learners(model, rotate, settings, p.compress, p.seed, where, ranks)
     route = tuning.choose_route(start, learners, pins.read(paths.TEACHER_PIN) != model)
-    calibrated = p.compress.calibration_samples
-    skipped = _skipped(calibrated, settings.batch_size) if route.skips_calibrated else 0
+    skipped = _skipped(settings.batch_size) if route.refines and settings.skip_calibrated else 0
     measure = selection.similarity_measure(paths.SELECTION, checkpoint, p.selection.batch_size)
 
     curves, tracker = (paths.LOSS_CURVE, paths.VALIDATION_CURVE), params.wandb(Params)
@@ -49,10 +48,11 @@ def _tune(inputs: running.Inputs, p: Params, where: devices.Placement, ranks: Ra
     print(f"kept {kept}, the best by {settings.select_by}")
 
 
-def _skipped(calibrated: int, batch_size: int) -> int:
+def _skipped(batch_size: int) -> int:
     """Returns how many training sequences to leave out: none, unless a whole batch remains."""
     count = len(examples.read(paths.TOKENS, "train"))
-    if count - calibrated < batch_size:
+    calibrated: int = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"]
+    if not calibrated or count - calibrated < batch_size:
         return 0
     print(f"tuning on the {count - calibrated} of {count} sequences that calibration did not see")
     return calibrated

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core import errors, params, paths, running
 from stages.core.base import artifacts, pins
+from stages.core.calibration import sizes
 from stages.core.data import tokenization
 from stages.core.export import families, genai_template, limits
 from stages.core.model import generation_config, loading, vocabulary, weight_files
@@ -29,6 +30,7 @@ def main() -> None:
     # All that the configs can show comes before any weights are fetched.
     _require_right_version(pins.fetch_config(model))
     config = _float_config("model", pins.fetch_config(model), p.data.seqlen)
+    contexts = {loading.context_length(config)}
     families.require_exportable(config.model_type, loading.is_multimodal(config))
     skeleton = _skeleton("model", config)
     awq = p.compress.init == "awq" and p.compress.mode != "none"
@@ -40,6 +42,7 @@ def main() -> None:
     if teacher != model:
         config = _float_config("teacher.model", pins.fetch_config(teacher), p.data.seqlen)
         _skeleton("teacher.model", config)
+        contexts.add(loading.context_length(config))
     capacity.warn()
 
     described = pins.fetch_tokenizer(model)
@@ -73,10 +76,15 @@ def main() -> None:
     if teacher != model:
         vocabulary.require_same(tokenizer, tokenization.load_tokenizer(pins.fetch(teacher)))
         weight_files.require_sound(pins.fetch(teacher))
-    if p.data.source == "self" and p.finetune.aim.needs_teacher:
+    count, length = p.data.samples, p.data.seqlen
+    if p.data.source == "self" and p.finetune.aim.needs_teacher and count != "auto":
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
-        checks.require_room_for_teacher(pins.fetch(teacher), p.data.samples * p.data.seqlen // 2)
-    artifacts.write_manifest(paths.PREFLIGHT, generation=generation, chat_template=template)
+        length = sizes.of(skeleton.config).answer if length == "auto" else length
+        checks.require_room_for_teacher(pins.fetch(teacher), count * length // 2)
+    context = min(filter(None, contexts), default=None)
+    artifacts.write_manifest(
+        paths.PREFLIGHT, generation=generation, chat_template=template, context=context
+    )
 
 
 def _require_right_version(checkpoint: Path) -> None:
@@ -86,7 +94,7 @@ def _require_right_version(checkpoint: Path) -> None:
         families.require_right_version(config["model_type"], "vision_config" in config)
 
 
-def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
+def _float_config(key: str, checkpoint: Path, seqlen: int | str) -> PreTrainedConfig:
     weight_files.require_no_adapter(checkpoint)
     config = loading.load_config(checkpoint)
     if "mxfp4" in str(quantized := getattr(config, "quantization_config", None) or "").lower():
@@ -104,7 +112,7 @@ def _float_config(key: str, checkpoint: Path, seqlen: int) -> PreTrainedConfig:
             f"{config.model_type} is an encoder model. {_DECODER_ONLY.format(key)}"
         )
     context = loading.context_length(config)
-    if context and seqlen > context:
+    if context and isinstance(seqlen, int) and seqlen > context:
         raise errors.UserError(
             f"data.seqlen is {seqlen}, beyond the {key}'s context. Lower it to {context}."
         )

@@ -8,13 +8,13 @@ from stages.core.quant import inventory, schemes, sensitivity
 from stages.core.rotation import fusion
 from stages.core.runner import gpus
 
-PARAMS = "seed runtime compress.needs_sensitivity compress.calibration_samples compress.device"
+PARAMS = "seed runtime compress.needs_sensitivity compress.device"
 
 
 def main() -> None:
     inputs = running.inputs("sensitivity")
     p = params.load()
-    needed, samples = p.compress.needs_sensitivity, p.compress.calibration_samples
+    needed = p.compress.needs_sensitivity
     on_cpu = p.compress.device == "cpu" or not needed
     device = (devices.CPU if on_cpu else gpus.placement(p.runtime)).device
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
@@ -25,11 +25,11 @@ def main() -> None:
         artifacts.write_manifest(paths.SENSITIVITY, matrices=inventory.described(matrices))
         return
 
-    train = examples.read(paths.TOKENS, "train")
+    calibration = examples.read(paths.CALIBRATION, "calibration")
     devices.keep_freed_memory()
     with resuming.working_folder(inputs) as work:
         spilling.drop_if_damaged(work)
-        loaded = sensitivity.calibration(train, samples, work, device)
+        loaded = sensitivity.calibration(calibration, work, device)
         sensitivity.measure(streaming.stream(model, rotated), loaded, p.seed, work, device)
         matrices = sensitivity.with_predictions(matrices, model, loaded, work)
         artifacts.write_manifest(work)

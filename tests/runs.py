@@ -12,7 +12,7 @@ from stages.core.errors import UserError
 STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
 BEFORE = (
     *("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate"),
-    *("export_original", "sensitivity", "plan", "compress"),
+    *("export_original", "calibration", "sensitivity", "plan", "compress"),
 )
 
 

@@ -138,12 +138,14 @@ def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | N
         return _folder(pin)
     import httpx
     from huggingface_hub import HfApi, hf_hub_download
-        from tqdm.contrib.concurrent import thread_map
+    from tqdm.contrib.concurrent import thread_map
 
     try:
         listed = HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS).siblings
         names = (file.rfilename for file in listed or ())
-        wanted = [name for name in names if _matches(name, patterns) and not _matches(name, _COPIES)]
+        wanted = [
+            name for name in names if _matches(name, patterns) and not _matches(name, _COPIES)
+        ]
         download = partial(hf_hub_download, pin.name, revision=pin.version)
         thread_map(download, wanted, max_workers=8, disable=True)
     except (OSError, httpx.HTTPError) as error:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from statistics import fmean
 
 import numpy as np
@@ -11,7 +11,9 @@ from stages.core.data import builtin_texts, corpus
 from stages.core.data.examples import Example
 
 Tokens = list[int]
-Continue = Callable[[list[Tokens]], list[Tokens]]  # each opening with what the model adds to it
+# Takes openings and the round's number, and gives each opening with what the model adds to it.
+Continue = Callable[[list[Tokens], int], list[Tokens]]
+TEMPERATURE = 1.0  # so that the continuations are as varied as the model's own predictions
 _SHORTEST = 32  # tokens; a shorter rest of a text is left out
 
 
@@ -23,10 +25,7 @@ def draw(
     A kind's share is that of its texts among all. `start` opens each window within a text.
     """
     found = {kind: list(_windows(texts, window, start)) for kind, texts in kinds.items()}
-    if sum(map(_count, found.values())) < tokens:
-        total = sum(map(len, kinds.values()))
-        wanted = {kind: tokens * len(texts) / total for kind, texts in kinds.items()}
-        _extend(found, kinds, wanted, window, continued)
+    _extend(found, kinds, tokens, window, continued)
     blended = corpus.blend([(sequences, len(sequences)) for sequences in found.values()])
     return list(up_to(map(builtin_texts.scored_whole, blended), tokens))
 
@@ -40,7 +39,7 @@ def up_to(examples: Iterable[Example], tokens: float) -> Iterator[Example]:
         tokens -= len(example.tokens)
 
 
-def _count(sequences: list[Tokens]) -> int:
+def _length(sequences: list[Tokens]) -> int:
     return sum(map(len, sequences))
 
 
@@ -55,19 +54,24 @@ def _windows(texts: list[Example], window: int, start: Tokens) -> Iterator[Token
 def _extend(
     found: dict[str, list[Tokens]],
     kinds: dict[str, list[Example]],
-    wanted: dict[str, float],
+    tokens: int,
     window: int,
     continued: Continue,
 ) -> None:
     """Adds continuations until each kind has its tokens. The model may end any of them early."""
+    total = sum(map(len, kinds.values()))
+    wanted = {kind: tokens * len(texts) / total for kind, texts in kinds.items()}
     openings = {k: cycle([_opening(text, window) for text in texts]) for k, texts in kinds.items()}
     lengths: dict[str, list[int]] = {kind: [] for kind in kinds}
-    while sum(map(_count, found.values())) < sum(wanted.values()):
+    rounds = count()
+    while sum(map(_length, found.values())) < tokens:
         asked = []
         for kind, sequences in found.items():
-            count = math.ceil((wanted[kind] - _count(sequences)) / fmean(lengths[kind] or [window]))
-            asked += [(kind, opening) for opening in islice(openings[kind], max(0, count))]
-        written = continued([opening for _, opening in asked])
+            lacking = math.ceil(
+                (wanted[kind] - _length(sequences)) / fmean(lengths[kind] or [window])
+            )
+            asked += [(kind, opening) for opening in islice(openings[kind], max(0, lacking))]
+        written = continued([opening for _, opening in asked], next(rounds))
         for (kind, _), sequence in zip(asked, written, strict=True):
             found[kind].append(sequence)
             lengths[kind].append(len(sequence))

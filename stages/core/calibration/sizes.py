@@ -8,6 +8,7 @@ Auto = int | Literal["auto"]
 _TOKENS_PER_CHANNEL = 64  # of the residual stream; the widest layers have about 20 for each input
 _WINDOWS = 128, 2048  # the shortest and the longest
 _ANSWERS = 128, 512
+_BESIDE_OWN_DATA = 0.4  # The user's data leads, and other kinds of text still get enough.
 _MOST_FOR_EXPERTS = 4  # times the tokens of a dense model
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
@@ -35,6 +36,14 @@ def of(config: Any, seqlen: Auto = "auto", calibration_samples: Auto = "auto") -
     share = (getattr(config, "num_experts_per_tok", None) or experts) / experts
     more = _between(round(share**-0.5), 1, _MOST_FOR_EXPERTS)
     return Sizes(window, _TOKENS_PER_CHANNEL * width * more, answer)
+
+
+def mix_share(mix: float | Literal["auto"], shipped: bool) -> float:
+    """Returns the least share of the calibration that is the built-in mix.
+
+    The `shipped` source is only English chat, which the mix has enough of.
+    """
+    return (1.0 if shipped else _BESIDE_OWN_DATA) if mix == "auto" else mix
 
 
 def _between(value: int, least: int, most: int) -> int:

@@ -57,6 +57,15 @@ def by_length(
     return in_order(examples, _longest_first(examples, indices), size, device)
 
 
+def by_tokens(examples: Examples, tokens: int, device: torch.device) -> Iterator[Batch]:
+    """Yields all examples longest first, in batches of at most so many tokens with their padding."""
+    waiting = _longest_first(examples, range(len(examples)))
+    while waiting:
+        size = max(1, tokens // len(examples[waiting[0]].tokens))
+        yield collate(examples, waiting[:size], device)
+        del waiting[:size]
+
+
 def for_rank(
     examples: Examples,
     indices: Sequence[int],

@@ -27,7 +27,7 @@ class Export(Section):
 
 
 class Evaluate(Section):
-    kv_cache_precision: Literal["f32", "f16", "u8", "u4"] = "f16"
-    """f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring"""
-    dynamic_quantization_group_size: NonNegativeInt = 0
-    """OpenVINO's 8-bit activations, such as 32; 0 for off"""
+    kv_cache_precision: Literal["f32", "f16", "u8", "u4"] = "u8"
+    """f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring; u8 is GenAI's default"""
+    dynamic_quantization_group_size: NonNegativeInt = 32
+    """OpenVINO's 8-bit activations; 32 is GenAI's default, and 0 is off"""

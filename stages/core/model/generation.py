@@ -62,18 +62,26 @@ def sample(
     seed: int,
 ) -> list[str]:
     """Returns sampled completions that fit `seqlen` with their prompts. One that ends keeps EOS."""
-    torch.manual_seed(seed)
     encoded = [tokenization.encode_prompt(tokenizer, prompt) for prompt in prompts]
-    completions = _generate(
-        model,
-        tokenizer,
-        encoded,
-        batch_size,
-        logits_processor=LogitsProcessorList([partial(_draw, temperature)]),
-        max_length=seqlen,
-        max_new_tokens=None,
-    )
+    completions = sample_tokens(model, tokenizer, encoded, seqlen, batch_size, temperature, seed)
     return [tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens in completions]
+
+
+def sample_tokens(
+    model: LanguageModel,
+    tokenizer: PreTrainedTokenizerBase,
+    openings: list[list[int]],
+    seqlen: int,
+    batch_size: int,
+    temperature: float,
+    seed: int,
+    **options: Any,
+) -> list[list[int]]:
+    """Returns what the model adds to each opening, until it stops or both make `seqlen`."""
+    torch.manual_seed(seed)
+    options |= {"logits_processor": LogitsProcessorList([partial(_draw, temperature)])}
+    options |= {"max_length": seqlen, "max_new_tokens": None}
+    return _generate(model, tokenizer, openings, batch_size, **options)
 
 
 def write_prose(
@@ -94,17 +102,9 @@ def write_prose(
     ordinary = set(range(len(pieces))).difference(special)
     words = sorted(t for t in ordinary if pieces[t].strip().istitle()) or sorted(ordinary)
     firsts = random.Random(seed).choices(words, k=count)
-    torch.manual_seed(seed)
-    rests = _generate(
-        model,
-        tokenizer,
-        [[*tokenization.bos_prefix(tokenizer), first] for first in firsts],
-        batch_size,
-        logits_processor=LogitsProcessorList([partial(_draw, temperature)]),
-        suppress_tokens=special,
-        max_length=seqlen,
-        max_new_tokens=None,
-    )
+    openings = [[*tokenization.bos_prefix(tokenizer), first] for first in firsts]
+    how = seqlen, batch_size, temperature, seed
+    rests = sample_tokens(model, tokenizer, openings, *how, suppress_tokens=special)
     return [
         tokenizer.decode([first, *rest], clean_up_tokenization_spaces=False).lstrip()
         for first, rest in zip(firsts, rests, strict=True)

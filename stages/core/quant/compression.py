@@ -48,13 +48,11 @@ def quantize(
     chosen, result = planned or schemes.assign(model, settings), result_in(work)
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     embeddings = schemes.embeddings(model)
-    calibration = range(min(settings.calibration_samples, len(examples)))
-    longest = max(len(examples[index].tokens) for index in calibration)
 
     spilling.drop_if_damaged(work)
     needed = footprint.result_bytes(model, chosen, rotated)
     if chosen and settings.init == "gptq":
-        needed += footprint.gptq_disk_bytes(model, len(calibration) * longest)
+        needed += footprint.gptq_disk_bytes(model, len(examples.tokens))
     what = "the working files of the rounding"
     disk.require_room(work, needed - disk.used(work), what, sensitivity.ADVICE)
 
@@ -64,13 +62,15 @@ def quantize(
             parts.write(name, QuantizedModel())
     elif settings.init == "awq":
         torch.manual_seed(seed)
-        sequences = [batch.tokens for batch in batches.in_order(examples, calibration, 1, device)]
+        sequences = [
+            batch.tokens for batch in batches.in_order(examples, range(len(examples)), 1, device)
+        ]
         whole = _awq(model, rotated, chosen, sequences, settings, device)
         artifact.write_part(result / "weights.safetensors", whole)
         chosen = whole.schemes()
     else:
         folder = measured or work / "sensitivity"
-        loaded = sensitivity.calibration(examples, len(calibration), folder, device)
+        loaded = sensitivity.calibration(examples, folder, device)
         streaming.stream(model, rotated)
         if not fisher.has_block(folder, next(iter(blocks.find(model)), "")):
             sensitivity.measure(model, loaded, seed, folder, device)

@@ -23,17 +23,12 @@ _BATCHING = "batching.json"
 _SPREAD = 0.6  # a usual 1 - Σp², which is the squared length of the gradient at the logits
 
 
-def calibration(
-    examples: Examples, samples: int, folder: Path, device: torch.device
-) -> list[Batch]:
+def calibration(examples: Examples, folder: Path, device: torch.device) -> list[Batch]:
     """Returns the batches of the measurement in `folder`, on whichever device it was begun."""
-    chosen, file = range(min(samples, len(examples))), folder / _BATCHING
-    if not file.exists():
-        longest = max(len(examples[index].tokens) for index in chosen)
+    if not (file := folder / _BATCHING).exists():
         with artifacts.replacing(file) as draft:
-            draft.write_text(str(max(1, footprint.GPTQ_TOKENS_AT_ONCE[device.type] // longest)))
-    size = json.loads(file.read_bytes())
-    return list(batches.by_length(examples, chosen, size, devices.CPU.device))
+            draft.write_text(str(footprint.GPTQ_TOKENS_AT_ONCE[device.type]))
+    return list(batches.by_tokens(examples, json.loads(file.read_bytes()), devices.CPU.device))
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from stages.core.base.settings import MEMORY_ONLY, Name, Section, as_list
+from stages.core.base.settings import MEMORY_ONLY, AutoCount, Name, Section, as_list
 
 
 def _as_bits(value: object) -> object:
@@ -28,8 +28,8 @@ class Compress(Section):
     """gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)"""
     lora_rank: PositiveInt = 64
     """rank of the adapters; narrower layers get their own width"""
-    calibration_samples: PositiveInt = 104
-    """gptq, awq: training sequences to calibrate on, at most"""
+    calibration_samples: AutoCount = "auto"
+    """gptq, awq: windows to calibrate on; auto follows the model's width"""
     device: Annotated[Literal["auto", "cpu"], MEMORY_ONLY] = "auto"
     """auto (runtime.device) | cpu: round there, if one block is too much for the GPU"""
 

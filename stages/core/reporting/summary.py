@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from stages.core import paths
-from stages.core.base import artifacts, pins
+from stages.core.base import artifacts, curve_files, pins
 
 _ROWS = {
     "similarity": ("Similarity", ".3f"),
@@ -24,6 +24,10 @@ def gather() -> dict[str, Any]:
     beside = {"initial": first["metrics"], "original": last["original"]}
     beside |= {"float": last["float"]} if "float" in last else {}
     beside |= {"baseline": plain["metrics"]} if "metrics" in plain else {}
+    steps, checks = map(curve_files.read, (paths.LOSS_CURVE, paths.VALIDATION_CURVE))
+    trained = [row["loss"] for row in checks if row["step"] and row.get("rounded", 1)]
+    beside["tuning"] = {"steps": len(steps), "loss_before": checks[0]["loss"]}
+    beside["tuning"] |= {"loss_after": min(trained)} if trained else {}
     against = paths.shareable(pins.read(paths.TEACHER_PIN).name)
     return {**last["metrics"], "kl_against": against, **beside}
 

@@ -47,6 +47,14 @@ class Params(Section):
     """Weights & Biases; needs the wandb extra"""
 
     @property
+    def calibrates(self) -> bool:
+        """Whether anything will read the calibration: the rounding, the plan or `reround`."""
+        if self.compress.mode == "none":
+            return False
+        rerounds = self.finetune.route(self.compress.init, True, bool(self.teacher.model)).way
+        return self.compress.init != "rtn" or bool(self.compress.size_mb) or rerounds == "reround"
+
+    @property
     def keeps_documents(self) -> bool:
         """Whether text files are read as whole documents, whose ends the model learns."""
         reads_rows = any(one.source != "self" for one in self.data.sources())

@@ -25,7 +25,11 @@ class Objective(NamedTuple):
 
     def gates(self, other_teacher: bool) -> set[str]:
         """Returns the gates on quality that `auto` switches on."""
-        faithful = set() if self.learns_anew(other_teacher) else {"min_top1", "min_similarity"}
+        faithful = (
+            set()
+            if self.learns_anew(other_teacher)
+            else {"max_worst_kl", "min_top1", "min_similarity"}
+        )
         return {self.gate, *faithful}
 
 

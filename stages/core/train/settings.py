@@ -23,7 +23,7 @@ class Route(NamedTuple):
 
     way: Literal["float", "quantizer", "reround"]
     frozen_share: float  # the last share of the steps, in which the codes are frozen
-    skips_calibrated: bool = False
+    refines: bool = False  # It teaches itself, after GPTQ.
 
 
 class Finetune(Section):
@@ -90,8 +90,8 @@ class Finetune(Section):
             # A code that flips undoes what GPTQ did to make up for its error. Only something new
             # to learn is worth that.
             share = 0.5 if learns_anew else 1.0
-        skips = self.skip_calibrated and init == "gptq" and not learns_anew
-        return Route("quantizer", 0.0 if share == "auto" else share, skips)
+        refines = init == "gptq" and not learns_anew
+        return Route("quantizer", 0.0 if share == "auto" else share, refines)
 
 
 class Wandb(Section):

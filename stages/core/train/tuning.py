@@ -23,6 +23,10 @@ from stages.core.train.learners import Learners
 from stages.core.train.phases import Phases
 from stages.core.train.settings import Route
 
+# A model that only refines GPTQ's result must gain this share of its validation loss. Less is within
+# the noise of a few sequences, and would cost another export and evaluation.
+_WORTH_KEEPING = 0.01
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -56,6 +60,10 @@ def run(
         learners.ranks.require_rows(name, tensor.scales)
     way = {"float": _in_float, "quantizer": _in_place, "reround": _reround}[route.way]
     outcome = way(start, learners, phases, saved)
+    if outcome.epoch and route.refines and learners.settings.select_by == "loss":
+        untuned = next(row.values for row in phases.history.entries if row.curve == "validation")
+        if outcome.scores["loss"] > (1 - _WORTH_KEEPING) * untuned["loss"]:
+            outcome = Outcome(0, untuned, QuantizedModel())
     changes = outcome.changes.with_fp16_scales() if outcome.epoch else QuantizedModel()
     return replace(outcome, changes=changes)
 
@@ -144,7 +152,7 @@ def _round(start: QuantizedModel, learners: Learners, work: Path) -> None:
     device = (devices.CPU if settings.device == "cpu" else learners.where).device
     tuned = tuned_float.replacements(paths.ADAPTER, model, device)
     weights = learners.rotate(model, learners.where.device, tuned)
-    calibration, work = examples.read(paths.TOKENS, "train"), resuming.reopened(work)
+    calibration, work = examples.read(paths.CALIBRATION, "calibration"), resuming.reopened(work)
     print("rounding the tuned float model")
     compression.quantize(
         model, weights, calibration, settings, learners.seed, device, work, start.schemes()

@@ -1,0 +1,63 @@
+"""Puts together what the rounding calibrates on: the user's data first, then the built-in mix."""
+
+import functools
+from itertools import islice
+
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
+from stages.core.calibration import mix, sizes
+from stages.core.data import builtin_texts, examples, tokenization
+from stages.core.model import generation, loading, original_model
+from stages.core.runner import gpus
+
+PARAMS = (
+    "seed runtime chat calibrates data.seqlen data.mix data.is_shipped data.batch_size "
+    "compress.calibration_samples"
+)
+
+
+def main() -> None:
+    p = params.load()
+    checkpoint, asked = pins.fetch(pins.read(paths.MODEL_PIN)), p.compress.calibration_samples
+    config, train = loading.load_config(checkpoint), examples.read(paths.TOKENS, "train")
+    suited = sizes.of(config, p.data.seqlen, asked)
+    share = sizes.mix_share(p.data.mix, p.data.is_shipped) if p.calibrates else 0.0
+    most = None if asked == "auto" else round((1 - share) * asked)
+    own = list(mix.up_to(islice(train, most), (1 - share) * suited.calibration))
+    own_tokens = sum(len(example.tokens) for example in own)
+    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+
+    @functools.cache
+    def model() -> generation.LanguageModel:  # The written texts are enough for a small one.
+        settings = artifacts.read_manifest(paths.PREFLIGHT)["generation"]
+        return original_model.load(checkpoint, gpus.placement(p.runtime), settings)
+
+    def continued(openings: list[mix.Tokens], round_number: int) -> list[mix.Tokens]:
+        how = suited.window, p.data.batch_size, mix.TEMPERATURE, p.seed + round_number
+        rests = generation.sample_tokens(model(), tokenizer, openings, *how)
+        return [opening + rest for opening, rest in zip(openings, rests, strict=True)]
+
+    mixed = []
+    if share:
+        texts, start = (
+            builtin_texts.read(paths.CALIBRATION_TEXTS, tokenizer),
+            tokenization.bos_prefix(tokenizer),
+        )
+        mixed = mix.draw(texts, suited.calibration - own_tokens, suited.window, start, continued)
+    counts = examples.write(paths.CALIBRATION, {"calibration": own + mixed})["calibration"]
+    artifacts.write_manifest(
+        paths.CALIBRATION,
+        own_sequences=len(own),
+        own_tokens=own_tokens,
+        mix_tokens=counts["tokens"] - own_tokens,
+        suited_tokens=sizes.of(config).calibration if p.calibrates else 0,
+    )
+    print(
+        f"compress.calibration_samples is {len(own + mixed):,}, and data.mix "
+        f"{1 - own_tokens / counts['tokens']:.2f}: {counts['tokens']:,} tokens in all, with the "
+        f"mix in windows of at most {suited.window:,}"
+    )
+
+
+if __name__ == "__main__":
+    running.run(main, "Lower data.batch_size or data.seqlen.")
