@@ -122,8 +122,8 @@ stages:
   export_tuned:
     desc: Export the tuned model
     cmd: python -m stages.export_tuned
-    deps: [out/keys/export_tuned.json, out/pins/model.json, out/adapter, out/compressed, out/original_model, out/tokens,
-           out/tuned]
+    deps: [out/keys/export_tuned.json, out/pins/model.json, out/adapter, out/compressed, out/initial_model,
+           out/original_model, out/tokens, out/tuned]
     outs: [out/float_model, out/tuned_model]
 
   export_gguf:

@@ -1,6 +1,7 @@
 # The fixed protocol for comparing methods: WikiText-2, 256 × 128 tokens, 32 steps of 1,024 tokens.
 # `-S data.source=FILE` points it at a local copy of the text.
 data:
+  mix: 0
   source: Salesforce/wikitext
   config: wikitext-2-raw-v1
   samples: 256

@@ -4,6 +4,7 @@ lr: 1.0e-4
 runtime:
   dtype: bf16
 data:
+  mix: 0
   source: Salesforce/wikitext
   config: wikitext-2-raw-v1
   samples: 1024

@@ -3,6 +3,7 @@
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 lr: 1.0e-4
 data:
+  mix: 0
   source: Salesforce/wikitext
   config: wikitext-2-raw-v1
   samples: 800

@@ -1,7 +1,5 @@
 """Scores the tuned export, unless it is the untuned one, whose scores it then takes."""
 
-import filecmp
-
 from stages.core import params, paths, running
 from stages.core.base import artifacts
 from stages.core.base.settings import Runtime
@@ -12,11 +10,7 @@ PARAMS = "runtime.device chat wwb evaluate"
 def main() -> None:
     p = params.load()
     rerounded = artifacts.read_manifest(paths.ADAPTER).get("rerounded")
-    names = [file.name for file in paths.TUNED_MODEL.iterdir()]
-    if (
-        not rerounded
-        and filecmp.cmpfiles(paths.TUNED_MODEL, paths.INITIAL_MODEL, names)[0] == names
-    ):
+    if not rerounded and artifacts.have_same_files(paths.TUNED_MODEL, paths.INITIAL_MODEL):
         scores = artifacts.link(paths.INITIAL_EVALUATION, paths.EVALUATION)
         artifacts.write_manifest(paths.EVALUATION, **scores)
         return

@@ -3,7 +3,7 @@
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.data import examples
-from stages.core.export import huggingface, verification
+from stages.core.export import huggingface, openvino_graph, verification
 from stages.core.model import tuned_float
 from stages.core.quant import formats
 
@@ -14,9 +14,14 @@ def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
-    validation = examples.read(paths.TOKENS, "validation")
-    traced, allowed = paths.ORIGINAL_MODEL, p.export.max_token_mismatch
-    verification.export(paths.TUNED_MODEL, traced, checkpoint, tuned, validation, p.chat, allowed)
+    folder, traced = paths.TUNED_MODEL, paths.ORIGINAL_MODEL
+    if untuned := not artifacts.read_manifest(paths.TUNED)["epoch"]:
+        openvino_graph.write(folder, traced, tuned)
+    if untuned and artifacts.have_same_files(folder, paths.INITIAL_MODEL):  # That one is checked.
+        artifacts.write_manifest(folder, **artifacts.read_manifest(paths.INITIAL_MODEL))
+    else:
+        validation, allowed = examples.read(paths.TOKENS, "validation"), p.export.max_token_mismatch
+        verification.export(folder, traced, checkpoint, tuned, validation, p.chat, allowed)
     unrounded = tuned_float.full_weights(paths.ADAPTER) if tuned.tensors else tuned.weights
     if unrounded or not tuned.tensors:
         huggingface.save_float(paths.FLOAT_MODEL, checkpoint, unrounded, paths.TUNED_MODEL)

@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "scoring": "files data model teacher export",
     "reporting": "scoring train.objective",
     "embedding": "files data reading model distributed quant train scoring reporting",
-    "runner": "files model distributed quant settings params reporting",
+    "runner": "files model calibration distributed quant settings params reporting",
 }
 
 

@@ -1,5 +1,6 @@
 """The JSON manifest that every artifact folder carries."""
 
+import filecmp
 import json
 import os
 import shutil
@@ -68,6 +69,13 @@ def link(source: Path, target: Path, without: tuple[str, ...] = ()) -> dict[str,
     unlisted = shutil.ignore_patterns(MANIFEST, *without)
     shutil.copytree(source, target, ignore=unlisted, copy_function=share, dirs_exist_ok=True)
     return fields
+
+
+def have_same_files(folder: Path, other: Path) -> bool:
+    """Whether `other` is finished, and has each file of `folder` with the same content."""
+    names = [file.name for file in folder.iterdir() if file.name != MANIFEST]
+    same = filecmp.cmpfiles(folder, other, names, shallow=False)[0]
+    return (other / MANIFEST).exists() and same == names
 
 
 def write_manifest(folder: Path, **fields: Any) -> None:

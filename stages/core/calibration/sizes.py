@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 Auto = int | Literal["auto"]
 _TOKENS_PER_CHANNEL = 64  # of the residual stream; the widest layers have about 20 for each input
+WRITTEN_TOKENS = 40_000  # about what the mix has before the model continues it
 _WINDOWS = 128, 2048  # the shortest and the longest
 _ANSWERS = 128, 512
 _BESIDE_OWN_DATA = 0.4  # The user's data leads, and other kinds of text still get enough.

@@ -58,7 +58,7 @@ def by_length(
 
 
 def by_tokens(examples: Examples, tokens: int, device: torch.device) -> Iterator[Batch]:
-    """Yields all examples longest first, in batches of at most so many tokens with their padding."""
+    """Yields all examples longest first, in batches of at most so many tokens, padding and all."""
     waiting = _longest_first(examples, range(len(examples)))
     while waiting:
         size = max(1, tokens // len(examples[waiting[0]].tokens))

@@ -33,7 +33,12 @@ def main(arguments: list[str] | None = None) -> None:
             name: {key: round(getattr(one, key)) for key in ("host", "gpu", "disk", "working_disk")}
             for name, one in found.stages.items()
         }
-        print(json.dumps({"stages": stages, "export": found.export_bytes}, indent=2))
+        print(
+            json.dumps(
+                {"stages": stages, "export": found.export_bytes, "seconds": round(found.seconds)},
+                indent=2,
+            )
+        )
         return
     print(f"{p.model}\n\n{table(found)}")
     for warning in shortages(found) if given.gpus is None else ():
@@ -69,7 +74,11 @@ def table(found: Estimate) -> str:
     return pages.aligned(rows) + (
         f"\n\nThe export's weights take {disk.size(found.export_bytes)}, and the checkpoint's "
         f"{disk.size(found.checkpoint_bytes)}.\nOne run needs about {disk.size(found.disk())} of "
-        "disk besides the checkpoint, with DVC's cache."
+        "disk besides the checkpoint, with DVC's cache.\n"
+        f"It takes roughly {found.seconds / 60:,.0f} minutes, to calibrate on "
+        f"{found.work.calibration:,} tokens with {found.work.train:,} of training data, in "
+        f"sequences of {found.work.seqlen:,}.\nIf your data has more, or longer conversations, "
+        "set data.samples and data.seqlen to see what that needs."
     )
 
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
+from stages.core.calibration import sizes as auto_sizes
 from stages.core.model import spilling, streaming
 from stages.core.model.devices import CPU, Placement
 from stages.core.quant import footprint
 from stages.core.quant.gptq import block_runner
-from stages.core.runner import model_sizes, tuning_memory
+from stages.core.runner import model_sizes, tuning_memory, workload
 from stages.core.runner.model_sizes import Sizes
 from stages.core.runner.settings import Params
+from stages.core.runner.workload import Workload
 from stages.core.scoring.settings import Selection, Wwb
 
 # What the imports take: GenAI; torch with Transformers; then with NNCF, and with optimum besides.
@@ -43,6 +45,8 @@ class Estimate:
     stages: dict[str, Need]
     checkpoint_bytes: int
     export_bytes: int
+    work: Workload
+    seconds: float
 
     def disk(self) -> float:
         """Returns the most that out/ and DVC's cache hold. The cache copies a stage's outputs."""
@@ -54,29 +58,34 @@ def of(
     config: PreTrainedConfig, teacher: PreTrainedConfig, p: Params, where: Placement, ranks: int = 1
 ) -> Estimate:
     """Returns the estimate for a run on `where`, with so many `ranks`."""
-    calibration = min(p.compress.calibration_samples, p.data.samples) * p.data.seqlen
+    work = workload.of(config, p)
+    calibration = work.calibration
     sizes = model_sizes.of(config, p.compress, p.rotate.method != "none", calibration)
     taught = model_sizes.of(teacher, p.compress.model_copy(update={"mode": "none"}))
-    plan = _Calculation(sizes, p, where)
+    plan = _Calculation(sizes, work, p, where)
     stages = {}
     if any(one.source == "self" for one in p.data.sources()):
-        rows = min(p.data.batch_size, p.data.samples)
-        stages["corpus"] = plan.generation(rows, p.data.seqlen, "lower data.batch_size")
-    stages["references"] = plan.answers(p.wwb, "lower wwb.batch_size")
+        rows = min(p.data.batch_size, max(work.train, work.held_out) // work.seqlen)
+        stages["corpus"] = plan.generation(rows, work.seqlen, "lower data.batch_size")
+    if p.calibrates and p.data.mix != 0 and calibration > auto_sizes.WRITTEN_TOKENS:
+        window = auto_sizes.of(config, p.data.seqlen).window
+        stages["calibration"] = plan.generation(p.data.batch_size, window, "lower data.batch_size")
+    if p.wwb.samples:
+        stages["references"] = plan.answers(p.wwb, work.answer, "lower wwb.batch_size")
     if p.finetune.select_by == "similarity":
-        stages["selection"] = plan.answers(p.selection, "lower selection.batch_size")
+        stages["selection"] = plan.answers(
+            p.selection, p.selection.max_new_tokens, "lower selection.batch_size"
+        )
     stages["export_original"] = plan.trace()
-    exact = _Calculation(sizes, p, Placement(where.device, CPU.dtype))
+    exact = _Calculation(sizes, work, p, Placement(where.device, CPU.dtype))
     stages["evaluate_original"] = exact.hidden_states(sizes, 1024, 4 * p.data.test_samples)
     if distils := p.finetune.aim.needs_teacher:
-        tokens, rows = (
-            p.teacher.batch_size * p.data.seqlen,
-            p.data.samples + p.data.validation_samples,
-        )
+        tokens = p.teacher.batch_size * work.seqlen
+        rows = work.train // work.seqlen + p.data.validation_samples
         stages["teacher"] = plan.hidden_states(taught, tokens, 2 * rows)
     if p.rotate.method != "none":
         stages["rotate"] = plan.rotation(ranks)
-    rounds = _Calculation(sizes, p, CPU) if p.compress.device == "cpu" else plan
+    rounds = _Calculation(sizes, work, p, CPU) if p.compress.device == "cpu" else plan
     if p.compress.needs_sensitivity:
         stages["sensitivity"] = rounds.sensitivity(calibration)
     stages["compress"] = rounds.compression(calibration)
@@ -91,7 +100,8 @@ def of(
     if p.speed.enabled:
         stages["speed"] = plan.speed()
     stages["export"] = Need(0, disk=sizes.export_bytes)
-    return Estimate(stages, sizes.stored_bytes * sizes.weights, sizes.export_bytes)
+    seconds = workload.seconds(sizes, work, p, plan.gpu)
+    return Estimate(stages, sizes.stored_bytes * sizes.weights, sizes.export_bytes, work, seconds)
 
 
 def _finetune(plan: "_Calculation", teacher_head: int, calibration: int, ranks: int) -> Need:
@@ -111,7 +121,9 @@ def _finetune(plan: "_Calculation", teacher_head: int, calibration: int, ranks: 
         needs.append(plan.gptq(calibration, _SQUARES_TO_ROUND, working_disk=working))
         if not route.frozen_share:  # The rounded model is only validated.
             idle = p.model_copy(update={"finetune": p.finetune.model_copy(update={"epochs": 0})})
-            needs.append(_Calculation(s, idle, plan.where).tuning("frozen", teacher_head, ranks))
+            needs.append(
+                _Calculation(s, plan.work, idle, plan.where).tuning("frozen", teacher_head, ranks)
+            )
         disk += 4 * tuning_memory.trained(s, p, "float")
     return Need(
         max(need.host for need in needs),
@@ -123,8 +135,8 @@ def _finetune(plan: "_Calculation", teacher_head: int, calibration: int, ranks: 
 
 
 class _Calculation:
-    def __init__(self, sizes: Sizes, p: Params, where: Placement) -> None:
-        self.s, self.p, self.where = sizes, p, where
+    def __init__(self, sizes: Sizes, work: Workload, p: Params, where: Placement) -> None:
+        self.s, self.work, self.p, self.where = sizes, work, p, where
         self.quantized = p.compress.mode != "none"
         self.gpu, self.bytes = where.device.type == "cuda", where.dtype.itemsize
 
@@ -141,9 +153,9 @@ class _Calculation:
         weights = 2 * s.weights + 4 * s.head if narrow else 4 * s.weights
         return self.need(_TORCH, weights + rows * each, advice)
 
-    def answers(self, settings: Wwb | Selection, advice: str) -> Need:
+    def answers(self, settings: Wwb | Selection, length: int, advice: str) -> Need:
         rows = min(settings.batch_size, settings.samples)
-        return self.generation(rows, _PROMPT_TOKENS + settings.max_new_tokens, advice)
+        return self.generation(rows, _PROMPT_TOKENS + length, advice)
 
     def hidden_states(self, s: Sizes, tokens: int, bytes_per_position: int) -> Need:
         resident = self.bytes * (s.weights - s.outside)
@@ -154,7 +166,7 @@ class _Calculation:
             resident = min(resident, 2 * (s.weights - s.outside))
         head = (4 + 2 + 4 * (self.bytes < 4)) * s.head  # It is compared with its 16-bit copy.
         device = resident + self.bytes * (s.outside + tokens * s.activations) + head
-        disk = bytes_per_position * self.p.data.seqlen * s.width + s.stored_bytes * s.head
+        disk = bytes_per_position * self.work.seqlen * s.width + s.stored_bytes * s.head
         return self.need(_TORCH, device, "lower teacher.batch_size", disk=disk)
 
     def trace(self) -> Need:
@@ -171,7 +183,7 @@ class _Calculation:
         if own.method != "learned":
             return Need(host)
         blocks = 1 if own.gradient_checkpointing else s.blocks
-        activations = own.microbatch_size * self.p.data.seqlen * blocks * s.activations
+        activations = own.microbatch_size * self.work.seqlen * blocks * s.activations
         shards = ranks if self.p.finetune.sharding == "fsdp" else 1
         weights = (2 * self.bytes + s.stored_bytes) * s.weights // shards
         device = weights + self.bytes * activations + 4 * 6 * s.head
@@ -192,8 +204,8 @@ class _Calculation:
         if not self.quantized or settings.init == "rtn":
             return self.need(_TORCH + s.outside, 4 * s.matrix, Need.advice, disk=disk)
         if settings.init == "awq":
-            statistics = settings.calibration_samples * s.blocks * s.activations
-            device = 4 * (2 * s.weights + statistics + self.p.data.seqlen * s.vocabulary)
+            statistics = tokens // self.work.seqlen * s.blocks * s.activations
+            device = 4 * (2 * s.weights + statistics + self.work.seqlen * s.vocabulary)
             return self.need(_NNCF + s.weights, device, "set compress.init to gptq", disk=disk)
         return self.gptq(tokens, _SQUARES_TO_ROUND, disk=disk, working_disk=s.gptq_disk_bytes)
 
@@ -216,7 +228,9 @@ class _Calculation:
         parts = tuning_memory.lasting(s, p, phase, self.bytes, shards)
         if not self.gpu and phase == "quantizer" and p.compress.init == "gptq":
             parts.pop("frozen weights", 0)  # They stay mapped.
-        passing = tuning_memory.passing(s, p, phase, self.bytes, self.gpu, shards).values()
+        passing = tuning_memory.passing(
+            s, p, self.work.seqlen, phase, self.bytes, self.gpu, shards
+        ).values()
         device = sum(parts.values()) + 4 * teacher_head + 4 * s.head * (self.bytes < 4)
         device += sum(passing) if learns else max(passing)  # Validation keeps none.
         tuned = 4 * tuning_memory.trained(s, p, phase)
@@ -230,7 +244,7 @@ class _Calculation:
 
     def export(self, tuned: bool = False) -> Need:
         s = self.s
-        checked = 4 * (s.outside + s.block + 3 * min(256, self.p.data.seqlen) * s.vocabulary)
+        checked = 4 * (s.outside + s.block + 3 * min(256, self.work.seqlen) * s.vocabulary)
         float_model = 4 * s.weights * (tuned and not self.quantized)
         peak = max(s.export_bytes + checked, float_model)
         return Need(_TORCH + peak, disk=s.export_bytes + float_model)
@@ -242,10 +256,10 @@ class _Calculation:
 
     def evaluation(self) -> Need:
         s, wwb = self.s, self.p.wwb
-        rows, length = min(wwb.batch_size, wwb.samples), _PROMPT_TOKENS + wwb.max_new_tokens
+        rows, length = min(wwb.batch_size, wwb.samples), _PROMPT_TOKENS + self.work.answer
         # The prompts' logits exist twice: in OpenVINO, and as the copy that it returns.
         generating = 4 * rows * (length * s.cache + 2 * _PROMPT_TOKENS * s.vocabulary)
-        comparing = 4 * (s.head + 8 * 128 * s.vocabulary) + 4 * self.p.data.seqlen * s.cache
+        comparing = 4 * (s.head + 8 * 128 * s.vocabulary) + 4 * self.work.seqlen * s.cache
         peak = max(generating + _ENCODER, comparing)
         return Need(_OPTIMUM + s.export_bytes + peak, advice="lower wwb.batch_size")
 
@@ -256,7 +270,7 @@ class _Calculation:
 
     def layers(self) -> Need:
         s = self.s
-        tokens = min(4, self.p.data.test_samples) * min(256, self.p.data.seqlen)
+        tokens = min(4, self.p.data.test_samples) * min(256, self.work.seqlen)
         traces = tokens * (6 * s.blocks * s.width + 2 * s.activations)
         return Need(_TORCH + 4 * (s.outside + s.block + traces))
 

@@ -19,6 +19,7 @@ class Sizes:
     """Numbers of elements, unless a name says bytes."""
 
     weights: int
+    active: int  # weights that one token passes through
     outside: int  # weights that are in no block
     block: int  # those of the largest block
     blocks: int
@@ -80,6 +81,7 @@ def of(
     )
     return Sizes(
         weights=total,
+        active=round(total - idle * sum(a * b for a, b in expert_sides)),
         outside=total - sum(per_block),
         block=max(per_block, default=0),
         blocks=len(found),

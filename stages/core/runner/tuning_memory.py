@@ -48,11 +48,17 @@ def lasting(
 
 
 def passing(
-    sizes: Sizes, p: Params, phase: Phase, compute_bytes: int, gpu: bool, shards: int = 1
+    sizes: Sizes,
+    p: Params,
+    seqlen: int,
+    phase: Phase,
+    compute_bytes: int,
+    gpu: bool,
+    shards: int = 1,
 ) -> dict[str, int]:
     """Returns what a microbatch holds besides, at its peak."""
     settings = p.finetune
-    tokens = min(settings.microbatch_size, settings.batch_size) * p.data.seqlen
+    tokens = min(settings.microbatch_size, settings.batch_size) * seqlen
     per_token = sizes.blocks * sizes.activations
     if settings.gradient_checkpointing or not settings.epochs:
         per_token = sizes.activations + sizes.blocks * sizes.width

@@ -23,8 +23,8 @@ from stages.core.train.learners import Learners
 from stages.core.train.phases import Phases
 from stages.core.train.settings import Route
 
-# A model that only refines GPTQ's result must gain this share of its validation loss. Less is within
-# the noise of a few sequences, and would cost another export and evaluation.
+# A model that only refines GPTQ's result must gain this share of its validation loss. Less is
+# within the noise of a few sequences, and would cost another export and evaluation.
 _WORTH_KEEPING = 0.01
 
 
