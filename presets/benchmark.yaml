@@ -5,6 +5,7 @@ data:
   source: Salesforce/wikitext
   config: wikitext-2-raw-v1
   samples: 256
+  seqlen: 128
 compress:
   calibration_samples: 256
 finetune:

@@ -7,17 +7,10 @@ data:
   seqlen: 4096
   validation_samples: 128
   test_samples: 64
-rotate:
-  steps: 100
-  microbatch_size: 1
-  gradient_checkpointing: true
 compress:
   calibration_samples: 64
 finetune:
   objective: sft
-  skip_calibrated: false
   batch_size: 32
   microbatch_size: 2
   gradient_checkpointing: true
-wwb:
-  max_new_tokens: 128

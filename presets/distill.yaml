@@ -9,15 +9,9 @@ data:
   test_samples: 64
 teacher:
   model: HuggingFaceTB/SmolLM2-1.7B-Instruct
-rotate:
-  steps: 100
 compress:
   mode: none
-  calibration_samples: 128
 finetune:
   trainable: full
-  skip_calibrated: false
   batch_size: 64
   schedule: cosine
-wwb:
-  max_new_tokens: 128

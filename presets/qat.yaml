@@ -3,6 +3,8 @@
 lr: 3.0e-4
 data:
   samples: 128
+  seqlen: 128
+  mix: 0
 compress:
   init: awq
   calibration_samples: 32

@@ -21,9 +21,6 @@ compress:
 finetune:
   objective: sft
   epochs: 0
-  skip_calibrated: false
   batch_size: 32
   microbatch_size: 2
   scale_lr: 1.0e-4
-wwb:
-  max_new_tokens: 128

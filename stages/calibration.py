@@ -11,7 +11,7 @@ from stages.core.model import generation, loading, original_model
 from stages.core.runner import gpus
 
 PARAMS = (
-    "seed runtime chat calibrates data.seqlen data.mix data.is_shipped data.batch_size "
+    "seed runtime chat calibrates data.seqlen data.mix data.is_shipped_self data.batch_size "
     "compress.calibration_samples"
 )
 
@@ -21,7 +21,7 @@ def main() -> None:
     checkpoint, asked = pins.fetch(pins.read(paths.MODEL_PIN)), p.compress.calibration_samples
     config, train = loading.load_config(checkpoint), examples.read(paths.TOKENS, "train")
     suited = sizes.of(config, p.data.seqlen, asked)
-    share = sizes.mix_share(p.data.mix, p.data.is_shipped) if p.calibrates else 0.0
+    share = sizes.mix_share(p.data.mix, p.data.is_shipped_self) if p.calibrates else 0.0
     most = None if asked == "auto" else round((1 - share) * asked)
     own = list(mix.up_to(islice(train, most), (1 - share) * suited.calibration))
     own_tokens = sum(len(example.tokens) for example in own)

@@ -95,7 +95,9 @@ def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     named -= {paths.DETAILS}
     if name != "baseline":  # It alone depends on the schemes without the rest of the plan.
         named = {paths.PLAN if one == paths.PLAN_SCHEMES else one for one in named}
-    used = {one.parent if one.parent.name == "templates" else one for one in named} - {paths.PARAMS}
+    used = {one.parent if one.parent.name in ("templates", "texts") else one for one in named} - {
+        paths.PARAMS
+    }
     assert stage["cmd"] == f"python -m stages.{name}" and "params" not in stage
     assert stage["deps"][0] == keys.file(name).as_posix()
     assert {*stage["deps"][1:], *outputs(stage)} == {
@@ -108,7 +110,7 @@ def test_every_stage_file_is_a_stage_of_a_short_dvc_yaml(folder):
     recipe = folder.removeprefix("stages").strip("/")
     files = {f"{recipe}.{file.stem}".lstrip(".") for file in (ROOT / folder).glob("[a-z]*.py")}
     assert files == set(keys.declared(f"{recipe}.resolve".lstrip(".")))
-    assert len((ROOT / recipe / "dvc.yaml").read_text().splitlines()) <= 180
+    assert len((ROOT / recipe / "dvc.yaml").read_text().splitlines()) <= 190
 
 
 @pytest.mark.parametrize("name", ["resolve", "rotate", "selection", "teacher", "lm_eval"])

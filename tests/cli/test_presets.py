@@ -10,7 +10,7 @@ from quantmill import cli
 from stages.core import params
 from stages.core.runner.settings import Params
 
-PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "npu", "qat", "spinquant"]
+PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "npu", "qat", "quick", "spinquant"]
 RECIPES = [name for name in PRESETS if name not in ("npu", "quick")]
 
 

@@ -9,7 +9,7 @@ from stages.core.reporting.settings import Gates
 from stages.core.runner.settings import Params
 
 GOOD = {"kl": 0.05, "top1": 0.9, "similarity": 0.86, "size_mb": 86.0, "loss": 1.02}
-GOOD |= {"original": {"loss": 0.96}}
+GOOD |= {"original": {"loss": 0.96}, "kl_by_kind": {"chat": 0.05, "german": 0.1}, "worst_kl": 0.1}
 FAR = GOOD | {"kl": 0.9, "top1": 0.5, "similarity": 0.4}
 SFT = {"finetune.objective": "sft"}
 
@@ -25,6 +25,18 @@ def failed(*args, **limits):
 def test_by_default_a_model_that_teaches_itself_must_stay_near_the_original():
     assert failed(GOOD) == []
     assert failed(FAR) == ["max_kl", "min_top1", "min_similarity"]
+
+
+def test_one_bad_kind_of_text_fails_a_copy_and_is_named():
+    bad = GOOD | {"kl_by_kind": {"chat": 0.05, "german": 0.28}, "worst_kl": 0.28}
+    assert failed(bad) == ["max_worst_kl"] and failed(bad, SFT) == []
+    assert "on german text is 0.2800" in gates.described(applied(bad))["sentence"]
+
+
+def test_a_gate_on_answers_needs_answers():
+    assert failed({key: value for key, value in GOOD.items() if key != "similarity"}) == []
+    with pytest.raises(UserError, match=r"wwb\.samples is 0"):
+        params.parse("wwb: {samples: 0}\ngates: {min_similarity: 0.8}", "f")
 
 
 def test_after_sft_only_the_held_out_loss_counts():
@@ -49,7 +61,8 @@ def test_a_limit_is_inclusive_and_null_switches_it_off():
     ("recipe", "limits", "said"),
     [
         ({}, {"max_kl": 0.01}, "raise compress.calibration_samples; allow more bytes"),
-        ({"compress.calibration_samples": 999}, {"min_top1": 1}, "samples and data.samples"),
+        ({}, {"max_worst_kl": 0.01}, "too little german text: add some to data.source"),
+        ({"data.mix": 0}, {"max_worst_kl": 0.01, "max_kl": 0.01}, "set data.mix to auto"),
         ({"compress.init": "rtn"}, {"max_kl": 0.01}, "set compress.init to gptq"),
         ({}, {"max_size_mb": 80}, "set compress.size_mb to 80"),
         (SFT, {"max_kl": 0.01}, "lower lr or finetune.epochs"),

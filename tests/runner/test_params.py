@@ -96,4 +96,4 @@ def test_a_fault_is_named(text, message):
 
 def test_all_faults_are_reported_together():
     with pytest.raises(UserError, match=r"(?s)lr is.*wwb\.samples is"):
-        params.parse("lr: x\nwwb: {samples: 0}", "f")
+        params.parse("lr: x\nwwb: {samples: -1}", "f")

@@ -34,10 +34,8 @@ def of(config: PreTrainedConfig, p: Params) -> Workload:
     """Returns the workload. All of the user's rows are taken for as many as the calibration has."""
     suited = sizes.of(config, p.data.seqlen, p.compress.calibration_samples)
     seqlen = suited.answer if p.data.source == "self" and p.data.seqlen == "auto" else suited.window
-    if p.data.samples != "auto":
-        train = p.data.samples * seqlen
-    else:
-        train = TRAIN
+    need = p.training_need
+    train = need.sequences * seqlen + need.calibrations * suited.calibration or suited.calibration
     return Workload(
         seqlen,
         train,
