@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from benchmarks import in_memory, llama_cpp, peers
+from benchmarks import in_memory, llama_cpp, peers, whole_logits
 from stages.core import params, paths
 from stages.core.base import pins
 from stages.core.data import batches, examples, tokenization
@@ -30,7 +30,6 @@ from stages.core.model import devices, loading, prepacking
 from stages.core.quant import artifact, footprint, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.runner.settings import Params
-from stages.core.scoring import fidelity
 
 _TEST_WINDOW = 256
 Found = dict[str, float]
@@ -63,7 +62,7 @@ def run(method: str, test_text: Path, test_windows: int) -> Found:
         ours = partial(llama_cpp.logits, model, tokenization.load_tokenizer(checkpoint))
     original = prepacking.for_generation(loading.load(checkpoint))
     test = spread_windows(checkpoint, test_text, test_windows)
-    found = fidelity.compare(ours, partial(logits, original), test)
+    found = whole_logits.compare(ours, partial(logits, original), test)
     return notes | {"kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
 
 

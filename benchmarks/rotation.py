@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from benchmarks import contenders, in_memory, protocol
+from benchmarks import contenders, in_memory, protocol, whole_logits
 from benchmarks.protocol import Results, Work
 from stages.core import paths
 from stages.core.base import pins
@@ -67,7 +67,7 @@ def score(text: Path, windows: int) -> dict[str, float]:
     original = _remembered(functools.partial(contenders.logits, loading.load(checkpoint)))
 
     def compare(model: object) -> fidelity.Fidelity:
-        return fidelity.compare(functools.partial(contenders.logits, model), original, test)
+        return whole_logits.compare(functools.partial(contenders.logits, model), original, test)
 
     exact = compare(openvino_runtime.load(paths.INITIAL_MODEL, openvino_runtime.EXACT))
     found = {"kl": exact.kl, "perplexity": exact.perplexity}

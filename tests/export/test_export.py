@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 
+from benchmarks import whole_logits
 from stages.core.base import artifacts, digests
 from stages.core.data import batches, tokenization
 from stages.core.errors import UserError
@@ -17,7 +18,7 @@ from stages.core.export import (
 )
 from stages.core.export.settings import Evaluate
 from stages.core.model import forward, generation, loading, streaming
-from stages.core.quant import schemes, tensor
+from stages.core.quant import grid, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 from stages.core.reading import prompt_files
@@ -31,7 +32,7 @@ def compressed(mode="int4_asym"):
     model = tiny.model()
     chosen = schemes.assign(model, Compress(mode=mode, group_size=32))
     return QuantizedModel(
-        {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in chosen.items()}
+        {n: grid.round_to_nearest(model.get_parameter(n), s) for n, s in chosen.items()}
     )
 
 
@@ -182,7 +183,9 @@ def test_kl_top1_and_perplexity_equal_their_definitions(monkeypatch, unscored):
     monkeypatch.setattr(fidelity, "_CHUNK", 7)
     data = tiny.random_examples([22] * 3, unscored=unscored)
     original, model = tiny.model(), streaming.stream(tiny.model(), compressed().replacements())
-    found = fidelity.compare(lambda t: model(t).logits[0], lambda t: original(t).logits[0], data)
+    found = whole_logits.compare(
+        lambda t: model(t).logits[0], lambda t: original(t).logits[0], data
+    )
 
     tokens = batches.collate(data, range(3), torch.device("cpu")).tokens
     labels = tokens.masked_fill(torch.arange(22) <= unscored, -100)

@@ -18,7 +18,7 @@ from stages.core import params
 from stages.core.data import tokenization
 from stages.core.export import compressed_tensors_files, gguf_file, gguf_vocabulary
 from stages.core.model import forward, loading, streaming
-from stages.core.quant import schemes, tensor
+from stages.core.quant import grid, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
@@ -58,7 +58,7 @@ def mixed(checkpoint):
             chosen[name] = Scheme(4, weight.shape[1], symmetric=True)
         elif re.search(r"\.0\..*[qkv]_proj\.weight", name):
             chosen[name] = Scheme(4, 64, symmetric=False)
-    tensors = {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in chosen.items()}
+    tensors = {n: grid.round_to_nearest(model.get_parameter(n), s) for n, s in chosen.items()}
     return QuantizedModel(tensors, {"model.norm.weight": 1.5 * model.model.norm.weight.float()})
 
 
@@ -183,7 +183,7 @@ def test_transformers_loads_the_codes_from_compressed_tensors(tmp_path, family):
 def test_one_scheme_is_one_group(tmp_path, checkpoint):
     model = loading.load_mapped(checkpoint)
     chosen = schemes.assign(model, Compress(group_size=32)).items()
-    codes = {n: tensor.round_to_nearest(model.get_parameter(n), s) for n, s in chosen}
+    codes = {n: grid.round_to_nearest(model.get_parameter(n), s) for n, s in chosen}
     compressed_tensors_files.write(tmp_path, checkpoint, QuantizedModel(codes), checkpoint)
     found = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert [one["targets"] for one in found["config_groups"].values()] == [["Linear"]]

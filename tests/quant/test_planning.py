@@ -22,11 +22,11 @@ from stages.core.model import loading, streaming
 from stages.core.quant import (
     artifact,
     compression,
+    grid,
     knapsack,
     planning,
     schemes,
     sensitivity,
-    tensor,
 )
 from stages.core.quant.gptq import fisher
 from stages.core.quant.knapsack import Knapsack
@@ -76,7 +76,7 @@ def test_the_prediction_is_near_the_kl_that_rounding_one_weight_adds(tmp_path):
     tokens = batches.collate(data, range(64), CPU).tokens
     exact, scheme = model(tokens).logits.log_softmax(-1), Scheme(4, 32, False)
     for name, matrix in found.items():
-        rounded = tensor.round_to_nearest(model.get_parameter(name), scheme).dequantize
+        rounded = grid.round_to_nearest(model.get_parameter(name), scheme).dequantize
         logs = streaming.stream(tiny.model("qwen2"), {name: rounded})(tokens).logits.log_softmax(-1)
         kl = float((exact.exp() * (exact - logs)).sum(-1).mean())
         # The errors of values add up over the tokens that attention averages, which it leaves out.

@@ -19,7 +19,7 @@ from transformers import PreTrainedConfig
 from stages.core.base import artifacts
 from stages.core.data import tokenization
 from stages.core.errors import UserError
-from stages.core.export import full_disk, gguf_architecture, gguf_vocabulary, openvino_graph
+from stages.core.export import gguf_architecture, gguf_vocabulary, openvino_graph
 from stages.core.model import generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import QuantizedTensor
@@ -33,7 +33,6 @@ _OF_AN_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
 Weight = QuantizedTensor | Tensor
 
 
-@full_disk.named()
 def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path, name: str) -> None:
     """Writes the file. It gets the tokenizer and the generation config of the export `like`."""
     float_model = model.applied_to(loading.load_mapped(checkpoint))

@@ -18,11 +18,10 @@ from torch import Tensor
 
 from stages.core.base import artifacts
 from stages.core.errors import UserError
-from stages.core.export import full_disk
 from stages.core.export import openvino_constants as nodes
 from stages.core.export.openvino_constants import Node
 from stages.core.model.experts import Names
-from stages.core.quant import tensor
+from stages.core.quant import grid
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import Scheme
 
@@ -53,7 +52,6 @@ def key(file: Path, node: Node) -> str:
     return prefix + str(node.get_friendly_name())
 
 
-@full_disk.named()
 def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
     """Writes to `folder` what `openvino_trace` wrote to `traced`, with the weights of `model`.
 
@@ -98,7 +96,6 @@ def forbid_paging(folder: Path) -> None:
     save_over(graph, file)
 
 
-@full_disk.named()
 def save_over(graph: Any, file: Path) -> None:
     """Replaces the IR that `graph` was read from, and whose weights it still maps."""
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as draft:
@@ -160,7 +157,7 @@ def _stack(
     """Returns the experts' weights or biases as one constant, with the leading axes of `old`."""
     flat, shape = [name for own in names for name in own], list(old.get_output_shape(0))
     if flat[0] in model.tensors:
-        stacked = tensor.joined([model.tensors[name] for name in flat])
+        stacked = grid.joined([model.tensors[name] for name in flat])
         return nodes.decoder(flat[0], stacked.map(lambda t: t.unflatten(0, (*shape[:-2], -1))))
     first = model.weights[flat[0]]
     if first.ndim == 1:
@@ -187,7 +184,7 @@ def round_tower(graph: Any) -> None:
 
     for node, weight in nodes.find_floats(graph):
         if weight.ndim == 2 and all(map(by_rows, ports := nodes.consumers(node))):
-            rounded = tensor.round_to_nearest(weight, Scheme(8, weight.shape[1], symmetric=False))
+            rounded = grid.round_to_nearest(weight, Scheme(8, weight.shape[1], symmetric=False))
             new = nodes.decoder(node.get_friendly_name(), rounded)
             for port in ports:
                 port.replace_source_output(new.output(0))

@@ -13,13 +13,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.core.base import pins
 from stages.core.errors import UserError
-from stages.core.export import families, full_disk, openvino_graph
+from stages.core.export import families, openvino_graph
 from stages.core.model import loading
 
 _MERGED_DIGITS = RegexSplitStep.byte_level_splitter(individual_digits=True).split_pattern.encode()
 
 
-@full_disk.named()
 def write(
     folder: Path,
     model: PreTrainedModel,
@@ -49,7 +48,6 @@ def write(
     write_tokenizer(folder, tokenizer)
 
 
-@full_disk.named()
 def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Writes the tokenizer's own files, and the IRs of it and of its detokenizer."""
     tokenizer.save_pretrained(folder)

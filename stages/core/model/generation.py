@@ -154,7 +154,7 @@ def _batches(
 ) -> Iterator[list[int]]:
     """Yields the prompts' numbers, in batches in which each gets the answer that it would alone."""
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    size = size if generation_config.allows_batches(model.generation_config) else 1
+    size = 1 if model.generation_config.stop_strings else size  # They end a whole batch.
     groups, extremes = [order], [prompts[index] for index in order[:1] + order[-1:]]
     uneven = size > 1 and len(set(map(len, extremes))) > 1
     if uneven and (_rescales_positions(model, longest) or _sees_padding(model, *extremes)):

@@ -78,11 +78,6 @@ def stop_tokens(eos: int | list[int] | None) -> list[int]:
     return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
 
 
-def allows_batches(config: GenerationConfig) -> bool:
-    """Whether the settings give each row of a batch the answer that it would get alone."""
-    return not config.stop_strings
-
-
 def _stored(checkpoint: Path) -> Settings:
     """Without that file, Transformers takes the settings from the model's config."""
     own = (checkpoint / FILE).exists()

@@ -52,7 +52,7 @@ class Plan:
 
 
 def sizes_after(traced: dict[str, Any], inventory: Inventory, settings: Compress) -> Sizes:
-    """Returns the sizes for an export of a trace, given its `openvino_sizes.of_trace`."""
+    """Returns the sizes for an export of a trace, given its `openvino_trace.count_bytes`."""
     held = {n: entry for n, entry in traced["matrices"].items() if n in inventory}
     replaced = sum(size for size, _ in held.values()) * (settings.mode != "none")
     return Sizes(traced["bytes"] - replaced, {name: copies for name, (_, copies) in held.items()})

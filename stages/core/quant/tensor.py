@@ -11,8 +11,6 @@ from torch.nn.functional import pad
 from stages.core.quant import even_levels
 from stages.core.quant.even_levels import EvenLevels
 from stages.core.quant.grid import Grid, Levels, Packed, storable
-from stages.core.quant.grid import joined as joined
-from stages.core.quant.grid import round_to_nearest as round_to_nearest
 
 
 @dataclass(frozen=True)

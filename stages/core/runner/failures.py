@@ -17,9 +17,12 @@ from stages.core.errors import FAULTS, UserError
 
 # An access token of the hub, or the credentials in an address.
 SECRET = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)")
-# What torch, OpenVINO and safetensors say, having no exception class for it.
+# What torch, OpenVINO, NumPy and safetensors say, having no exception class for it.
 _NO_MEMORY = re.compile(r"out of memory|(can't|cannot|failed to) allocate|bad_alloc", re.IGNORECASE)
-_NO_SPACE = re.compile(r"no space left|quota exceeded|file too large", re.IGNORECASE)
+_NO_SPACE = re.compile(
+    r"no space left|quota exceeded|file too large|iostream error|\d+ requested and \d+ written",
+    re.I,
+)
 _NO_SHARED_MEMORY = re.compile(r"/dev/shm|shared memory|\bshm", re.IGNORECASE)
 # What gloo and NCCL say to a rank when another has gone.
 _PEER_GONE = re.compile(r"gloo.*(by peer|broken pipe|timed out)|ncclRemoteError", re.I | re.S)

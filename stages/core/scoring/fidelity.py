@@ -14,8 +14,7 @@ from stages.core.data.examples import Examples
 from stages.core.errors import UserError
 from stages.core.model import vocabulary
 
-Logits = Callable[[Tensor], Tensor]  # tokens [1, length] to logits [length, vocabulary]
-LogitChunks = Callable[[Tensor, int], Iterable[Tensor]]  # the same, so many positions at a time
+LogitChunks = Callable[[Tensor, int], Iterable[Tensor]]  # of tokens [1, length], so many at a time
 Teacher = Callable[[batches.Batch, slice], Tensor]  # its logits at some of the scored positions
 _CHUNK = 128
 
@@ -41,28 +40,11 @@ class Fidelity(Agreement):
     kl_by_position: list[float]  # against the original
 
 
-def compare(
-    model: Logits, original: Logits, examples: Examples, teacher: Teacher | None = None
-) -> Fidelity:
-    """Returns how well `model` agrees with `original`. Each gives a whole sequence's logits."""
-    current: dict[int, Tensor] = {}
-
-    def reference(batch: batches.Batch, rows: slice) -> Tensor:
-        if (index := batch.indices[0]) not in current:
-            current.clear()
-            current[index] = original(batch.tokens)
-        return current[index][batch.scored[rows]]
-
-    return compare_in_chunks(
-        lambda tokens, size: model(tokens).split(size), reference, examples, teacher
-    )
-
-
 @torch.no_grad()
-def compare_in_chunks(
+def compare(
     model: LogitChunks, original: Teacher, examples: Examples, teacher: Teacher | None = None
 ) -> Fidelity:
-    """Returns the same, with no more logits in memory than those of one chunk of positions."""
+    """Returns how well `model` agrees with `original`, with one chunk's logits in memory."""
     sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
     positions, so_far = 0, [torch.zeros(2, dtype=torch.float64)]
     by_position: list[float] = []

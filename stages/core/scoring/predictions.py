@@ -31,7 +31,7 @@ class Scores:
 def score(model: Any, where: devices.Placement, adapter: Path | None = None) -> Scores:
     """Returns the scores of the OpenVINO `model`. `adapter` is the folder that `finetune` wrote."""
     test = examples.read(paths.TOKENS, "test")
-    compare = partial(fidelity.compare_in_chunks, partial(openvino_runtime.logit_chunks, model))
+    compare = partial(fidelity.compare, partial(openvino_runtime.logit_chunks, model))
     taught = artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True)
     teacher = _reference(paths.TEACHER_TEST, test) if taught else None
     notes = tuned_float.notes(adapter) if adapter else {}
@@ -60,7 +60,7 @@ def by_kind(model: Any) -> dict[str, Any]:
     texts = examples.read(paths.KINDS, kinds.PART)
     reference = _reference(paths.ORIGINAL_EVALUATION, texts, kinds.PART)
     chunks = partial(openvino_runtime.logit_chunks, model)
-    found = fidelity.compare_in_chunks(chunks, reference, texts)
+    found = fidelity.compare(chunks, reference, texts)
     return kinds.metrics(paths.KINDS, found.kl_by_position)
 
 
