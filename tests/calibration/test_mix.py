@@ -91,7 +91,7 @@ def test_the_users_data_leads_and_the_mix_fills_up(project):
 
     counts = calibrated(project, {"compress.calibration_samples": "auto"})
     assert counts["own_tokens"] == 24 * 48
-    assert 0 <= counts["own_tokens"] + counts["mix_tokens"] - 64 * 64 < 48
+    assert 0 <= counts["own_tokens"] + counts["mix_tokens"] - 40_000 < 48
     assert calibrated(project, {"data.mix": 0})["mix_tokens"] == 0
 
 

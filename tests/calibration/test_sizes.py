@@ -20,7 +20,7 @@ EXPERTS = Qwen3MoeConfig(
 
 @pytest.mark.parametrize(
     ("config", "window", "calibration", "answer"),
-    [(SMALL, 256, 36_864, 128), (LARGE, 2048, 262_144, 512), (EXPERTS, 1024, 524_288, 512)],
+    [(SMALL, 256, 40_000, 128), (LARGE, 2048, 262_144, 512), (EXPERTS, 1024, 524_288, 512)],
     ids=["135M", "8B", "30B with experts"],
 )
 def test_sizes_follow_the_model_and_not_the_machine(

@@ -36,7 +36,7 @@ def of(config: Any, seqlen: Auto = "auto", calibration_samples: Auto = "auto") -
     experts = max(getattr(config, name, None) or 1 for name in _EXPERT_COUNTS)
     share = (getattr(config, "num_experts_per_tok", None) or experts) / experts
     more = _between(round(share**-0.5), 1, _MOST_FOR_EXPERTS)
-    return Sizes(window, _TOKENS_PER_CHANNEL * width * more, answer)
+    return Sizes(window, max(_TOKENS_PER_CHANNEL * width, WRITTEN_TOKENS) * more, answer)
 
 
 def mix_share(mix: float | Literal["auto"], shipped: bool) -> float:
