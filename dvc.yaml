@@ -105,8 +105,8 @@ stages:
   evaluate_initial:
     desc: Score the untuned export
     cmd: python -m stages.evaluate_initial
-    deps: [out/keys/evaluate_initial.json, out/pins/model.json, out/pins/wwb_encoder.json, out/initial_model,
-           out/kinds, out/original_evaluation, out/references, out/teacher_test, out/tokens]
+    deps: [out/keys/evaluate_initial.json, out/pins/model.json, out/pins/wwb_encoder.json, out/initial_model, out/kinds,
+           out/original_evaluation, out/references, out/teacher_test, out/tokens]
     outs: [out/initial_evaluation]
 
   finetune:
@@ -122,22 +122,22 @@ stages:
   export_tuned:
     desc: Export the tuned model
     cmd: python -m stages.export_tuned
-    deps: [out/keys/export_tuned.json, out/pins/model.json, out/adapter, out/compressed, out/initial_model,
-           out/original_model, out/tokens, out/tuned]
+    deps: [out/keys/export_tuned.json, out/pins/model.json, out/pins/notices.json, out/adapter, out/compressed,
+           out/initial_model, out/original_model, out/tokens, out/tuned, stages/core/templates]
     outs: [out/float_model, out/tuned_model]
 
   export_gguf:
     desc: Write the same codes for llama.cpp, if export.formats asks for it
     cmd: python -m stages.export_gguf
-    deps: [out/keys/export_gguf.json, out/pins/model.json, out/compressed, out/tuned,
-           out/tuned_model]
+    deps: [out/keys/export_gguf.json, out/pins/model.json, out/pins/notices.json, out/compressed, out/tuned,
+           out/tuned_model, stages/core/templates]
     outs: [out/gguf]
 
   export_compressed_tensors:
     desc: Write the same codes for Transformers and vLLM, if export.formats asks for it
     cmd: python -m stages.export_compressed_tensors
-    deps: [out/keys/export_compressed_tensors.json, out/pins/model.json,
-           out/compressed, out/tuned, out/tuned_model]
+    deps: [out/keys/export_compressed_tensors.json, out/pins/model.json, out/pins/notices.json, out/compressed,
+           out/tuned, out/tuned_model, stages/core/templates]
     outs: [out/compressed_tensors]
 
   evaluate_tuned:
@@ -180,7 +180,7 @@ stages:
     desc: Give the verdict and all scores, as metrics and as a report
     cmd: python -m stages.evaluate
     deps: [out/keys/evaluate.json, out/pins/model.json, out/pins/teacher.json, metrics/loss.csv, metrics/validation.csv,
-           out/baseline, out/calibration, out/evaluation, out/initial_evaluation, out/layers, out/lm_eval,
-           out/model, out/plan, out/speed, out/tokens, stages/core/templates]
+           out/baseline, out/calibration, out/evaluation, out/initial_evaluation, out/layers, out/lm_eval, out/model,
+           out/plan, out/speed, out/tokens, stages/core/templates]
     outs: [out/report.html]
     metrics: [metrics/eval.json: {cache: false}]

@@ -9,13 +9,15 @@ runtime:
 
 data:
   source: self  # self (the model answers data.prompts) | file | folder | hub id | a list of these
-  samples: 112  # training sequences; a conversation is one
-  seqlen: 128  # tokens in a sequence, at most
-  validation_samples: 16  # held-out sequences that choose the best epoch
-  test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1
+  samples: auto  # training sequences, at most; auto: all for sft, else what calibration and tuning need
+  seqlen: auto  # tokens in a sequence, at most; auto: whole conversations, and windows that suit the model
+  mix: auto  # share of the calibration that is the built-in mix; 0 for data.source alone
+  test: null  # your own held-out file or folder; a folder's test split is found by itself
+  validation_samples: 16  # held-out sequences that choose the best epoch, at most
+  test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1, at most
   split_seed: 0  # chooses the held-out sequences; keep it fixed to compare runs
   config: null  # hub data set: its configuration, if it has several
-  split: train  # hub data set or folder: the split that all three parts come from
+  split: train  # hub data set or folder: the split to train on
   format: auto  # auto | text | messages | conversations | question | instruction | prompt
   column: text  # instead, your own column of text or messages, or two: [user, assistant]
   prompts: data/train_prompts.txt  # self: the prompts, one on each line
@@ -53,7 +55,7 @@ compress:
   fused_alike: false  # one scheme for layers that share an input; always so for compressed-tensors
   init: gptq  # gptq | awq (NNCF's AWQ with scale estimation) | rtn (plain rounding)
   lora_rank: 64  # rank of the adapters; narrower layers get their own width
-  calibration_samples: 104  # gptq, awq: training sequences to calibrate on, at most
+  calibration_samples: auto  # gptq, awq: windows to calibrate on; auto follows the model's width
   device: auto  # auto (runtime.device) | cpu: round there, if one block is too much for the GPU
 
 finetune:
@@ -87,8 +89,8 @@ selection:  # used only with finetune.select_by: similarity
 
 wwb:
   prompts: data/eval_prompts.txt  # text with one on each line, CSV, JSON Lines or YAML
-  samples: 100  # how many of them, from the top
-  max_new_tokens: 48  # length of an answer, at most
+  samples: 48  # how many of them, from the top; 0 leaves the answers out
+  max_new_tokens: auto  # length of an answer, at most; auto is 128 for a small model and 512 for a large one
   batch_size: 50  # prompts answered at once
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
@@ -99,11 +101,12 @@ export:
   max_token_mismatch: 0.0  # share of the validation texts that the export may tokenize otherwise
 
 evaluate:
-  kv_cache_precision: f16  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring
-  dynamic_quantization_group_size: 0  # OpenVINO's 8-bit activations, such as 32; 0 for off
+  kv_cache_precision: u8  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring; u8 is GenAI's default
+  dynamic_quantization_group_size: 32  # OpenVINO's 8-bit activations; 32 is GenAI's default, and 0 is off
 
 gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null switches one off
   max_kl: auto  # auto: 0.10; with a teacher, 0.10 above the original's; none after sft
+  max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.15, if the model teaches itself
   min_top1: auto  # auto: 0.83, if the model teaches itself
   min_similarity: auto  # auto: 0.80, if the model teaches itself
   max_size_mb: auto  # auto: compress.size_mb

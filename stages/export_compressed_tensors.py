@@ -14,11 +14,13 @@ def main() -> None:
 
     from stages.core.export import compressed_tensors_files
     from stages.core.quant import formats
+    from stages.core.reporting import model_card
 
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    checkpoint = pins.fetch(model := pins.read(paths.MODEL_PIN))
     tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     artifacts.read_manifest(paths.TUNED_MODEL)
     compressed_tensors_files.write(paths.COMPRESSED_TENSORS, checkpoint, tuned, paths.TUNED_MODEL)
+    model_card.add(paths.COMPRESSED_TENSORS, model, "Transformers or vLLM")
 
 
 if __name__ == "__main__":

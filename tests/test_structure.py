@@ -92,7 +92,9 @@ def test_one_place_speaks_to_each_large_library(library, place):
 def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     stage, source = ALL[name], b"".join(keys.modules(name).values()).decode()
     named = {getattr(paths, one) for one in re.findall(r"\bpaths\.([A-Z_]+)\b", source)}
-    named -= {paths.DETAILS}
+    named -= {paths.DETAILS, paths.FORMAT_CARD_TEMPLATE}
+    if "model_card.add(" in source or "model_card.write(" in source:
+        named |= {paths.NOTICES_PIN, paths.CARD_TEMPLATE}
     if name != "baseline":  # It alone depends on the schemes without the rest of the plan.
         named = {paths.PLAN if one == paths.PLAN_SCHEMES else one for one in named}
     used = {one.parent if one.parent.name in ("templates", "texts") else one for one in named} - {

@@ -63,6 +63,7 @@ VALIDATION_CURVE = Path("metrics/validation.csv")
 CALIBRATION_TEXTS = Path("stages/core/texts/calibration.jsonl")
 TEST_TEXTS = Path("stages/core/texts/test.jsonl")
 CARD_TEMPLATE = Path("stages/core/templates/card.md")
+FORMAT_CARD_TEMPLATE = Path("stages/core/templates/format_card.md")
 REPORT_TEMPLATE = Path("stages/core/templates/report.html")
 
 # Of the embedding pipeline alone.

@@ -82,6 +82,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     tiny.write_jsonl("tasks/sums.jsonl", ITEMS)
     project.set({"model": str(base), "wwb.prompts": "prompts.txt", "speed.enabled": True})
     project.set({"lm_eval.tasks": "sums", "lm_eval.folder": "tasks", "speed.prompt_tokens": 999})
+    project.set({"export.formats": ["gguf", "compressed-tensors"]})
     project.set({"wandb.project": "tests", "wandb.offline": True})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
@@ -113,8 +114,11 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     assert yaml.safe_load(recipe)["lr"] == tiny.SMALL_RUN["lr"]
     exec(snippet.replace("print(", "len("))
 
-    assert not Path("out/model/licensed_customers.csv").exists()
-    published = [*Path("out/model").iterdir(), *Path("metrics").iterdir(), Path("out/report.html")]
+    published = [*Path("metrics").iterdir(), Path("out/report.html")]
+    for folder in map(Path, ("out/model", "out/gguf", "out/compressed_tensors")):
+        assert ModelCard.load(folder / "README.md").data.license == "mit"
+        assert [file.name for file in folder.glob("[Ll][Ii]*")] == ["LICENSE"]
+        published += folder.iterdir()
     assert [file for file in published if str(tmp_path.parent).encode() in file.read_bytes()] == []
     assert not list(Path("out").rglob("answers.csv"))
 

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from ruamel.yaml import YAML
 
 from stages.core import paths
-from stages.core.base import pins
+from stages.core.base import artifacts, pins
 from stages.core.base.settings import Section
 from stages.core.reporting import pages
 
@@ -28,7 +28,12 @@ def recipe(**parameters: Any) -> dict[str, Any]:
 
 
 def write(
-    folder: Path, template: Path, base: pins.Pin, recipe: dict[str, Any], **values: Any
+    folder: Path,
+    template: Path,
+    base: pins.Pin,
+    recipe: dict[str, Any],
+    runtime: str = "OpenVINO",
+    **values: Any,
 ) -> dict[str, Any]:
     """Writes README.md and copies the base model's licence files. Returns what is known of it."""
     files = pins.notices(base)
@@ -49,13 +54,21 @@ def write(
     pages.write(
         folder / "README.md",
         template,
-        front=ModelCardData(**front, tags=["openvino", "quantmill"]).to_yaml(),
+        front=ModelCardData(**front, tags=[runtime.split()[-1].lower(), "quantmill"]).to_yaml(),
         base=known,
+        runtime=runtime,
         recipe=recipe,
         listing=listing.getvalue().strip(),
         **values,
     )
     return known
+
+
+def add(folder: Path, base: pins.Pin, runtime: str) -> None:
+    """Gives a finished folder in another format the licence files, and a card without scores."""
+    fields = artifacts.read_manifest(folder)
+    write(folder, paths.FORMAT_CARD_TEMPLATE, base, {}, runtime)
+    artifacts.write_manifest(folder, **fields)
 
 
 def _terms(card: Path | None) -> dict[str, Any]:
