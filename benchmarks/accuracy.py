@@ -53,7 +53,7 @@ CONTENDERS = {
     "gptq-95": Contender("Quantmill, 95 MB", "compress", 256, after="gptq", size_mb=95),
     "tuned": Contender("Quantmill, with finetune", "finetune", 256, after="gptq"),
 }
-_SHARED = ("pins", "tokens", "rotation", "selection", "original_model")
+_SHARED = ("pins", "preflight", "tokens", "rotation", "selection", "original_model")
 _CHARTED_PEERS = ("nncf-gptq", "auto-round", "q4_0", "iq4_nl", "q4_k_m")
 _TIMED_ROUNDS, _TIMED_TOKENS = 5, 64
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from benchmarks import in_memory, llama_cpp, peers, whole_logits
 from stages.core import params, paths
 from stages.core.base import pins
-from stages.core.data import batches, examples, tokenization
+from stages.core.data import examples, tokenization
 from stages.core.export import (
     compressed_tensors_files,
     gguf_file,
@@ -26,12 +26,13 @@ from stages.core.export import (
     openvino_ir,
     openvino_runtime,
 )
-from stages.core.model import devices, loading, prepacking
+from stages.core.model import loading, prepacking
 from stages.core.quant import artifact, footprint, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.runner.settings import Params
 
 _TEST_WINDOW = 256
+_PEERS = Path("out/peers")
 Found = dict[str, float]
 
 
@@ -56,7 +57,8 @@ def run(method: str, test_text: Path, test_windows: int) -> Found:
     elif method in ("openvino", "gguf", "compressed-tensors"):
         model, notes = _written(method, checkpoint)
     else:
-        model, notes = _peer(method, checkpoint, p)
+        run_stages("resolve", "calibration")
+        model, notes = peer(method, checkpoint, p)
     ours = partial(logits, model)
     if isinstance(model, Path):
         ours = partial(llama_cpp.logits, model, tokenization.load_tokenizer(checkpoint))
@@ -71,7 +73,7 @@ def _ours(stage: str) -> tuple[Any, Found]:
     if stage == "finetune":
         notes = {"seconds": run_stages("teacher", "finetune")}
     else:
-        run_stages("resolve")
+        run_stages("resolve", "calibration")
         measuring = 0.0 if paths.SENSITIVITY.exists() else run_stages("sensitivity")
         notes = {"seconds": measuring + run_stages("plan", "compress"), "measuring": measuring}
         openvino_graph.write(
@@ -100,21 +102,24 @@ def _written(name: str, checkpoint: Path) -> tuple[Any, Found]:
     return model, {"seconds": 0.0, "size_mb": size / 1e6}
 
 
-def _peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Found]:
-    tokenizer, train = tokenization.load_tokenizer(checkpoint), examples.read(paths.TOKENS, "train")
-    chosen = range(min(p.compress.calibration_samples, len(train)))
-    windows = batches.collate(train, chosen, devices.CPU.device).tokens
+def peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Found]:
+    """Returns a peer's model, made from the tokens in out/calibration, in windows of one length."""
+    tokenizer = tokenization.load_tokenizer(checkpoint)
+    calibration = examples.read(paths.CALIBRATION, "calibration")
+    length = max(len(example.tokens) for example in calibration)
+    tokens = torch.tensor(calibration.tokens, dtype=torch.int64)
+    windows = tokens[: len(tokens) // length * length].view(-1, length)
     source = checkpoint
     if method == "nncf_on_ir":
-        openvino_ir.write(source := Path("out/float_model"), loading.load(checkpoint), tokenizer)
+        openvino_ir.write(source := _PEERS / "float", loading.load(checkpoint), tokenizer)
     elif not hasattr(peers, method):
-        gguf_file.write(paths.GGUF, checkpoint, QuantizedModel(), checkpoint, "benchmark")
+        gguf_file.write(_PEERS, checkpoint, QuantizedModel(), checkpoint, "benchmark")
     start = time.perf_counter()
     if hasattr(peers, method):
         model, size = getattr(peers, method)(source, windows, p), _size_as_ours(checkpoint, p)
     else:
         text = tokenizer.decode(windows.flatten())
-        model = llama_cpp.quantize(paths.GGUF / gguf_file.FILE, text, windows.shape[1], method)
+        model = llama_cpp.quantize(_PEERS / gguf_file.FILE, text, windows.shape[1], method)
         size = model.stat().st_size
     return model, {"seconds": time.perf_counter() - start, "size_mb": size / 1e6}
 

@@ -8,28 +8,27 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks import peaks, random_models
-from stages.core import params, paths
+from benchmarks import peaks, protocol, random_models
+from stages.core import paths
 from stages.core.base import disk, pins
 from stages.core.data import tokenization
 from stages.core.export import openvino_graph
 from stages.core.runner import failures, pinning
 
 _STAGES = ("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
-_ROUNDING = ("sensitivity", "plan", "compress", "export_initial")
+_ROUNDING = ("calibration", "sensitivity", "plan", "compress", "export_initial")
 _MEASURED = ("sensitivity", "compress", "export_initial")
 
 
 def main() -> None:
-    shipped = params.load(peaks.ROOT / "presets/cpu.yaml")
+    values = protocol.small_sizes()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=512, help="a multiple of 64")
     parser.add_argument("--blocks", type=int, nargs=2, default=[6, 24])
     parser.add_argument("--windows", type=int, default=8, help="of 128 tokens, to calibrate on")
     options = parser.parse_args()
-    tokenizer = tokenization.load_tokenizer(pins.fetch(pinning.pin_model("model", shipped.model)))
+    tokenizer = tokenization.load_tokenizer(pins.fetch(pinning.pin_model("model", values["model"])))
 
-    values = shipped.model_dump()
     values["data"] |= {"source": "text.txt", "samples": options.windows}
     values["model"] = values["wwb"]["similarity_model"] = "model"  # The latter is never used.
     _, imports = peaks.of_python("-c", "import time, stages.export_initial; time.sleep(0.1)")
@@ -37,7 +36,9 @@ def main() -> None:
     for count in options.blocks:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             shutil.copytree(peaks.ROOT / "data", "data")
-            peaks.write_text(Path("text.txt"), words=(options.windows + 200) * shipped.data.seqlen)
+            peaks.write_text(
+                Path("text.txt"), words=(options.windows + 200) * values["data"]["seqlen"]
+            )
             paths.PARAMS.write_text(yaml.safe_dump(values))
             random_models.llama(options.width, count, len(tokenizer)).save_pretrained(
                 "model", max_shard_size="50MB"

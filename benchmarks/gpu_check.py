@@ -140,7 +140,7 @@ def _compress(folder: Path, where: devices.Placement) -> None:
 
     print(f"{shape['blocks']} blocks of width {shape['width']}, {count} × {length} tokens")
     errors, expected = {}, hidden_states({})
-    for settings in (Compress(init="rtn"), Compress(init="gptq", calibration_samples=count)):
+    for settings in (Compress(init="rtn"), Compress(init="gptq")):
         (work := folder / settings.init).mkdir()
         if gpu:
             torch.cuda.reset_peak_memory_stats()

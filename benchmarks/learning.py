@@ -23,7 +23,8 @@ from stages.core.train.objective import BY_NAME
 
 _SHARED = (
     *("resolve", "preflight", "corpus", "tokenize", "selection", "teacher", "rotate"),
-    *("export_original", "sensitivity", "plan", "compress", "evaluate_original", "export_initial"),
+    *("export_original", "calibration", "sensitivity", "plan", "compress"),
+    *("evaluate_original", "export_initial"),
 )
 _WAYS = ("quantizer", "reround")
 
@@ -40,18 +41,16 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="text or conversations")
     parser.add_argument("--teacher", help="distil from this model, in place of `sft`")
     parser.add_argument("--seqlen", type=int, default=128)
-    parser.add_argument("--samples", type=int, help="instead of the preset's")
-    parser.add_argument("--test-samples", type=int, help="instead of the preset's")
+    parser.add_argument("--samples", type=int, help="instead of the usual number")
+    parser.add_argument("--test-samples", type=int, help="instead of the usual number")
     parser.add_argument("--calibration-samples", type=int, default=32)
     parser.add_argument("--skip-quantizer", action="store_true", help="run `reround` alone")
-    parser.add_argument("--preset", type=Path, default=protocol.ROOT / "presets/cpu.yaml")
     parser.add_argument("--folder", type=Path, default=protocol.ROOT / "out/learning")
     given = parser.parse_args()
-    for file in (given.data, given.preset):
-        if not file.exists():
-            parser.error(f"{file} does not exist")
+    if not given.data.exists():
+        parser.error(f"{given.data} does not exist")
 
-    values = params.load(given.preset).model_dump()
+    values = protocol.small_sizes()
     values["data"] |= {"source": str(given.data.resolve()), "seqlen": given.seqlen}
     for key in ("samples", "test_samples"):
         values["data"][key] = getattr(given, key) or values["data"][key]

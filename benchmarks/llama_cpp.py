@@ -51,6 +51,7 @@ def quantize(source: Path, text: str, length: int, kind: str) -> Path:
     """Returns llama.cpp's own quantization of a float file, with an importance matrix."""
     calibration, matrix = source.with_name("calibration.txt"), source.with_name("imatrix.gguf")
     calibration.write_text(text, encoding="utf-8")
-    run("imatrix", "-m", source, "-f", calibration, "-c", length, "--no-ppl", "-o", matrix)
+    options = "--no-ppl", "--parse-special"
+    run("imatrix", "-m", source, "-f", calibration, "-c", length, *options, "-o", matrix)
     run("quantize", "--imatrix", matrix, source, target := source.with_name(f"{kind}.gguf"), kind)
     return target

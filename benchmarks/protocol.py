@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from stages.core import errors, params, paths
+from stages.core.runner.settings import Params
 
 ROOT = Path(__file__).resolve().parents[1]
 Results = dict[str, dict[str, float]]
@@ -28,6 +29,15 @@ class Work:
     def record(self, name: str, found: dict[str, float]) -> None:
         self.results[name] = found
         _RESULTS.write_text(json.dumps({"protocol": self.protocol, "results": self.results}))
+
+
+def small_sizes() -> dict[str, Any]:
+    """Returns the shipped parameters, with fixed small sizes, no mix, and exact scoring."""
+    values = Params().model_dump()
+    values["data"] |= {"samples": 112, "seqlen": 128, "mix": 0}
+    values["compress"]["calibration_samples"] = 104
+    values["evaluate"] = {"kv_cache_precision": "f16", "dynamic_quantization_group_size": 0}
+    return values
 
 
 def options(description: str | None, rows: Iterable[str], folder: str) -> argparse.Namespace:

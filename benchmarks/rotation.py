@@ -50,13 +50,15 @@ def _measure(method: str, init: str, work: Work, test: Path, windows: int) -> di
         "rotate": work.values["rotate"] | {"method": method},
         "compress": work.values["compress"] | {"init": init},
     }
-    protocol.branch(Path(method), values, ("pins", "tokens", "teacher", "original_model"))
+    protocol.branch(
+        Path(method), values, ("pins", "preflight", "tokens", "teacher", "original_model")
+    )
     others = [row for name, row in work.results.items() if ROWS[name][0] == method]
     with contextlib.chdir(method):
         seconds = others[0]["seconds"] if others else contenders.run_stages("rotate")
         for stale in (paths.SENSITIVITY, paths.PLAN, paths.COMPRESSED, paths.INITIAL_MODEL):
             shutil.rmtree(stale, ignore_errors=True)
-        contenders.run_stages("sensitivity", "plan", "compress", "export_initial")
+        contenders.run_stages("calibration", "sensitivity", "plan", "compress", "export_initial")
         return score(test, windows) | {"seconds": seconds}
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks import peaks
-from stages.core import params, paths
+from benchmarks import peaks, protocol
+from stages.core import paths
 from stages.core.base import pins
 from stages.core.data import tokenization
 from stages.core.model import loading
@@ -23,32 +23,31 @@ MEASURED = ("tokenize", "teacher", "finetune")
 
 
 def main() -> None:
-    shipped = params.load(ROOT / "presets/cpu.yaml")
+    values = protocol.small_sizes()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=shipped.model)
+    parser.add_argument("--model", default=values["model"])
     parser.add_argument("--layers", type=int, help="keep only so many blocks, to save time")
     parser.add_argument("--factor", type=int, default=10)
     options = parser.parse_args()
     checkpoint = pins.fetch(pinning.pin_model("--model", options.model)).resolve()
 
-    values = shipped.model_dump()
     # The start has no bearing on these stages. The codes are frozen, as they are after GPTQ.
     values["compress"]["init"], values["finetune"]["frozen_share"] = "rtn", 1
     values["data"]["source"] = "text.txt"
-    sizes = [shipped.data.samples, options.factor * shipped.data.samples]
+    sizes = [160, options.factor * 160]
     results: list[dict[str, tuple[float, int]]] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         shutil.copytree(ROOT / "data", "data")
         values["model"] = str(_first_blocks(checkpoint, options.layers))
         values["wwb"]["similarity_model"] = values["model"]  # It is pinned, and never used.
-        peaks.write_text(Path("text.txt"), words=(sizes[1] + 200) * shipped.data.seqlen)
+        peaks.write_text(Path("text.txt"), words=(sizes[1] + 200) * values["data"]["seqlen"])
         for samples in sizes:
             values["data"]["samples"] = samples
             paths.PARAMS.write_text(yaml.safe_dump(values))
             stages = ["resolve", "preflight", "corpus", "tokenize", "teacher"]
             if not results:
-                stages += ["rotate", "export_original", "sensitivity", "plan", "compress"]
-                stages += ["selection"]
+                stages += ["rotate", "export_original", "calibration", "sensitivity", "plan"]
+                stages += ["compress", "selection"]
             results.append({stage: peaks.of_stage(stage) for stage in [*stages, "finetune"]})
 
     blocks = options.layers or "all"

@@ -29,8 +29,7 @@ def main() -> None:
 
     @functools.cache
     def model() -> generation.LanguageModel:  # The written texts are enough for a small one.
-        settings = artifacts.read_manifest(paths.PREFLIGHT)["generation"]
-        return original_model.load(checkpoint, gpus.placement(p.runtime), settings)
+        return original_model.load(checkpoint, gpus.placement(p.runtime))
 
     def continued(openings: list[mix.Tokens], round_number: int) -> list[mix.Tokens]:
         how = suited.window, p.data.batch_size, mix.TEMPERATURE, p.seed + round_number

@@ -16,7 +16,7 @@ from stages.core.calibration import sizes
 from stages.core.data import corpus, sequences, tokenization
 from stages.core.data.settings import Data, Need, source_of_test
 from stages.core.errors import UserError
-from stages.core.model import generation, generation_config, loading, original_model
+from stages.core.model import generation, loading, original_model
 from stages.core.reading import passages, prompt_files, quotas, sources, splits
 from stages.core.runner import gpus
 
@@ -157,8 +157,7 @@ def _written_by_model(
 ) -> dict[str, list[corpus.Row]]:
     prose_count = round(data.prose_share * len(parts["train"]))
     del parts["train"][len(parts["train"]) - prose_count :]
-    settings = generation_config.recorded(paths.PREFLIGHT, checkpoint, tokenizer)
-    model = original_model.load(checkpoint, gpus.placement(runtime), settings)
+    model = original_model.load(checkpoint, gpus.placement(runtime))
     written = {}
     for part, asked in parts.items():
         part_seed = seed if part == "train" else data.split_seed

@@ -16,15 +16,14 @@ def main() -> None:
 
     from stages.core.calibration import sizes
     from stages.core.data import tokenization
+    from stages.core.model import generation, original_model
     from stages.core.reading import prompt_files
-    from stages.core.model import generation, generation_config, original_model
     from stages.core.runner import gpus
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
     tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
-    settings = generation_config.recorded(paths.PREFLIGHT, checkpoint, tokenizer)
-    model = original_model.load(checkpoint, gpus.placement(p.runtime), settings)
+    model = original_model.load(checkpoint, gpus.placement(p.runtime))
     if (length := p.wwb.max_new_tokens) == "auto":
         length = sizes.of(model.config).answer
     print(f"answering {len(prompts)} prompts, with wwb.max_new_tokens at {length}")

@@ -12,22 +12,21 @@ PARAMS = "runtime chat selection.samples selection.max_new_tokens selection.batc
 
 def main() -> None:
     p = params.load()
-    artifacts.read_manifest(paths.PREFLIGHT)
+    preflight = artifacts.read_manifest(paths.PREFLIGHT)
     source = pins.read(paths.SELECTION_PROMPTS_PIN)
     if source == pins.OFF:
         artifacts.write_manifest(paths.SELECTION, enabled=False)
         return
 
     from stages.core.data import tokenization
-    from stages.core.model import generation, generation_config, original_model
+    from stages.core.model import generation, original_model
     from stages.core.runner import gpus
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(source), p.selection.samples)
     tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
-    settings = generation_config.recorded(paths.PREFLIGHT, checkpoint, tokenizer)
     given = generation.answer(
-        original_model.load(checkpoint, gpus.placement(p.runtime), settings),
+        original_model.load(checkpoint, gpus.placement(p.runtime)),
         tokenizer,
         prompts,
         p.selection.max_new_tokens,
@@ -39,9 +38,8 @@ def main() -> None:
         paths.SELECTION,
         enabled=True,
         max_new_tokens=p.selection.max_new_tokens,
-        batch_size=p.selection.batch_size,
         chat=p.chat.model_dump(mode="json"),
-        generation=settings,
+        generation=preflight["generation"],
         encoder=asdict(pins.read(paths.SELECTION_ENCODER_PIN)),
     )
 

@@ -34,7 +34,8 @@ def test_results_of_another_protocol_are_not_mixed_in(project):
 def test_each_cut_in_bits_shows_in_its_column_of_the_rotation_table(project):
     project.set({"rotate.method": "hadamard"})
     project.run("resolve", "preflight", "corpus", "tokenize")
-    project.run("rotate", "compress", "export_initial")
+    project.run("rotate", "export_original", "calibration", "sensitivity", "plan", "compress")
+    project.run("export_initial")
     found = rotation.score(Path("data/eval_prompts.txt"), 2)
     assert 0 < found["kl"] < found["A8, KV4"] and found["A8, KV8"] < found["A8, KV4"]
     assert found["kl"] != found["W4A8, simulated"] < found["W4A4, simulated"]

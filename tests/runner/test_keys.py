@@ -68,7 +68,7 @@ def test_a_key_holds_no_code_that_its_stage_cannot_use():
 
 
 def test_every_parameter_that_can_change_a_result_is_in_a_key():
-    pinned = {"selection.prompts", "selection.similarity_model"}
+    pinned = {"selection.prompts", "selection.similarity_model", "export.formats"}  # or properties
     for p, stages in [(Params(), STAGES), (embedding_settings.Params(), EMBED)]:
         read = {name for stage in stages for name in keys.parameters(stage, p)}
         assert {n for n in p.result_values() if not n.startswith("wandb.")} - pinned <= read

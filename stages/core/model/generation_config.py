@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from stages.core.base import artifacts
 from stages.core.data import rendering
 from stages.core.errors import UserError, first_line
 
@@ -52,12 +51,6 @@ def with_stops(settings: Settings, tokenizer: PreTrainedTokenizerBase, learns: b
         settings = settings | {"stop_strings": [*settings.get("stop_strings", ()), ending]}
     stops = list(dict.fromkeys([*stops, *stop_tokens(tokenizer.eos_token_id if learns else None)]))
     return settings | ({"eos_token_id": stops if len(stops) > 1 else stops[0]} if stops else {})
-
-
-def recorded(folder: Path, checkpoint: Path, tokenizer: PreTrainedTokenizerBase) -> Settings:
-    """Returns the settings in the folder's manifest. One of an earlier release has none."""
-    found = artifacts.read_manifest(folder).get("generation")
-    return dict(found or with_stops(read(checkpoint), tokenizer, learns=False))
 
 
 def left_out(checkpoint: Path) -> list[str]:

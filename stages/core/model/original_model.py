@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import GenerationConfig, PreTrainedModel
 
-from stages.core.model import generation_config, loading, prepacking
+from stages.core import paths
+from stages.core.base import artifacts
+from stages.core.model import loading, prepacking
 from stages.core.model.devices import CPU, Placement
 
 
@@ -16,8 +18,8 @@ class _Widened(nn.Module):
         return weight.float()
 
 
-def load(folder: Path, where: Placement, settings: generation_config.Settings) -> PreTrainedModel:
-    """Returns the model, which computes in fp32 and generates by `settings`.
+def load(folder: Path, where: Placement) -> PreTrainedModel:
+    """Returns the model, which computes in fp32 and generates as `preflight` has settled.
 
     Unless `where` is fp32, 16-bit matrices stay so, and each is widened only while it is used.
     """
@@ -34,5 +36,7 @@ def load(folder: Path, where: Placement, settings: generation_config.Settings) -
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.dtype != torch.float32:
                     parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
-    model.generation_config = GenerationConfig(**settings)
+    model.generation_config = GenerationConfig(
+        **artifacts.read_manifest(paths.PREFLIGHT)["generation"]
+    )
     return model

@@ -9,12 +9,12 @@ from transformers import GenerationConfig, PreTrainedModel
 from stages.core.base import artifacts, pins
 from stages.core.data import tokenization
 from stages.core.data.settings import Chat
-from stages.core.model import generation, generation_config
+from stages.core.model import generation
 from stages.core.scoring import answers
 
 
 def similarity_measure(
-    folder: Path, checkpoint: Path, batch_size: int | None = None
+    folder: Path, checkpoint: Path, batch_size: int
 ) -> Callable[[PreTrainedModel], float] | None:
     """Returns a function that scores a model on the selection prompts, or None if that is off."""
     manifest = artifacts.read_manifest(folder)
@@ -24,19 +24,13 @@ def similarity_measure(
     from stages.core.scoring import wwb  # sentence-transformers takes seconds to import
 
     references = answers.read(folder / answers.FILE)
-    tokenizer = tokenization.load_tokenizer(checkpoint, Chat(**manifest.get("chat", {})))
-    settings = generation_config.recorded(folder, checkpoint, tokenizer)
+    tokenizer = tokenization.load_tokenizer(checkpoint, Chat(**manifest["chat"]))
     encoder = wwb.load_encoder(pins.fetch(pins.Pin(**manifest["encoder"])))
 
     def measure(model: PreTrainedModel) -> float:
-        model.generation_config = GenerationConfig(**settings)
-        given = generation.answer(
-            model,
-            tokenizer,
-            references.prompts,
-            manifest["max_new_tokens"],
-            batch_size or manifest["batch_size"],
-        )
+        model.generation_config = GenerationConfig(**manifest["generation"])
+        length = manifest["max_new_tokens"]
+        given = generation.answer(model, tokenizer, references.prompts, length, batch_size)
         return fmean(wwb.similarity(encoder, references.answers, given))
 
     return measure
