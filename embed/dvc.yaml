@@ -64,7 +64,7 @@ stages:
     outs: [out/model]
 
   evaluate:
-    desc: Set all scores side by side, as metrics and as a report
+    desc: Give the verdict and all scores, as metrics and as a report
     cmd: python -m stages.embed.evaluate
     deps: [out/keys/evaluate.json, out/pins/model.json, metrics/loss.csv, metrics/validation.csv,
            out/adapter_evaluation, out/cases, out/evaluation, out/initial_evaluation, out/model,

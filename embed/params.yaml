@@ -57,6 +57,14 @@ export:
   weights: int8  # int8 | int4; the vision tower and the token embeddings stay in 8 bits
   group_size: 64  # int4: weights that share a scale
 
+gates:  # limits for the verdict; each is auto, a number, or null for none
+  max_export_loss: auto  # the adapter's score less the export's; auto: 0.02, or more on few cases
+  max_tuning_loss: auto  # the untuned model's score less the export's; auto: no more than noise
+  min_spearman: auto  # of the export; auto: none
+  min_accuracy: auto  # of the export; auto: none
+  min_recall_at_1: auto  # of the export, in every search; auto: none
+  min_recall_at_10: auto  # of the export, in every search; auto: none
+
 wandb:  # Weights & Biases; needs the wandb extra
   project: null  # empty: nothing is logged
   entity: null  # the team; empty for your default

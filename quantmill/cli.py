@@ -17,15 +17,19 @@ def main(arguments: list[str] | None = None) -> None:
             for line in folders.init(given.folder.expanduser(), given.recipe):
                 print(line)
         elif given.command == "estimate":
+            if Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes():
+                raise folders.FolderError(
+                    "estimate covers the language-model pipeline alone. Run it in such a folder."
+                )
             options = ["--json"] * given.json + [f"--gpus={given.gpus}"] * (given.gpus is not None)
-            sys.exit(_in_the_pipeline("estimate", "runner.capacity", options))
+            sys.exit(_in_the_pipeline("capacity", options))
         elif given.command == "check":
-            sys.exit(_in_the_pipeline("check", "runner.check", [], needs_own=True))
+            sys.exit(_in_the_pipeline("check", []))
         elif given.command == "compare":
             options = ["--all-commits"] * given.all_commits + [f"--num={given.num}"] * bool(
                 given.num
             )
-            sys.exit(_in_the_pipeline("compare", "runner.compare", options))
+            sys.exit(_in_the_pipeline("compare", options))
         else:
             changes = presets.use(Path(), given.preset)
             print("\n".join(changes) or f"params.yaml already has the values of {given.preset}")
@@ -33,20 +37,10 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(f"error: {error}")
 
 
-def _in_the_pipeline(name: str, module: str, options: list[str], needs_own: bool = False) -> int:
-    """Runs a module of the folder's own pipeline code, or of this package's if that is too old."""
-    if Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes():
-        raise folders.FolderError(
-            f"{name} covers the language-model pipeline alone. Run it in such a folder."
-        )
-    has_own = Path("stages/core", *module.split(".")).with_suffix(".py").exists()
-    if needs_own and not has_own and Path("dvc.yaml").is_file():
-        raise folders.FolderError(
-            f"this folder's pipeline is older than `quantmill {name}`. Run `quantmill init` for a "
-            "new folder, and copy params.yaml and your data into it."
-        )
-    root = Path() if has_own else template.source()
-    command = [sys.executable, "-P", "-m", f"stages.core.{module}", *options]
+def _in_the_pipeline(module: str, options: list[str]) -> int:
+    """Runs a module of the folder's own pipeline code, or of this package's if it has none."""
+    root = Path() if Path("stages/core").is_dir() else template.source()
+    command = [sys.executable, "-P", "-m", f"stages.core.runner.{module}", *options]
     search_path = os.pathsep.join(filter(None, [str(root.resolve()), os.getenv("PYTHONPATH")]))
     return subprocess.call(command, env=os.environ | {"PYTHONPATH": search_path})
 

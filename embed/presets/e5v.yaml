@@ -4,15 +4,14 @@ data:
   source: sentence-transformers/all-nli
   config: triplet
   samples: 275000
+  seqlen: 32
   validation_samples: 1536
 prompts:
   text: "<|user|>\n<text>\nSummary above sentence in one word: <|end|>\n<|assistant|>\n"
   image: "<|user|>\n<image>\nSummary above image in one word: <|end|>\n<|assistant|>\n"
   composed: "<|user|>\n<image> change the style of this <subject> to <text>\nDescribe the modified <subject> in one word based on its style: <|end|>\n<|assistant|>\n"
   chat: false
-lora:
-  rank: 64
-  dropout: 0.05
+lora: {rank: 64, dropout: 0.05}
 finetune:
   batch_size: 768
   microbatch_size: 192

@@ -4,31 +4,20 @@ from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.embedding import report
 from stages.core.embedding.settings import Params
-from stages.core.reporting import model_card
+from stages.core.reporting import embedding_gates, gates, model_card
 
-PARAMS = "model lr seed data prompts lora finetune evaluate export"
+PARAMS = "model lr seed data prompts lora finetune evaluate export gates"
 
 
 def main() -> None:
     p = params.load_as(Params)
-    recipe = model_card.recipe(
-        model=p.model,
-        lr=p.lr,
-        seed=p.seed,
-        data=p.data,
-        prompts=p.prompts,
-        lora=p.lora,
-        finetune=p.finetune,
-        evaluate=p.evaluate,
-        export=p.export,
-    )
-    table = report.table(
-        report.gather(paths.EVALUATION, paths.ADAPTER_EVALUATION, paths.INITIAL_EVALUATION)
-    )
+    recipe = model_card.recipe(**{n: getattr(p, n) for n in PARAMS.split() if n != "gates"})
+    metrics = report.gather()
+    verdict = gates.described(embedding_gates.apply(p.gates, metrics, recipe))
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
-    pin = pins.read(paths.MODEL_PIN)
+    pin, values = pins.read(paths.MODEL_PIN), {"gates": verdict, "table": report.table(metrics)}
     base = model_card.write(
-        paths.MODEL, paths.EMBEDDING_CARD_TEMPLATE, pin, recipe, table=table, **facts
+        paths.MODEL, paths.EMBEDDING_CARD_TEMPLATE, pin, recipe, **values, **facts
     )
     artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)
 

@@ -29,6 +29,7 @@ from stages.core.embedding.infonce import InfoNCE
 from stages.core.embedding.settings import Data, Export, Lora, Prompts
 from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.model import devices, forward, loading
+from stages.core.runner import failures
 from stages.core.train import loop
 from stages.core.train.trainable import peft_lora
 
@@ -256,6 +257,14 @@ def test_an_export_embeds_whole_texts_up_to_the_context(tmp_path, monkeypatch, k
         exported.texts(["~" * (room + 1)])
     with pytest.raises(TypeError, match="pass a list"):
         exported.texts("A kite.")
+
+
+def test_a_full_disk_is_named(tmp_path, checkpoint):
+    prompt_tokens.write_prompter(tmp_path, checkpoint, loading.load_config(checkpoint), Prompts())
+    (tmp_path / embedder.LANGUAGE).with_suffix(".bin").symlink_to("/dev/full")
+    model, prompter = tiny.model(), embedder.Prompter(tmp_path)
+    with pytest.raises(SystemExit, match="the disk is full"):
+        failures.run(lambda: openvino_export.write(tmp_path, model, prompter, Export()))
 
 
 @pytest.mark.gpu

@@ -202,5 +202,6 @@ def test_the_shipped_values_are_the_schemas_and_the_presets_go_there_and_back(em
     cli.main(["use", "e5v"])
     p = params.load_as(Params)
     assert (p.lora.rank, p.lora.alpha, p.lr, p.finetune.batch_size) == (64, 16, 4e-4, 768)
+    assert p.data.seqlen == 32
     cli.main(["use", "cpu"])
     assert params.load_as(Params) == Params()

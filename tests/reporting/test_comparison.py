@@ -1,6 +1,6 @@
 """The table of `quantmill compare`. tests/runner/test_dvc.py reads it from DVC."""
 
-from stages.core.reporting import comparison
+from stages.core.reporting import comparison, embedding_scores
 from stages.core.reporting.experiments import Experiment
 
 NOISE = [0.004, -0.004, 0.003, -0.003]
@@ -68,4 +68,46 @@ def test_after_sft_the_loss_orders_them():
         ["Experiment", "Loss"],
         ["learnt", "1.5000"],
         ["near", "2.0000"],
+    ]
+
+
+def cells(found):
+    return [line.split() for line in comparison.table(found).splitlines()]
+
+
+def test_a_run_shows_the_scores_that_it_has():
+    quick, older = run("quick", 0.04), run("older", 0.07, noise=1)
+    del quick.metrics["similarity"]
+    quick.metrics["worst_kl"], quick.details["similarity"] = 0.11, []
+    assert cells([older, quick]) == [
+        ["Experiment", "KL", "Worst", "KL", "Similarity", "MB", "Verdict"],
+        ["quick", "0.0400", "0.1100", "86.0", "passed"],
+        ["older", "0.0700", "0.800", "86.0", "passed"],
+    ]
+    assert "Similarity" not in cells([quick])[0]
+
+
+def test_embedding_models_are_ordered_by_their_highest_scores():
+    scores = list(range(30))
+
+    def retriever(name, cosines, hits, cases="a"):
+        metrics = {"spearman": embedding_scores.spearman(cosines, scores), "size_mb": 9}
+        metrics |= {"composed_recall_at_1": hits / 20, "passed": True}
+        made = Experiment(name, name, {}, metrics, "", {"out/cases": cases})
+        ranks = {"dress": [1] * hits + [2] * (20 - hits)}
+        vars(made)["details"] = {"cosines": cosines, "scores": scores, "ranks": ranks}
+        return made
+
+    found = [
+        retriever("reversed", scores[::-1], 9),
+        retriever("close", [1, 0, *scores[2:]], 2),
+        retriever("elsewhere", scores, 1, cases="b"),
+        retriever("best", scores, 10),
+    ]
+    assert [row[:3] for row in cells(found)[:5]] == [
+        ["Experiment", "Spearman", "Composed@1"],
+        ["best", "1.000", "0.500"],
+        ["elsewhere", "1.000!", "0.050!"],
+        ["close", "1.000~", "0.100"],
+        ["reversed", "-1.000", "0.450~"],
     ]

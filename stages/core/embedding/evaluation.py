@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
 
 from stages.core import paths
 from stages.core.base import artifacts
@@ -15,9 +14,9 @@ from stages.core.embedding.embedder import Embedder, Vectors
 from stages.core.embedding.prompt_tokens import refusing_long_texts
 from stages.core.embedding.retrieval import Search
 from stages.core.errors import UserError
+from stages.core.reporting.embedding_scores import Details, spearman
 
 DEPTHS = (1, 10, 50)
-Details = dict[str, Any]  # the outcome of each case
 
 
 def evaluate(
@@ -58,6 +57,7 @@ def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
         ranks[search.name] = target_ranks(queries, gallery, [q.targets for q in search.queries])
     return {
         "cosines": [cosine(first, second) for first, second, _ in cases.pairs],
+        "scores": [score for *_, score in cases.pairs],
         "margins": [round(cosine(a, p) - cosine(a, n), 7) for a, p, n in cases.triplets],
         "ranks": ranks,
     }
@@ -67,7 +67,7 @@ def summary(details: Details, cases: Cases) -> dict[str, float]:
     """Returns Spearman, accuracy and recalls, for the kinds of case that there are."""
     found = {}
     if cases.pairs:
-        found["spearman"] = spearman(details["cosines"], [score for *_, score in cases.pairs])
+        found["spearman"] = spearman(details["cosines"], details["scores"])
     if cases.triplets:
         found["accuracy"] = statistics.fmean(margin > 0 for margin in details["margins"])
     for name, ranks in details["ranks"].items():
@@ -79,12 +79,6 @@ def summary(details: Details, cases: Cases) -> dict[str, float]:
         each = (found[f"{name}_recall_at_{k}"] for name in categories)
         found[f"composed_recall_at_{k}"] = statistics.fmean(each)
     return found
-
-
-def spearman(cosines: Any, scored: Any) -> float:
-    """Returns the rank correlation, or 0 where either side is constant."""
-    varies = np.ptp(cosines) and np.ptp(scored)
-    return float(stats.spearmanr(cosines, scored).statistic) if varies else 0.0
 
 
 def target_ranks(queries: Vectors, gallery: Vectors, targets: list[list[int]]) -> list[int]:

@@ -26,6 +26,7 @@ from stages.core.base.settings import (
     Seed,
     Sharding,
     Share,
+    one_fault,
 )
 from stages.core.train import settings as train
 from stages.core.train.settings import Wandb
@@ -35,6 +36,7 @@ Names = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     Field(min_length=1),
 ]
+_Limit = Annotated[Literal["auto"] | Share | None, one_fault("use auto, null, or from 0 to 1")]
 _PLACES = {"text": ["<text>"], "image": ["<image>"], "composed": ["<image>", "<text>"]}
 
 
@@ -146,6 +148,21 @@ class Export(Section):
     """int4: weights that share a scale"""
 
 
+class Gates(Section):
+    max_export_loss: _Limit = "auto"
+    """the adapter's score less the export's; auto: 0.02, or more on few cases"""
+    max_tuning_loss: _Limit = "auto"
+    """the untuned model's score less the export's; auto: no more than noise"""
+    min_spearman: _Limit = "auto"
+    """of the export; auto: none"""
+    min_accuracy: _Limit = "auto"
+    """of the export; auto: none"""
+    min_recall_at_1: _Limit = "auto"
+    """of the export, in every search; auto: none"""
+    min_recall_at_10: _Limit = "auto"
+    """of the export, in every search; auto: none"""
+
+
 class Params(Section):
     model: Name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """hub id or folder: a causal language model, LLaVA or SmolVLM"""
@@ -162,6 +179,8 @@ class Params(Section):
     evaluate: Evaluate = Evaluate()
     """each of the first three may be empty"""
     export: Export = Export()
+    gates: Gates = Gates()
+    """limits for the verdict; each is auto, a number, or null for none"""
     wandb: Wandb = Wandb()
     """Weights & Biases; needs the wandb extra"""
 

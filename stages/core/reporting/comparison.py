@@ -6,7 +6,7 @@ import textwrap
 from typing import Any
 
 from stages.core import paths
-from stages.core.reporting import experiments, pages
+from stages.core.reporting import embedding_scores, experiments, pages
 from stages.core.reporting.experiments import Experiment
 from stages.core.scoring import intervals
 from stages.core.train import objective
@@ -14,10 +14,17 @@ from stages.core.train import objective
 WIDTH = 100
 _LONGEST_CELL = 24
 # Each score's title, its form, and the output that is the same where it had the same items.
+# Runs are ordered by them, from the first.
 _SCORES = {
     "loss": ("Loss", ".4f", paths.ORIGINAL_EVALUATION),
     "kl": ("KL", ".4f", paths.ORIGINAL_EVALUATION),
+    "worst_kl": ("Worst KL", ".4f", None),
     "similarity": ("Similarity", ".3f", paths.REFERENCES),
+    "spearman": ("Spearman", ".3f", paths.CASES),
+    "accuracy": ("Accuracy", ".3f", paths.CASES),
+    "text_to_text_recall_at_1": ("Text@1", ".3f", paths.CASES),
+    "text_to_image_recall_at_1": ("Image@1", ".3f", paths.CASES),
+    "composed_recall_at_1": ("Composed@1", ".3f", paths.CASES),
 }
 _MARKS: dict[str, str] = {
     "~": "~ is within noise of the first row: the 95% interval of their difference includes 0.",
@@ -27,17 +34,19 @@ _MARKS: dict[str, str] = {
 
 
 def table(found: list[Experiment]) -> str:
-    """Returns the table. Runs that pass their gates come first, and among them the lowest KL.
+    """Returns the table. Runs that pass their gates come first, and among them the best.
 
     If any ran `sft`, the loss is shown, and orders them.
     """
-    names = {one.params.get("finetune.objective") for one in found}
-    lowered = {aim.metric for name, aim in objective.BY_NAME.items() if name in names}
-    scores = [key for key in _SCORES if key in lowered or key != "loss"]
+    aims = {run.params.get("finetune.objective") for run in found}
+    lowered = {aim.metric for name, aim in objective.BY_NAME.items() if name in aims}
+    measured = {key for run in found for key in run.metrics} - ({"loss"} - lowered)
+    scores = [key for key in _SCORES if key in measured]
 
-    def rank(one: Experiment) -> tuple[bool, bool, float]:
-        failed = not one.metrics.get("passed", True)
-        return not one.metrics, failed, one.metrics.get(scores[0], math.inf)
+    def rank(run: Experiment) -> tuple[bool, bool, list[float]]:
+        signs = {key: 1 if key in ("loss", "kl", "worst_kl") else -1 for key in scores}
+        values = [sign * run.metrics.get(key, sign * math.inf) for key, sign in signs.items()]
+        return not run.metrics, not run.metrics.get("passed", True), values
 
     found = sorted(found, key=rank)
     results = [
@@ -98,21 +107,28 @@ def _aligned(labels: list[list[str]], results: list[list[str]]) -> str:
     return pages.aligned([list(row) for row in zip(*labels, *results, strict=True)], len(labels))
 
 
-def _score(one: Experiment, best: Experiment, key: str) -> str:
-    if key not in one.metrics:
+def _score(run: Experiment, best: Experiment, key: str) -> str:
+    if key not in run.metrics:
         return ""
-    _, form, items = _SCORES[key]
-    mark = " "
+    return f"{run.metrics[key]:{_SCORES[key][1]}}{_mark(run, best, key)}"
+
+
+def _mark(run: Experiment, best: Experiment, key: str) -> str:
+    if not (items := _SCORES[key][2]) or run is best or key not in best.metrics:
+        return " "
     shared = [items, paths.TEACHER_TEST] if key == "kl" else [items]
-    other_name = key == "kl" and one.metrics["kl_against"] != best.metrics["kl_against"]
-    if other_name or any(one.outputs.get(str(f)) != best.outputs.get(str(f)) for f in shared):
-        mark = "!"
-    elif one is not best and one.details and best.details:
-        change = intervals.paired_change(best.details[key], one.details[key], True)
-        mark = " " if change["outcome"] in ("better", "worse") else "~"
-    elif one is not best:
-        mark = "?"
-    return f"{one.metrics[key]:{form}}{mark}"
+    other_name = key == "kl" and run.metrics["kl_against"] != best.metrics["kl_against"]
+    if other_name or any(run.outputs.get(str(f)) != best.outputs.get(str(f)) for f in shared):
+        return "!"
+    if not run.details or not best.details:
+        return "?"
+    if items != paths.CASES:
+        change = intervals.paired_change(best.details[key], run.details[key], True)
+    elif key == "spearman" and "scores" not in best.details | run.details:
+        return "?"
+    else:  # Both had the same pairs, so either's record of their scores will do.
+        change = embedding_scores.change(key, best.details, best.details | run.details)
+    return " " if change["outcome"] in ("better", "worse") else "~"
 
 
 def _verdict(one: Experiment) -> str:

@@ -26,18 +26,20 @@ class Experiment:
     outputs: dict[str, str]  # the hash of each
 
     @cached_property
-    def details(self) -> dict[str, list[float]] | None:
-        """The `kl` and `loss` of each test sequence, and each prompt's `similarity`, if cached."""
+    def details(self) -> dict[str, Any] | None:
+        """The export's score on each test sequence, prompt or case, if DVC's cache has them."""
         import dvc.api
         from dvc.exceptions import DvcException
 
-        revision = None if self.revision == _WORKSPACE else self.revision
+        file, revision = str(paths.EVALUATION / paths.DETAILS), None
+        if self.revision != _WORKSPACE:  # In a commit, paths start at git's root, as above embed/.
+            folder = subprocess.check_output(["git", "rev-parse", "--show-prefix"], text=True)
+            file, revision = folder.rstrip("\n") + file, self.revision
         try:
-            found = json.loads(dvc.api.read(str(paths.EVALUATION / paths.DETAILS), rev=revision))
+            found = json.loads(dvc.api.read(file, rev=revision))
         except (DvcException, OSError):
             return None
-        similarity = [row["similarity"] for row in found["prompts"]]
-        return {"kl": found["kl"], "loss": found["loss"], "similarity": similarity}
+        return {**found, "similarity": [row["similarity"] for row in found.get("prompts", ())]}
 
 
 def read(options: list[str]) -> list[Experiment]:

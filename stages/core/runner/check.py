@@ -11,21 +11,23 @@ from ruamel.yaml import YAML
 
 from stages.core import params, paths
 from stages.core.base import artifacts, pins
+from stages.core.base.settings import Section
+from stages.core.embedding import settings as embedding
 from stages.core.errors import UserError, first_line
-from stages.core.reporting import gates, pages
+from stages.core.reporting import embedding_gates, gates, pages
 from stages.core.runner import failures, keys, pinning
-from stages.core.runner.settings import Params
 
 _SHOWN = 3
 
 
 def main() -> int:
     """Returns the exit status."""
+    embeds = Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes()
     try:
-        p = params.load()
+        p: Any = params.load_as(embedding.Params) if embeds else params.load()
         if not paths.EVAL_METRICS.exists() or not keys.file("evaluate").exists():
             raise UserError("there are no results here. Run `dvc repro`, or `dvc pull` them.")
-        if changes := list(dict.fromkeys(_changes(p))):
+        if changes := list(dict.fromkeys(_changes(p, "embed.resolve" if embeds else "resolve"))):
             more = f", and {len(changes) - _SHOWN} more" * (len(changes) > _SHOWN)
             raise UserError(
                 f"the results are out of date, since these have changed: "
@@ -35,17 +37,18 @@ def main() -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     metrics = json.loads(paths.EVAL_METRICS.read_bytes())
-    verdict = gates.described(gates.apply(p.gates, metrics, p.result_values()))
+    apply = embedding_gates.apply if embeds else gates.apply
+    verdict = gates.described(apply(p.gates, metrics, p.result_values()))
     failures.run(lambda: print(pages.verdict_text(verdict)))
     return 0 if verdict["passed"] else 1
 
 
-def _changes(p: Params) -> Iterator[str]:
+def _changes(p: Section, resolve: str) -> Iterator[str]:
     """Yields what differs from when the results were made.
 
     DVC sees code, libraries and data only through what `resolve` wrote, so that is looked at too.
     """
-    for stage in keys.declared("resolve"):
+    for stage in keys.declared(resolve):
         if keys.file(stage).exists():
             then, now = artifacts.read_record(keys.file(stage)), keys.of(stage, p)
             for part in ("params", "code", "libraries"):
@@ -53,10 +56,10 @@ def _changes(p: Params) -> Iterator[str]:
                 yield from (n for n in both if then.get(part, {}).get(n) != now[part].get(n))
     for file in sorted(paths.MODEL_PIN.parent.glob("*.json")):
         yield from (pin.name for pin in pins.read_all(file) if not pinning.is_current(pin))
-    yield from _changes_that_dvc_sees()
+    yield from _changes_that_dvc_sees(type(p))
 
 
-def _changes_that_dvc_sees() -> Iterator[str]:
+def _changes_that_dvc_sees(recipe: type[Section]) -> Iterator[str]:
     """An output that is only missing, as after `dvc pull`, does not outdate anything."""
     command = [sys.executable, "-m", "dvc", "status", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -73,12 +76,11 @@ def _changes_that_dvc_sees() -> Iterator[str]:
                 yield from (name for name in changed if name != str(paths.PARAMS))
     # No key has the names of models and data. Both files are read as DVC reads them.
     locked, present = (YAML(typ="safe").load(one) for one in (Path("dvc.lock"), paths.PARAMS))
-    then, now = map(_result_values, (locked["stages"]["resolve"]["params"]["params.yaml"], present))
+    then, now = (
+        params._checked(recipe, json.dumps(values, default=str), "dvc.lock").result_values()
+        for values in (locked["stages"]["resolve"]["params"]["params.yaml"], present)
+    )
     yield from (name for name in now if then[name] != now[name] and not name.startswith("wandb."))
-
-
-def _result_values(values: dict[str, Any]) -> dict[str, Any]:
-    return params.parse(json.dumps(values, default=str), "dvc.lock").result_values()
 
 
 if __name__ == "__main__":

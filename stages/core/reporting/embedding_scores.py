@@ -1,0 +1,47 @@
+"""How an embedding model's scores differ from another's on the same cases."""
+
+from typing import Any
+
+import numpy as np
+
+from stages.core.scoring import intervals
+
+_RESAMPLES = 1000
+Details = dict[str, Any]  # the outcome of each case
+
+
+def title(key: str) -> str:
+    """Returns a metric's name in words."""
+    return key.replace("_recall", ", recall").replace("_", " ").capitalize()
+
+
+def spearman(cosines: Any, scored: Any) -> float:
+    """Returns the rank correlation, or 0 where either side is constant."""
+    from scipy import stats
+
+    varies = np.ptp(cosines) and np.ptp(scored)
+    return float(stats.spearmanr(cosines, scored).statistic) if varies else 0.0
+
+
+def change(key: str, before: Details, after: Details) -> dict[str, Any]:
+    """Returns the `intervals.verdict` on Spearman, on the accuracy, or on a recall at 1."""
+    if key != "spearman":
+        return intervals.paired_change(_hits(key, before), _hits(key, after), higher_is_better=True)
+    columns = np.array([before["cosines"], after["cosines"], after["scores"]])
+    count = len(after["scores"])
+
+    def gain(pairs: Any) -> float:
+        old, new, scores = columns[:, pairs]
+        return spearman(new, scores) - spearman(old, scores)
+
+    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))  # a bootstrap
+    half = 1.96 * float(np.std([gain(pairs) for pairs in draws]))
+    return intervals.verdict(gain(slice(None)), half, count, higher_is_better=True)
+
+
+def _hits(key: str, details: Details) -> list[float]:
+    if key == "accuracy":
+        return [float(margin > 0) for margin in details["margins"]]
+    name, searches = key.removesuffix("_recall_at_1"), details["ranks"]
+    chosen = [name] if name in searches else searches  # FashionIQ's `composed` is all its searches.
+    return [float(rank == 1) for search in chosen for rank in searches[search]]

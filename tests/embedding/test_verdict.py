@@ -1,0 +1,125 @@
+"""The embedding pipeline's gates."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from tiny_embedding import STAGES
+
+from stages.core import paths
+from stages.core.base import artifacts
+from stages.core.embedding import evaluation, report
+from stages.core.embedding.cases import Cases
+from stages.core.embedding.settings import Gates
+from stages.core.reporting import embedding_gates, gates
+from stages.core.runner import check
+
+
+@pytest.fixture
+def verdict(tmp_path, monkeypatch):
+    """Gives the verdict on the untuned model's, the adapter's and the export's outcomes."""
+    monkeypatch.chdir(tmp_path)
+
+    def of(*models, weights="int4", **limits):
+        folders = paths.INITIAL_EVALUATION, paths.ADAPTER_EVALUATION, paths.EVALUATION
+        for folder, model in zip(folders, models, strict=True):
+            details = {"cosines": [], "scores": [], "margins": [], "ranks": {}} | model
+            found = evaluation.summary(details, Cases(details["scores"], details["margins"]))
+            artifacts.write_record(folder / paths.DETAILS, **details)
+            artifacts.write_manifest(folder, metrics=found)
+        recipe = {"export.weights": weights}
+        return gates.described(embedding_gates.apply(Gates(**limits), report.gather(), recipe))
+
+    return of
+
+
+def right(count, of):
+    return {"margins": [1] * count + [-1] * (of - count)}
+
+
+@pytest.mark.parametrize(
+    ("counts", "of", "limits", "failed", "advice"),
+    [
+        ((777, 883, 878), 1000, {}, [], None),
+        ((777, 883, 863), 1000, {}, [], None),  # just on the limit
+        ((777, 883, 850), 1000, {}, ["max_export_loss"], "export.weights to int8"),
+        ((777, 883, 850), 1000, {"max_export_loss": 0.05}, [], None),
+        ((777, 883, 850), 1000, {"max_export_loss": None}, [], None),
+        ((777, 760, 760), 1000, {}, ["max_tuning_loss"], "lower lr"),
+        ((777, 778, 765), 1000, {}, ["max_tuning_loss"], "export.weights to int8"),
+        ((777, 777, 765), 1000, {}, [], None),  # Nothing was tuned.
+        ((13, 12, 11), 16, {}, [], None),
+        ((10, 16, 13), 16, {}, ["max_export_loss"], "int8"),  # within noise, but too much
+        ((16, 8, 8), 16, {}, ["max_tuning_loss"], "lower lr"),
+        ((1, 1, 0), 1, {"min_accuracy": 0.5}, ["min_accuracy"], "int8"),
+        ((777, 883, 878), 1000, {"min_accuracy": 0.9}, ["min_accuracy"], "add triplets"),
+        ((777, 883, 878), 1000, {"min_spearman": 0.1}, ["min_spearman"], "evaluate.pairs"),
+    ],
+)
+def test_a_real_loss_fails_and_noise_does_not(verdict, counts, of, limits, failed, advice):
+    found = verdict(*(right(count, of) for count in counts), **limits)
+    assert [row[3] for row in found["table"] if row[4] == "FAILS"] == [f"gates.{n}" for n in failed]
+    assert found["passed"] == (not failed) and all(advice in line for line in found["advice"])
+
+
+def test_every_kind_of_score_is_guarded(verdict):
+    scores, noise = list(range(24)), np.random.default_rng(0).normal(size=24).tolist()
+    good = {"scores": scores, "cosines": scores, "ranks": {"text_to_image": [1] * 9}}
+    assert verdict(good, good, good, min_recall_at_1=1)["passed"]
+    assert "Spearman lost in the" in verdict(good, good, good | {"cosines": noise})["sentence"]
+    blind = good | {"ranks": {"text_to_image": list(range(1, 10))}}
+    found = verdict(good, good, blind, weights="int8", min_recall_at_10=1)
+    assert found["sentence"].startswith("FAILED: Text to image, recall at 1 lost in the export")
+    assert found["table"][-1][3:] == ["gates.min_recall_at_10", "holds"]
+    assert "export.weights" not in found["advice"][0]
+
+
+def test_a_run_that_scored_nothing_fails_even_without_gates(verdict):
+    found = verdict({}, {}, {}, **dict.fromkeys(Gates.model_fields))
+    assert not found["passed"] and "evaluate.pairs" in found["advice"][0]
+
+
+def test_the_verdict_leads_and_check_follows_it(embedding, monkeypatch, capsys):
+    def checked():
+        capsys.readouterr()
+        return check.main(), "".join(capsys.readouterr())
+
+    def finish():
+        embedding.run(*STAGES[-2:])
+        values = {"params.yaml": yaml.safe_load(embedding.read("params.yaml"))}
+        Path("dvc.lock").write_text(json.dumps({"stages": {"resolve": {"params": values}}}))
+        pages = [embedding.read(f"out/{n}").decode() for n in ("report.html", "model/README.md")]
+        return json.loads(embedding.read("metrics/eval.json"))["passed"], pages
+
+    def keys():
+        embedding.run("embed.resolve")
+        return {file.stem: file.read_bytes() for file in paths.KEYS.iterdir()}
+
+    older = yaml.safe_load(embedding.read("params.yaml"))
+    del older["gates"]
+    Path("params.yaml").write_text(yaml.safe_dump(older))
+    Path("dvc.yaml").write_text("stages: {resolve: {cmd: python -m stages.embed.resolve}}")
+    assert checked()[0] == 2
+    embedding.run(*STAGES[:-2])
+    passed, pages = finish()
+    assert passed and all("PASSED: every gate holds" in page for page in pages)
+    assert capsys.readouterr().out.count("\nPASSED") == 1
+    unchanged = subprocess.CompletedProcess([], 0, "{}")  # what `dvc status` says
+    monkeypatch.setattr(check.subprocess, "run", lambda *_, **__: unchanged)
+    assert checked()[0] == 0
+
+    before = keys()
+    Path("params.yaml").write_text(yaml.safe_dump(older | {"gates": {"min_spearman": 1}}))
+    status, said = checked()
+    assert status == 2 and "changed: gates.min_spearman" in said
+    assert {name for name, key in keys().items() if key != before[name]} == {"export", "evaluate"}
+    passed, pages = finish()
+    assert not passed and all("FAILED: Spearman is" in page for page in pages)
+    status, said = checked()
+    assert status == 1 and said.startswith("FAILED: Spearman is")
+    Path("data/pairs.csv").write_text("a,b,1\nc,d,2")
+    status, said = checked()
+    assert status == 2 and "data/pairs.csv" in said
