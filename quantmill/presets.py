@@ -105,7 +105,7 @@ def _shipped_values(embedding: bool) -> Values:
 
 def _flat(content: dict[str, Any]) -> Values:
     """Within a section, a mapping is one value."""
-    values = {}
+    values: Values = {}
     for key, value in content.items():
         inner = value.items() if isinstance(value, dict) else [("", value)]
         values |= {f"{key}.{name}".rstrip("."): entry for name, entry in inner}

@@ -19,7 +19,7 @@ def main() -> None:
     if untuned := not artifacts.read_manifest(paths.TUNED)["epoch"]:
         openvino_graph.write(folder, traced, tuned)
     if untuned and artifacts.have_same_files(folder, paths.INITIAL_MODEL):  # That one is checked.
-        artifacts.write_manifest(folder, **artifacts.read_manifest(paths.INITIAL_MODEL))
+        artifacts.write_manifest(folder, **artifacts.link(paths.INITIAL_MODEL, folder))
     else:
         validation, allowed = examples.read(paths.TOKENS, "validation"), p.export.max_token_mismatch
         verification.export(folder, traced, checkpoint, tuned, validation, p.chat, allowed)

@@ -54,7 +54,7 @@ def load_all(recipe: type[Recipe], path: Path = paths.PARAMS) -> Recipe:
     """Returns the undeclared parameters too, for keys, logs and warnings: never for a result."""
     if not path.exists():
         raise UserError(f"there is no {path} here. Run this in the folder that holds dvc.yaml.")
-    return _checked(recipe, yaml_files.read(path), str(path))
+    return parse(yaml_files.read(path), str(path), recipe)
 
 
 @contextmanager
@@ -82,13 +82,8 @@ def wandb(recipe: type[Section]) -> tuple[Wandb, dict[str, Any]]:
     return Wandb(**values["wandb"]), values
 
 
-def parse(content: str, origin: str) -> Params:
-    """Returns the validated parameters in `content`. Errors name `origin`."""
-    return _checked(Params, content, origin)
-
-
-def _checked(recipe: type[Recipe], content: str, origin: str) -> Recipe:
-    """Check every parameter, and report all the faults together."""
+def parse(content: str, origin: str, recipe: type[Recipe] = Params) -> Recipe:  # type: ignore[assignment]
+    """Returns the validated parameters in `content`, or reports all faults with their `origin`."""
     if failures.SECRET.search(content):  # DVC would copy it into dvc.lock.
         raise UserError(f"{origin} holds an access token or a password. {_LOG_IN}")
     values = yaml_files.parse(content, origin)

@@ -240,8 +240,9 @@ def test_an_error_is_laid_to_the_layer_that_makes_it_also_after_a_rotation():
 )
 def test_the_licence_is_read_or_said_to_be_unknown(tmp_path, card, licence):
     (tmp_path / "README.md").write_text(card)
-    template, base = Path("stages/core/templates/base.md"), pins.Pin("local", str(tmp_path), "0")
-    assert (
-        model_card.write(tmp_path / "out", template, base, {}, table=[[""]])["licence"] == licence
+    template, base = (
+        Path("stages/core/templates/format_card.md"),
+        pins.Pin("local", str(tmp_path), "0"),
     )
+    assert model_card.write(tmp_path / "out", template, base, {})["licence"] == licence
     assert (licence or "not known") in (tmp_path / "out/README.md").read_text()

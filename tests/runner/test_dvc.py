@@ -95,7 +95,17 @@ def assert_a_queued_sweep_is_compared():
     shell("dvc exp run --run-all")
     lines = shell("quantmill compare").splitlines()
     header, *rows = (line.split() for line in lines[:4])
-    assert header == ["Experiment", "max_kl", "lr", "KL", "Similarity", "MB", "Verdict"]
+    assert header == [
+        "Experiment",
+        "max_kl",
+        "lr",
+        "KL",
+        "Worst",
+        "KL",
+        "Similarity",
+        "MB",
+        "Verdict",
+    ]
     assert sorted(row[1:3] for row in rows) == [
         ["1", "0.0005"],
         ["1e-06", "0.0005"],

@@ -72,8 +72,11 @@ def link(source: Path, target: Path, without: tuple[str, ...] = ()) -> dict[str,
 
 
 def have_same_files(folder: Path, other: Path) -> bool:
-    """Whether `other` is finished, and has each file of `folder` with the same content."""
-    names = [file.name for file in folder.iterdir() if file.name != MANIFEST]
+    """Whether `other` is finished, and has each file of `folder` with the same content.
+
+    Graphs in XML do not count, since OpenVINO numbers their nodes anew each time.
+    """
+    names = [f.name for f in folder.iterdir() if f.name != MANIFEST and f.suffix != ".xml"]
     same = filecmp.cmpfiles(folder, other, names, shallow=False)[0]
     return (other / MANIFEST).exists() and same == names
 

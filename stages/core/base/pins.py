@@ -141,8 +141,8 @@ def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | N
     from tqdm.contrib.concurrent import thread_map
 
     try:
-        listed = HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS).siblings
-        names = (file.rfilename for file in listed or ())
+        listed = HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS)
+        names = (file.rfilename for file in getattr(listed, "siblings", None) or ())
         wanted = [
             name for name in names if _matches(name, patterns) and not _matches(name, _COPIES)
         ]

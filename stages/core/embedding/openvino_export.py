@@ -1,6 +1,5 @@
 """Writes an embedding model as OpenVINO IR, and proves that the IR is that model."""
 
-import errno
 import logging
 import warnings
 from collections.abc import Sequence
@@ -135,12 +134,7 @@ def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Ex
                 "advanced_parameters": fallback,
             }
         small = nncf.compress_weights(graph, **options)
-        try:
-            openvino.save_model(small, folder / name, compress_to_fp16=False)
-        except RuntimeError as error:
-            if "iostream error" in str(error):  # OpenVINO does not pass the system's error on.
-                raise OSError(errno.ENOSPC, f"cannot write {folder / name}") from error
-            raise
+        openvino.save_model(small, folder / name, compress_to_fp16=False)
 
 
 def _traced(module: nn.Module, example: Sequence[Tensor], shapes: list[list[int]]) -> Any:

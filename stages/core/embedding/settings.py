@@ -119,7 +119,7 @@ class Finetune(Section):
 
     def for_trainer(self) -> train.Finetune:
         shared = self.model_dump(exclude={"temperature"})
-        return train.Finetune(**shared, objective="distill")  # `sft` would log a perplexity.
+        return train.Finetune(**shared)
 
 
 class Evaluate(Section):

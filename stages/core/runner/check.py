@@ -77,7 +77,7 @@ def _changes_that_dvc_sees(recipe: type[Section]) -> Iterator[str]:
     # No key has the names of models and data. Both files are read as DVC reads them.
     locked, present = (YAML(typ="safe").load(one) for one in (Path("dvc.lock"), paths.PARAMS))
     then, now = (
-        params._checked(recipe, json.dumps(values, default=str), "dvc.lock").result_values()
+        params.parse(json.dumps(values, default=str), "dvc.lock", recipe).result_values()
         for values in (locked["stages"]["resolve"]["params"]["params.yaml"], present)
     )
     yield from (name for name in now if then[name] != now[name] and not name.startswith("wandb."))

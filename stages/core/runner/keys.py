@@ -139,7 +139,7 @@ def declared_parameters(stage: str) -> list[str] | None:
 
 def parameters(stage: str, p: Section) -> dict[str, Any]:
     """Returns the value of each parameter that the stage declares and that can change a result."""
-    values, found = p.result_values(), {}
+    values, found = p.result_values(), dict[str, Any]()
     if (names := declared_parameters(stage)) is None:
         return values
     for name in names:
