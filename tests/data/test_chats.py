@@ -204,8 +204,8 @@ def test_sft_equals_cross_entropy_on_full_logits(monkeypatch, microbatch_size):
     task = TokenObjective(replace(data, predicting=True), CrossEntropy(distilling.objective.head))
     loss = loop.accumulate(student, task, range(5), microbatch_size)
     found = gradients(student)
-    for tensor in student.compressed.tensors().values():
-        tensor.grad = None
+    for quantizer in student.tuned.quantizers.values():
+        quantizer.zero_grad()
 
     alone = [batches.collate(data, [index], CPU).tokens for index in range(5)]
     logits = torch.cat([student.model(tokens).logits[0, 4:-1] for tokens in alone])

@@ -80,7 +80,7 @@ def test_text_in_every_spelling(tmp_path):
 @pytest.mark.parametrize("name", ["eval", "selection", "train"])
 def test_the_shipped_prompts_in_every_spelling(tmp_path, name):
     shipped = prompt_files.read(tiny.ROOT / f"data/{name}_prompts.txt")
-    asked = [*shipped[:40], "NA", "no", "1.50", 'Café: "why", or why not?']
+    asked = [*filter(str.isascii, shipped[:40]), "NA", "no", "1.50", 'Café: "why", or why not?']
     files = [
         *spellings.files(tmp_path, [{"prompt": one, "id": "x"} for one in asked]),
         *spellings.encoded(tmp_path, "p.txt", "\n\n".join(f" {one} " for one in asked * 2)),

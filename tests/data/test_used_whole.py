@@ -79,7 +79,7 @@ def test_a_blend_keeps_its_weights_until_a_source_runs_out(project):
 
 
 def test_the_shipped_prompts_get_only_as_many_answers_as_tuning_needs(project):
-    train, *_ = dealt(project, GPTQ | {"data.source": "self"})
+    train, *_ = dealt(project, GPTQ | {"data.source": "self", "data.mix": "auto"})
     assert len(train) == 16
     assert max(len(example.tokens) for example in train) <= sizes.of(config()).answer
 

@@ -12,7 +12,7 @@ import transformers
 from runs import BEFORE, column
 
 from stages.core.base import artifacts
-from stages.core.data import batches
+from stages.core.data import batches, examples
 from stages.core.export import (
     openvino_graph,
     openvino_ir,
@@ -37,9 +37,10 @@ def saved(request, tmp_path_factory):
 
 
 def quantized(checkpoint, work, init, samples=42):
-    settings = Compress(init=init, group_size=32, calibration_samples=samples)
+    settings = Compress(init=init, group_size=32)
+    data = examples.join(DATA[index] for index in range(min(samples, len(DATA))))
     work.mkdir()
-    result = compression.quantize(loading.load_mapped(checkpoint), {}, DATA, settings, 0, CPU, work)
+    result = compression.quantize(loading.load_mapped(checkpoint), {}, data, settings, 0, CPU, work)
     return artifact.read(result), artifacts.read_manifest(result)
 
 

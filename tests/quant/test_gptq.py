@@ -10,8 +10,9 @@ from stages.core.errors import UserError
 from stages.core.model import blocks, forward, heads, loading, spilling, streaming
 from stages.core.quant.gptq import fisher, head, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
+from stages.core.quant.grid import round_to_nearest
 from stages.core.quant.settings import Compress
-from stages.core.quant.tensor import Scheme, round_to_nearest
+from stages.core.quant.tensor import Scheme
 
 CPU = torch.device("cpu")
 DATA = tiny.random_examples([48] * 40 + [20, 33], unscored=2)

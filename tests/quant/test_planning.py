@@ -70,7 +70,7 @@ def test_coarse_cells_never_overfill_it(units, room):
 @torch.no_grad()
 def test_the_prediction_is_near_the_kl_that_rounding_one_weight_adds(tmp_path):
     model, data = tiny.model("qwen2"), tiny.random_examples([48] * 64)
-    loaded = sensitivity.calibration(data, 64, tmp_path, CPU)
+    loaded = sensitivity.calibration(data, tmp_path, CPU)
     sensitivity.measure(model, loaded, 0, tmp_path, CPU)
     found = sensitivity.with_predictions(schemes.inventory_of(model), model, loaded, tmp_path)
     tokens = batches.collate(data, range(64), CPU).tokens
@@ -91,7 +91,7 @@ def test_gptq_is_predicted_to_gain_about_what_it_does(tmp_path):
         examples.join(data[i] for i in range(64)),
         batches.collate(data, range(64, 80), CPU).tokens,
     )
-    loaded = sensitivity.calibration(train, 64, tmp_path, CPU)
+    loaded = sensitivity.calibration(train, tmp_path, CPU)
     sensitivity.measure(model, loaded, 0, tmp_path, CPU)
     found = sensitivity.with_predictions(schemes.inventory_of(model), model, loaded, tmp_path)
     exact, kl, predicted = model(tokens).logits.log_softmax(-1), {}, {}

@@ -50,13 +50,6 @@ def in_order(
         yield collate(examples, indices[start : start + size], device)
 
 
-def by_length(
-    examples: Examples, indices: Sequence[int], size: int, device: torch.device
-) -> Iterator[Batch]:
-    """Yields the examples longest first, which needs the least padding."""
-    return in_order(examples, _longest_first(examples, indices), size, device)
-
-
 def by_tokens(examples: Examples, tokens: int, device: torch.device) -> Iterator[Batch]:
     """Yields all examples longest first, in batches of at most so many tokens, padding and all."""
     waiting = _longest_first(examples, range(len(examples)))
@@ -74,7 +67,7 @@ def for_rank(
     rank: int,
     ranks: int,
 ) -> Iterator[tuple[Batch, bool]]:
-    """Yields one rank's share of `by_length`, and whether each batch counts.
+    """Yields one rank's share of the examples, longest first, and whether each batch counts.
 
     Ranks wait for each other in every pass, so one that has run out gets a batch that does not.
     """

@@ -7,6 +7,7 @@ that compute its result.
 
 import ast
 import functools
+import json
 import os
 import platform
 import sys
@@ -153,7 +154,7 @@ def parameters(stage: str, p: Section) -> dict[str, Any]:
         if last in type(owner).model_fields:
             found |= {key: one for key, one in values.items() if f"{key}.".startswith(f"{name}.")}
         else:  # A property, which changes less often than the parameters that it follows from.
-            found[name] = value
+            found[name] = json.loads(json.dumps(value))  # as the key's file will hold it
     return found
 
 

@@ -109,4 +109,5 @@ def _as_text(cell: str) -> str:
 
 
 def _rounded(values: dict[str, Any]) -> dict[str, Any]:
-    return {k: _rounded(v) if isinstance(v, dict) else round(v, 6) for k, v in values.items()}
+    # Adding 0 turns -0.0 into 0.0.
+    return {k: _rounded(v) if isinstance(v, dict) else round(v, 6) + 0 for k, v in values.items()}
