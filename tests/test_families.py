@@ -16,6 +16,7 @@ from stages.core.base import artifacts
 from stages.core.export import openvino_runtime
 from stages.core.model import generation, loading
 from stages.core.quant import artifact
+from stages.core.train import tuning
 
 PROMPTS = ["Hi", "Why is the sky blue? " * 4, "Tell me why", "Ho"]
 FROZEN = {"lr": 3e-4}
@@ -39,7 +40,8 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("family", families.ALL)
-def test_a_family_goes_through_every_stage(project, tmp_path, family):
+def test_a_family_goes_through_every_stage(project, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(tuning, "_WORTH_KEEPING", 0)  # so that every tuned state is exported
     model = families.save(tmp_path / "model", families.or_skip(family))
     project.set({"model": str(model), "compress.init": "gptq", "compress.calibration_samples": 24})
     project.set(

@@ -158,7 +158,7 @@ def test_scores_do_not_depend_on_the_trainings_dtype(project):
     for dtype in ("bf16", "fp32"):
         project.set({"runtime.dtype": dtype})
         project.run(*STAGES)
-        found.append(json.loads(project.read("metrics/eval.json")))
+        found.append(json.loads(project.read("metrics/eval.json")) | {"tuning": None})
     assert found[0] == found[1]
     assert (found[0]["kl"], found[0]["top1"], found[0]["similarity"]) == (0, 1, 1)
 

@@ -38,11 +38,11 @@ def raising(error):
 
 
 def test_a_truncated_artifact_is_named(project):
-    project.run(*BEFORE, "selection", "references", "finetune")
+    project.run(*BEFORE, "selection", "references", "export_initial", "finetune")
     readers = {
         "out/corpus/train.jsonl": "tokenize",
         "out/tokens/train.tokens.npy": "teacher",
-        "out/tokens/manifest.json": "compress",
+        "out/calibration/manifest.json": "compress",
         "out/teacher/train.npy": "finetune",
         "out/compressed/model.layers.1.safetensors": "finetune",
         "out/tuned/weights.safetensors": "export_tuned",
@@ -126,7 +126,7 @@ def test_an_interrupt_that_a_library_swallows_still_fails_the_stage(project, mon
 def test_data_that_changed_after_it_was_pinned_is_not_used(project):
     project.run(*BEFORE[:2])
     project.set({"data.source": "data/eval_prompts.txt"})
-    with pytest.raises(SystemExit, match=r"data.source changed after it was pinned"):
+    with pytest.raises(SystemExit, match=r"data.source or data.test changed after it was pinned"):
         project.run("corpus")
     project.run("resolve")
     Path("data/eval_prompts.txt").write_text("other text")

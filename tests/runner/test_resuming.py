@@ -25,7 +25,7 @@ def prepared(project, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "deep")
     project.set({"model": str(tmp_path / "deep"), "teacher.batch_size": 4})
     project.set({"compress.init": "gptq", "compress.calibration_samples": 24})
-    project.run(*BEFORE[:4], "rotate")
+    project.run(*BEFORE[:-1])
     return project
 
 
@@ -51,7 +51,7 @@ def counted(monkeypatch, module, name, stop_at=0, stop=None):
 
 
 def test_sensitivity_and_compress_survive_sigkill_in_each_pass(prepared, monkeypatch):
-    alone = finished(prepared, "compress")  # With no sensitivities, it measures them itself.
+    alone = finished(prepared, "compress")
     unbroken = finished(prepared, "sensitivity")
     kill(
         "sensitivity",

@@ -7,7 +7,7 @@ import emulated_gpu
 import pytest
 import tiny
 import torch
-from runs import STAGES
+from runs import BEFORE, STAGES
 
 from stages.core.model import devices
 from stages.core.quant.gptq import hessian
@@ -48,7 +48,7 @@ def test_a_tensor_on_the_wrong_device_fails_its_stage(project, monkeypatch):
     monkeypatch.setattr(hessian.SecondMoment, "__init__", lambda s, n, _: real(s, n, "cpu"))
     project.set({"compress.init": "gptq"})
     with pytest.raises(SystemExit, match="two devices"):
-        run(project, monkeypatch, [*STAGES[:4], "rotate", "compress"])
+        run(project, monkeypatch, BEFORE)
 
 
 ALWAYS = {"references", "evaluate_original", "compress", "finetune"}

@@ -52,7 +52,7 @@ def test_a_wider_teacher_with_a_padded_head_teaches(project, tmp_path, checkpoin
     assert loaded == {checkpoint}
 
     metrics = json.loads(project.read("metrics/eval.json"))
-    assert metrics["kl_against"] == str(teacher) and metrics["kl"] < metrics["initial"]["kl"]
+    assert metrics["kl_against"] == "teacher" and metrics["kl"] < metrics["initial"]["kl"]
     assert metrics["kl_to_original"] > metrics["initial"]["kl_to_original"]
     test = examples.read(Path("out/tokens"), "test")
     tokens = batches.collate(test, range(len(test)), devices.CPU.device).tokens

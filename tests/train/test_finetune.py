@@ -95,6 +95,13 @@ def test_the_untuned_state_is_kept_if_nothing_beats_it(finetune, values):
     assert moved() == set()
 
 
+@pytest.mark.parametrize(("loss", "epoch"), [(0.995, 0), (0.98, 1)])
+def test_refining_gptq_is_kept_only_for_a_gain_of_one_percent(finetune, monkeypatch, loss, epoch):
+    losses = iter([1.0, loss])
+    monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
+    assert finetune({"compress.init": "gptq", "finetune.epochs": 1})["epoch"] == epoch
+
+
 def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
     constant = {"finetune.schedule": "constant", "finetune.warmup": 0}
     losses = iter([3.0, 1.0, 3.0, 1.0, 2.0])

@@ -1,7 +1,7 @@
 """What tuning hands out names no folder of this machine, and holds none of the user's text."""
 
 import json
-import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,13 +14,15 @@ from stages.core.train.settings import Wandb
 from stages.core.train.trainable import peft_lora
 
 
-def test_an_adapter_finds_its_local_model_without_its_whole_path(project, checkpoint):
+@pytest.mark.parametrize(
+    ("place", "name"), [("models/m", "models/m"), ("../m", "../m"), ("../alice/m", "m")]
+)
+def test_an_adapter_names_no_folder_outside_the_pipelines(project, checkpoint, place, name):
     adapters = peft_lora.learner(loading.load(checkpoint), 4, 0, devices.CPU, ALONE).state().weights
-    pin = pins.Pin("local", str(checkpoint))
+    pin = pins.Pin("local", str(shutil.copytree(checkpoint, Path(place).resolve())))
     peft_lora.save(Path("adapter"), loading.load(checkpoint), 4, adapters, pin)
     config = json.loads(project.read("adapter/adapter_config.json"))
-    assert config["base_model_name_or_path"] == os.path.relpath(checkpoint)
-    assert Path(config["base_model_name_or_path"]).samefile(checkpoint)
+    assert config["base_model_name_or_path"] == name
 
 
 def test_weights_and_biases_gets_scores_and_parameters_but_no_path(project):
