@@ -33,6 +33,12 @@ def test_one_bad_kind_of_text_fails_a_copy_and_is_named():
     assert "on german text is 0.2800" in gates.described(applied(bad))["sentence"]
 
 
+def test_the_noise_of_the_similarity_fails_no_model_by_default():
+    noisy = GOOD | {"similarity": 0.76, "similarity_ci95": 0.06}
+    assert failed(noisy) == [] and failed(noisy, min_similarity=0.8) == ["min_similarity"]
+    assert failed(noisy | {"similarity_ci95": 0.02}) == ["min_similarity"]
+
+
 def test_a_gate_on_answers_needs_answers():
     assert failed({key: value for key, value in GOOD.items() if key != "similarity"}) == []
     with pytest.raises(UserError, match=r"wwb\.samples is 0"):

@@ -57,7 +57,8 @@ def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> l
         "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", _TOP1, nearer_to_teacher),
         "min_similarity": (
             "Similarity", metrics.get("similarity"), ".3f",
-            _SIMILARITY, _TO_STRAY_LESS if learns_anew else closer,
+            _SIMILARITY - metrics.get("similarity_ci95", 0),  # Noise alone must not fail a model.
+            _TO_STRAY_LESS if learns_anew else closer,
         ),
         "max_size_mb": (
             "Size, MB", metrics["size_mb"], ",.3f",

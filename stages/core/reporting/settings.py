@@ -20,7 +20,7 @@ class Gates(Section):
     min_top1: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = "auto"
     """auto: 0.83, if the model teaches itself"""
     min_similarity: Annotated[Auto | _Cosine, one_fault("use auto, null, or from -1 to 1")] = "auto"
-    """auto: 0.80, if the model teaches itself"""
+    """auto: 0.80 less its 95% interval, if the model teaches itself"""
     max_size_mb: Annotated[Auto | PositiveFloat, one_fault("use auto, null, or above 0")] = "auto"
     """auto: compress.size_mb"""
     max_loss_increase: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
