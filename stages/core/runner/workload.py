@@ -13,10 +13,11 @@ from stages.core.runner.settings import Params
 # of a GPU is a tenth of an A100's peak with TF32, and has not been measured.
 _CORE_RATE, _GPU_RATE = 4.5e10, 8e12
 # What each kind of work costs for a token, in forward passes.
-_ROUNDING, _TRAINING, _GENERATING, _SCORING = 5.0, 4.0, 3.0, 1.0
+_ROUNDING, _TRAINING, _GENERATING = 6.0, 4.0, 3.0
+_EXPORT_SCORING, _EXPORT_GENERATING = 2.5, 6.0
 _TOKENS_PER_ROUNDING = 4000  # The rounding itself costs as much as calibrating on so many.
 _TOKENS_PER_EXPORT = 2000  # the same, for writing and checking an export
-_TEST_TEXT_TOKENS, _STARTS_SECONDS = 10_000, 130
+_TEST_TEXT_TOKENS, _STARTS_SECONDS = 10_000, 280
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def seconds(model: Sizes, work: Workload, p: Params, gpu: bool) -> float:
         + scored
     )
     exports = 2 + (bool(p.finetune.epochs) and not route.refines)
-    on_cpu = exports * (_SCORING * scored + _GENERATING * answers) + 4 * _TOKENS_PER_EXPORT
+    on_cpu = exports * (_EXPORT_SCORING * scored + _EXPORT_GENERATING * answers)
+    on_cpu += 4 * _TOKENS_PER_EXPORT
     cpu_rate = _CORE_RATE * len(os.sched_getaffinity(0))
     per_weight = on_device / (_GPU_RATE if gpu else cpu_rate) + on_cpu / cpu_rate
     return _STARTS_SECONDS + model.active * per_weight
