@@ -96,10 +96,12 @@ def test_the_untuned_state_is_kept_if_nothing_beats_it(finetune, values):
 
 
 @pytest.mark.parametrize(("loss", "epoch"), [(0.995, 0), (0.98, 1)])
-def test_refining_gptq_is_kept_only_for_a_gain_of_one_percent(finetune, monkeypatch, loss, epoch):
+def test_refining_gptq_is_kept_only_for_a_gain_of_one_percent(project, monkeypatch, loss, epoch):
     losses = iter([1.0, loss])
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
-    assert finetune({"compress.init": "gptq", "finetune.epochs": 1})["epoch"] == epoch
+    project.set({"compress.init": "gptq", "finetune.epochs": 1})
+    project.run(*BEFORE, "selection", "finetune")
+    assert artifacts.read_manifest(Path("out/tuned"))["epoch"] == epoch
 
 
 def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
