@@ -1,5 +1,4 @@
-# NNCF's own recipe, at a size for a CPU: an AWQ start, adapters that learn through the fake
-# quantizers, and the best epoch by WhoWhatBench similarity.
+# NNCF's own recipe: an AWQ start, learning through the quantizers, and selection by similarity.
 lr: 3.0e-4
 data:
   samples: 128

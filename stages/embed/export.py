@@ -15,9 +15,9 @@ def main() -> None:
     metrics = report.gather()
     verdict = gates.described(embedding_gates.apply(p.gates, metrics, recipe))
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
-    pin, values = pins.read(paths.MODEL_PIN), {"gates": verdict, "table": report.table(metrics)}
+    pin, template = pins.read(paths.MODEL_PIN), paths.EMBEDDING_CARD_TEMPLATE
     base = model_card.write(
-        paths.MODEL, paths.EMBEDDING_CARD_TEMPLATE, pin, recipe, **values, **facts
+        paths.MODEL, template, pin, recipe, gates=verdict, table=report.table(metrics), **facts
     )
     artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)
 
