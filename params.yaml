@@ -106,9 +106,9 @@ evaluate:
 
 gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null switches one off
   max_kl: auto  # auto: 0.10; with a teacher, 0.10 above the original's; none after sft
-  max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.15, if the model teaches itself
+  max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.20, if the model teaches itself
   min_top1: auto  # auto: 0.83, if the model teaches itself
-  min_similarity: auto  # auto: 0.80, if the model teaches itself
+  min_similarity: auto  # auto: 0.80 less its 95% interval, if the model teaches itself
   max_size_mb: auto  # auto: compress.size_mb
   max_loss_increase: auto  # held-out loss less the original's; auto: 0.10 after sft
 

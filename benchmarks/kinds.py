@@ -48,6 +48,7 @@ def main() -> None:
     for name in chosen:
         model, notes = contenders.peer(name, checkpoint, p)
         results[name] = scored(model, notes["size_mb"])
+        print(f"{name}: a mean KL of {results[name]['Mean']:.4f}", flush=True)
     print(table(results))
 
 

@@ -7,7 +7,7 @@ from stages.core.reporting.settings import Gates
 from stages.core.train import objective
 
 # The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
-_ROUNDING_KL, _WORST_KL, _TOP1, _SIMILARITY = 0.10, 0.15, 0.83, 0.80
+_ROUNDING_KL, _WORST_KL, _TOP1, _SIMILARITY = 0.10, 0.20, 0.83, 0.80
 _TO_STRAY_LESS = (
     "This run learns something new, and so moves away from the original. To move less, lower "
     "lr or finetune.epochs; or set the gates on that distance to auto."

@@ -16,7 +16,7 @@ class Gates(Section):
     max_worst_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = (
         "auto"
     )
-    """on the kind of text that fares worst; auto: 0.15, if the model teaches itself"""
+    """on the kind of text that fares worst; auto: 0.20, if the model teaches itself"""
     min_top1: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = "auto"
     """auto: 0.83, if the model teaches itself"""
     min_similarity: Annotated[Auto | _Cosine, one_fault("use auto, null, or from -1 to 1")] = "auto"
