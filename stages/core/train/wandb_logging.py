@@ -63,7 +63,8 @@ def _opened(tracker: Tracker | None, earlier: str | None) -> Iterator[Run | None
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
-    (folder := paths.workspace() / "logs").mkdir(parents=True, exist_ok=True)
+    folder = paths.workspace().resolve() / "logs"  # Its service may have another working directory.
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         run = wandb.init(
             project=settings.project,
