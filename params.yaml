@@ -13,8 +13,8 @@ data:
   seqlen: auto  # tokens in a sequence, at most; auto: whole conversations, and windows that suit the model
   mix: auto  # share of the calibration that is the built-in mix; 0 for data.source alone
   test: null  # your own held-out file or folder; a folder's test split is found by itself
-  validation_samples: 16  # held-out sequences that choose the best epoch, at most
-  test_samples: 32  # held-out sequences behind the reported kl, perplexity and top1, at most
+  validation_samples: auto  # held-out sequences that choose the best epoch, at most; auto: 16, or more short chats
+  test_samples: auto  # held-out sequences behind the reported scores, at most; auto: 32, or more short chats
   split_seed: 0  # chooses the held-out sequences; keep it fixed to compare runs
   config: null  # hub data set: its configuration, if it has several
   split: train  # hub data set or folder: the split to train on
@@ -26,6 +26,7 @@ data:
   batch_size: 64  # self: prompts answered at once
 
 chat:
+  system: null  # a system prompt for tuning, scoring and every export; null: that of all your chats
   options: {}  # passed to the chat template, such as {enable_thinking: false}
   date: '2026-01-01'  # in quotes: the day that the template sees in a run; the export has the real one
 
@@ -64,7 +65,7 @@ finetune:
   ce_weight: 0.0  # distill: the share of the loss that is cross-entropy on the data instead
   trainable: adapters  # adapters (LoRA, scales and norms) | full (every weight; try lr 1e-5)
   absorb: auto  # quantizer (learn through the rounding) | reround (learn in float, then GPTQ) | auto
-  epochs: 1  # passes over the training data; 0 for compression alone
+  epochs: auto  # passes over the data, or 0; auto: while the validation loss falls, for 10 cycles at most
   skip_calibrated: true  # self-distillation after gptq: tune only on what calibration did not see
   batch_size: 8  # sequences per optimizer step, over all processes
   microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
@@ -97,20 +98,25 @@ wwb:
 
 export:
   device: cpu  # cpu | gpu | npu: where it will run; a scheme that the device lacks is refused
-  formats: []  # besides OpenVINO: gguf (llama.cpp), compressed-tensors (Transformers and vLLM)
+  formats: []  # besides OpenVINO: gguf (llama.cpp), gguf-codes (see docs/deploying.md), compressed-tensors (vLLM)
   max_token_mismatch: 0.0  # share of the validation texts that the export may tokenize otherwise
+
+gguf:  # written if export.formats has gguf
+  types: Q4_K_M  # llama.cpp's names from Q2_K to Q8_0, F16, or sizes in MB; the gates cover the first
 
 evaluate:
   kv_cache_precision: u8  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring; u8 is GenAI's default
   dynamic_quantization_group_size: 32  # OpenVINO's 8-bit activations; 32 is GenAI's default, and 0 is off
 
 gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null switches one off
-  max_kl: auto  # auto: 0.10; with a teacher, 0.10 above the original's; none after sft
+  max_kl: auto  # auto: 0.10; with a teacher, the original's; none after sft
   max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.20, if the model teaches itself
   min_top1: auto  # auto: 0.83, if the model teaches itself
   min_similarity: auto  # auto: 0.80 less its 95% interval, if the model teaches itself
   max_size_mb: auto  # auto: compress.size_mb
-  max_loss_increase: auto  # held-out loss less the original's; auto: 0.10 after sft
+  max_loss_increase: auto  # held-out loss less the original's; auto: 0 after sft
+  min_exact_match: auto  # after sft with short replies; auto: above guessing and the original, and near the float model
+  min_gain_kept: auto  # the share of tuning's gain in float that survives the rounding; auto: 0.5
 
 speed:  # tokens per second and time to first token, in metrics/speed.json
   enabled: true  # false skips the timing

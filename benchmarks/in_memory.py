@@ -1,5 +1,6 @@
 """Students for the benchmarks and tests that run no stage."""
 
+import copy
 import tempfile
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from stages.core.base import pins
 from stages.core.data.examples import Examples
 from stages.core.distributed.ranks import ALONE, Ranks
 from stages.core.model import devices, loading, streaming
-from stages.core.quant import artifact, compression, formats
+from stages.core.quant import artifact, compression, formats, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 from stages.core.train.student import Student
@@ -28,7 +29,12 @@ def compress(
     """Returns what the `compress` stage would store. `model` is of no use afterwards."""
     model = loading.with_linear_layers(model)
     with tempfile.TemporaryDirectory() as work:
-        folder = compression.quantize(model, {}, examples, settings, 0, device, Path(work))
+        chosen, measured = schemes.assign(model, settings), Path(work, "sensitivity")
+        if chosen and settings.init == "gptq":
+            loaded = sensitivity.calibration(examples, measured, device)
+            sensitivity.measure(streaming.stream(copy.deepcopy(model)), loaded, 0, measured, device)
+        how = settings, 0, device, Path(work), chosen, measured
+        folder = compression.quantize(model, {}, examples, *how)
         return artifact.read(folder)
 
 

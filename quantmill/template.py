@@ -20,7 +20,14 @@ _OF_EACH = ["dvc.yaml", "params.yaml", "revisions.yaml", "presets/*.yaml"]
 _OF_EACH += ["data/README.md", "data/.gitignore"]
 # A recipe's folder in the repository, its data in that folder, and its own code.
 RECIPES = {
-    "llm": (".", [f"data/{use}_prompts.txt" for use in ("train", "selection", "eval")], ["stages"]),
+    "llm": (
+        ".",
+        [
+            "data/tickets.csv",
+            *(f"data/{use}_prompts.txt" for use in ("train", "selection", "eval")),
+        ],
+        ["stages"],
+    ),
     "embed": (
         "embed",
         [

@@ -5,12 +5,12 @@ import shutil
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.export import openvino_graph
-from stages.core.model import devices, loading
+from stages.core.model import devices, loading, tuned_float
 from stages.core.quant import grid, planning
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.scoring import evaluation
 
-PARAMS = "chat wwb evaluate"
+PARAMS = "wwb evaluate"
 
 
 def main() -> None:
@@ -20,12 +20,15 @@ def main() -> None:
         artifacts.write_manifest(paths.BASELINE, enabled=False)
         return
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
-    rounded = {n: grid.round_to_nearest(model.get_parameter(n), s) for n, s in schemes.items()}
+    tuned = tuned_float.to_round(paths.ADAPTER, model, devices.CPU.device)
+    weights = {**{name: w.data.detach for name, w in model.named_parameters()}, **tuned}
+    rounded = {name: grid.round_to_nearest(weights[name](), s) for name, s in schemes.items()}
+    floats = {name: make() for name, make in tuned.items() if name not in schemes}
     export = paths.BASELINE / "plain_rounding"
-    openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded))
+    openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded, floats))
     artifacts.write_manifest(export)
-    del model, rounded
-    evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate, devices.CPU, p.chat)
+    del model, tuned, weights, rounded, floats
+    evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate)
     shutil.rmtree(export)
 
 

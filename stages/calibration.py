@@ -6,12 +6,12 @@ from itertools import islice
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.calibration import mix, sizes
-from stages.core.data import builtin_texts, examples, tokenization
+from stages.core.data import builtin_texts, examples, served, tokenization
 from stages.core.model import generation, loading, original_model
 from stages.core.runner import gpus
 
 PARAMS = (
-    "seed runtime chat calibrates data.seqlen data.mix data.is_shipped_self data.batch_size "
+    "seed runtime calibrates data.seqlen data.mix data.is_shipped_self data.batch_size "
     "compress.calibration_samples"
 )
 
@@ -25,7 +25,7 @@ def main() -> None:
     most = None if asked == "auto" else round((1 - share) * asked)
     own = list(mix.up_to(islice(train, most), (1 - share) * suited.calibration))
     own_tokens = sum(len(example.tokens) for example in own)
-    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    tokenizer = served.tokenizer()
 
     @functools.cache
     def model() -> generation.LanguageModel:  # The written texts are enough for a small one.
@@ -52,7 +52,7 @@ def main() -> None:
         suited_tokens=sizes.of(config).calibration if p.calibrates else 0,
     )
     print(
-        f"compress.calibration_samples is {len(own + mixed):,}, and data.mix "
+        f"compress.calibration_samples is {round(counts['tokens'] / suited.window):,}, and data.mix "
         f"{1 - own_tokens / counts['tokens']:.2f}: {counts['tokens']:,} tokens in all, with the "
         f"mix in windows of at most {suited.window:,}"
     )

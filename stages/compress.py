@@ -3,7 +3,7 @@
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
-from stages.core.model import devices, loading
+from stages.core.model import devices, loading, tuned_float
 from stages.core.quant import artifact, compression, planning
 from stages.core.rotation import fusion
 from stages.core.runner import gpus
@@ -16,7 +16,8 @@ def main() -> None:
     p = params.load()
     device = (devices.CPU if p.compress.device == "cpu" else gpus.placement(p.runtime)).device
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
-    rotated = fusion.stored_replacements(paths.ROTATION, model, device)
+    tuned = tuned_float.to_round(paths.ADAPTER, model, device)
+    rotated = fusion.stored_replacements(paths.ROTATION, model, device, tuned)
     calibration = examples.read(paths.CALIBRATION, "calibration")
     planned, measured = planning.read_schemes(paths.PLAN_SCHEMES), paths.SENSITIVITY
     artifacts.read_manifest(measured)

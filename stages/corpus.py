@@ -13,15 +13,15 @@ from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.base.settings import Runtime
 from stages.core.calibration import sizes
-from stages.core.data import corpus, sequences, tokenization
-from stages.core.data.settings import Data, Need, source_of_test
+from stages.core.data import corpus, sequences, served, tokenization
+from stages.core.data.settings import Data, Need, held_out, source_of_test
 from stages.core.errors import UserError
 from stages.core.model import generation, loading, original_model
 from stages.core.reading import passages, prompt_files, quotas, sources, splits
 from stages.core.runner import gpus
 
 PARAMS = (
-    "seed runtime chat keeps_documents training_need data.source data.samples data.seqlen "
+    "seed runtime keeps_documents training_need data.source data.samples data.seqlen "
     "data.test data.validation_samples data.test_samples data.split_seed data.config data.split "
     "data.format data.column data.prompts data.prose_share data.temperature data.batch_size"
 )
@@ -37,7 +37,7 @@ def main() -> None:
     names = [data.prompts if entry.source == "self" else entry.source for entry in entries]
     if names != [pin.name for pin in pinned] or test.name != (data.test or ""):
         raise UserError("data.source or data.test changed after it was pinned. Run `dvc repro`.")
-    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    tokenizer = served.tokenizer()
     size, longest = _sizes(checkpoint, data, need)
     tokens = need.calibrations * size.calibration if need != Need() else math.inf
     reported = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)))
@@ -49,8 +49,7 @@ def main() -> None:
     def tokenize(unit: passages.Unit) -> corpus.Row:
         return sequences.tokenized(tokenizer, longest, unit.row)
 
-    held_out = [0 if data.test else data.test_samples, data.validation_samples]
-    wanted = dict(zip(quotas.PARTS, [*held_out, need.sequences], strict=True))
+    wanted = held_out(data) | {"train": need.sequences} | ({"test": 0} if data.test else {})
     weights = [entry.weight for entry in entries]
     dealt, written = [], []
     for entry, pin, share in zip(entries, pinned, quotas.shares(wanted, weights), strict=True):
@@ -70,9 +69,10 @@ def main() -> None:
         dealt.append(splits.SourceSplit(test.name, (), dict.fromkeys(wanted, 0), 0, {"test": rows}))
     read_share = 1 - sum(source.weight for source, _ in written)
     to_read = tokens if tokens == math.inf else tokens * read_share
-    splits.Dealer(tokenize, size.window, data.split_seed, p.seed, to_read, is_reserved).assign(
-        dealt
-    )
+    # A score on the task counts whole replies, and so needs more of them than a KL does.
+    auto = [part for part in quotas.HELD_OUT if getattr(data, f"{part}_samples") == "auto"]
+    how = size.window, data.split_seed, p.seed, to_read, is_reserved, auto * p.keeps_documents
+    splits.Dealer(tokenize, *how).assign(dealt)
 
     tested = (row for source in dealt if "test" in source.own for row in source.parts["test"])
     reserved |= {
@@ -124,6 +124,8 @@ def _write(dealt: list[splits.SourceSplit], start: list[int], window: int, is_au
         dropped += source.dropped
         for loss in source.losses():
             print(loss)
+    for part in quotas.HELD_OUT:
+        print(f"data.{part}_samples is {sum(share[part] for share in shares):,}")
     if is_auto:
         tokens = sum(len(row["tokens"]) for source in dealt for row in source.parts["train"])
         total = sum(share["train"] for share in shares)

@@ -1,8 +1,10 @@
 """Gives the verdict, and all scores: in the metrics file, in the report and in the terminal."""
 
+import json
+
 from stages.core import params, paths, running
 from stages.core.base import artifacts
-from stages.core.reporting import gates, language_model, pages, summary
+from stages.core.reporting import gates, language_model, pages, results
 from stages.core.runner.settings import Params
 from stages.core.train import wandb_logging
 
@@ -11,11 +13,12 @@ PARAMS = "gates"
 
 def main() -> None:
     p = params.load()
-    metrics = summary.gather()
+    metrics = results.gather()
     model = artifacts.read_manifest(paths.MODEL)
-    verdict = gates.described(gates.apply(p.gates, metrics, model["recipe"]))
+    gguf = json.loads(paths.GGUF_METRICS.read_bytes())
+    verdict = gates.described(gates.apply(p.gates, metrics, model["recipe"], gguf))
     metrics = {"passed": verdict["passed"], **metrics}
-    content = language_model.content(metrics, model) | {"gates": verdict}
+    content = language_model.content(metrics, model, gguf) | {"gates": verdict}
     pages.write(paths.REPORT, paths.REPORT_TEMPLATE, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE

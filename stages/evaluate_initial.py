@@ -1,17 +1,14 @@
-"""Scores the untuned export, once for a whole sweep."""
+"""Scores the export as it was rounded, before `finetune`."""
 
 from stages.core import params, paths, running
-from stages.core.model import devices
 from stages.core.scoring import evaluation
 
-PARAMS = "chat wwb evaluate"
+PARAMS = "wwb evaluate"
 
 
 def main() -> None:
     p = params.load()
-    evaluation.evaluate(
-        paths.INITIAL_EVALUATION, paths.INITIAL_MODEL, p.wwb, p.evaluate, devices.CPU, p.chat
-    )
+    evaluation.evaluate(paths.INITIAL_EVALUATION, paths.INITIAL_MODEL, p.wwb, p.evaluate)
 
 
 if __name__ == "__main__":

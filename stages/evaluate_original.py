@@ -2,27 +2,31 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.base.settings import Runtime
-from stages.core.data import examples, tokenization
-from stages.core.model import loading
+from stages.core.data import served
+from stages.core.model import loading, weight_files
 from stages.core.runner import gpus
-from stages.core.scoring import kinds, original
+from stages.core.scoring import fidelity, in_torch, kinds, predictions, replies
 
-PARAMS = "runtime.device chat"
+PARAMS = "runtime wwb.batch_size"
 
 
 def main() -> None:
     p = params.load()
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    checkpoint, folder = pins.fetch(pins.read(paths.MODEL_PIN)), paths.ORIGINAL_EVALUATION
     window = artifacts.read_manifest(paths.TOKENS)["window"]
     context = loading.context_length(loading.load_config(checkpoint))
-    kinds.write(paths.KINDS, paths.TEST_TEXTS, tokenizer, window, context)
-    folders = {"test": paths.TOKENS, kinds.PART: paths.KINDS}
-    parts = {part: examples.read(folder, part) for part, folder in folders.items()}
-    where = gpus.placement(Runtime(device=p.runtime.device))
-    original.write(paths.ORIGINAL_EVALUATION, parts, where.device)
+    kinds.write(paths.KINDS, paths.TEST_TEXTS, served.tokenizer(), window, context)
+    parts = predictions.parts()
+    of_replies = in_torch.run(folder, parts, gpus.placement(p.runtime), p.wwb.batch_size)
+    itself = predictions.of_stored(folder, "test")
+    losses = fidelity.compare(itself, {}, parts["test"]).loss
+    details = {"loss": fidelity.by_sequence(losses, parts["test"]), **replies.rights(folder)}
+    artifacts.write_record(folder / paths.DETAILS, **details)
+    metrics = predictions.likelihood(losses) | of_replies
+    metrics["size_mb"] = sum(file.stat().st_size for file in weight_files.find(checkpoint)) / 1e6
+    artifacts.write_manifest(folder, **artifacts.read_manifest(folder), metrics=metrics)
+    print(f"perplexity {metrics['perplexity']:.3f} on the test data")
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower data.seqlen.")
+    running.run(main, "Lower data.seqlen or wwb.batch_size.")

@@ -2,7 +2,7 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.reporting import diagnosis, gates, model_card, summary
+from stages.core.reporting import diagnosis, gates, model_card, results, summary
 
 PARAMS = "model lr seed data chat teacher rotate compress finetune export.device gates"
 _RECIPE = "model lr seed data chat teacher rotate compress finetune"
@@ -11,14 +11,15 @@ _RECIPE = "model lr seed data chat teacher rotate compress finetune"
 def main() -> None:
     p = params.load()
     recipe = model_card.recipe(**{name: getattr(p, name) for name in _RECIPE.split()})
-    metrics = summary.gather()
+    recipe["chat.system"] = artifacts.read_manifest(paths.PREFLIGHT)["chat"]["system"]
+    metrics = results.gather()
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
     base = model_card.write(
         paths.MODEL,
         paths.CARD_TEMPLATE,
         pins.read(paths.MODEL_PIN),
         recipe,
-        gates=gates.described(gates.apply(p.gates, metrics, recipe)),
+        gates=gates.described(gates.apply(p.gates, metrics, recipe, {})),
         device=p.export.device.upper(),
         table=summary.table(metrics),
         kinds=summary.by_kind(metrics),
@@ -26,7 +27,7 @@ def main() -> None:
         kl_against=metrics["kl_against"],
         sees="tower_bytes" in facts,
         continuous_batching=facts.get("continuous_batching", True),
-        tasks=artifacts.read_manifest(paths.LM_EVAL)["metrics"],
+        task=summary.task(metrics, artifacts.read_manifest(paths.LM_EVAL)["metrics"]),
     )
     artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)
 

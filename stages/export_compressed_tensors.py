@@ -12,15 +12,16 @@ def main() -> None:
         artifacts.write_manifest(paths.COMPRESSED_TENSORS, enabled=False)
         return
 
+    from stages.core.data import served
     from stages.core.export import compressed_tensors_files
     from stages.core.quant import formats
     from stages.core.reporting import model_card
 
     checkpoint = pins.fetch(model := pins.read(paths.MODEL_PIN))
     tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
-    artifacts.read_manifest(paths.TUNED_MODEL)
-    compressed_tensors_files.write(paths.COMPRESSED_TENSORS, checkpoint, tuned, paths.TUNED_MODEL)
-    model_card.add(paths.COMPRESSED_TENSORS, model, "Transformers or vLLM")
+    settled = served.exported_tokenizer(), served.generation()
+    compressed_tensors_files.write(paths.COMPRESSED_TENSORS, checkpoint, tuned, *settled)
+    model_card.add(paths.COMPRESSED_TENSORS, model, "Transformers or vLLM", served.chat().system)
 
 
 if __name__ == "__main__":

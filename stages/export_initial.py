@@ -1,12 +1,12 @@
-"""Exports the untuned student, once for a whole sweep."""
+"""Exports the model as it was rounded, before `finetune`."""
 
 from stages.core import params, paths, running
-from stages.core.base import pins
-from stages.core.data import examples
+from stages.core.base import artifacts, digests, pins
+from stages.core.data import examples, served
 from stages.core.export import verification
 from stages.core.quant import formats
 
-PARAMS = "chat export.max_token_mismatch"
+PARAMS = "export.max_token_mismatch"
 
 
 def main() -> None:
@@ -16,8 +16,11 @@ def main() -> None:
     validation = examples.read(paths.TOKENS, "validation")
     traced, allowed = paths.ORIGINAL_MODEL, p.export.max_token_mismatch
     verification.export(
-        paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, p.chat, allowed
+        paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, served.chat(), allowed
     )
+    made_of = [digests.of(path) for path in (paths.COMPRESSED, traced)]
+    notes = artifacts.read_manifest(paths.INITIAL_MODEL)
+    artifacts.write_manifest(paths.INITIAL_MODEL, **notes, made_of=made_of)
 
 
 if __name__ == "__main__":

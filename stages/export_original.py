@@ -1,23 +1,24 @@
 """Traces the float model. Every export is this graph with other weights, and `speed` times it."""
 
-from stages.core import params, paths, running
+from stages.core import paths, running
 from stages.core.base import artifacts, pins
+from stages.core.data import served
+from stages.core.errors import UserError
 from stages.core.export import genai_check, openvino_trace, verification
 from stages.core.quant.artifact import QuantizedModel
 
-PARAMS = "chat"
+PARAMS = ""
 
 
 def main() -> None:
-    p = params.load()
-    served = artifacts.read_manifest(paths.PREFLIGHT)
+    if refusal := (settled := artifacts.read_manifest(paths.PREFLIGHT)).get("no_openvino"):
+        raise UserError(refusal)
     folder, checkpoint = paths.ORIGINAL_MODEL, pins.fetch(pins.read(paths.MODEL_PIN))
-    openvino_trace.write(folder, checkpoint, served["generation"], served["chat_template"])
+    openvino_trace.write(folder, checkpoint, settled["generation"], settled["chat_template"])
     in_torch = verification.torch_logits(checkpoint, QuantizedModel())
     traced = artifacts.read_manifest(folder)
-    notes = genai_check.check(folder, checkpoint, p.chat, in_torch)
-    sizes = openvino_trace.count_bytes(folder, traced)
-    artifacts.write_manifest(folder, **traced, **notes, sizes=sizes)
+    notes = genai_check.check(folder, checkpoint, served.chat(), in_torch)
+    artifacts.write_manifest(folder, **traced, **notes)
 
 
 if __name__ == "__main__":

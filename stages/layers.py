@@ -24,7 +24,10 @@ def main() -> None:
     r1 = fusion.read(paths.ROTATION)[fusion.R1] if rotated else None
     expected = layer_error.trace(streaming.stream(loading.load_mapped(checkpoint)), sequences, r1)
     found = {}
-    for name, tuned in {"untuned": None, "tuned": paths.TUNED}.items():
+    states = {"untuned": None, "tuned": paths.TUNED}
+    if not artifacts.read_manifest(paths.TUNED)["epoch"]:
+        del states["untuned"]
+    for name, tuned in states.items():
         kept = formats.read(checkpoint, paths.COMPRESSED, tuned)
         student = streaming.stream(loading.load_mapped(checkpoint), kept.replacements())
         found[name] = layer_error.errors(student, sequences, expected)

@@ -4,7 +4,7 @@ from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.scoring import lm_eval_harness
 
-PARAMS = "chat evaluate lm_eval"
+PARAMS = "evaluate lm_eval"
 
 
 def main() -> None:
@@ -12,12 +12,12 @@ def main() -> None:
     settings = p.lm_eval
     found = {}
     if settings.tasks:
-        from stages.core.data import tokenization
+        from stages.core.data import served
         from stages.core.export import openvino_runtime
 
         artifacts.read_manifest(paths.TUNED_MODEL)
         model = openvino_runtime.load(paths.TUNED_MODEL, p.evaluate)
-        tokenizer = tokenization.load_tokenizer(paths.TUNED_MODEL, p.chat)
+        tokenizer = served.exported_tokenizer()
         own = lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN))
         found = lm_eval_harness.score(model, tokenizer, settings, own)
     artifacts.write_manifest(paths.LM_EVAL, metrics=found)

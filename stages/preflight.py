@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -10,16 +11,20 @@ from stages.core import errors, params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.calibration import sizes
 from stages.core.data import tokenization
+from stages.core.data.settings import Data
 from stages.core.export import families, genai_template, limits
 from stages.core.model import generation_config, loading, vocabulary, weight_files
+from stages.core.quant import schemes
+from stages.core.reading import sources
 from stages.core.rotation import residual_roles
 from stages.core.runner import capacity, checks, recipes
+from stages.core.runner.settings import Params
 from stages.core.scoring import lm_eval_harness
 
 PARAMS = (
-    "data.source data.samples data.seqlen chat rotate.method compress "
-    "finetune.aim finetune.sharding export.device export.gguf export.compressed_tensors "
-    "lm_eval.tasks"
+    "data.source data.samples data.seqlen data.config data.split data.format data.column chat "
+    "rotate.method compress "
+    "finetune.aim finetune.sharding export.device export.formats gguf gguf_limit_mb lm_eval.tasks"
 )
 _DECODER_ONLY = "Set `{}` to a decoder-only language model."
 
@@ -28,10 +33,13 @@ def main() -> None:
     p = params.load()
     model, teacher = pins.read(paths.MODEL_PIN), pins.read(paths.TEACHER_PIN)
     # All that the configs can show comes before any weights are fetched.
-    _require_right_version(pins.fetch_config(model))
+    if model.base:
+        artifacts.read_manifest(paths.MERGED)
+    no_openvino = _why_not_for_openvino(pins.fetch_config(model), p.export.formats)
     config = _float_config("model", pins.fetch_config(model), p.data.seqlen)
     contexts = {loading.context_length(config)}
-    families.require_exportable(config.model_type, loading.is_multimodal(config))
+    if no_openvino:
+        print(no_openvino)
     skeleton = _skeleton("model", config)
     awq = p.compress.init == "awq" and p.compress.mode != "none"
     recipes.require_possible(
@@ -51,8 +59,12 @@ def main() -> None:
             f"{described} has no processor for images. "
             "Save it there with `processor.save_pretrained`."
         )
-    tokenizer = tokenization.load_tokenizer(described, p.chat)
-    template = genai_template.to_export(described, p.chat, with_tools=p.data.source != "self")
+    chat = p.chat
+    if chat.system is None and (shared := _shared_system(p.data)):
+        print(f"chat.system is that of all your conversations: {shared[:200]!r}")
+        chat = chat.model_copy(update={"system": shared})
+    tokenizer = tokenization.load_tokenizer(described, chat)
+    template = genai_template.to_export(described, chat, p.data.source != "self", not no_openvino)
     generation = generation_config.with_stops(
         generation_config.read(described), tokenizer, p.finetune.aim.learns_anew(teacher != model)
     )
@@ -60,10 +72,12 @@ def main() -> None:
         print(f"{generation_config.FILE}: neither scored with nor exported: {', '.join(names)}")
     if p.export.device == "npu":
         limits.require_for_npu(skeleton, p.compress)
-    if p.export.gguf:
-        limits.require_for_gguf(skeleton, tokenizer, generation, p.compress)
-    if p.export.compressed_tensors:
-        limits.require_for_compressed_tensors(skeleton, generation, p.compress)
+    for name in p.export.formats:
+        limits.require_held(name, generation, p.compress)
+    if "compressed-tensors" in p.export.formats:
+        limits.require_for_compressed_tensors(skeleton, p.compress)
+    if any("gguf" in name for name in p.export.formats):
+        _require_for_llama_cpp(skeleton, tokenizer, generation, p)
     if p.lm_eval.tasks:
         lm_eval_harness.load(p.lm_eval.tasks, lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN)))
 
@@ -82,16 +96,52 @@ def main() -> None:
         length = sizes.of(skeleton.config).answer if length == "auto" else length
         checks.require_room_for_teacher(pins.fetch(teacher), count * length // 2)
     context = min(filter(None, contexts), default=None)
-    artifacts.write_manifest(
-        paths.PREFLIGHT, generation=generation, chat_template=template, context=context
-    )
+    settled: dict[str, Any] = {
+        "generation": generation,
+        "chat_template": template,
+        "context": context,
+    }
+    settled["no_openvino"] = no_openvino
+    artifacts.write_manifest(paths.PREFLIGHT, **settled, chat=chat.model_dump(mode="json"))
 
 
-def _require_right_version(checkpoint: Path) -> None:
-    """Names the version of Transformers for a model whose config the installed one cannot read."""
-    with suppress(OSError, ValueError, KeyError, TypeError):  # Reading it properly will say why.
-        config = json.loads((checkpoint / "config.json").read_bytes())
-        families.require_right_version(config["model_type"], "vision_config" in config)
+def _shared_system(data: Data) -> str | None:
+    pairs = zip(pins.read_all(paths.DATA_PIN), Data.sources(data), strict=True)
+    return sources.shared_system([(pin, entry) for pin, entry in pairs if entry.source != "self"])
+
+
+def _why_not_for_openvino(checkpoint: Path, formats: tuple[str, ...]) -> str | None:
+    """Refuses a family that the exporter lacks, unless another format can be had all the same."""
+    try:
+        config = loading.load_config(checkpoint)
+    except errors.UserError:
+        with suppress(OSError, ValueError, KeyError, TypeError):  # It may need another version.
+            raw = json.loads((checkpoint / "config.json").read_bytes())
+            families.require_right_version(raw["model_type"], "vision_config" in raw)
+        raise
+    try:
+        if loading.is_causal(config):
+            families.require_exportable(config.model_type, loading.is_multimodal(config))
+    except errors.UserError as refusal:
+        if not formats:
+            raise
+        stages = " ".join(f"export_{name.replace('-', '_')}" for name in formats)
+        return f"{refusal} For export.formats alone, run `dvc repro {stages}`."
+    return None
+
+
+def _require_for_llama_cpp(
+    skeleton: PreTrainedModel, tokenizer: Any, generation: Any, p: Params
+) -> None:
+    from stages.core.llama_cpp import file, limits, planning
+
+    limits.require_known(skeleton, header := file.Header("", tokenizer, generation))
+    if p.rotate.method != "none":
+        loading.untie(skeleton)
+    if "gguf-codes" in p.export.formats:
+        limits.require_codes_fit(skeleton, p.compress)
+    for kind in p.gguf.types if "gguf" in p.export.formats else ():
+        planning.choose(skeleton, schemes.inventory_of(skeleton), header, kind, p.gguf_limit_mb)
 
 
 def _float_config(key: str, checkpoint: Path, seqlen: int | str) -> PreTrainedConfig:

@@ -4,7 +4,7 @@ from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.scoring import answers, wwb_package
 
-PARAMS = "runtime chat wwb"
+PARAMS = "runtime wwb"
 
 
 def main() -> None:
@@ -15,20 +15,20 @@ def main() -> None:
         return
 
     from stages.core.calibration import sizes
-    from stages.core.data import tokenization
+    from stages.core.data import served
     from stages.core.model import generation, original_model
     from stages.core.reading import prompt_files
     from stages.core.runner import gpus
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
-    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    tokenizer = served.tokenizer()
     model = original_model.load(checkpoint, gpus.placement(p.runtime))
     if (length := p.wwb.max_new_tokens) == "auto":
         length = sizes.of(model.config).answer
     print(f"answering {len(prompts)} prompts, with wwb.max_new_tokens at {length}")
     if p.wwb.engine == "whowhatbench":
-        given = wwb_package.answer(model, tokenizer, prompts, length)
+        given = wwb_package.answer(model, served.exported_tokenizer(), prompts, length)
     else:
         given = generation.answer(model, tokenizer, prompts, length, p.wwb.batch_size)
     answers.write(paths.REFERENCES / answers.FILE, answers.Answers(prompts, given))

@@ -24,14 +24,14 @@ def main() -> None:
         checks.require_extra("wandb", "wandb.project")
     _pin_tasks(p.lm_eval)
     for name in p.export.formats:
-        checks.require_extra(name.replace("-", "_"), "export.formats")
+        checks.require_extra(name.removesuffix("-codes").replace("-", "_"), "export.formats")
     count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
     world_size.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":
         world_size.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
 
-    model = teacher = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
-    if p.teacher.model:
+    model = teacher = pinning.pin_with_base("model", p.model, p.runtime.trust_remote_code)
+    if p.teacher.model and p.has_other_teacher:
         teacher = pinning.pin_model("teacher.model", p.teacher.model, model.remote_code)
     pins.write(paths.MODEL_PIN, model)
     pins.write_all(paths.NOTICES_PIN, pinning.pin_notices(model))

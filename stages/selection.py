@@ -7,24 +7,23 @@ from stages.core.base import artifacts, pins
 from stages.core.reading import prompt_files
 from stages.core.scoring import answers
 
-PARAMS = "runtime chat selection.samples selection.max_new_tokens selection.batch_size"
+PARAMS = "runtime selection.samples selection.max_new_tokens selection.batch_size"
 
 
 def main() -> None:
     p = params.load()
-    preflight = artifacts.read_manifest(paths.PREFLIGHT)
     source = pins.read(paths.SELECTION_PROMPTS_PIN)
     if source == pins.OFF:
         artifacts.write_manifest(paths.SELECTION, enabled=False)
         return
 
-    from stages.core.data import tokenization
+    from stages.core.data import served
     from stages.core.model import generation, original_model
     from stages.core.runner import gpus
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(source), p.selection.samples)
-    tokenizer = tokenization.load_tokenizer(checkpoint, p.chat)
+    tokenizer = served.tokenizer()
     given = generation.answer(
         original_model.load(checkpoint, gpus.placement(p.runtime)),
         tokenizer,
@@ -33,13 +32,11 @@ def main() -> None:
         p.selection.batch_size,
     )
     answers.write(paths.SELECTION / answers.FILE, answers.Answers(prompts, given))
-    # `finetune` takes its settings from here, so they retrain only while selection is on.
+    # Tuning takes its settings from here, so they retrain only while selection is on.
     artifacts.write_manifest(
         paths.SELECTION,
         enabled=True,
         max_new_tokens=p.selection.max_new_tokens,
-        chat=p.chat.model_dump(mode="json"),
-        generation=preflight["generation"],
         encoder=asdict(pins.read(paths.SELECTION_ENCODER_PIN)),
     )
 

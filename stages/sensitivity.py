@@ -3,26 +3,29 @@
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
-from stages.core.model import devices, loading, spilling, streaming
-from stages.core.quant import inventory, schemes, sensitivity
+from stages.core.model import devices, loading, spilling, streaming, tuned_float
+from stages.core.quant import footprint, inventory, schemes, sensitivity
 from stages.core.rotation import fusion
 from stages.core.runner import gpus
 
-PARAMS = "seed runtime compress.needs_sensitivity compress.device"
+PARAMS = "seed runtime needs_sensitivity compress.device"
 
 
 def main() -> None:
     inputs = running.inputs("sensitivity")
     p = params.load()
-    needed = p.compress.needs_sensitivity
+    needed = p.needs_sensitivity
     on_cpu = p.compress.device == "cpu" or not needed
     device = (devices.CPU if on_cpu else gpus.placement(p.runtime)).device
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
-    rotated = fusion.stored_replacements(paths.ROTATION, model, device)
+    tuned = tuned_float.to_round(paths.ADAPTER, model, device)
+    rotated = fusion.stored_replacements(paths.ROTATION, model, device, tuned)
     matrices = schemes.inventory_of(model)
+    floats = (weight for name, weight in model.named_parameters() if name not in matrices)
+    notes = {"other_bytes": sum(footprint.exported_bytes(weight.shape, None) for weight in floats)}
     artifacts.clear(paths.SENSITIVITY)
     if not needed:
-        artifacts.write_manifest(paths.SENSITIVITY, matrices=inventory.described(matrices))
+        artifacts.write_manifest(paths.SENSITIVITY, matrices=inventory.described(matrices), **notes)
         return
 
     calibration = examples.read(paths.CALIBRATION, "calibration")
@@ -34,7 +37,7 @@ def main() -> None:
         matrices = sensitivity.with_predictions(matrices, model, loaded, work)
         artifacts.write_manifest(work)
         artifacts.link(work, paths.SENSITIVITY)
-        artifacts.write_manifest(paths.SENSITIVITY, matrices=inventory.described(matrices))
+        artifacts.write_manifest(paths.SENSITIVITY, matrices=inventory.described(matrices), **notes)
 
 
 if __name__ == "__main__":

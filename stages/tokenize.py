@@ -6,7 +6,16 @@ from itertools import chain, islice
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.data import corpus, examples, preview, sequences, tokenization, tokenizer_files
+from stages.core.data import (
+    corpus,
+    examples,
+    preview,
+    requests,
+    sequences,
+    served,
+    tokenization,
+    tokenizer_files,
+)
 from stages.core.runner import checks
 
 PARAMS = "finetune.aim"
@@ -16,7 +25,7 @@ _CHECKED_ROWS = 100
 def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    tokenizer = tokenization.load_tokenizer(checkpoint)
+    tokenizer = served.tokenizer()
     manifest = artifacts.read_manifest(paths.CORPUS)
     shares, window = manifest["shares"], manifest["window"]
     remarks: Counter[str] = Counter()
@@ -36,7 +45,17 @@ def main() -> None:
     parts["train"] = chain(first, parts["train"])
     texts = (tokenizer.decode(example.tokens.tolist()) for example in first)
     tokenizer_files.require_as_its_json(checkpoint, tokenizer, texts)
+    artifacts.clear(paths.TOKENS)
     counts = examples.write(paths.TOKENS, parts)
+    if not p.finetune.aim.needs_teacher:  # The model learns the data's own replies.
+        sources = list(enumerate(shares))
+        test = (
+            row
+            for n, s in sources
+            for row in islice(corpus.read(paths.CORPUS, "test", n), s["test"])
+        )
+        train = (row for n, _ in sources for row in corpus.read(paths.CORPUS, "train", n))
+        requests.write(paths.TOKENS, tokenizer, test, train)
     for part, count in counts.items():
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
     shown = preview.pieces(tokenizer, first[0])

@@ -11,8 +11,8 @@ from stages.core.errors import UserError
 
 STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
 BEFORE = (
-    *("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate"),
-    *("export_original", "calibration", "sensitivity", "plan", "compress"),
+    *("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate", "selection", "tune_float"),
+    *("export_original", "calibration", "sensitivity", "sizes", "plan", "compress"),
 )
 
 

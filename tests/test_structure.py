@@ -30,7 +30,8 @@ MAY_IMPORT = {
     "train": "data model distributed quant teacher",
     "rotation": "data model distributed quant train",
     "export": "data model quant",
-    "scoring": "files data model teacher export",
+    "scoring": "files data model calibration teacher export",
+    "llama_cpp": "data model quant rotation scoring",
     "reporting": "scoring train.objective",
     "embedding": "files data reading model distributed quant train scoring reporting",
     "runner": "files model calibration distributed quant settings params reporting",
@@ -75,7 +76,7 @@ def test_no_library_is_patched():
         ("openvino", "export"),
         ("optimum", "export"),
         ("lm_eval", "scoring.lm_eval_harness"),
-        ("gguf", "export"),
+        ("gguf", "llama_cpp"),
         ("compressed_tensors", "export"),
         ("wandb", "train.wandb_logging"),
         ("whowhatbench", "scoring.wwb_package"),
@@ -92,7 +93,12 @@ def test_one_place_speaks_to_each_large_library(library, place):
 def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     stage, source = ALL[name], b"".join(keys.modules(name).values()).decode()
     named = {getattr(paths, one) for one in re.findall(r"\bpaths\.([A-Z_]+)\b", source)}
-    named -= {paths.DETAILS, paths.FORMAT_CARD_TEMPLATE}
+    named -= {paths.DETAILS, paths.REPLIES, paths.REQUESTS, paths.FORMAT_CARD_TEMPLATE}
+    if name not in (
+        "merge",
+        "preflight",
+    ):  # To the others it is the model, which its pin stands for.
+        named -= {paths.MERGED}
     if "model_card.add(" in source or "model_card.write(" in source:
         named |= {paths.NOTICES_PIN, paths.CARD_TEMPLATE}
     if name != "baseline":  # It alone depends on the schemes without the rest of the plan.
@@ -112,10 +118,13 @@ def test_every_stage_file_is_a_stage_of_a_short_dvc_yaml(folder):
     recipe = folder.removeprefix("stages").strip("/")
     files = {f"{recipe}.{file.stem}".lstrip(".") for file in (ROOT / folder).glob("[a-z]*.py")}
     assert files == set(keys.declared(f"{recipe}.resolve".lstrip(".")))
-    assert len((ROOT / recipe / "dvc.yaml").read_text().splitlines()) <= 190
+    assert len((ROOT / recipe / "dvc.yaml").read_text().splitlines()) <= 250
 
 
-@pytest.mark.parametrize("name", ["resolve", "rotate", "selection", "teacher", "lm_eval"])
+@pytest.mark.parametrize(
+    "name",
+    ["resolve", "rotate", "selection", "teacher", "lm_eval", "merge", "sizes", "export_gguf"],
+)
 def test_light_stages_import_no_torch(project, name):
     project.set({"finetune.objective": "sft"})
     project.run("resolve", "preflight")

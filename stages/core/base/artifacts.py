@@ -12,7 +12,7 @@ from typing import Any
 
 from stages.core.errors import UserError
 
-FORMAT = 1  # of all but quantized models, which are in format 2
+FORMAT, QUANTIZED = 1, 2  # the number of every format but that of quantized models, and theirs
 _READABLE = (1, 2)
 MANIFEST = "manifest.json"
 
@@ -59,16 +59,17 @@ def link(source: Path, target: Path, without: tuple[str, ...] = ()) -> dict[str,
     """Gives `target` the files of `source`, in no more space if it can. Returns its manifest."""
     fields = read_manifest(source)
     clear(target)
-
-    def share(old: str, new: str) -> None:
-        try:
-            os.link(old, new)
-        except OSError:
-            shutil.copyfile(old, new)
-
     unlisted = shutil.ignore_patterns(MANIFEST, *without)
     shutil.copytree(source, target, ignore=unlisted, copy_function=share, dirs_exist_ok=True)
     return fields
+
+
+def share(old: str | Path, new: str | Path) -> None:
+    """Gives the file a second name, or where that cannot be done, copies it."""
+    try:
+        os.link(old, new)
+    except OSError:
+        shutil.copyfile(old, new)
 
 
 def have_same_files(folder: Path, other: Path) -> bool:

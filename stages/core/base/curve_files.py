@@ -4,6 +4,11 @@ import csv
 from pathlib import Path
 
 
+def within(folder: Path) -> tuple[Path, Path]:
+    """Returns the files of the training and the validation curve, for an artifact that has them."""
+    return folder / "loss.csv", folder / "validation.csv"
+
+
 def read(file: Path) -> list[dict[str, float]]:
     """Returns each row's numbers by their columns' names."""
     with file.open(encoding="utf-8", newline="") as rows:

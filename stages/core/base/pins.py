@@ -4,11 +4,11 @@ import errno
 import json
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from stages.core import paths
 from stages.core.base import artifacts, digests
@@ -24,6 +24,7 @@ class Pin:
     version: str = ""
     remote_code: bool = False  # A model's own Python files may run.
     is_model: bool = False  # Its card, licence and pictures are then no part of a local version.
+    base: "Pin | None" = None  # of a PEFT adapter, which `merge` turns into a checkpoint
 
 
 OFF = Pin("off")
@@ -33,6 +34,8 @@ LICENCE = re.compile(
     re.IGNORECASE,
 )
 _DESCRIPTIVE = re.compile(rf"{LICENCE.pattern}|readme.*|.*\.(md|png|jpe?g|svg|gif|pdf)", re.I)
+ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = ["config.json", ADAPTER_CONFIG]
 # Many repositories also hold the weights in other layouts.
 _COPIES = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
 
@@ -44,7 +47,7 @@ def write(path: Path, pin: Pin) -> None:
 
 def read(path: Path) -> Pin:
     """Returns the pin that `write` stored."""
-    return Pin(**artifacts.read_record(path))
+    return _parsed(artifacts.read_record(path))
 
 
 def write_all(path: Path, blend: list[Pin]) -> None:
@@ -56,9 +59,14 @@ def write_all(path: Path, blend: list[Pin]) -> None:
 
 
 def read_all(path: Path) -> list[Pin]:
-    """Returns the pins that `write_all` or `write` stored."""
+    """Returns the pins that `write_all` or `write` stored, and then any adapter's base."""
     record = artifacts.read_record(path)
-    return [Pin(**fields) for fields in record.get("blend", [record])]
+    found = [_parsed(fields) for fields in record.get("blend", [record])]
+    return found + [pin.base for pin in found if pin.base]
+
+
+def _parsed(fields: dict[str, Any]) -> Pin:
+    return Pin(**fields | {"base": fields.get("base") and Pin(**fields["base"])})
 
 
 def may_run_code() -> bool:
@@ -73,7 +81,7 @@ def digest(pin: Pin) -> str:
 
 def fetch(pin: Pin) -> Path:
     """Returns the pinned file or model folder on this machine, downloading it if need be."""
-    if pin.kind == "local" or _has_weights(_folder(pin)):
+    if pin.base or pin.kind == "local" or _has_weights(_folder(pin)):
         return _folder(pin)
     fetch_tokenizer(pin)  # The weights come last, so that they show the rest to be whole.
     if not _has_weights(_download(pin, ["*.safetensors"])):
@@ -81,13 +89,18 @@ def fetch(pin: Pin) -> Path:
     return _folder(pin)
 
 
+def fetch_adapter(pin: Pin) -> Path:
+    """Returns the folder of the adapter itself, with the tokenizer that was saved beside it."""
+    wanted = ["adapter_model.*", "*.json", "*.txt", "*.model", "*.jinja"]
+    return _download(replace(pin, base=None), wanted, lambda folder: any(folder.glob(wanted[0])))
+
+
 def fetch_config(pin: Pin) -> Path:
     """Returns a folder with the model's config, without downloading its weights."""
     if pin.remote_code:
         return fetch_tokenizer(pin)
-    return (
-        _folder(pin) if (_folder(pin) / "config.json").exists() else _download(pin, ["config.json"])
-    )
+    is_there = any((_folder(pin) / name).exists() for name in _CONFIGS)
+    return _folder(pin) if is_there else _download(pin, _CONFIGS)
 
 
 def fetch_tokenizer(pin: Pin) -> Path:
@@ -98,7 +111,7 @@ def fetch_tokenizer(pin: Pin) -> Path:
 
 def notices(pin: Pin) -> list[Path]:
     """Returns the model's card and licence files, as far as they can be had."""
-    folder = _folder(pin)
+    folder = _folder(pin := pin.base or pin)
     if not (folder / "README.md").exists():
         _download(pin, ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*"], Path.exists)
         _download(pin, ["README.md"], Path.exists)
@@ -107,6 +120,8 @@ def notices(pin: Pin) -> list[Path]:
 
 
 def _folder(pin: Pin) -> Path:
+    if pin.base:
+        return paths.MERGED
     if pin.kind == "local":
         return paths.locate(pin.name)
     from huggingface_hub import constants, file_download
@@ -134,7 +149,7 @@ def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | N
 
     `snapshot_download` would return whatever the cache holds whenever the hub fails.
     """
-    if pin.kind == "local":
+    if pin.base or pin.kind == "local":
         return _folder(pin)
     import httpx
     from huggingface_hub import HfApi, hf_hub_download

@@ -31,6 +31,7 @@ def encode(
     `opening` goes first if there is no template to open the text. `note` is told of whatever is
     changed or lost.
     """
+    messages = rendering.with_system(tokenizer, messages) if messages else messages
     wanted = [index for index, one in enumerate(messages) if _is_learnt(one)]
     if not any(_parts(messages[index]) for index in wanted):
         raise UnusableError("they have no reply")

@@ -1,13 +1,14 @@
 """Renders chats with the model's own template, in the same way for every stage."""
 
 import datetime
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
 from os.path import commonprefix
 from typing import Any, TypeVar
 
-from jinja2 import TemplateError
+from jinja2 import Environment, TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from stages.core.data.settings import Chat
@@ -17,6 +18,10 @@ from stages.core.errors import first_line
 T = TypeVar("T")
 Tools = Sequence[dict[str, Any]]
 STAND_IN = "\ue000reply\ue001"  # No template strips or escapes private-use characters.
+_TURN_AFTER_TURN = (
+    "{% for turn in messages %}{{ turn.content }}"
+    "{{ eos_token if turn.role == 'assistant' else '\\n' }}{% endfor %}"
+)
 
 
 class UnusableError(Exception):
@@ -26,10 +31,14 @@ class UnusableError(Exception):
 def configure(
     tokenizer: PreTrainedTokenizerBase, chat: Chat, clock: Callable[[str], str] | None = None
 ) -> PreTrainedTokenizerBase:
-    """Makes `tokenizer` render with the run's options and date, also inside other libraries.
+    """Makes `tokenizer` render with the run's system prompt, options and date.
 
     `clock` takes the place of that date.
     """
+    tokenizer.default_system = chat.system
+    if chat.system and not tokenizer.chat_template:  # Only a template can carry it to a server.
+        opens = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        tokenizer.chat_template = "{{ bos_token }}" * opens + _TURN_AFTER_TURN
     clock = clock or datetime.datetime.fromisoformat(chat.date).strftime
     tokenizer.apply_chat_template = partial(
         type(tokenizer).apply_chat_template, tokenizer, strftime_now=clock, **chat.options
@@ -41,6 +50,25 @@ def source(tokenizer: PreTrainedTokenizerBase) -> str:
     """Returns the text of the chat template, or of all of them if there are several."""
     template = tokenizer.chat_template or ""
     return "\n".join(template.values()) if isinstance(template, dict) else str(template)
+
+
+def variables(template: str) -> set[str]:
+    """Returns the names in the template's code, apart from those of attributes."""
+    tokens = [token[1:] for token in Environment().lex(template)]
+    pairs = itertools.pairwise(tokens)
+    return {text for (_, before), (kind, text) in pairs if kind == "name" and before != "."}
+
+
+def opened(opening: str, template: str) -> str:
+    """Returns the template after `opening`, which then swallows none of its white space."""
+    return opening + "{{ '' }}" * bool(opening and template[:1].isspace()) + template
+
+
+def with_system(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> list[Message]:
+    """Returns the conversation with the run's system prompt, unless it brings its own."""
+    system = getattr(tokenizer, "default_system", None)
+    lacks = system and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if lacks else messages
 
 
 def render(
@@ -57,13 +85,14 @@ def render(
     """
     options = {"tools": list(tools)} if tools else {}
     refusals, text = [], source(tokenizer)
+    brought, messages = messages[0]["role"] == "system", with_system(tokenizer, messages)
     if re.search(r"""[.'"]type\b""", text) and "image" in text and "string" not in text:
         # A multimodal model's template may take only lists of parts.
         messages = [
             one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages
         ]
     # Some templates know no system role, and some take a call's arguments as text.
-    for turns in [messages] if strict else [messages, _without_system(messages)]:
+    for turns in [messages] if strict and brought else [messages, _without_system(messages)]:
         for spelled in (False, True):
             given = [_for_template(one, spelled) for one in turns]
             try:

@@ -56,8 +56,19 @@ def _of_plain_replies(
             end = start + len(found)
         elif not closing or (end := text.find(closing, start)) < 0:  # The template rewrote it.
             raise UnusableError(_LOST)
+        start -= len(_lead_in(tokenizer)) * text.endswith(_lead_in(tokenizer), 0, start)
         spans.append((start, end + len(closing)))
     return spans
+
+
+@rendering.once_per_template
+def _lead_in(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Returns what a served model must write itself before its reply, such as an empty thought."""
+    asked = [{"role": "user", "content": "Hello"}]
+    answered = render(tokenizer, [*asked, {"role": "assistant", "content": STAND_IN}])
+    prompt, before = render(tokenizer, asked, to_answer=True), answered.partition(STAND_IN)[0]
+    gap = before.removeprefix(prompt)
+    return gap if before.startswith(prompt) and gap.strip() else ""
 
 
 @rendering.once_per_template

@@ -70,10 +70,10 @@ class Data(Section):
     """share of the calibration that is the built-in mix; 0 for data.source alone"""
     test: OptionalName = None
     """your own held-out file or folder; a folder's test split is found by itself"""
-    validation_samples: PositiveInt = 16
-    """held-out sequences that choose the best epoch, at most"""
-    test_samples: PositiveInt = 32
-    """held-out sequences behind the reported kl, perplexity and top1, at most"""
+    validation_samples: AutoCount = "auto"
+    """held-out sequences that choose the best epoch, at most; auto: 16, or more short chats"""
+    test_samples: AutoCount = "auto"
+    """held-out sequences behind the reported scores, at most; auto: 32, or more short chats"""
     split_seed: Seed = 0
     """chooses the held-out sequences; keep it fixed to compare runs"""
     config: OptionalName = None
@@ -115,6 +115,12 @@ class Data(Section):
         return [Source(**shared | one.model_dump(exclude_unset=True)) for one in entries]
 
 
+def held_out(data: Data) -> dict[str, int]:
+    """Returns the sequences of each held-out part, before `auto` has seen how long they are."""
+    asked = {"test": (data.test_samples, 32), "validation": (data.validation_samples, 16)}
+    return {part: usual if count == "auto" else count for part, (count, usual) in asked.items()}
+
+
 def source_of_test(name: str, sources: list[Source]) -> Source:
     """Returns how to read `data.test`: as the first source that is read at all."""
     like = next((entry for entry in sources if entry.source != "self"), sources[0])
@@ -129,6 +135,8 @@ _RESERVED = {
 
 
 class Chat(Section):
+    system: str | None = None
+    """a system prompt for tuning, scoring and every export; null: that of all your chats"""
     options: Annotated[dict[str, JsonValue], BeforeValidator(lambda value: value or {})] = Field(
         default={}
     )

@@ -16,10 +16,12 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedTokenizerBase
 
 from stages.core.base import artifacts
 from stages.core.export import huggingface
 from stages.core.model import blocks, loading
+from stages.core.model.generation_config import Settings
 from stages.core.quant import schemes, tensor
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import QuantizedTensor
@@ -28,8 +30,14 @@ _LAYOUT = "pack-quantized"
 _ROWS_AT_ONCE = 4096
 
 
-def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> None:
-    """Writes the checkpoint, with the tokenizer and the generation config of the export `like`."""
+def write(
+    folder: Path,
+    checkpoint: Path,
+    model: QuantizedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    generation: Settings,
+) -> None:
+    """Writes the checkpoint, with this tokenizer and these settings for generation."""
     float_model = model.applied_to(loading.load_mapped(checkpoint))
     tables, state, packed = schemes.embeddings(float_model), float_model.state_dict(), {}
     if float_model.get_output_embeddings().weight is float_model.get_input_embeddings().weight:
@@ -50,7 +58,7 @@ def write(folder: Path, checkpoint: Path, model: QuantizedModel, like: Path) -> 
     artifacts.write_json(
         folder / "config.json", config | {"quantization_config": _described(packed, left)}
     )
-    huggingface.finish(folder, checkpoint, like)
+    huggingface.finish(folder, checkpoint, tokenizer, generation)
     print(f"{folder}: {sum(part.nbytes for part in state.values()) / 1e6:.1f} MB")
 
 

@@ -9,7 +9,7 @@ from stages.core.errors import UserError
 
 TEXT, IMAGES = "text-generation-with-past", "image-text-to-text"
 # The versions that the tests run on, the pinned one first. Each family takes at least one of them.
-VERSIONS = ("5.0.0", "5.2.0", "5.5.4")
+VERSIONS = ("5.15.1", "5.0.0")
 
 
 def require_exportable(model_type: str, sees: bool = False) -> None:
@@ -54,6 +54,6 @@ def require_right_version(model_type: str, sees: bool) -> None:
             + (
                 f"Install such a version with `pip install transformers=={fitting}`."
                 if fitting
-                else "No version from 5.0 to 5.5 will do, so choose another model."
+                else "No version from 5.0 to 5.15 will do, so choose another model."
             )
         )

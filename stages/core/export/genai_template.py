@@ -2,13 +2,11 @@
 
 import datetime
 import difflib
-import itertools
 import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import openvino_genai
 from transformers import PreTrainedTokenizerBase
 
@@ -92,40 +90,40 @@ _NO_SYSTEM = r"""
 
 
 def to_export(
-    checkpoint: Path, chat: Chat, with_tools: bool = False
+    checkpoint: Path, chat: Chat, with_tools: bool = False, for_genai: bool = True
 ) -> str | dict[str, str] | None:
-    """Returns the chat template, with `chat.options` as its defaults.
+    """Returns the chat template, with `chat.system` and `chat.options` as its defaults.
 
     `with_tools`, it also takes tools as tuning wrote them, where the original has no place for
-    them. It refuses a model to which GenAI would give other tokens than Transformers does.
+    them. `for_genai`, it refuses a model to which GenAI would give other tokens than Transformers.
     """
     expected = today(checkpoint, chat)
-    known = variables(rendering.source(expected))
+    known = rendering.variables(rendering.source(expected))
     for name in sorted(chat.options.keys() - known):
         nearest = difflib.get_close_matches(name, sorted(known), 1)
         raise UserError(
             f"chat.options has {name}, which the model's chat template does not read. "
             + (f"Write {nearest[0]}, or remove it." if nearest else "Remove it.")
         )
+    template, defaults = expected.chat_template, _defaults(expected, chat, with_tools)
+    several = template if isinstance(template, dict) else {"default": template}
+    if not for_genai:
+        return template and _as_given(
+            template, {n: rendering.opened(defaults, t) for n, t in several.items()}
+        )
     with tempfile.TemporaryDirectory() as folder:
         openvino_ir.write_tokenizer(Path(folder), expected)
         converted = openvino_genai.Tokenizer(folder)
-    if not (template := expected.chat_template):
+    if not template:
         require_same_tokens(converted, expected)
         return None
-    defaults = "".join(
-        f"{{%- if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif -%}}"
-        for name, value in chat.options.items()
-    )
-    defaults += _spelling(expected) if with_tools else ""
-    several = template if isinstance(template, dict) else {"default": template}
     for opening in (defaults, defaults + _FILTERS):
-        changed = {name: opened(opening, text) for name, text in several.items()}
+        changed = {name: rendering.opened(opening, text) for name, text in several.items()}
         if fault := _fault(converted, changed["default"], expected):
             continue
         converted.set_chat_template(changed["default"])
         require_same_tokens(converted, expected)
-        return changed if isinstance(template, dict) else changed["default"]
+        return _as_given(template, changed)
     raise UserError(
         f"OpenVINO GenAI cannot run the model's chat template as Transformers does ({fault}). "
         "Its engine lacks `.format`, `%`, `splitlines` and adjacent string literals, among others. "
@@ -134,31 +132,40 @@ def to_export(
     )
 
 
-def variables(template: str) -> set[str]:
-    """Returns the names in the template's code, apart from those of attributes."""
-    tokens = [token[1:] for token in jinja2.Environment().lex(template)]
-    pairs = itertools.pairwise(tokens)
-    return {text for (_, before), (kind, text) in pairs if kind == "name" and before != "."}
+def _as_given(template: object, several: dict[str, str]) -> str | dict[str, str]:
+    return several if isinstance(template, dict) else several["default"]
 
 
-def opened(opening: str, template: str) -> str:
-    """Returns the template after `opening`, which then swallows none of its white space."""
-    return opening + "{{ '' }}" * bool(opening and template[:1].isspace()) + template
+def _defaults(tokenizer: PreTrainedTokenizerBase, chat: Chat, with_tools: bool) -> str:
+    """Returns the statements that go before the model's own template."""
+    if not tokenizer.chat_template:
+        return ""
+    opening = "".join(
+        f"{{%- if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif -%}}"
+        for name, value in chat.options.items()
+    )
+    if chat.system:
+        turn = _literal({"role": "system", "content": chat.system})
+        opening += (
+            f"{{%- if messages[0].role != 'system' %}}{{% set messages = [{turn}] + messages %}}"
+            "{% endif -%}"
+        )
+    needed = _spelling(tokenizer) if with_tools else ""
+    try:
+        rendering.render(tokenizer, _CHATS[-1], to_answer=True, strict=True)
+    except rendering.UnusableError:
+        needed += _NO_SYSTEM * bool(with_tools or chat.system)
+    return opening + "".join(f"{{%- {line.strip()} -%}}\n" for line in needed.splitlines() if line)
 
 
 def _spelling(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Returns the opening of a template that spells out whatever tuning does of a tool's use."""
+    """Returns the statements that spell out whatever tuning does of a tool's use."""
     call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
     reply = {"role": "assistant", "content": "", "tool_calls": [call]}
     chat: list[Any] = [*_ASKED, reply, {"role": "tool", "content": "Paris"}]
     turns, tools = spelling_out.fitted(tokenizer, chat, [call], lambda _: None)
     needed = _CALLS * ("tool_calls" not in turns[-2]) + _RESULTS * (turns[-1]["role"] != "tool")
-    needed += _TOOLS * (not tools)
-    try:
-        rendering.render(tokenizer, _CHATS[-1], to_answer=True, strict=True)
-    except rendering.UnusableError:
-        needed += _NO_SYSTEM
-    return "".join(f"{{%- {line.strip()} -%}}\n" for line in needed.splitlines() if line)
+    return needed + _TOOLS * (not tools)
 
 
 def today(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase:

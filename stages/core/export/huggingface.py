@@ -8,22 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoProcessor, GenerationConfig
+from transformers import AutoProcessor, GenerationConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import artifacts, pins
-from stages.core.data import tokenization
 from stages.core.model import experts, generation_config, loading
+from stages.core.model.generation_config import Settings
 
 _MODULE = re.compile(r"'([^'.]+)\.")  # An `auto_map` has 'module.Class' in lists or dictionaries.
 
 
-def save_float(folder: Path, checkpoint: Path, tuned: dict[str, Tensor], like: Path) -> None:
-    """Writes an ordinary checkpoint, in fp32 so that no small update rounds away.
-
-    It gets the tokenizer and the generation config of the export `like`.
-    """
+def save_float(
+    folder: Path,
+    checkpoint: Path,
+    tuned: dict[str, Tensor],
+    tokenizer: PreTrainedTokenizerBase,
+    generation: Settings,
+) -> None:
+    """Writes an ordinary checkpoint, in fp32 so that no small update rounds away."""
     model = loading.load_as_saved(checkpoint, torch.float32)
     transposed = {f"{n}.weight" for n, layer in model.named_modules() if isinstance(layer, Conv1D)}
     weights = {n: (w.T if n in transposed else w).float().contiguous() for n, w in tuned.items()}
@@ -34,16 +37,17 @@ def save_float(folder: Path, checkpoint: Path, tuned: dict[str, Tensor], like: P
         AutoProcessor.from_pretrained(checkpoint).save_pretrained(folder)
     model.generation_config = GenerationConfig()  # Transformers saves only what it finds flawless.
     model.save_pretrained(folder)
-    finish(folder, checkpoint, like)
+    finish(folder, checkpoint, tokenizer, generation)
 
 
-def finish(folder: Path, checkpoint: Path, like: Path) -> None:
-    """Adds the tokenizer and the generation config of the export `like`, and the manifest."""
-    settings = generation_config.read(like)
+def finish(
+    folder: Path, checkpoint: Path, tokenizer: PreTrainedTokenizerBase, settings: Settings
+) -> None:
+    """Adds the tokenizer, the generation config and the manifest."""
     # Both vLLM and Transformers' pipelines sample unless they are told not to, each in its way.
     settings = {"do_sample": False} | settings | generation_config.sampling(settings)
     artifacts.write_json(folder / generation_config.FILE, settings)
-    tokenization.load_tokenizer(like).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     make_portable(folder, checkpoint)
     artifacts.write_manifest(folder, enabled=True)
 

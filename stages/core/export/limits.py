@@ -1,11 +1,11 @@
 """Refuses a family or a scheme that a device or a format cannot hold, before any costly stage."""
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from stages.core.errors import UserError
 from stages.core.model import generation_config, loading, structure
 from stages.core.model.generation_config import Settings
-from stages.core.quant import planning, schemes
+from stages.core.quant import schemes
 from stages.core.quant.settings import Compress
 
 _NPU_GROUP = 128
@@ -30,41 +30,7 @@ def require_for_npu(skeleton: PreTrainedModel, settings: Compress) -> None:
         )
 
 
-def require_for_gguf(
-    skeleton: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    generation: Settings,
-    settings: Compress,
-) -> None:
-    """Returns if llama.cpp can be given the model, its tokenizer and its schemes."""
-    from stages.core.export import gguf_architecture, gguf_file, gguf_vocabulary
-
-    gguf_architecture.require_known(skeleton.config)
-    gguf_vocabulary.rules(tokenizer)
-    _require_held("gguf", generation, settings)
-    stops = generation_config.stop_tokens(generation.get("eos_token_id"))
-    if len(stops) > len(gguf_vocabulary.STOPS):
-        raise UserError(
-            f"GGUF holds {len(gguf_vocabulary.STOPS)} stop tokens, and the model has {len(stops)}. "
-            f"{gguf_architecture.WITHOUT} Or name fewer in its {generation_config.FILE}."
-        )
-    matrices, block = schemes.inventory_of(skeleton), gguf_file.BLOCK
-    for name, scheme in planning.uniform(matrices, settings).items():
-        if matrices[name].columns % block:
-            raise UserError(
-                f"GGUF holds blocks of {block} weights, which do not divide the rows of {name}. "
-                f"{gguf_architecture.WITHOUT}"
-            )
-        if scheme.group_size % block:
-            raise UserError(
-                f"GGUF holds blocks of {block} weights, and {name} would get groups of "
-                f"{scheme.group_size}. Set compress.group_size to 32, 64 or 128."
-            )
-
-
-def require_for_compressed_tensors(
-    skeleton: PreTrainedModel, generation: Settings, settings: Compress
-) -> None:
+def require_for_compressed_tensors(skeleton: PreTrainedModel, settings: Compress) -> None:
     """Returns if Transformers can load the model's codes in that format."""
     without = "Take compressed-tensors out of export.formats."
     if settings.mode == "none":
@@ -79,10 +45,9 @@ def require_for_compressed_tensors(
             f"this {skeleton.config.model_type} model {traits[0]}, and compressed-tensors is "
             f"written only for dense text models. {without}"
         )
-    _require_held("compressed-tensors", generation, settings)
 
 
-def _require_held(name: str, generation: Settings, settings: Compress) -> None:
+def require_held(name: str, generation: Settings, settings: Compress) -> None:
     """Refuses what neither llama.cpp nor vLLM takes from a model's files."""
     for key in filter(generation.get, ("stop_strings", "min_new_tokens")):
         raise UserError(
@@ -90,7 +55,7 @@ def _require_held(name: str, generation: Settings, settings: Compress) -> None:
             f"ignore. Take {name} out of export.formats. Or remove that from the model's "
             f"{generation_config.FILE}, and make its template end replies with a special token."
         )
-    if settings.init == "awq" and settings.mode != "none":
+    if name != "gguf" and settings.init == "awq" and settings.mode != "none":
         raise UserError(
             f"AWQ can leave factors on a layer's inputs, for which {name} has no place. "
             "Set compress.init to gptq."

@@ -11,15 +11,19 @@ class Export(Section):
     device: Literal["cpu", "gpu", "npu"] = "cpu"
     """cpu | gpu | npu: where it will run; a scheme that the device lacks is refused"""
     formats: Annotated[
-        tuple[Literal["gguf", "compressed-tensors"], ...], BeforeValidator(as_list)
+        tuple[Literal["gguf", "gguf-codes", "compressed-tensors"], ...], BeforeValidator(as_list)
     ] = ()
-    """besides OpenVINO: gguf (llama.cpp), compressed-tensors (Transformers and vLLM)"""
+    """besides OpenVINO: gguf (llama.cpp), gguf-codes (see docs/deploying.md), compressed-tensors (vLLM)"""
     max_token_mismatch: Share = 0.0
     """share of the validation texts that the export may tokenize otherwise"""
 
     @property
     def gguf(self) -> bool:
         return "gguf" in self.formats
+
+    @property
+    def gguf_codes(self) -> bool:
+        return "gguf-codes" in self.formats
 
     @property
     def compressed_tensors(self) -> bool:

@@ -48,7 +48,18 @@ def answer(
             f"the longest prompt has {longest} tokens, and with {max_new_tokens} new ones exceeds "
             f"the model's context of {context}. Shorten it, or lower max_new_tokens."
         )
-    answers = _generate(model, tokenizer, encoded, batch_size, max_new_tokens=max_new_tokens)
+    return complete(model, tokenizer, encoded, max_new_tokens, batch_size)
+
+
+def complete(
+    model: LanguageModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: list[list[int]],
+    max_new_tokens: int,
+    batch_size: int,
+) -> list[str]:
+    """Does as `answer`, for prompts that are tokens already."""
+    answers = _generate(model, tokenizer, prompts, batch_size, max_new_tokens=max_new_tokens)
     return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers]
 
 

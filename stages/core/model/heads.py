@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from stages.core.data.batches import Batch
 from stages.core.errors import UserError
-from stages.core.model import devices, forward
+from stages.core.model import devices, forward, onednn
 
 _CHECKED_POSITIONS = 64
 
@@ -25,7 +25,7 @@ class Head:
     softcap: float = 0.0  # 0: none
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.transformed(torch.nn.functional.linear(hidden.float(), self.weight))
+        return self.transformed(onednn.linear(hidden.float(), self.weight))
 
     def transformed(self, product: Tensor) -> Tensor:
         """Returns the logits, given the product of the hidden states and the weight."""

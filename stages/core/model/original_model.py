@@ -1,4 +1,4 @@
-"""Loads the float model to write references and data, which are the same whatever trains later."""
+"""Loads the float model to generate with: as it is, or with other weights."""
 
 from pathlib import Path
 
@@ -9,8 +9,9 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from stages.core import paths
 from stages.core.base import artifacts
-from stages.core.model import loading, prepacking
+from stages.core.model import loading, onednn, structure
 from stages.core.model.devices import CPU, Placement
+from stages.core.model.streaming import Changes
 
 
 class _Widened(nn.Module):
@@ -18,15 +19,20 @@ class _Widened(nn.Module):
         return weight.float()
 
 
-def load(folder: Path, where: Placement) -> PreTrainedModel:
+def load(folder: Path, where: Placement, changes: Changes | None = None) -> PreTrainedModel:
     """Returns the model, which computes in fp32 and generates as `preflight` has settled.
 
     Unless `where` is fp32, 16-bit matrices stay so, and each is widened only while it is used.
     """
-    if where == CPU:
-        model = prepacking.for_generation(loading.load(folder))
-    else:
-        model = loading.load_mapped(folder)
+    model = loading.load(folder) if where == CPU else loading.load_mapped(folder)
+    replacements = changes(model) if changes else {}
+    loading.untie_if_named(model, replacements)
+    for name, make in replacements.items():
+        weight = model.get_parameter(name)
+        weight.data = make().to(where.device, where.dtype if weight.ndim > 1 else torch.float32)
+    if where == CPU and not structure.has_state(model):  # Such a layer reads its weights itself.
+        onednn.prepack(model)
+    elif where != CPU:
         narrow = where.dtype != torch.float32
         for tensor in [*model.parameters(), *model.buffers()]:
             tensor.data = tensor.data.to(where.device)

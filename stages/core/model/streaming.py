@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.model import blocks, devices, loading
+from stages.core.model import blocks, devices, loading, onednn
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.wrappers import Wrapper
 
 # Weights that differ from the checkpoint's, by name. Each is computed when it is needed.
 Replacements = Mapping[str, Callable[[], Tensor]]
+Changes = Callable[[PreTrainedModel], Replacements]  # gives those of a newly loaded model
 
 ALL = 2**62  # bytes: every block is resident
 HOST_RESIDENT_BYTES = 2**31
@@ -53,6 +54,7 @@ def stream(
     """
     replacements = replacements or {}
     loading.untie_if_named(model, replacements)
+    onednn.use(model)
     found = blocks.find(model)
     inside = {weight for block in found.values() for weight in block.parameters()}
     for name, weight in model.named_parameters():

@@ -17,18 +17,21 @@ from stages.core.model.streaming import Replacements
 WEIGHTS = "weights.safetensors"
 
 
-def notes(folder: Path) -> dict[str, Any]:
-    """Returns the folder's manifest, or nothing if there is no folder."""
-    return artifacts.read_manifest(folder) if folder.exists() else {}
-
-
 def full_weights(folder: Path) -> dict[str, Tensor]:
     """Returns the tuned weights as maps of their file, or none if adapters were tuned."""
-    return load_file(folder / WEIGHTS) if notes(folder) and (folder / WEIGHTS).exists() else {}
+    return load_file(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
+
+
+def to_round(folder: Path, model: PreTrainedModel, device: torch.device) -> Replacements:
+    """Returns the `replacements`, unless the export learns through its quantizers instead."""
+    rerounded = artifacts.read_manifest(folder).get("rerounded")
+    return replacements(folder, model, device) if rerounded else {}
 
 
 def replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> Replacements:
     """Returns the means to compute each tuned weight of the mapped `model`, in fp32."""
+    if not artifacts.read_manifest(folder)["enabled"]:
+        return {}
     if weights := full_weights(folder):
         loading.apply_weights(model, weights)  # Rotations read the norms from the model itself.
         return {name: weight.detach for name, weight in weights.items()}

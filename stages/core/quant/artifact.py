@@ -1,5 +1,6 @@
 """A quantized model on disk, in format 2: safetensors files of codes, and a manifest of schemes."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,10 @@ from stages.core.base import artifacts
 from stages.core.errors import UserError
 from stages.core.model import loading, spilling
 from stages.core.model.streaming import Replacements
-from stages.core.quant import grid, tensor
+from stages.core.quant import grid
 from stages.core.quant.tensor import QuantizedTensor, Scheme
 
-FORMAT = 2
+FORMAT = artifacts.QUANTIZED
 _INPUT_SCALE = "/input_scale"
 
 
@@ -70,9 +71,9 @@ class QuantizedModel:
         return weight * self.input_scales[name] if name in self.input_scales else weight
 
 
-def from_parts(stored: dict[str, Tensor], schemes: dict[str, Scheme]) -> QuantizedModel:
+def from_parts(stored: dict[str, Tensor], schemes: Mapping[str, grid.Grid[Any]]) -> QuantizedModel:
     """Takes over what `QuantizedModel.parts` gave."""
-    tensors = {name: tensor.take_parts(stored, name, scheme) for name, scheme in schemes.items()}
+    tensors = {name: scheme.take_parts(stored, name) for name, scheme in schemes.items()}
     scaled = [key.removesuffix(_INPUT_SCALE) for key in stored if key.endswith(_INPUT_SCALE)]
     return QuantizedModel(tensors, stored, {n: stored.pop(n + _INPUT_SCALE) for n in scaled})
 
@@ -95,11 +96,14 @@ def write(folder: Path, model: QuantizedModel, **notes: Any) -> None:
     finish(folder, model.schemes(), **notes, weights=len(model.weights))
 
 
-def read(folder: Path) -> QuantizedModel:
-    """Returns the model, as maps of its files."""
-    schemes = artifacts.read_manifest(folder)["schemes"]
+def read(folder: Path, grids: Mapping[str, grid.Grid[Any]] | None = None) -> QuantizedModel:
+    """Returns the model, as maps of its files. Without `grids`, the manifest has its schemes."""
+    if grids is None:
+        grids = {
+            n: Scheme(**kept) for n, kept in artifacts.read_manifest(folder)["schemes"].items()
+        }
     stored = {k: v for f in sorted(folder.glob("*.safetensors")) for k, v in load_file(f).items()}
     try:
-        return from_parts(stored, {name: Scheme(**fields) for name, fields in schemes.items()})
+        return from_parts(stored, grids)
     except KeyError as error:
         raise UserError(f"{folder} lacks {error}. Run `dvc repro --force` to remake it.") from error

@@ -3,7 +3,7 @@
 Each block's result is a file of its own, so a stopped run goes on at the first missing one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,12 @@ from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
 from stages.core.quant import artifact, footprint, layouts, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.gptq import fisher, folding, head, routed, sequential
-from stages.core.quant.grid import round_to_nearest
+from stages.core.quant.gptq import folding, head, routed, sequential
+from stages.core.quant.grid import Grid, round_to_nearest
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
+_RESULT = "result"
 _OUTSIDE = "outside"  # the part with all weights that are in no block
 
 
@@ -37,26 +38,19 @@ def quantize(
     seed: int,
     device: torch.device,
     work: Path,
-    planned: dict[str, Scheme] | None = None,
-    measured: Path | None = None,
+    chosen: dict[str, Scheme],
+    measured: Path,
 ) -> Path:
     """Returns a folder in `work` that holds the artifact. `model` is of no use afterwards.
 
-    `model` is mapped, and `rotated` replaces some of its weights. Without `planned` schemes they
-    are uniform. Unless the sensitivities are `measured` already, GPTQ measures them in `work`.
+    `model` is mapped, and `rotated` replaces some of its weights. GPTQ needs the sensitivities
+    in `measured`.
     """
-    chosen, result = planned or schemes.assign(model, settings), result_in(work)
+    result = work / _RESULT
     shapes = {name: weight.shape for name, weight in model.named_parameters()}
     embeddings = schemes.embeddings(model)
 
-    spilling.drop_if_damaged(work)
-    needed = footprint.result_bytes(model, chosen, rotated)
-    if chosen and settings.init == "gptq":
-        needed += footprint.gptq_disk_bytes(model, len(examples.tokens))
-    what = "the working files of the rounding"
-    disk.require_room(work, needed - disk.used(work), what, sensitivity.ADVICE)
-
-    parts = _Parts(model, rotated, chosen, device, result)
+    parts = _parts(model, rotated, chosen, device, work)
     if not chosen or settings.init == "rtn":
         for name in tqdm(parts.missing(), desc="rounding", unit="block"):
             parts.write(name, QuantizedModel())
@@ -69,12 +63,8 @@ def quantize(
         artifact.write_part(result / "weights.safetensors", whole)
         chosen = whole.schemes()
     else:
-        folder = measured or work / "sensitivity"
-        loaded = sensitivity.calibration(examples, folder, device)
-        streaming.stream(model, rotated)
-        if not fisher.has_block(folder, next(iter(blocks.find(model)), "")):
-            sensitivity.measure(model, loaded, seed, folder, device)
-        _gptq(model, loaded, parts, folder, Spill(work, device))
+        loaded = sensitivity.calibration(examples, measured, device)
+        _gptq(streaming.stream(model, rotated), loaded, parts, measured, Spill(work, device))
 
     notes: dict[str, Any] = {"init": settings.init, "seed": seed, "lora_rank": settings.lora_rank}
     shaped = layouts.of_all(chosen, shapes, settings.lora_rank)
@@ -85,9 +75,37 @@ def quantize(
     return result
 
 
-def result_in(work: Path) -> Path:
-    """Returns the folder that `quantize` fills."""
-    return work / "result"
+@torch.no_grad()
+def on_grids(
+    model: PreTrainedModel,
+    rotated: Replacements,
+    examples: Examples,
+    device: torch.device,
+    work: Path,
+    grids: Mapping[str, Grid[Any]],
+    measured: Path,
+) -> QuantizedModel:
+    """Does as `quantize` with GPTQ, on any grids. It returns maps of files in `work`."""
+    parts = _parts(model, rotated, grids, device, work)
+    if grids:
+        loaded = sensitivity.calibration(examples, measured, device)
+        _gptq(streaming.stream(model, rotated), loaded, parts, measured, Spill(work, device))
+    for name in parts.missing():
+        parts.write(name, QuantizedModel())
+    return artifact.read(work / _RESULT, grids)
+
+
+def _parts(
+    model: PreTrainedModel,
+    rotated: Replacements,
+    grids: Mapping[str, Grid[Any]],
+    device: torch.device,
+    work: Path,
+) -> "_Parts":
+    spilling.drop_if_damaged(work)
+    needed = footprint.result_bytes(model, grids, rotated) - disk.used(work)
+    disk.require_room(work, needed, "the rounded weights", "choose a smaller model")
+    return _Parts(model, rotated, grids, device, work / _RESULT)
 
 
 class _Parts:
@@ -97,7 +115,7 @@ class _Parts:
         self,
         model: PreTrainedModel,
         rotated: Replacements,
-        chosen: dict[str, Scheme],
+        chosen: Mapping[str, Grid[Any]],
         device: torch.device,
         folder: Path,
     ) -> None:

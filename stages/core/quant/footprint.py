@@ -1,7 +1,7 @@
 """The bytes that quantized weights and GPTQ's working files take, from the model's shapes alone."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from stages.core.model import blocks, structure
+from stages.core.quant.grid import Grid
 from stages.core.quant.tensor import Scheme
 
 GPTQ_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
@@ -17,7 +18,9 @@ GPTQ_TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 8192}
 GPTQ_STREAMS = 9
 
 
-def result_bytes(model: PreTrainedModel, schemes: dict[str, Scheme], floats: Container[str]) -> int:
+def result_bytes(
+    model: PreTrainedModel, schemes: Mapping[str, Grid[Any]], floats: Container[str]
+) -> int:
     """Returns about the size of an artifact with these schemes, and with the `floats` in fp32."""
     return sum(
         schemes[name].bytes(weight.numel()) if name in schemes else 4 * weight.numel()

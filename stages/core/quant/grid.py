@@ -34,6 +34,10 @@ class Packed(ABC):
     def dequantize(self) -> Tensor:
         """Returns the weight in fp32."""
 
+    @abstractmethod
+    def parts(self, name: str) -> dict[str, Tensor]:
+        """Returns the tensors under the keys by which they are stored."""
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """Returns it with `function` applied to each tensor, to move it or to take some rows."""
         return _combined([self], lambda tensors: function(tensors[0]))
@@ -88,6 +92,10 @@ class Grid(ABC, Generic[P]):
     @abstractmethod
     def pack(self, groups: Tensor, levels: Levels) -> P:
         """Returns the nearest levels of `groups`, as they are stored."""
+
+    @abstractmethod
+    def take_parts(self, stored: dict[str, Tensor], name: str) -> P:
+        """Removes what `Packed.parts` gave from `stored`, and returns the weight."""
 
 
 def round_to_nearest(weight: Tensor, grid: Grid[P]) -> P:

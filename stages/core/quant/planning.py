@@ -51,10 +51,10 @@ class Plan:
     curve: list[tuple[int, float]] = field(default_factory=list)  # the least KL at each size
 
 
-def sizes_after(traced: dict[str, Any], inventory: Inventory, settings: Compress) -> Sizes:
+def sizes_after(traced: dict[str, Any], inventory: Inventory) -> Sizes:
     """Returns the sizes for an export of a trace, given its `openvino_trace.count_bytes`."""
     held = {n: entry for n, entry in traced["matrices"].items() if n in inventory}
-    replaced = sum(size for size, _ in held.values()) * (settings.mode != "none")
+    replaced = sum(size for size, _ in held.values())
     return Sizes(traced["bytes"] - replaced, {name: copies for name, (_, copies) in held.items()})
 
 

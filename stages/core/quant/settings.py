@@ -34,6 +34,11 @@ class Compress(Section):
     """auto (runtime.device) | cpu: round there, if one block is too much for the GPU"""
 
     @property
+    def has_budget(self) -> bool:
+        """Whether the plan has a size to fill."""
+        return self.size_mb is not None
+
+    @property
     def needs_sensitivity(self) -> bool:
         """Whether GPTQ or a budget will ask how much each weight matters."""
         return self.mode != "none" and (self.init == "gptq" or self.size_mb is not None)

@@ -58,6 +58,11 @@ class Scheme(Grid["QuantizedTensor"]):
         packed = pack(codes.clamp_(0, self.top).flatten(-2).to(torch.uint8), self.bits)
         return QuantizedTensor(packed, scales[..., 0].half(), zero_points, self)
 
+    def take_parts(self, stored: dict[str, Tensor], name: str) -> "QuantizedTensor":
+        zero_points = None if self.symmetric else stored.pop(f"{name}/zero_points")
+        packed, scales = stored.pop(f"{name}/codes"), stored.pop(f"{name}/scales")
+        return QuantizedTensor(packed, scales, zero_points, self)
+
     def label(self, width: int) -> str:
         """Returns a few words for it, in a matrix of that width."""
         groups = "whole rows" if self.group_size == width else f"groups of {self.group_size}"
@@ -96,16 +101,8 @@ class QuantizedTensor(Packed):
         return EvenLevels(scales, -self.zero_points[..., None].float())
 
     def parts(self, name: str) -> dict[str, Tensor]:
-        """Returns the tensors under the keys by which they are stored."""
         found = {"codes": self.packed, "scales": self.scales, "zero_points": self.zero_points}
         return {f"{name}/{key}": one for key, one in found.items() if one is not None}
-
-
-def take_parts(stored: dict[str, Tensor], name: str, scheme: Scheme) -> QuantizedTensor:
-    """Removes what `parts` gave from `stored`, and returns the tensor."""
-    zero_points = None if scheme.symmetric else stored.pop(f"{name}/zero_points")
-    packed, scales = stored.pop(f"{name}/codes"), stored.pop(f"{name}/scales")
-    return QuantizedTensor(packed, scales, zero_points, scheme)
 
 
 def as_float(weight: Tensor | QuantizedTensor) -> Tensor:

@@ -10,7 +10,7 @@ from stages.core.reading.passages import fingerprint
 T = TypeVar("T")
 HELD_OUT = ("test", "validation")
 PARTS = (*HELD_OUT, "train")  # in the order of dealing
-SMALL_SHARE = 0.2  # of a small source is held out
+SMALL_SHARE = 0.2  # of a small source is held out, or half of that for one part alone
 
 
 def shares(sizes: dict[str, int], weights: list[float]) -> list[dict[str, int]]:
@@ -29,7 +29,8 @@ def held_out(wanted: dict[str, int], available: float, training: float) -> dict[
     """Returns the held-out parts' sequences: what training leaves, or else a share of them all."""
     total = sum(wanted[part] for part in HELD_OUT)
     left = available - training if training < available else 0
-    room = min(total, max(SMALL_SHARE * available, left))
+    share = SMALL_SHARE * sum(bool(wanted[part]) for part in HELD_OUT) / len(HELD_OUT)
+    room = min(total, max(share * available, left))
     exact = {part: wanted[part] * room / (total or 1) for part in HELD_OUT}
     return {part: round(size) or size for part, size in exact.items()}
 

@@ -1,24 +1,26 @@
 """Reads a source of training data: a file, a folder of files, or a data set on the hub."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from stages.core.base import pins
 from stages.core.data.settings import Source
 from stages.core.files import headers, plain_text, records
 from stages.core.reading import cells, folders, hub_rows, row_formats
-from stages.core.reading.row_formats import Document, Item
+from stages.core.reading.row_formats import Chat, Document, Item
 
 _HUB_CHARS = 2**30
+_ROWS_FOR_SYSTEM = 10_000  # of each source
 # With this many text files, a folder is a collection of documents. A larger file is running text.
 _COLLECTION, _DOCUMENT_BYTES = 10, 2**20
 
 
 def read(
     pin: pins.Pin, source: Source, documents: bool = False, wanted_chars: int = 0
-) -> Iterator[Item]:
+) -> Generator[Item]:
     """Yields lines of text, each with its line end, and conversations.
 
     With `documents`, a row of text comes whole, and so does each text file of a collection.
@@ -49,6 +51,20 @@ def held_out(pin: pins.Pin, source: Source, documents: bool) -> dict[str, Iterab
     return {
         name: read(pin, source.model_copy(update={"split": name}), documents) for name in splits
     }
+
+
+def shared_system(pinned: list[tuple[pins.Pin, Source]]) -> str | None:
+    """Returns the system prompt that opens every conversation of the sources, if there is one."""
+    found: set[str | None] = set()
+    for pin, source in pinned:
+        with closing(read(pin, source)) as items:
+            for item in islice(items, _ROWS_FOR_SYSTEM):
+                if isinstance(item, Chat) and item.messages and not item.fault:
+                    first = item.messages[0]
+                    found.add(first["content"] if first["role"] == "system" else None)
+                if len(found) > 1 or None in found:
+                    return None
+    return next(iter(found), None)
 
 
 def named_rows(

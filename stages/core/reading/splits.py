@@ -7,7 +7,7 @@ The parts share nothing. The held-out ones are dealt first, in an order that onl
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -24,6 +24,7 @@ from stages.core.reading.row_formats import Item
 # A larger source is sampled down to this, unless the parts need more.
 _SAMPLE_CHARS = 2**26
 _FEW_UNITS = 10
+_MOST_CHATS_PER_WINDOW = 8
 
 
 @dataclass
@@ -67,6 +68,7 @@ class Dealer:
     seed: int
     tokens: float = 0  # for training, besides the wanted sequences; infinite for every row
     is_reserved: Callable[[str], bool] = lambda _: False
+    by_tokens: Collection[str] = ()  # parts that take as many short chats as fill their windows
     _rows: dict[Unit, Row] = field(default_factory=dict)
     _seen: set[int] = field(default_factory=set)
     _owners: dict[bytes, str] = field(default_factory=dict)  # the part that has each mark
@@ -143,6 +145,7 @@ class Dealer:
     def _read(self, source: SourceSplit, given: list[Unit]) -> None:
         """Sets the supply: the units that may be held out, then those for training alone."""
         sample, further, filled = self._sample(source), [], 0
+        self._scale_held_out(source, sample)
         chars, held_out = sum(map(_size, sample)), sum(source.wanted[part] for part in HELD_OUT)
         while self._is_plenty(len(sample), chars, held_out):
             further.append(sample.pop())
@@ -158,6 +161,16 @@ class Dealer:
             sample = list(passages.finer(sample, chars // (2 * _FEW_UNITS), given))
         source.relations = Relations(sample)
         source.supply = deque(self._ranked(source, sample) + further)
+
+    def _scale_held_out(self, source: SourceSplit, sample: list[Unit]) -> None:
+        lengths = []
+        for unit in sample[: 4 * _FEW_UNITS] if self.by_tokens else ():
+            with suppress(UnusableError):
+                row = self._row(unit)
+                lengths.append(len(row["tokens"]) if "messages" in row else self.window)
+        for part in self.by_tokens if lengths else ():
+            per_window = self.window * len(lengths) // sum(lengths)
+            source.wanted[part] *= max(1, min(per_window, _MOST_CHATS_PER_WINDOW))
 
     def _ranked(self, source: SourceSplit, units: Iterable[Unit]) -> list[Unit]:
         """Keeps a family together, in an order that owes nothing to the file's."""

@@ -14,7 +14,7 @@ _CHARTED = ("loss", "similarity", "spearman", "accuracy")
 def losses(training: Path, validation: Path) -> list[str]:
     """Returns a chart of the training loss, if there was a step, and of each validated score."""
     steps, checks = curve_files.read(training), curve_files.read(validation)
-    keys = [k for k in checks[0] if k in _CHARTED or k.endswith("recall_at_1")]
+    keys = [k for k in (checks[0] if checks else ()) if k in _CHARTED or k.endswith("recall_at_1")]
     wanted = [
         ("Training loss", steps, "loss"),
         *((f"Validation: {k.replace('_', ' ')}", checks, k) for k in keys),
@@ -31,8 +31,14 @@ def _lines(rows: list[dict[str, float]], key: str) -> dict[str, Line]:
     return lines
 
 
-def draw(title: str, x_label: str, lines: dict[str, Line], from_zero: bool = False) -> str:
-    """Returns a chart of `lines` as an SVG element."""
+def draw(
+    title: str,
+    x_label: str,
+    lines: dict[str, Line],
+    from_zero: bool = False,
+    named: dict[str, tuple[float, float]] | None = None,
+) -> str:
+    """Returns a chart of `lines` as an SVG element, with a label at each `named` point."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -46,6 +52,8 @@ def draw(title: str, x_label: str, lines: dict[str, Line], from_zero: bool = Fal
         axes.plot(
             *zip(*points, strict=True), label=name, color=colour, marker=marker, markersize=size
         )
+    for name, point in (named or {}).items():
+        axes.annotate(name, point, (4, 4), textcoords="offset points", fontsize=8)
     axes.set_title(title, loc="left", fontsize=11)
     axes.set_xlabel(x_label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -3,6 +3,7 @@
 import json
 import math
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from stages.core import paths
@@ -15,7 +16,10 @@ WIDTH = 100
 _LONGEST_CELL = 24
 # Each score's title, its form, and the output that is the same where it had the same items.
 # Runs are ordered by them, from the first.
-_SCORES = {
+_SCORES: dict[str, tuple[str, str, Path | None]] = {
+    "exact_match": ("Exact", ".1%", paths.ORIGINAL_EVALUATION),
+    "reply_similarity": ("Replies", ".3f", None),
+    "lm_eval": ("lm-eval", ".3f", None),
     "loss": ("Loss", ".4f", paths.ORIGINAL_EVALUATION),
     "kl": ("KL", ".4f", paths.ORIGINAL_EVALUATION),
     "worst_kl": ("Worst KL", ".4f", None),
@@ -36,11 +40,13 @@ _MARKS: dict[str, str] = {
 def table(found: list[Experiment]) -> str:
     """Returns the table. Runs that pass their gates come first, and among them the best.
 
-    If any ran `sft`, the loss is shown, and orders them.
+    The task's score leads, and then lm-eval's. If any ran `sft`, the loss is shown too.
     """
     aims = {run.params.get("finetune.objective") for run in found}
     lowered = {aim.metric for name, aim in objective.BY_NAME.items() if name in aims}
     measured = {key for run in found for key in run.metrics} - ({"loss"} - lowered)
+    if "reply_similarity" in measured:  # Long replies are hardly ever right to the letter.
+        measured.remove("exact_match")
     scores = [key for key in _SCORES if key in measured]
 
     def rank(run: Experiment) -> tuple[bool, bool, list[float]]:

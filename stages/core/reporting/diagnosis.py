@@ -1,9 +1,7 @@
 """Sentences on how the tuning went, and on what to change."""
 
-from pathlib import Path
+from statistics import fmean
 from typing import Any
-
-from stages.core.base import curve_files
 
 _ROUGH = 0.5  # of the tokens that suit the model
 _NOTICEABLE = 0.01  # of the validation loss
@@ -27,31 +25,32 @@ def of_rounding(metrics: dict[str, Any], aim: str) -> list[str]:
     """Returns what was gained in float and what rounding cost, if the model was rounded again."""
     if "float" not in metrics:
         return []
-    gain = metrics["float_gain"]
+    gain, moved = metrics["float_gain"], metrics["float"]["kl_by_kind"]
+    worst = max(moved, key=moved.get)
     return [
         f"In float, tuning {'lowered' if gain >= 0 else 'raised'} the {aim} by {abs(gain):.4f}. "
         f"The export's differs from that by {metrics['rounding_cost']:+.4f}, and its KL divergence "
-        f"from the tuned float model is {metrics['kl_to_float']:.4f}."
+        f"from the tuned float model is {metrics['kl_to_float']:.4f}.",
+        f"On other kinds of text, tuning alone moved the model by a KL of {fmean(moved.values()):.3f}, "
+        f"and most on {worst} text, by {moved[worst]:.3f}. To forget less, lower lr, or add such "
+        "text to data.source.",
     ]
 
 
-def of_training(validation: Path, recipe: dict[str, Any], teaches_itself: bool) -> list[str]:
-    """Returns advice if the steps left the validation loss as it was, or only raised it."""
-    rows = curve_files.read(validation)
-    first, *later = [row for row in rows if not row.get("rounded")]
-    if not later or not first["loss"]:
+def of_training(tuning: dict[str, Any], recipe: dict[str, Any], teaches_itself: bool) -> list[str]:
+    """Returns a line if tuning kept no state or changed little, with what would help."""
+    if not tuning.get("loss_before") or "loss_after" not in tuning:
         return []
-    change = min(row["loss"] for row in later) / first["loss"] - 1
-    steps = int(later[-1]["step"])
-    run = f"{steps} step{'s' * (steps > 1)} at lr {recipe['lr']:g}"
+    change, steps = tuning["loss_after"] / tuning["loss_before"] - 1, tuning["steps"]
+    if change <= -_NOTICEABLE and tuning["kept_epoch"]:
+        return []
+    advice = "Raise lr, finetune.epochs or data.samples."
     if change >= _NOTICEABLE:
-        return [f"{run} raised the validation loss by {change:.1%}. Lower lr."]
-    if change <= -_NOTICEABLE:
-        return []
-    longer = "Raise lr, finetune.epochs or data.samples."
-    calibrate = "After GPTQ, raising compress.calibration_samples gains more."
-    advice = calibrate if teaches_itself and recipe["compress.init"] == "gptq" else longer
+        advice = "Lower lr."
+    elif teaches_itself and recipe["compress.init"] == "gptq":
+        advice = "After GPTQ, raising compress.calibration_samples or compress.size_mb gains more."
+    outcome = "the run was too short, or its rate too low, to matter"
     return [
-        f"{run} changed the validation loss by only {change:+.2%}: the run was too short, or its "
-        f"rate too low, to matter. {advice}"
+        f"{steps} step{'s' * (steps > 1)} at lr {recipe['lr']:g} changed the validation loss by "
+        f"{change:+.2%}: {outcome if tuning['kept_epoch'] else 'no tuned state was kept'}. {advice}"
     ]

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 from stages.core import paths
 from stages.core.errors import UserError, first_line
 
 _WORKSPACE = "workspace"
+_SHARES = ("acc", "exact_match", "f1", "pass", "prompt_level")  # lm-eval's scores from 0 up to 1
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,13 @@ def _parsed(record: dict[str, Any], name: str | None, state: str) -> Experiment:
         params |= {f"{key}.{own}".rstrip("."): one for own, one in inner}
     # One that has not finished still has the metrics of the commit that it started from.
     metrics = {} if state else content("metrics", paths.EVAL_METRICS)
+    tasks = content("metrics", paths.LM_EVAL_METRICS).values() if metrics else ()
+    shares = [
+        [v for k, v in task.items() if k.startswith(_SHARES) and "stderr" not in k]
+        for task in tasks
+    ]
+    if firsts := [own[0] for own in shares if own]:
+        metrics["lm_eval"] = fmean(firsts)
     outputs = {path: one.get("hash") for path, one in (data.get("outs") or {}).items()}
     revision = record["rev"]
     title = name or (revision if revision == _WORKSPACE else revision[:7])

@@ -1,6 +1,6 @@
 """The verdict: whether the export's scores are within the limits, and what would help if not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stages.core.reporting.settings import Gates
@@ -8,6 +8,13 @@ from stages.core.train import objective
 
 # The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
 _ROUNDING_KL, _WORST_KL, _TOP1, _SIMILARITY = 0.10, 0.20, 0.83, 0.80
+_GAIN_KEPT, _MATCHES_KEPT = 0.5, 0.9  # of the tuned float model's
+_BEYOND_GUESSING = 0.25  # of the way from always giving the commonest reply to being always right
+_TO_LEARN_MORE = "To learn more: raise lr, set finetune.epochs to auto, or add data."
+_NONE_KEPT = (
+    "No step lowered the validation loss, so this is the untuned model. If that loss rose, lower "
+    "lr; if it stood still, raise lr; and check that the replies follow from the prompts."
+)
 _TO_STRAY_LESS = (
     "This run learns something new, and so moves away from the original. To move less, lower "
     "lr or finetune.epochs; or set the gates on that distance to auto."
@@ -37,18 +44,61 @@ class Gate:
         return [self.title, *shown, self.name, "holds" if self.holds else "FAILS"]
 
 
-def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> list[Gate]:
-    """Returns each gate that is on. `recipe` has the run's parameters by their dotted names."""
+def apply(
+    settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any], gguf: dict[str, Any]
+) -> list[Gate]:
+    """Returns each gate that is on, for the export and for the first of the `gguf` files.
+
+    `recipe` has the run's parameters by their dotted names.
+    """
+    shrink = _to_shrink(recipe, settings)
+    own = _gates(
+        settings, metrics, recipe, _to_round_finer(recipe), recipe["compress.size_mb"], shrink
+    )
+    return own + of_gguf(settings, gguf, recipe)
+
+
+def of_gguf(settings: Gates, files: dict[str, Any], recipe: dict[str, Any]) -> list[Gate]:
+    """Returns the gates on the first of the files, given the content of metrics/gguf.json."""
+    finer = "put a larger type first in gguf.types; raise compress.calibration_samples"
+    shrink = f"To make it smaller: put {settings.max_size_mb} first in gguf.types."
+    return [
+        replace(gate, title=f"{name}.gguf: {gate.title}")
+        for name in list(files)[:1]
+        for gate in _gates(
+            settings, files[name], recipe | {"compress.init": "gptq"}, finer, None, shrink
+        )
+    ]
+
+
+def _gates(
+    settings: Gates,
+    metrics: dict[str, Any],
+    recipe: dict[str, Any],
+    finer: str,
+    budget: float | None,
+    shrink: str,
+) -> list[Gate]:
     aim, original = objective.BY_NAME[recipe["finetune.objective"]], metrics["original"]
     other_teacher = "kl_to_original" in metrics
     learns_anew = aim.learns_anew(other_teacher)
-    closer = _to_come_closer(recipe, not learns_anew)
-    nearer_to_teacher = closer if aim.needs_teacher else _TO_STRAY_LESS
+    has_learnt = bool(learns_anew and recipe["finetune.epochs"])
+    allowed, gain = 0.0 if has_learnt else _ROUNDING_KL, metrics.get("float_gain", 0)
+    kept = 1 - metrics["rounding_cost"] / gain if gain > 0 else None
+    closer = better = f"To come closer: {finer}." if finer else "To come closer: lower lr."
+    if has_learnt and (kept is None or kept >= _GAIN_KEPT or not finer):
+        better = _TO_LEARN_MORE
+    elif has_learnt:
+        better = f"Rounding costs much of what was learnt. To lose less: {finer}. {_TO_LEARN_MORE}"
+    nearer_to_teacher = better if aim.needs_teacher else _TO_STRAY_LESS
     worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
     scores = {  # Each has its title, value, form, limit for `auto`, and advice.
+        "min_exact_match": (
+            "Exact match", metrics.get("exact_match"), ".1%", _least_exact_match(metrics), better,
+        ),
         "max_kl": (
             "KL divergence", metrics["kl"], ".4f",
-            original.get("kl", 0) + _ROUNDING_KL, nearer_to_teacher,
+            original.get("kl", 0) + allowed, nearer_to_teacher,
         ),
         "max_worst_kl": (
             f"KL divergence on {worst} text", metrics["worst_kl"], ".4f",
@@ -60,23 +110,36 @@ def apply(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> l
             _SIMILARITY - metrics.get("similarity_ci95", 0),  # Noise alone must not fail a model.
             _TO_STRAY_LESS if learns_anew else closer,
         ),
-        "max_size_mb": (
-            "Size, MB", metrics["size_mb"], ",.3f",
-            recipe.get("compress.size_mb"), _to_shrink(recipe, settings),
-        ),
+        "max_size_mb": ("Size, MB", metrics["size_mb"], ",.3f", budget, shrink),
         "max_loss_increase": (
-            "Loss over the original's", metrics["loss"] - original["loss"], "+.4f",
-            _ROUNDING_KL, closer,
+            "Loss over the original's", metrics["loss"] - original["loss"], "+.4f", allowed, better,
         ),
+        "min_gain_kept": ("Share of tuning's gain that is kept", kept, ".0%", _GAIN_KEPT, better),
     }  # fmt: skip
     suited = {*aim.gates(other_teacher), "max_size_mb"}
+    suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
     found = []
+    if has_learnt and not metrics["tuning"]["kept_epoch"]:
+        found.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
     for key, (title, value, form, automatic, advice) in scores.items():
         if (limit := getattr(settings, key)) == "auto":
             limit = automatic if key in suited else None
         if limit is not None and value is not None:
             found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
     return found
+
+
+def _least_exact_match(metrics: dict[str, Any]) -> float | None:
+    """It must beat the original beyond noise, and guessing clearly, and keep what was learnt."""
+    if not (task := metrics.get("replies", {})).get("are_short"):
+        return None
+    original, limits = metrics["original"], []
+    limits.append(min(1.0, original["exact_match"] + original["exact_match_ci95"]))
+    if floor := task.get("commonest_share"):
+        limits.append(floor + _BEYOND_GUESSING * (1 - floor))
+    if tuned := metrics.get("float"):
+        limits.append(_MATCHES_KEPT * tuned["exact_match"] - tuned["exact_match_ci95"])
+    return float(max(limits))
 
 
 def described(gates: list[Gate]) -> dict[str, Any]:
@@ -105,8 +168,8 @@ def _to_cover(kind: str, recipe: dict[str, Any]) -> str:
     return f"The calibration has too little {kind} text: {fix}. "
 
 
-def _to_come_closer(recipe: dict[str, Any], itself: bool) -> str:
-    steps = [] if itself else ["raise finetune.epochs or data.samples", "try another lr"]
+def _to_round_finer(recipe: dict[str, Any]) -> str:
+    steps = []
     if recipe["compress.mode"] != "none" and recipe["compress.init"] != "gptq":
         steps.append("set compress.init to gptq")
     elif recipe["compress.mode"] != "none":
@@ -116,7 +179,7 @@ def _to_come_closer(recipe: dict[str, Any], itself: bool) -> str:
         steps.append("raise compress.size_mb" if budget else "allow more bytes in compress.size_mb")
     if recipe.get("compress.embedding_bits") == 4:
         steps.append("set compress.embedding_bits to 8")
-    return f"To come closer: {'; '.join(steps or ['lower lr'])}."
+    return "; ".join(steps)
 
 
 def _to_shrink(recipe: dict[str, Any], settings: Gates) -> str:

@@ -43,9 +43,10 @@ def write(
         shutil.copyfile(file, folder / file.name)
     named = terms.get("license_name") or terms.get("license")
     known = {
-        "name": base.name if base.kind == "hub" else Path(base.name).name,
+        "name": _public(base),
         "on_hub": base.kind == "hub",
         "revision": base.version,
+        "merged_into": base.base and {"name": _public(base.base), "revision": base.base.version},
         "licence": ", ".join(map(str, named)) if isinstance(named, list) else named and str(named),
         "notices": [file.name for file in copied],
     }
@@ -64,11 +65,15 @@ def write(
     return known
 
 
-def add(folder: Path, base: pins.Pin, runtime: str) -> None:
+def add(folder: Path, base: pins.Pin, runtime: str, system: str | None) -> None:
     """Gives a finished folder in another format the licence files, and a card without scores."""
     fields = artifacts.read_manifest(folder)
-    write(folder, paths.FORMAT_CARD_TEMPLATE, base, {}, runtime)
+    write(folder, paths.FORMAT_CARD_TEMPLATE, base, {"chat.system": system}, runtime)
     artifacts.write_manifest(folder, **fields)
+
+
+def _public(pin: pins.Pin) -> str:
+    return pin.name if pin.kind == "hub" else Path(pin.name).name
 
 
 def _terms(card: Path | None) -> dict[str, Any]:

@@ -47,6 +47,8 @@ def _fence(text: str) -> str:
 
 def announce(content: dict[str, Any], model: Path, report: Path) -> None:
     """Prints the gist of a report."""
+    if content.get("task"):
+        print(f"\n{aligned(content['task'])}")
     if "gates" in content:
         print(f"\n{verdict_text(content['gates'])}")
     if "kinds" in content:

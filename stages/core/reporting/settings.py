@@ -12,7 +12,7 @@ _Cosine = Annotated[float, Field(ge=-1, le=1)]
 
 class Gates(Section):
     max_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = "auto"
-    """auto: 0.10; with a teacher, 0.10 above the original's; none after sft"""
+    """auto: 0.10; with a teacher, the original's; none after sft"""
     max_worst_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = (
         "auto"
     )
@@ -24,4 +24,10 @@ class Gates(Section):
     max_size_mb: Annotated[Auto | PositiveFloat, one_fault("use auto, null, or above 0")] = "auto"
     """auto: compress.size_mb"""
     max_loss_increase: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
-    """held-out loss less the original's; auto: 0.10 after sft"""
+    """held-out loss less the original's; auto: 0 after sft"""
+    min_exact_match: Annotated[
+        Auto | Share, one_fault("use auto, null, or a share from 0 to 1")
+    ] = "auto"
+    """after sft with short replies; auto: above guessing and the original, and near the float model"""
+    min_gain_kept: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
+    """the share of tuning's gain in float that survives the rounding; auto: 0.5"""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stages.core import paths
-from stages.core.base import artifacts
+from stages.core.base import artifacts, curve_files
 from stages.core.base.resuming import RunInputs
 from stages.core.data import batches, examples
 from stages.core.distributed import world_size
@@ -58,7 +58,7 @@ def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -
         _checked(job, None, where.device)
         artifacts.clear(paths.ROTATION)
     ranks.barrier()
-    curves = paths.ROTATION / "loss.csv", paths.ROTATION / "validation.csv"
+    curves = curve_files.within(paths.ROTATION)
     rounding = partial(
         fake_quant.fake_quantize_weight,
         bits=own.weight_bits,

@@ -115,9 +115,9 @@ def _config(key: str, name: str, p: Params) -> PreTrainedConfig:
     pin = (
         pins.Pin("local", name)
         if local
-        else pinning.pin_model(key, name, p.runtime.trust_remote_code)
+        else pinning.pin_with_base(key, name, p.runtime.trust_remote_code)
     )
-    config = loading.load_config(pins.fetch_config(pin))
+    config = loading.load_config(pins.fetch_config(pin.base or pin))
     if not loading.is_causal(config):
         raise UserError(f"{key}: {name} is no causal language model. Choose a decoder-only one.")
     return config

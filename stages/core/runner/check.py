@@ -25,8 +25,8 @@ def main() -> int:
     embeds = Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes()
     try:
         p: Any = params.load_as(embedding.Params) if embeds else params.load()
-        if not paths.EVAL_METRICS.exists() or not keys.file("evaluate").exists():
-            raise UserError("there are no results here. Run `dvc repro`, or `dvc pull` them.")
+        if not paths.EVAL_METRICS.exists() or not paths.MODEL.exists():
+            raise UserError("there are no results here. Run `dvc repro`, or `dvc pull out/model`.")
         if changes := list(dict.fromkeys(_changes(p, "embed.resolve" if embeds else "resolve"))):
             more = f", and {len(changes) - _SHOWN} more" * (len(changes) > _SHOWN)
             raise UserError(
@@ -37,8 +37,13 @@ def main() -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2
     metrics = json.loads(paths.EVAL_METRICS.read_bytes())
-    apply = embedding_gates.apply if embeds else gates.apply
-    verdict = gates.described(apply(p.gates, metrics, p.result_values()))
+    if embeds:
+        found = embedding_gates.apply(p.gates, metrics, p.result_values())
+    else:
+        found = gates.apply(
+            p.gates, metrics, p.result_values(), json.loads(paths.GGUF_METRICS.read_bytes())
+        )
+    verdict = gates.described(found)
     failures.run(lambda: print(pages.verdict_text(verdict)))
     return 0 if verdict["passed"] else 1
 
@@ -47,6 +52,7 @@ def _changes(p: Section, resolve: str) -> Iterator[str]:
     """Yields what differs from when the results were made.
 
     DVC sees code, libraries and data only through what `resolve` wrote, so that is looked at too.
+    A clone that has pulled only the model lacks it, and is held to its parameters and dvc.lock.
     """
     for stage in keys.declared(resolve):
         if keys.file(stage).exists():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from transformers import PreTrainedConfig
 
 from stages.core.calibration import sizes as auto_sizes
+from stages.core.data.settings import held_out
 from stages.core.model import spilling, streaming
 from stages.core.model.devices import CPU, Placement
 from stages.core.quant import footprint
@@ -78,21 +79,27 @@ def of(
         )
     stages["export_original"] = plan.trace()
     exact = _Calculation(sizes, work, p, Placement(where.device, CPU.dtype))
-    stages["evaluate_original"] = exact.hidden_states(sizes, 1024, 4 * p.data.test_samples)
+    stages["evaluate_original"] = exact.hidden_states(sizes, 1024, 4 * held_out(p.data)["test"])
     if distils := p.finetune.aim.needs_teacher:
         tokens = p.teacher.batch_size * work.seqlen
-        rows = work.train // work.seqlen + p.data.validation_samples
+        rows = work.train // work.seqlen + held_out(p.data)["validation"]
         stages["teacher"] = plan.hidden_states(taught, tokens, 2 * rows)
     if p.rotate.method != "none":
         stages["rotate"] = plan.rotation(ranks)
+    if p.tunes_in_float:
+        tuned = 4 * tuning_memory.trained(sizes, p, "float")
+        stages["tune_float"] = replace(
+            plan.tuning("float", taught.head * distils, ranks), disk=tuned
+        )
     rounds = _Calculation(sizes, work, p, CPU) if p.compress.device == "cpu" else plan
-    if p.compress.needs_sensitivity:
+    if p.needs_sensitivity:
         stages["sensitivity"] = rounds.sensitivity(calibration)
     stages["compress"] = rounds.compression(calibration)
     if p.compress.mode != "none":
         stages["baseline"] = plan.baseline()
     stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
-    stages["finetune"] = _finetune(plan, taught.head * distils, calibration, ranks)
+    if not p.route.in_float or p.route.frozen_share:
+        stages["finetune"] = _finetune(plan, taught.head * distils, ranks)
     stages["export_tuned"], stages["evaluate_tuned"] = plan.export(tuned=True), plan.evaluation()
     for name in p.export.formats:
         stages[f"export_{name.replace('-', '_')}"] = plan.other_format()
@@ -104,31 +111,19 @@ def of(
     return Estimate(stages, sizes.stored_bytes * sizes.weights, sizes.export_bytes, work, seconds)
 
 
-def _finetune(plan: "_Calculation", teacher_head: int, calibration: int, ranks: int) -> Need:
-    """The stage takes the parts of its route one after another, and keeps all their files."""
+def _finetune(plan: "_Calculation", teacher_head: int, ranks: int) -> Need:
+    """The stage takes its phases one after another, and keeps the files of both."""
     s, p = plan.s, plan.p
-    init = p.compress.init if plan.quantized else None
-    route = p.finetune.route(init, bool(s.tuned), p.teacher.model not in (None, p.model))
-    first: tuning_memory.Phase = "quantizer" if route.way == "quantizer" else "float"
+    route = p.finetune.route(p.compress.init, bool(s.tuned), p.has_other_teacher)
     shares: dict[tuning_memory.Phase, float] = {
-        first: 1 - route.frozen_share,
+        "quantizer": (1 - route.frozen_share) * (not route.in_float),
         "frozen": route.frozen_share,
     }
     needs = [plan.tuning(phase, teacher_head, ranks) for phase, share in shares.items() if share]
-    disk = s.export_bytes if plan.quantized else 4 * s.weights
-    if route.way == "reround":
-        working = s.gptq_disk_bytes + s.measuring_bytes
-        needs.append(plan.gptq(calibration, _SQUARES_TO_ROUND, working_disk=working))
-        if not route.frozen_share:  # The rounded model is only validated.
-            idle = p.model_copy(update={"finetune": p.finetune.model_copy(update={"epochs": 0})})
-            needs.append(
-                _Calculation(s, plan.work, idle, plan.where).tuning("frozen", teacher_head, ranks)
-            )
-        disk += 4 * tuning_memory.trained(s, p, "float")
     return Need(
         max(need.host for need in needs),
         max(need.gpu for need in needs),
-        disk * bool(p.finetune.epochs),
+        s.export_bytes * bool(p.finetune.epochs),
         sum(need.working_disk for need in needs),
         max(needs, key=lambda need: (need.gpu, need.host)).advice,
     )
@@ -270,7 +265,7 @@ class _Calculation:
 
     def layers(self) -> Need:
         s = self.s
-        tokens = min(4, self.p.data.test_samples) * min(256, self.work.seqlen)
+        tokens = min(4, held_out(self.p.data)["test"]) * min(256, self.work.seqlen)
         traces = tokens * (6 * s.blocks * s.width + 2 * s.activations)
         return Need(_TORCH + 4 * (s.outside + s.block + traces))
 

@@ -178,10 +178,10 @@ def _idle(stage: str, values: dict[str, Any]) -> set[str]:
     selects = values.get("finetune.select_by") == "similarity"
     used = {
         "whowhatbench": values.get("wwb.engine") == "whowhatbench",
-        "gguf": "gguf" in values.get("export.formats", ()),
+        "gguf": any("gguf" in name for name in values.get("export.formats", ())),
         "compressed_tensors": "compressed-tensors" in values.get("export.formats", ()),
         "lm_eval": values.get("lm_eval.tasks"),
-        "sentence_transformers": stage != "finetune" or selects,
+        "sentence_transformers": stage not in ("finetune", "tune_float") or selects,
     }
     return {name for name, is_used in used.items() if not is_used}
 

@@ -1,9 +1,10 @@
 """Turns the names in the parameters into pins."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from stages.core import paths
 from stages.core.base import artifacts, digests, pins
@@ -55,7 +56,7 @@ def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
     if _on_hub(name):
         return replace(_pin_hub(key, name, "model"), remote_code=remote_code)
     folder = paths.locate(name)
-    if not (folder / "config.json").is_file():
+    if not any((folder / file).is_file() for file in ("config.json", pins.ADAPTER_CONFIG)):
         raise UserError(
             f"{key}: {name} is not a folder with a config.json. "
             "Name a hub id, or a folder that `save_pretrained` wrote."
@@ -70,8 +71,39 @@ def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
     return replace(pin, version=pins.digest(pin))
 
 
+def pin_with_base(key: str, name: str, remote_code: bool = False) -> Pin:
+    """Does as `pin_model`, and of a PEFT adapter also pins the model that it was tuned on."""
+    folder = pins.fetch_config(pin := pin_model(key, name, remote_code))
+    if (folder / "config.json").exists() or not (folder / pins.ADAPTER_CONFIG).exists():
+        return pin
+    mend = f"in its {pins.ADAPTER_CONFIG}; for one from the hub, in a copy from `hf download`."
+    try:
+        config = json.loads((folder / pins.ADAPTER_CONFIG).read_bytes())
+        named = config["base_model_name_or_path"]
+        # QLoRA learns on a 4-bit copy, and is merged into the float model of the same name.
+        base = re.sub(r"(?i)(-unsloth)?-bnb-[48]bit$", "", named)
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{key}: {name} names no base_model_name_or_path. Mend that {mend}"
+        ) from error
+    if pin.kind == "local" and not paths.locate(base).exists() and (folder / base).exists():
+        base = str(Path(name, base))
+    revision = config.get("revision") if base == named else None
+    try:
+        if revision and _on_hub(base):
+            commit = _pin_hub(key, base, "model", revision)
+            return replace(pin, base=replace(commit, remote_code=remote_code))
+        return replace(pin, base=pin_model(key, base, remote_code))
+    except UserError as error:
+        raise UserError(
+            f"{name} is an adapter of {named}, which cannot be had. {error} "
+            f"Or change base_model_name_or_path {mend}"
+        ) from error
+
+
 def pin_notices(model: Pin) -> list[Pin]:
     """Pins a local model's card and licence files, on which only what is published depends."""
+    model = model.base or model
     files = pins.notices(model) if model.kind == "local" else []
     return [pin_file("model", str(Path(model.name, file.name))) for file in files]
 
@@ -81,8 +113,10 @@ def is_current(pin: Pin) -> bool:
     if pin.kind == "local":
         return paths.locate(pin.name).exists() and pins.digest(pin) == pin.version
     held = _read_revisions()
-    names = pin.name, f"datasets/{pin.name}"
-    return pin.kind != "hub" or pin.version in map(held.get, names)
+    entries = (
+        name for name in held if name.partition("@")[0].removeprefix("datasets/") == pin.name
+    )
+    return pin.kind != "hub" or pin.version in map(held.get, entries)
 
 
 def _on_hub(name: str) -> bool:
@@ -90,11 +124,12 @@ def _on_hub(name: str) -> bool:
     return bool(looks_like_id) and not paths.locate(name).exists()
 
 
-def _pin_hub(key: str, name: str, repo_type: RepoType) -> Pin:
+def _pin_hub(key: str, name: str, repo_type: RepoType, revision: str | None = None) -> Pin:
     revisions = _read_revisions()
     entry = name if repo_type == "model" else f"datasets/{name}"
+    entry += f"@{revision}" if revision else ""
     if entry not in revisions:
-        revisions[entry] = _newest_commit(key, name, repo_type)
+        revisions[entry] = _newest_commit(key, name, repo_type, revision)
         lines = (f"{key}: {commit}\n" for key, commit in sorted(revisions.items()))
         REVISIONS.write_text(_REVISIONS_HEADER + "".join(lines), encoding="utf-8")
     return Pin("hub", name, revisions[entry])
@@ -115,16 +150,17 @@ def _read_revisions() -> dict[str, str]:
     return revisions
 
 
-def _newest_commit(key: str, name: str, repo_type: RepoType) -> str:
+def _newest_commit(key: str, name: str, repo_type: RepoType, revision: str | None) -> str:
     """Ask the hub, or failing that the local cache of it."""
     import httpx
     from huggingface_hub import HfApi, snapshot_download
 
+    which: dict[str, Any] = {"repo_type": repo_type, "revision": revision}
     try:
-        return str(HfApi().repo_info(name, repo_type=repo_type, timeout=20).sha)
+        return str(HfApi().repo_info(name, **which, timeout=20).sha)
     except (OSError, ValueError, httpx.HTTPError) as error:
         try:
-            return Path(snapshot_download(name, repo_type=repo_type, local_files_only=True)).name
+            return Path(snapshot_download(name, **which, local_files_only=True)).name
         except (OSError, ValueError):
             raise UserError(
                 f"{key}: {name} is not a local path, and the hub gave no {repo_type} of that name "

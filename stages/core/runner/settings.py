@@ -7,14 +7,15 @@ from pydantic import NonNegativeFloat, model_validator
 from stages.core.base.settings import Name, Runtime, Section, Seed
 from stages.core.data.settings import Chat, Data, Need
 from stages.core.export.settings import Evaluate, Export
+from stages.core.llama_cpp.settings import Gguf
 from stages.core.quant.settings import Compress
 from stages.core.reporting.settings import Gates
 from stages.core.rotation.settings import Rotate
 from stages.core.scoring.settings import LmEval, Selection, Speed, Wwb
 from stages.core.teacher.settings import Teacher
-from stages.core.train.settings import Finetune, Wandb
+from stages.core.train.settings import Finetune, Route, Wandb
 
-_REFINING_SEQUENCES = 2 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
+_REFINING_SEQUENCES = 8 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
 
 
 class Params(Section):
@@ -36,6 +37,8 @@ class Params(Section):
     """used only with finetune.select_by: similarity"""
     wwb: Wwb = Wwb()
     export: Export = Export()
+    gguf: Gguf = Gguf()
+    """written if export.formats has gguf"""
     evaluate: Evaluate = Evaluate()
     gates: Gates = Gates()
     """the verdict; auto suits the objective (docs/evaluation.md), and null switches one off"""
@@ -47,12 +50,37 @@ class Params(Section):
     """Weights & Biases; needs the wandb extra"""
 
     @property
+    def has_other_teacher(self) -> bool:
+        """Whether the model learns from another than itself."""
+        return self.teacher.model not in (None, self.model)
+
+    @property
+    def route(self) -> Route:
+        """How the model is tuned, if it has weights that are coarse enough to get adapters."""
+        init = None if self.compress.mode == "none" else self.compress.init
+        return self.finetune.route(init, True, self.has_other_teacher)
+
+    @property
+    def tunes_in_float(self) -> bool:
+        """Whether anything is rounded from a tuned float model. GGUF's own grids always are."""
+        learns = self.finetune.epochs and self.finetune.aim.learns_anew(self.has_other_teacher)
+        return self.route.in_float or bool(learns and self.export.gguf)
+
+    @property
+    def needs_sensitivity(self) -> bool:
+        """Whether GPTQ or a budget will ask how much each weight matters."""
+        return self.compress.needs_sensitivity or self.export.gguf
+
+    @property
     def calibrates(self) -> bool:
-        """Whether anything will read the calibration: the rounding, the plan or `reround`."""
-        if self.compress.mode == "none":
-            return False
-        rerounds = self.finetune.route(self.compress.init, True, bool(self.teacher.model)).way
-        return self.compress.init != "rtn" or bool(self.compress.size_mb) or rerounds == "reround"
+        """Whether anything will read the calibration."""
+        uses_awq = self.compress.mode != "none" and self.compress.init == "awq"
+        return self.needs_sensitivity or uses_awq
+
+    @property
+    def gguf_limit_mb(self) -> float | None:
+        """What bounds the GGUF file besides its type: a size budget does, if no type was chosen."""
+        return self.compress.size_mb if self.export.gguf and self.gguf == Gguf() else None
 
     @property
     def keeps_documents(self) -> bool:

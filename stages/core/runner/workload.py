@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig
 
 from stages.core.calibration import sizes
+from stages.core.data.settings import held_out
 from stages.core.runner.model_sizes import Sizes
 from stages.core.runner.settings import Params
 
@@ -17,6 +18,7 @@ _ROUNDING, _TRAINING, _GENERATING = 6.0, 4.0, 3.0
 _EXPORT_SCORING, _EXPORT_GENERATING = 2.5, 6.0
 _TOKENS_PER_ROUNDING = 4000  # The rounding itself costs as much as calibrating on so many.
 _TOKENS_PER_EXPORT = 2000  # the same, for writing and checking an export
+_USUAL_EPOCHS = 3
 _TEST_TEXT_TOKENS, _STARTS_SECONDS = 10_000, 280
 
 
@@ -40,7 +42,7 @@ def of(config: PreTrainedConfig, p: Params) -> Workload:
     return Workload(
         seqlen,
         train,
-        (p.data.validation_samples + p.data.test_samples) * seqlen,
+        sum(held_out(p.data).values()) * seqlen,
         min(suited.calibration, train) if p.data.mix == 0 else suited.calibration,
         suited.answer if p.wwb.max_new_tokens == "auto" else p.wwb.max_new_tokens,
     )
@@ -49,17 +51,21 @@ def of(config: PreTrainedConfig, p: Params) -> Workload:
 def seconds(model: Sizes, work: Workload, p: Params, gpu: bool) -> float:
     """Returns a rough time for the whole run. Exports are always scored on the CPU."""
     answers, scored = p.wwb.samples * work.answer, _TEST_TEXT_TOKENS + work.held_out
-    route = p.finetune.route(p.compress.init, True, bool(p.teacher.model))
-    roundings = p.compress.needs_sensitivity + (route.way == "reround")
+    route, roundings = p.route, p.compress.needs_sensitivity + len(p.gguf.types) * p.export.gguf
+    epochs = (
+        (1 if route.refines else _USUAL_EPOCHS)
+        if p.finetune.epochs == "auto"
+        else p.finetune.epochs
+    )
     written = (work.train + work.held_out) * (p.data.source == "self")
     written += max(0, work.calibration - sizes.WRITTEN_TOKENS) * p.calibrates * (p.data.mix != 0)
     on_device = (
         _GENERATING * (written + answers)
         + _ROUNDING * roundings * (work.calibration + _TOKENS_PER_ROUNDING)
-        + (1 + _TRAINING * p.finetune.epochs) * work.train
+        + (1 + _TRAINING * epochs) * work.train
         + scored
     )
-    exports = 2 + (bool(p.finetune.epochs) and not route.refines)
+    exports = 2 + (bool(epochs) and not route.refines and not route.in_float)
     on_cpu = exports * (_EXPORT_SCORING * scored + _EXPORT_GENERATING * answers)
     on_cpu += 4 * _TOKENS_PER_EXPORT
     cpu_rate = _CORE_RATE * len(os.sched_getaffinity(0))

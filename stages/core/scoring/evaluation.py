@@ -2,56 +2,49 @@
 
 import csv
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stages.core import paths
 from stages.core.base import artifacts, pins
-from stages.core.data import tokenization
-from stages.core.data.settings import Chat
+from stages.core.data import served, tokenization
 from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
-from stages.core.model import devices, generation, weight_files
-from stages.core.scoring import answers, intervals, predictions, runaway, text_diff, wwb_package
+from stages.core.model import generation
+from stages.core.scoring import (
+    answers,
+    fidelity,
+    intervals,
+    predictions,
+    replies,
+    runaway,
+    text_diff,
+    wwb_package,
+)
 from stages.core.scoring.settings import Wwb
 
 
-def evaluate(
-    folder: Path,
-    export: Path,
-    judging: Wwb,
-    settings: Evaluate,
-    where: devices.Placement,
-    chat: Chat,
-    adapter: Path | None = None,
-) -> None:
-    """Writes the scores to `folder`, and the answers if there are any prompts.
-
-    If the export was rounded from the tuned float model in `adapter`, that is scored too.
-    """
+def evaluate(folder: Path, export: Path, judging: Wwb, settings: Evaluate) -> None:
+    """Writes the scores to `folder`, with its replies and answers if anything is asked."""
     artifacts.read_manifest(export)
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    is_of_tuned = artifacts.read_manifest(paths.FLOAT_EVALUATION).get("rerounded")
+    tuned_float = paths.FLOAT_EVALUATION if is_of_tuned else None
     model = openvino_runtime.load(export, settings)
-    predicted = predictions.score(model, where, adapter)
-    metrics = predicted.export | predictions.by_kind(model)
+    predicting = fidelity.of_chunks(partial(openvino_runtime.logit_chunks, model))
+    metrics, details = predictions.score(lambda _: predicting, tuned_float)
     metrics["size_mb"] = openvino_graph.size_bytes(export) / 1e6
+    if replies.are_asked():
+        metrics |= replies.score(folder, model, judging.batch_size)
     prompts: list[dict[str, Any]] = []
     if judging.samples:
-        tokenizer = tokenization.load_tokenizer(checkpoint, chat)
-        of_answers, prompts = _answers(folder, model, tokenizer, judging)
+        of_answers, prompts = _answers(folder, model, served.tokenizer(), judging)
         metrics |= of_answers
     artifacts.write_record(
-        folder / paths.DETAILS,
-        prompts=prompts,
-        kl=[round(value, 8) for value in predicted.kl_by_sequence],
-        loss=[round(value, 8) for value in predicted.loss_by_sequence],
+        folder / paths.DETAILS, prompts=prompts, **details, **replies.rights(folder)
     )
-    checkpoint_bytes = sum(file.stat().st_size for file in weight_files.find(checkpoint))
-    before = predicted.original | {"size_mb": checkpoint_bytes / 1e6}
-    tuned_float = {"float": predicted.tuned_float} if predicted.tuned_float else {}
-    manifest = {"metrics": metrics, "original": before, **tuned_float}
-    artifacts.write_manifest(folder, **_rounded(manifest))
-    print(f"{export}: KL {metrics['kl']:.4f}, and {metrics['worst_kl']:.4f} on the worst kind")
+    artifacts.write_manifest(folder, **predictions.beside(metrics, tuned_float))
+    print(f"KL {metrics['kl']:.4f}, and {metrics['worst_kl']:.4f} on the worst kind")
 
 
 def _answers(
@@ -63,7 +56,9 @@ def _answers(
     references = answers.read(file)
     prompts = references.prompts
     if judging.engine == "whowhatbench":
-        given, scored = wwb_package.score(model, tokenizer, prompts, length, file, encoder)
+        given, scored = wwb_package.score(
+            model, served.exported_tokenizer(), prompts, length, file, encoder
+        )
     else:
         from stages.core.scoring import wwb  # sentence-transformers takes seconds to import
 
@@ -106,8 +101,3 @@ def _as_text(cell: str) -> str:
     """Returns the cell with an apostrophe before it, if a spreadsheet would run it as a formula."""
     risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
     return "'" * risky + cell
-
-
-def _rounded(values: dict[str, Any]) -> dict[str, Any]:
-    # Adding 0 turns -0.0 into 0.0.
-    return {k: _rounded(v) if isinstance(v, dict) else round(v, 6) + 0 for k, v in values.items()}

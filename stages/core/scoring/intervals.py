@@ -14,6 +14,13 @@ def half_width(values: list[float]) -> float:
     return float(special.stdtrit(len(values) - 1, 0.975) * standard_error)
 
 
+def of_share(share: float, count: int) -> float:
+    """Returns how far Wilson's 95% interval for a share of so many reaches, on its longer side."""
+    pull = 1.96**2 / count
+    half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
+    return float((half + pull * abs(0.5 - share)) / (1 + pull))
+
+
 def paired_change(
     before: list[float], after: list[float], higher_is_better: bool
 ) -> dict[str, Any]:

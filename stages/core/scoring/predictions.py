@@ -1,73 +1,96 @@
-"""Scores an export's next-token predictions on the test data, and those of the float models."""
+"""Scores a model's next-token predictions, on the test data and on the built-in test text."""
 
 import math
-import tempfile
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from stages.core import paths
 from stages.core.base import artifacts
-from stages.core.data import examples
+from stages.core.data import examples, requests
 from stages.core.data.examples import Examples
-from stages.core.export import openvino_runtime
-from stages.core.model import devices, tuned_float
-from stages.core.scoring import fidelity, kinds, original
+from stages.core.model import devices
+from stages.core.scoring import fidelity, kinds
 from stages.core.teacher import cache
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Each model's metrics by their names. `kl` and `top1` are against the teacher."""
-
-    export: dict[str, float]
-    original: dict[str, float]
-    tuned_float: dict[str, float]  # empty, unless the export was rounded from such a model
-    kl_by_sequence: list[float]
-    loss_by_sequence: list[float]
+Metrics = dict[str, Any]
 
 
-def score(model: Any, where: devices.Placement, adapter: Path | None = None) -> Scores:
-    """Returns the scores of the OpenVINO `model`. `adapter` is the folder that `finetune` wrote."""
-    test = examples.read(paths.TOKENS, "test")
-    compare = partial(fidelity.compare, partial(openvino_runtime.logit_chunks, model))
-    taught = artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True)
-    teacher = _reference(paths.TEACHER_TEST, test) if taught else None
-    notes = tuned_float.notes(adapter) if adapter else {}
-    untuned = _reference(paths.ORIGINAL_EVALUATION, test)
-    found = compare(untuned, test, teacher)
-    agreement = found.with_teacher.get("model", found)
-    export = {"kl": agreement.kl, **_likelihood(found.perplexity), "top1": agreement.top1}
-    before, after = _likelihood(found.original_perplexity), {}
-    if teacher:
-        export["kl_to_original"] = found.kl
-        before |= asdict(found.with_teacher["original"])
-    if notes.get("rerounded"):
-        with tempfile.TemporaryDirectory(dir=paths.TOKENS.parent, prefix=".") as own:
-            original.write(Path(own), {"test": test}, where.device, adapter)
-            beside = compare(_reference(Path(own), test), test, teacher or untuned)
-        after = _likelihood(beside.original_perplexity) | asdict(beside.with_teacher["original"])
-        aim = notes["aim"]
-        export["kl_to_float"] = beside.kl
-        export["float_gain"] = before.get(aim, 0.0) - after[aim]
-        export["rounding_cost"] = export[aim] - after[aim]
-    return Scores(export, before, after, found.kl_by_sequence, found.loss_by_sequence)
+def parts() -> dict[str, Examples]:
+    """Returns the two sets of sequences that are scored."""
+    folders = {"test": paths.TOKENS, kinds.PART: paths.KINDS}
+    return {part: examples.read(folder, part) for part, folder in folders.items()}
 
 
-def by_kind(model: Any) -> dict[str, Any]:
-    """Returns the OpenVINO `model`'s KL from the original on the built-in test text."""
-    texts = examples.read(paths.KINDS, kinds.PART)
-    reference = _reference(paths.ORIGINAL_EVALUATION, texts, kinds.PART)
-    chunks = partial(openvino_runtime.logit_chunks, model)
-    found = fidelity.compare(chunks, reference, texts)
-    return kinds.metrics(paths.KINDS, found.kl_by_position)
+def stored(folder: Path, part: str) -> fidelity.Reference:
+    """Returns the model whose head and last hidden states on that part are in `folder`."""
+    states, head = (
+        cache.read(folder, part, parts()[part]),
+        cache.read_head(folder, devices.CPU.device),
+    )
+    return lambda batch, rows: head(states.of(batch)[rows])
 
 
-def _likelihood(perplexity: float) -> dict[str, float]:
-    return {"loss": math.log(perplexity), "perplexity": perplexity}
+def of_stored(folder: Path, part: str) -> fidelity.Predictions:
+    """Returns the same as a model to be scored."""
+    return fidelity.of_reference(stored(folder, part))
 
 
-def _reference(folder: Path, texts: Examples, part: str = "test") -> fidelity.Teacher:
-    stored, head = cache.read(folder, part, texts), cache.read_head(folder, devices.CPU.device)
-    return lambda batch, rows: head(stored.of(batch)[rows])
+def score(
+    model: Callable[[str], fidelity.Predictions], tuned_float: Path | None = None
+) -> tuple[Metrics, dict[str, list[float]]]:
+    """Returns the metrics of the model that predicts each part, and each test sequence's share.
+
+    `kl` and `top1` are against the teacher. `tuned_float` holds what the model was rounded from.
+    """
+    test, texts = parts().values()
+    folders = {"original": paths.ORIGINAL_EVALUATION, **_teacher()}
+    against = list(folders)[-1]
+    folders |= {"float": tuned_float} if tuned_float else {}
+    found = fidelity.compare(
+        model("test"), {n: stored(f, "test") for n, f in folders.items()}, test
+    )
+    metrics = _agreement(found, against) | likelihood(found.loss)
+    metrics |= {f"kl_to_{n}": float(kl.mean()) for n, kl in found.kl.items() if n != against}
+    original = {"original": stored(paths.ORIGINAL_EVALUATION, kinds.PART)}
+    by_position = fidelity.compare(model(kinds.PART), original, texts).kl["original"]
+    each = {"kl": found.kl[against], "loss": found.loss}
+    shares = {name: fidelity.by_sequence(values, test) for name, values in each.items()}
+    return metrics | kinds.metrics(paths.KINDS, by_position.tolist()), shares
+
+
+def beside(metrics: Metrics, tuned_float: Path | None) -> Metrics:
+    """Returns the model's `metrics` with the float models', and with what lies between them."""
+    original = artifacts.read_manifest(paths.ORIGINAL_EVALUATION)["metrics"]
+    if teacher := {name: stored(folder, "test") for name, folder in _teacher().items()}:
+        own = of_stored(paths.ORIGINAL_EVALUATION, "test")
+        original |= _agreement(fidelity.compare(own, teacher, parts()["test"]), "teacher")
+    found = {"metrics": metrics, "original": original}
+    if tuned_float:
+        tuned = artifacts.read_manifest(tuned_float)
+        found["float"], aim = tuned["metrics"], tuned["aim"]
+        metrics["float_gain"] = original.get(aim, 0.0) - found["float"][aim]
+        metrics["rounding_cost"] = metrics[aim] - found["float"][aim]
+    task = requests.read(paths.TOKENS)[1]
+    return rounded(found) | ({"replies": task} if task else {})
+
+
+def likelihood(losses: Tensor) -> Metrics:
+    """Returns the mean loss and its perplexity."""
+    return {"loss": (loss := float(losses.nanmean())), "perplexity": math.exp(min(loss, 700))}
+
+
+def rounded(values: Metrics) -> Metrics:
+    """Returns the metrics with six decimals. Adding 0 turns -0.0 into 0.0."""
+    return {k: rounded(v) if isinstance(v, dict) else round(v, 6) + 0 for k, v in values.items()}
+
+
+def _agreement(found: fidelity.Fidelity, against: str) -> Metrics:
+    return {"kl": float(found.kl[against].mean()), "top1": float(found.top1[against].mean())}
+
+
+def _teacher() -> dict[str, Path]:
+    is_another = artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True)
+    return {"teacher": paths.TEACHER_TEST} if is_another else {}

@@ -7,15 +7,12 @@ from statistics import fmean
 from transformers import GenerationConfig, PreTrainedModel
 
 from stages.core.base import artifacts, pins
-from stages.core.data import tokenization
-from stages.core.data.settings import Chat
+from stages.core.data import served
 from stages.core.model import generation
 from stages.core.scoring import answers
 
 
-def similarity_measure(
-    folder: Path, checkpoint: Path, batch_size: int
-) -> Callable[[PreTrainedModel], float] | None:
+def similarity_measure(folder: Path, batch_size: int) -> Callable[[PreTrainedModel], float] | None:
     """Returns a function that scores a model on the selection prompts, or None if that is off."""
     manifest = artifacts.read_manifest(folder)
     if not manifest["enabled"]:
@@ -24,11 +21,11 @@ def similarity_measure(
     from stages.core.scoring import wwb  # sentence-transformers takes seconds to import
 
     references = answers.read(folder / answers.FILE)
-    tokenizer = tokenization.load_tokenizer(checkpoint, Chat(**manifest["chat"]))
+    tokenizer = served.tokenizer()
     encoder = wwb.load_encoder(pins.fetch(pins.Pin(**manifest["encoder"])))
 
     def measure(model: PreTrainedModel) -> float:
-        model.generation_config = GenerationConfig(**manifest["generation"])
+        model.generation_config = GenerationConfig(**served.generation())
         length = manifest["max_new_tokens"]
         given = generation.answer(model, tokenizer, references.prompts, length, batch_size)
         return fmean(wwb.similarity(encoder, references.answers, given))

@@ -3,7 +3,7 @@
 import fcntl
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -24,6 +24,7 @@ from stages.core.errors import UserError
 from stages.core.model import forward, heads
 
 _HEAD = "head.safetensors"
+_TOKENS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def write(
     folder: Path,
     teacher: PreTrainedModel,
     parts: dict[str, Examples],
-    batch_size: int,
+    batch_size: int | None,
     ranks: Ranks = ALONE,
     progress: Path | None = None,
     dtype: torch.dtype = torch.float16,
@@ -53,6 +54,7 @@ def write(
     """Stores the head and the hidden states. Each rank writes its rows into the same files.
 
     With `progress`, a folder for marks on the finished examples, it goes on from an earlier call.
+    A single rank can do without a `batch_size`, and then takes a fixed number of tokens at a time.
     """
 
     def save_head(model: PreTrainedModel) -> int:
@@ -91,11 +93,17 @@ class _Rows:
 
 
 def _write_rows(
-    target: _Rows, teacher: PreTrainedModel, examples: Examples, size: int, ranks: Ranks
+    target: _Rows, teacher: PreTrainedModel, examples: Examples, size: int | None, ranks: Ranks
 ) -> None:
     offsets, everything = examples.scored_offsets(), range(len(examples))
     done = target.marks.read_bytes() if target.marks else bytes(len(examples))
-    share = batches.for_rank(examples, everything, size, teacher.device, ranks.index, ranks.count)
+    share: Iterator[tuple[batches.Batch, bool]] = (
+        (batch, True) for batch in batches.by_tokens(examples, _TOKENS_AT_ONCE, teacher.device)
+    )
+    if size:
+        share = batches.for_rank(
+            examples, everything, size, teacher.device, ranks.index, ranks.count
+        )
     locks = ranks.count > 1  # On NFS, only a lock keeps machines off each other's pages.
     title = f"hidden states: {target.path.stem}"
     # Writing to the file, unlike through a memory map, keeps no finished rows in memory.

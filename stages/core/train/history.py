@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch.utils.tensorboard import SummaryWriter
 
 from stages.core import paths
+from stages.core.base import curve_files
 from stages.core.train import wandb_logging
 
 
@@ -65,6 +66,22 @@ class History:
             self._board.add_scalar(f"{curve}/{key}", value, step)
         if self._run:
             wandb_logging.log(self._run, curve, step, values | {"epoch": epoch})
+
+    def replay(self, loss_file: Path, validation_file: Path) -> None:
+        """Records the curves of an earlier stage, from which this one goes on."""
+        for curve, file in {"train": loss_file, "validation": validation_file}.items():
+            for row in curve_files.read(file):
+                self.record(curve, int(row.pop("step")), int(row.pop("epoch")), row)
+
+    def outcome(self, kept_epoch: int) -> str:
+        """Returns a line on how long the run was, and which state it has kept."""
+        steps = [entry for entry in self.entries if entry.curve == "train"]
+        kept = (
+            f"the state after epoch {kept_epoch}" if kept_epoch else "the state that it began with"
+        )
+        return (
+            f"took {len(steps)} steps in {steps[-1].epoch if steps else 0} epochs, and kept {kept}"
+        )
 
     def close(self) -> None:
         """Flushes and closes the event file."""

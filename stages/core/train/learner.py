@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
 from stages.core.errors import UserError
-from stages.core.model import blocks
+from stages.core.model import blocks, onednn
 from stages.core.model.wrappers import Wrapper
 from stages.core.quant.artifact import QuantizedModel
 
@@ -53,6 +53,7 @@ class Learner:
         input_scales: dict[str, Tensor] | None = None,
     ) -> None:
         """`model` is in its place, and the weights that `tuned` makes require gradients."""
+        onednn.use(model)
         self.model = model
         self.ranks = ranks
         self.tuned = tuned

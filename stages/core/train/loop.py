@@ -18,7 +18,7 @@ from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
 from stages.core.errors import UserError
 from stages.core.model import devices
-from stages.core.train import optimizers
+from stages.core.train import optimizers, schedule
 from stages.core.train.checkpoints import Best, Checkpoints, Progress
 from stages.core.train.history import History
 from stages.core.train.learner import Learner
@@ -68,9 +68,7 @@ def train(
         student.enable_gradient_checkpointing()
     if student.model.device.type == "cpu":
         devices.keep_freed_memory()
-    plan = _plan(len(training), settings, seed, steps)
-    first, end, _ = span.indices(len(plan))
-    milestones = {end, *{epoch: step for step, epoch, _ in plan}.values()}
+    plan = schedule.make(len(training), settings, seed, steps, span)
 
     def checked(epoch: int, step: int, best: Best | None) -> Best:
         scores = validate(student, validation, settings, history, similarity, epoch, step)
@@ -80,21 +78,22 @@ def train(
 
     optimizer = optimizers.make_optimizer(student, settings, lr)
     if at := checkpoints.load():
-        print(f"resuming after step {at.step} of {len(plan)}")
+        print(f"resuming after step {at.step} of {plan.total}")
         for entry in at.history[len(history.entries) :]:
             history.record(*entry)
         optimizers.restore(optimizer, at.tensors)
         student.refresh()
-    done = at.step if at else first
-    best = at.best if at else best or checked(plan[first - 1][1] if first else 0, first, None)
+    done = at.step if at else plan.first
+    best = at.best if at else best or checked(plan.epoch_of(plan.first), plan.first, None)
     del at
 
     with (
-        tqdm(total=len(plan), initial=done, unit="step", disable=not ranks.leads) as bar,
+        tqdm(
+            total=plan.total, initial=done, unit="step", disable=None if ranks.leads else True
+        ) as bar,
         signals.handled(patient=True) as interrupted,
     ):
-        for step, epoch, indices in plan[done:end]:
-            factor = optimizers.rate_factor(step - 1 - first, end - first, settings)
+        for step, epoch, indices, factor, validates in plan.steps(done, history.entries):
             optimizers.set_rates(optimizer, factor)
             entropy = np.random.SeedSequence([seed, step, ranks.index])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
@@ -104,7 +103,7 @@ def train(
             history.record("train", step, epoch, values | {"lr": lr * factor})
             bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
             bar.update()
-            if milestone := step in milestones or bool(every and not step % every):
+            if milestone := validates or bool(every and not step % every):
                 best = checked(epoch, step, best)
             stopping, due = ranks.any(interrupted(), checkpoints.due())
             if milestone or stopping or due:
@@ -136,20 +135,6 @@ def validate(
         f"epoch {epoch}, step {step}: " + ", ".join(f"{k} {v:.5f}" for k, v in scores.items())
     )
     return scores
-
-
-def _plan(
-    count: int, settings: Finetune, seed: int, steps: int | None
-) -> list[tuple[int, int, list[int]]]:
-    """Each step's number, its epoch and its examples."""
-    plan: list[tuple[int, int, list[int]]] = []
-    starts = range(0, count, settings.batch_size)
-    epochs = settings.epochs if steps is None else math.ceil(steps / len(starts))
-    for epoch in range(1, epochs + 1):
-        order = np.random.default_rng([seed, epoch]).permutation(count).tolist()
-        for start in starts:
-            plan.append((len(plan) + 1, epoch, order[start : start + settings.batch_size]))
-    return plan[:steps]
 
 
 def take_step(

@@ -1,6 +1,4 @@
-"""The optimizer of one phase of training: its rates at each step, and its state as tensors."""
-
-import math
+"""The optimizer of one phase of training: its rates, and its state as tensors."""
 
 import torch
 from torch import Tensor
@@ -14,16 +12,6 @@ def make_optimizer(student: Learner, settings: Finetune, lr: float) -> torch.opt
     """Returns AdamW over the student's groups, each of which remembers its peak rate."""
     groups = [g | {"peak": g["lr"]} for g in student.parameter_groups(lr, settings.scale_lr)]
     return torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
-
-
-def rate_factor(done: int, total: int, settings: Finetune) -> float:
-    """Returns the share of the peak rates for the step after `done` steps. No step gets 0."""
-    warmup = round(settings.warmup * total)
-    if done < warmup:
-        return (done + 1) / warmup
-    progress = (done - warmup) / max(1, total - warmup)
-    decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
-    return decays.get(settings.schedule, 1.0)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stages.core import paths
 from stages.core.data import examples
@@ -10,7 +11,6 @@ from stages.core.train import loop, objectives
 from stages.core.train.checkpoints import Best, Checkpoints
 from stages.core.train.history import History
 from stages.core.train.learner import Learner
-from stages.core.train.objectives import TokenObjective
 from stages.core.train.settings import Finetune
 
 
@@ -26,47 +26,38 @@ class Phases:
     similarity: loop.Similarity | None
     history: History
 
-    @property
-    def switch(self) -> int:
-        """The number of steps before the codes are frozen."""
-        count = len(examples.read(paths.TOKENS, "train")) - self.skipped
-        steps = self.settings.epochs * math.ceil(count / self.settings.batch_size)
-        return round(steps * (1 - self.frozen_share))
-
     def first(self, learner: Learner, saved: Checkpoints) -> Best:
-        """Takes the steps before the switch."""
-        return self._train(learner, saved, slice(self.switch), None)
+        """Takes the steps before the codes are frozen."""
+        span = slice(None)
+        if self.settings.epochs != "auto":
+            count = len(examples.read(paths.TOKENS, "train")) - self.skipped
+            steps = self.settings.epochs * math.ceil(count / self.settings.batch_size)
+            span = slice(round(steps * (1 - self.frozen_share)))
+        return self._train(learner, saved, span)
 
     def second(self, learner: Learner, saved: Checkpoints, best: Best | None = None) -> Best:
         """Takes the other steps. `best` is the learner's own start, if that is validated."""
-        return self._train(learner, saved, slice(self.switch, None), best)
+        done = sum(entry.curve == "train" for entry in self.history.entries)
+        was_open = done and self.settings.epochs == "auto"
+        steps = round(done / (1 - self.frozen_share)) if was_open else None
+        return self._train(learner, saved, slice(done, None), steps=steps, best=best)
 
-    def validate(self, learner: Learner) -> dict[str, float]:
-        """Returns the scores of an untuned learner, and records them as those of step 0."""
-        validation = self._tasks(learner)[1]
-        return loop.validate(
-            learner, validation, self.settings, self.history, self.similarity, 0, 0
-        )
-
-    def _train(self, learner: Learner, saved: Checkpoints, span: slice, best: Best | None) -> Best:
-        training, validation = self._tasks(learner)
+    def _train(self, learner: Learner, saved: Checkpoints, span: slice, **more: Any) -> Best:
+        own = self.settings
+        training, validation = objectives.build(learner, own.aim, own.temperature, own.ce_weight)
         best = loop.train(
             learner,
             replace(training, skipped=self.skipped),
             validation,
-            self.settings,
+            own,
             self.lr,
             self.seed,
             self.history,
             saved,
             self.similarity,
             span=span,
-            best=best,
+            **more,
         )
         schemes, ranks = best.state.schemes(), learner.ranks
         parts = ranks.gather(best.state.parts(), wanted=ranks.leads or bool(schemes))
         return replace(best, state=artifact.from_parts(parts, schemes))
-
-    def _tasks(self, learner: Learner) -> list[TokenObjective]:
-        own = self.settings
-        return objectives.build(learner, own.aim, own.temperature, own.ce_weight)

@@ -29,7 +29,7 @@ def run(
     shared = f", on {ranks.count} ranks with {'fsdp' if ranks.sharded else 'ddp'}"
     print(f"training on {where.device} in {where.dtype}{shared * (ranks.count > 1)}")
     name = inputs.fingerprint(str(where))
-    suffix = "" if inputs.stage.endswith("finetune") else f"-{inputs.stage}"
+    suffix = "" if "tune" in inputs.stage else f"-{inputs.stage}"
     with checkpoints.claim(paths.checkpoints(), name, settings.checkpoint_seconds, ranks) as saved:
         with (
             wandb_logging.training(tracker if ranks.leads else None, curves) as logged,

@@ -14,14 +14,17 @@ from stages.core.base.settings import (
     Section,
     Sharding,
     Share,
+    one_fault,
 )
 from stages.core.train.objective import BY_NAME, Name, Objective
+
+MOST_CYCLES = 10
 
 
 class Route(NamedTuple):
     """How a run tunes its model."""
 
-    way: Literal["float", "quantizer", "reround"]
+    in_float: bool  # It learns unrounded, and that result is what `compress` takes.
     frozen_share: float  # the last share of the steps, in which the codes are frozen
     refines: bool = False  # It teaches itself, after GPTQ.
 
@@ -37,8 +40,10 @@ class Finetune(Section):
     """adapters (LoRA, scales and norms) | full (every weight; try lr 1e-5)"""
     absorb: Literal["auto", "quantizer", "reround"] = "auto"
     """quantizer (learn through the rounding) | reround (learn in float, then GPTQ) | auto"""
-    epochs: NonNegativeInt = 1
-    """passes over the training data; 0 for compression alone"""
+    epochs: Annotated[Literal["auto"] | NonNegativeInt, one_fault("use auto, or 0 or more")] = (
+        "auto"
+    )
+    """passes over the data, or 0; auto: while the validation loss falls, for 10 cycles at most"""
     skip_calibrated: bool = True
     """self-distillation after gptq: tune only on what calibration did not see"""
     batch_size: PositiveInt = 8
@@ -79,11 +84,11 @@ class Finetune(Section):
         It is `adaptable` if any of its weights are coarse enough to get adapters.
         """
         if init is None:
-            return Route("float", 0.0)
+            return Route(bool(self.epochs), 0.0)
         learns_anew, share = self.aim.learns_anew(other_teacher), self.frozen_share
         rerounds = learns_anew if self.absorb == "auto" else self.absorb == "reround"
         if rerounds and self.epochs and share != 1:
-            return Route("reround", 0.0 if share == "auto" else share)
+            return Route(True, 0.0 if share == "auto" else share)
         if not self.epochs or (self.trainable == "adapters" and not adaptable):
             share = 1.0  # Only the norms and biases can learn, if anything does.
         elif share == "auto" and init == "gptq" and self.trainable == "adapters":
@@ -91,7 +96,7 @@ class Finetune(Section):
             # to learn is worth that.
             share = 0.5 if learns_anew else 1.0
         refines = init == "gptq" and not learns_anew
-        return Route("quantizer", 0.0 if share == "auto" else share, refines)
+        return Route(False, 0.0 if share == "auto" else share, refines)
 
 
 class Wandb(Section):

@@ -1,27 +1,24 @@
-"""Tunes a quantized model by one of three routes, and returns what that changes in it.
+"""Tunes a quantized model, and returns what that changes in it.
 
-The parts of a route keep their unfinished work apart. A resumed run passes quickly through those
-that it has finished.
+It learns through NNCF's quantizers, and then with frozen codes. Either may have all the steps. Each
+phase keeps its unfinished work apart, and a resumed run passes quickly through a finished one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
-from stages.core import paths
-from stages.core.base import artifacts, digests, resuming
-from stages.core.data import batches, examples
-from stages.core.errors import UserError
-from stages.core.model import blocks, devices, streaming, tuned_float
-from stages.core.quant import artifact, compression, layouts
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import devices
+from stages.core.model.streaming import Replacements
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.train import loop
-from stages.core.train.checkpoints import Checkpoints
-from stages.core.train.learners import Learners
+from stages.core.train.checkpoints import Best, Checkpoints
 from stages.core.train.phases import Phases
 from stages.core.train.settings import Route
+from stages.core.train.student import Student
+from stages.core.train.trainable.scales import FrozenCodes
 
 # A model that only refines GPTQ's result must gain this share of its validation loss. Less is
 # within the noise of a few sequences, and would cost another export and evaluation.
@@ -29,142 +26,57 @@ _WORTH_KEEPING = 0.01
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The state to keep. Only the leader is sure to have its tensors."""
+class Start:
+    """The quantized model, and what it was made from."""
 
-    epoch: int  # 0 is the untuned state
-    scores: dict[str, float]
-    changes: QuantizedModel
-    whole: bool = False  # The changes then stand in for the untuned model, and do not add to it.
-
-
-def choose_route(start: QuantizedModel, learners: Learners, other_teacher: bool) -> Route:
-    """Returns the route that the settings ask for, or the nearest that this model can take."""
-    settings, init = learners.settings, _init() if start.tensors else None
-    adaptable = any(map(layouts.is_tuned, start.schemes().values()))
-    route = settings.route(init, adaptable, other_teacher)
-    if route.way != "reround" or init == "gptq" or _can_round(learners):
-        return route
-    cause = "GPTQ cannot run this model's blocks one at a time"
-    if settings.absorb == "reround":
-        raise UserError(f"{cause}, so it cannot round it again. Set finetune.absorb to quantizer.")
-    print(f"{cause}, so it learns through the quantizers")
-    return settings.model_copy(update={"absorb": "quantizer"}).route(init, adaptable, other_teacher)
+    model: QuantizedModel
+    init: str
+    lora_rank: int
+    checkpoint: Callable[[], PreTrainedModel]  # maps it anew
+    rotate: Callable[[PreTrainedModel, torch.device], Replacements]
 
 
 def run(
-    route: Route, start: QuantizedModel, learners: Learners, phases: Phases, saved: Checkpoints
-) -> Outcome:
-    """Returns the best state that can be exported, and keeps a tuned float model beside it."""
-    for name, tensor in start.tensors.items():
-        learners.ranks.require_rows(name, tensor.scales)
-    way = {"float": _in_float, "quantizer": _in_place, "reround": _reround}[route.way]
-    outcome = way(start, learners, phases, saved)
-    if outcome.epoch and route.refines and learners.settings.select_by == "loss":
-        untuned = next(row.values for row in phases.history.entries if row.curve == "validation")
-        if outcome.scores["loss"] > (1 - _WORTH_KEEPING) * untuned["loss"]:
-            outcome = Outcome(0, untuned, QuantizedModel())
-    changes = outcome.changes.with_fp16_scales() if outcome.epoch else QuantizedModel()
-    return replace(outcome, changes=changes)
-
-
-def _in_float(
-    start: QuantizedModel, learners: Learners, phases: Phases, saved: Checkpoints
-) -> Outcome:
-    best = phases.first(learners.in_float(start), saved)
-    changes, adapters = best.state, learners.settings.trainable == "adapters"
-    devices.free_memory()
-    if learners.ranks.leads:
-        kept = {}
-        if best.epoch and adapters:
-            learners.save_float(paths.ADAPTER, kept := best.state.weights)
-            merged = tuned_float.replacements(
-                paths.ADAPTER, learners.mapped(start), devices.CPU.device
-            )
-            changes = QuantizedModel(weights={name: make() for name, make in merged.items()})
-        if start.weights or not kept:  # The adapter of a rotated model fits no checkpoint.
-            learners.save_float(paths.ADAPTER, {})
-    return Outcome(best.epoch, best.scores, changes)
-
-
-def _in_place(
-    start: QuantizedModel, learners: Learners, phases: Phases, saved: Checkpoints
-) -> Outcome:
-    """Learns through the quantizers, and then with frozen codes. Either may have all the steps."""
-    best, learned = None, QuantizedModel()
-    if phases.frozen_share < 1:
-        best = phases.first(learners.through_quantizers(start, _init()), saved)
+    route: Route,
+    start: Start,
+    phases: Phases,
+    saved: Checkpoints,
+    where: devices.Placement,
+    ranks: Ranks,
+) -> Best:
+    """Returns the best state, as changes to `start`. Only the leader is sure to have them."""
+    for name, tensor in start.model.tensors.items():
+        ranks.require_rows(name, tensor.scales)
+    settings, best, learned = phases.settings, None, QuantizedModel()
+    earlier = len(phases.history.entries)
+    if route.frozen_share < 1 and not route.in_float:
+        best = phases.first(_through_quantizers(start, phases, where, ranks), saved)
         best, learned, saved = replace(best, state=learned), best.state, saved.within("frozen")
         devices.free_memory()
-    if phases.frozen_share or not best:
-        student = learners.frozen(start | learned, learns=bool(learners.settings.epochs))
-        best = phases.second(student, saved, best)
-    if learners.ranks.leads:
-        learners.save_float(paths.ADAPTER, {})
-    return Outcome(best.epoch, best.scores, learned | best.state)
+    if route.frozen_share or not best:
+        codes = start.model | learned
+        model = codes.applied_to(start.checkpoint())
+        tuned = FrozenCodes(model, codes, where.device, ranks)
+        on_the_fly = settings.gradient_checkpointing or not settings.epochs
+        best = phases.second(Student(model, codes, tuned, where, ranks, on_the_fly), saved, best)
+
+    first = phases.history.entries[earlier]
+    is_noise = best.scores["loss"] > (1 - _WORTH_KEEPING) * first.values["loss"]
+    if best.step == first.step or (route.refines and settings.select_by == "loss" and is_noise):
+        return Best(0, first.values, QuantizedModel(), first.step)
+    return replace(best, state=(learned | best.state).with_fp16_scales())
 
 
-def _reround(
-    start: QuantizedModel, learners: Learners, phases: Phases, saved: Checkpoints
-) -> Outcome:
-    """Learns on unrounded weights, rounds the result with GPTQ, and goes on with frozen codes."""
-    history, ranks = phases.history, learners.ranks
-    history.labels = {"rounded": 1}
-    untuned = phases.validate(learners.frozen(start, learns=False))
-    devices.free_memory()
+def _through_quantizers(
+    start: Start, phases: Phases, where: devices.Placement, ranks: Ranks
+) -> Student:
+    from stages.core.train.trainable import quantizers  # NNCF takes seconds to import
 
-    history.labels = {"rounded": 0}
-    epoch = _learn_unrounded(learners, phases, saved.within("float"))
-    devices.free_memory()
-
-    # On a GPU, training again may end elsewhere. The work that follows belongs to one adapter.
-    saved = saved.within(ranks.broadcast(digests.of(paths.ADAPTER)[-16:] if ranks.leads else ""))
-    rounded = QuantizedModel()
-    if epoch:
-        work = saved.folder / "rounding"
-        ranks.on_leader(partial(_round, start, learners, work))
-        start = rounded = artifact.read(compression.result_in(work))
-        devices.free_memory()
-
-    history.labels = {"rounded": 1}
-    student = learners.frozen(start, learns=bool(phases.frozen_share))
-    best = phases.second(student, saved.within("frozen"))
-    if loop.merit(best.scores) <= loop.merit(untuned):
-        return Outcome(0, untuned, QuantizedModel())
-    if best.step > phases.switch:  # Frozen codes have learned since the rounding.
-        return Outcome(best.epoch, best.scores, rounded | best.state, whole=bool(epoch))
-    return Outcome(epoch, best.scores, rounded, whole=bool(epoch))
-
-
-def _learn_unrounded(learners: Learners, phases: Phases, saved: Checkpoints) -> int:
-    """Stores the best float state, unless it is the untuned one. Returns its epoch."""
-    original = QuantizedModel()  # It is not rotated, so the adapter fits the checkpoint.
-    best = phases.first(learners.in_float(original), saved)
-    if learners.ranks.leads:
-        tuned, aim = best.state.weights if best.epoch else {}, learners.settings.aim.metric
-        learners.save_float(paths.ADAPTER, tuned, rerounded=bool(tuned), aim=aim)
-    return best.epoch
-
-
-def _round(start: QuantizedModel, learners: Learners, work: Path) -> None:
-    """Rounds the tuned float model to the schemes of `start`."""
-    model, settings = learners.mapped(), learners.compress.model_copy(update={"init": "gptq"})
-    device = (devices.CPU if settings.device == "cpu" else learners.where).device
-    tuned = tuned_float.replacements(paths.ADAPTER, model, device)
-    weights = learners.rotate(model, learners.where.device, tuned)
-    calibration, work = examples.read(paths.CALIBRATION, "calibration"), resuming.reopened(work)
-    print("rounding the tuned float model")
-    compression.quantize(
-        model, weights, calibration, settings, learners.seed, device, work, start.schemes()
+    model, codes, full = start.checkpoint(), start.model, phases.settings.trainable == "full"
+    rotated = start.rotate(model, where.device)
+    sources = quantizers.sources(codes.applied_to(model), codes, start.init, rotated, full)
+    tuned = quantizers.ThroughQuantizers(
+        codes, sources, start.lora_rank, phases.seed, full, where.device, ranks
     )
-
-
-@torch.no_grad()
-def _can_round(learners: Learners) -> bool:
-    """Whether GPTQ can take the model, which is better known before the training than after."""
-    first = batches.collate(examples.read(paths.TOKENS, "train"), [0], devices.CPU.device)
-    return blocks.form_a_chain(streaming.stream(learners.mapped()), first)
-
-
-def _init() -> str:
-    return str(artifacts.read_manifest(paths.COMPRESSED)["init"])
+    on_the_fly = phases.settings.gradient_checkpointing and not full
+    return Student(model, codes, tuned, where, ranks, on_the_fly)

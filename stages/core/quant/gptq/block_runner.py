@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from stages.core.model import blocks, devices, forward, streaming, structure, wrappers
+from stages.core.model import blocks, devices, forward, onednn, streaming, structure, wrappers
 from stages.core.model.spilling import Spill
 
 CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
@@ -78,7 +78,9 @@ class BlockRunner:
 
     def _linear(self, name: str, layer: nn.Linear, given: Tensor) -> Tensor:
         """Under `devices.cpu_autocast`, each weight is narrowed only once."""
-        if type(layer) is not nn.Linear or not torch.is_autocast_enabled(given.device.type):
+        if type(layer) not in (nn.Linear, onednn.Linear) or not torch.is_autocast_enabled(
+            given.device.type
+        ):
             return torch.as_tensor(layer(given))
         if name not in self._narrowed:
             self._narrowed[name] = devices.autocast_weight(layer.weight)

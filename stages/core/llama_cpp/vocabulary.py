@@ -13,8 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from stages.core.data import rendering, tokenization
 from stages.core.errors import UserError
-from stages.core.export import genai_template
-from stages.core.export.gguf_architecture import WITHOUT
+from stages.core.llama_cpp import architecture
 from stages.core.model import generation_config
 
 # llama.cpp ends an answer at each of these, though the last three were meant for filling in code.
@@ -32,6 +31,17 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SIGNS, _BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = rf"{_CONTRACTION}|{_OPENING}\p{{L}}+"
 _CASED_WORDS = f"{_OPENING}{_UPPER}*{_LOWER}+|{_OPENING}{_UPPER}+{_LOWER}*"
+_CASED_WHOLE = "|".join(f"{word}{_CONTRACTION}?" for word in _CASED_WORDS.split("|"))
+_MARKED_WORDS = rf"{_CONTRACTION}|{_OPENING}[\p{{L}}\p{{M}}]+"
+_NO_MARKS = r" ?[^\s\p{L}\p{M}\p{N}]+"
+# Phi's special tokens swallow the white space beside them. In a chat, the template can drop it.
+_STRIPPED = (
+    "{{%- set kept = namespace(parts=[]) -%}}{{%- for part in whole.split({token}) -%}}"
+    "{{%- set part = part.lstrip() if {after} and not loop.first else part -%}}"
+    "{{%- set part = part.rstrip() if {before} and not loop.last else part -%}}"
+    "{{%- set kept.parts = kept.parts + [part] -%}}{{%- endfor -%}}"
+    "{{%- set whole = kept.parts | join({token}) -%}}"
+)
 # Text that any two of the ways to split words treat differently.
 _TELLING = "Ab  1234567 DON'T it's camelCase.\r\n\n/a  \n b\t(x_1+=.50);\n/ e\u0301t 日本語 २३  "
 
@@ -61,16 +71,21 @@ def _splitters() -> dict[tuple[str, bool], Any]:
         ("llama-bpe", True): in_threes,
         ("dbrx", False): in_threes,
         ("qwen2", False): _by_pattern(rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}"),
+        ("qwen35", False): _by_pattern(rf"{_MARKED_WORDS}|\p{{N}}|{_NO_MARKS}[\r\n]*|{_BLANKS}"),
+        ("gpt-4o", False): _by_pattern(
+            rf"{_CASED_WHOLE}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
+        ),
         ("tekken", True): _by_pattern(rf"{_CASED_WORDS}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"),
     }
 
 
-def rules(tokenizer: PreTrainedTokenizerBase) -> Rules:
+def rules(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Rules:
     """Returns the rules under which llama.cpp gives the tokenizer's own tokens, or refuses it."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     fault = "splits text by rules that GGUF cannot express"
+    may_strip = config.model_type == "phi3" and tokenizer.chat_template
     for token in tokenizer.added_tokens_decoder.values():
-        if token.lstrip or token.rstrip or token.single_word:
+        if token.single_word or ((token.lstrip or token.rstrip) and not may_strip):
             backend, fault = None, f"matches {token} by the text around it, as GGUF cannot"
     if backend and type(backend.model).__name__ == "BPE":
         # llama.cpp does not bring Unicode into its usual form, which nearly all text has.
@@ -84,7 +99,7 @@ def rules(tokenizer: PreTrainedTokenizerBase) -> Rules:
             if [encoding.ids for encoding in encoded] == expected:
                 return candidate
     raise UserError(
-        f"this tokenizer {fault}, so llama.cpp would give the model other tokens. {WITHOUT}"
+        f"this tokenizer {fault}, so llama.cpp would give the model other tokens. {architecture.WITHOUT}"
     )
 
 
@@ -115,7 +130,7 @@ def describe(
     config: PreTrainedConfig,
 ) -> None:
     """Adds all that a request with no settings needs to be answered as in Transformers."""
-    found = rules(tokenizer)
+    found = rules(tokenizer, config)
     _describe_tokens(writer, tokenizer, found, config.vocab_size)
     stops = generation_config.stop_tokens(settings.get("eos_token_id", tokenizer.eos_token_id))
     stops = sorted(set(stops), key=lambda number: (number != tokenizer.eos_token_id, number))
@@ -153,14 +168,35 @@ def _pinned(
     differing = {name for name in own | served if own.get(name) != served.get(name)}
     chat = [{"role": "user", "content": "Hello"}]
     ask = partial(tokenizer.apply_chat_template, chat, add_generation_prompt=True)
-    read = genai_template.variables(template)
+    read = rendering.variables(template)
     differing |= {k for k in read & {*_ALWAYS_SET} if ask(**{k: _ALWAYS_SET[k]}) != ask()}
     literals = {name: json.dumps(token, ensure_ascii=False) for name, token in own.items()}
     statements = "".join(
         f"{{%- set {name} = {literals.get(name, 'undefined_value')} -%}}"
         for name in sorted(differing & read)
     )
-    return genai_template.opened(statements + "{{ ' ' }}" * bool(opening), template)
+    return _stripping(
+        rendering.opened(statements + "{{ ' ' }}" * bool(opening), template), tokenizer
+    )
+
+
+def _stripping(template: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    """Returns the template, with its output rid of the white space that tokens would swallow."""
+    steps = "".join(
+        _STRIPPED.format(
+            token=json.dumps(token.content, ensure_ascii=False),
+            after=json.dumps(token.rstrip),
+            before=json.dumps(token.lstrip),
+        )
+        for token in tokenizer.added_tokens_decoder.values()
+        if token.lstrip or token.rstrip
+    )
+    if not steps:
+        return template
+    return (
+        rendering.opened("{%- set whole %}", template.removesuffix("\n"))
+        + f"{{{{ '' }}}}{{% endset %}}{steps}{{{{ whole }}}}"
+    )
 
 
 def _describe_tokens(

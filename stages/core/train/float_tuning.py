@@ -1,0 +1,34 @@
+"""The learner of the float model, and what it leaves. PEFT is imported only if it is needed."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from stages.core.base import pins
+from stages.core.distributed.ranks import Ranks
+from stages.core.model import devices, loading, spilling, tuned_float
+from stages.core.train.learner import Learner
+from stages.core.train.trainable import full_weights
+
+
+def learner(
+    base: pins.Pin, rank: int | None, seed: int, where: devices.Placement, ranks: Ranks
+) -> Learner:
+    """Returns a learner of adapters of that rank, or with None of all weights."""
+    if rank is None:
+        return full_weights.of_all(loading.load_mapped(pins.fetch(base)), where, ranks)
+    from stages.core.train.trainable import peft_lora
+
+    model = loading.load_on_host(pins.fetch(base), where.dtype)
+    return peft_lora.learner(model, rank, seed, where, ranks)
+
+
+def save(folder: Path, base: pins.Pin, rank: int | None, tuned: dict[str, Tensor]) -> None:
+    """Stores what such a learner has learnt, as `tuned_float` reads it."""
+    if rank is None:
+        spilling.write(folder / tuned_float.WEIGHTS, tuned)
+        return
+    from stages.core.train.trainable import peft_lora
+
+    skeleton = loading.skeleton(loading.load_config(pins.fetch(base)))
+    peft_lora.save(folder, skeleton, rank, tuned, base)

@@ -1,0 +1,32 @@
+"""Writes the very codes of the OpenVINO export for llama.cpp, or a marker."""
+
+from pathlib import Path
+
+from stages.core import params, paths, running
+from stages.core.base import artifacts, pins
+
+PARAMS = "export.gguf_codes"
+
+
+def main() -> None:
+    artifacts.clear(folder := paths.GGUF_CODES)
+    if not params.load().export.gguf_codes:
+        artifacts.write_manifest(folder, enabled=False)
+        return
+
+    from stages.core.data import served
+    from stages.core.llama_cpp import file
+    from stages.core.model import loading
+    from stages.core.quant import formats
+    from stages.core.reporting import model_card
+
+    checkpoint = pins.fetch(model := pins.read(paths.MODEL_PIN))
+    tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
+    header = file.Header(Path(model.name).name, served.exported_tokenizer(), served.generation())
+    file.write(folder / file.FIRST, loading.load_mapped(checkpoint), tuned, header)
+    artifacts.write_manifest(folder, enabled=True)
+    model_card.add(folder, model, "llama.cpp", served.chat().system)
+
+
+if __name__ == "__main__":
+    running.run(main)

@@ -1,0 +1,56 @@
+"""Tunes the float model, once for every size and format, or writes a marker. It can resume."""
+
+from functools import partial
+from typing import Any
+
+from stages.core import params, paths, running
+from stages.core.base import artifacts, curve_files, pins
+from stages.core.runner.settings import Params
+
+PARAMS = "lr seed runtime finetune compress.lora_rank selection.batch_size route tunes_in_float"
+
+
+def main() -> None:
+    inputs = running.inputs("tune_float")
+    p = params.load()
+    if not p.tunes_in_float:
+        artifacts.clear(paths.ADAPTER)
+        artifacts.write_manifest(paths.ADAPTER, enabled=False)
+        return
+    from stages.core.runner import torchrun
+
+    work, sharded = partial(_tune, inputs, p), p.finetune.sharding == "fsdp"
+    torchrun.run("tune_float", work, p.finetune.processes, sharded, p.runtime)
+
+
+def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
+    from stages.core.distributed import world_size
+    from stages.core.scoring import selection
+    from stages.core.train import float_tuning, session
+    from stages.core.train.phases import Phases
+
+    settings, base, folder = p.finetune, pins.read(paths.MODEL_PIN), paths.ADAPTER
+    world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
+    rank = p.compress.lora_rank if settings.trainable == "adapters" else None
+    measure = selection.similarity_measure(paths.SELECTION, p.selection.batch_size)
+    frozen_share, tracker = p.route.frozen_share * p.route.in_float, params.wandb(Params)
+    ranks.on_leader(partial(artifacts.clear, folder))
+    curves = curve_files.within(folder)
+    with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
+        history.labels = {"rounded": 0}
+        phases = Phases(settings, p.lr, p.seed, frozen_share, 0, measure, history)
+        best = phases.first(float_tuning.learner(base, rank, p.seed, where, ranks), saved)
+        if ranks.leads:
+            if kept := bool(best.epoch):
+                float_tuning.save(folder, base, rank, best.state.weights)
+            notes = {"epoch": best.epoch, "rerounded": kept and p.route.in_float}
+            artifacts.write_manifest(folder, enabled=kept, aim=settings.aim.metric, **notes)
+    print(history.outcome(best.epoch))
+
+
+if __name__ == "__main__":
+    running.run(
+        main,
+        "Lower finetune.microbatch_size, set finetune.gradient_checkpointing to true, lower "
+        "data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to fsdp.",
+    )
