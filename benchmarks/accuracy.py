@@ -39,6 +39,7 @@ CONTENDERS = {
     "nncf-gptq": Contender("NNCF AWQ + scale estimation + GPTQ", "nncf_on_ir", 64),
     "stock": Contender("Stock NNCF tuning loop", "stock_loop", 256),
     "auto-round": Contender("auto-round", "auto_round", 64),
+    "auto-round-bf16": Contender("auto-round, in bf16", "auto_round_in_bf16", 64),
     "q4_0": Contender("llama.cpp Q4_0", "Q4_0", 64),
     "iq4_nl": Contender("llama.cpp IQ4_NL", "IQ4_NL", 64),
     "q4_k_m": Contender("llama.cpp Q4_K_M", "Q4_K_M", 64),
@@ -53,7 +54,16 @@ CONTENDERS = {
     "gptq-95": Contender("Quantmill, 95 MB", "compress", 256, after="gptq", size_mb=95),
     "tuned": Contender("Quantmill, with finetune", "finetune", 256, after="gptq"),
 }
-_SHARED = ("pins", "preflight", "tokens", "rotation", "selection", "original_model")
+_SHARED = (
+    "pins",
+    "preflight",
+    "tokens",
+    "rotation",
+    "selection",
+    "original_model",
+    "adapter",
+    "sizes",
+)
 _CHARTED_PEERS = ("nncf-gptq", "auto-round", "q4_0", "iq4_nl", "q4_k_m")
 _TIMED_ROUNDS, _TIMED_TOKENS = 5, 64
 
@@ -61,7 +71,7 @@ _TIMED_ROUNDS, _TIMED_TOKENS = 5, 64
 def main() -> None:
     options = protocol.options(__doc__, [*CONTENDERS, "speed"], "benchmark")
     chosen = [name for name in options.only if name in CONTENDERS]
-    for package in ["matplotlib", *["auto_round"] * ("auto-round" in options.only)]:
+    for package in ["matplotlib", *["auto_round"] * any("auto-round" in name for name in chosen)]:
         if not importlib.util.find_spec(package):
             raise errors.UserError(f"{package} is not installed. Run `make peers`.")
     if any("llama.cpp" in CONTENDERS[name].title for name in chosen):
@@ -69,14 +79,15 @@ def main() -> None:
     with protocol.entered(options) as work:
         if chosen and not work.results:  # Earlier results were made from the same tokens.
             contenders.run_stages("resolve", "preflight", "corpus", "tokenize", "rotate")
-            contenders.run_stages("selection", "export_original")
+            contenders.run_stages("selection", "export_original", "tune_float", "sizes")
         for name in chosen:
             found = _measure(name, work.values, work.results, options.test, options.test_windows)
             work.record(name, found)
     print(f"\n{work.values['model']}\n\n{table(work.results)}\n")
-    if {"gptq-64", "auto-round"} <= work.results.keys():
-        ours, theirs = (work.results[name]["seconds"] for name in ("gptq-64", "auto-round"))
-        print(f"On 64 windows, Quantmill takes {ours / theirs:.3f} of auto-round's time.")
+    for peer in ("auto-round", "auto-round-bf16"):
+        if {"gptq-64", peer} <= work.results.keys():
+            ours, theirs = (work.results[name]["seconds"] for name in ("gptq-64", peer))
+            print(f"On 64 windows, Quantmill takes {ours / theirs:.3f} of the time of {peer}.")
     for name in work.results if "speed" in options.only else ():
         if CONTENDERS[name].size_mb:
             other = str(CONTENDERS[name].after)

@@ -17,16 +17,16 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks import in_memory, llama_cpp, peers, whole_logits
 from stages.core import params, paths
-from stages.core.base import pins
-from stages.core.data import examples, tokenization
+from stages.core.base import artifacts, pins
+from stages.core.data import builtin_texts, examples, served, tokenization
 from stages.core.export import (
     compressed_tensors_files,
-    gguf_file,
     openvino_graph,
     openvino_ir,
     openvino_runtime,
 )
-from stages.core.model import loading, prepacking
+from stages.core.llama_cpp import file
+from stages.core.model import loading, onednn
 from stages.core.quant import artifact, footprint, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.runner.settings import Params
@@ -62,7 +62,8 @@ def run(method: str, test_text: Path, test_windows: int) -> Found:
     ours = partial(logits, model)
     if isinstance(model, Path):
         ours = partial(llama_cpp.logits, model, tokenization.load_tokenizer(checkpoint))
-    original = prepacking.for_generation(loading.load(checkpoint))
+    original = loading.load(checkpoint)
+    onednn.use(original)
     test = spread_windows(checkpoint, test_text, test_windows)
     found = whole_logits.compare(ours, partial(logits, original), test)
     return notes | {"kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
@@ -73,14 +74,14 @@ def _ours(stage: str) -> tuple[Any, Found]:
     if stage == "finetune":
         notes = {"seconds": run_stages("teacher", "finetune")}
     else:
-        run_stages("resolve", "calibration")
+        run_stages("resolve", "calibration", "sizes")
         measuring = 0.0 if paths.SENSITIVITY.exists() else run_stages("sensitivity")
         notes = {"seconds": measuring + run_stages("plan", "compress"), "measuring": measuring}
         openvino_graph.write(
             paths.INITIAL_MODEL, paths.ORIGINAL_MODEL, artifact.read(paths.COMPRESSED)
         )
     notes["size_mb"] = openvino_graph.size_bytes(paths.INITIAL_MODEL) / 1e6
-    return prepacking.for_generation(in_memory.dequantized(tuned=stage == "finetune")), notes
+    return in_memory.dequantized(tuned=stage == "finetune"), notes
 
 
 def _written(name: str, checkpoint: Path) -> tuple[Any, Found]:
@@ -92,11 +93,16 @@ def _written(name: str, checkpoint: Path) -> tuple[Any, Found]:
             openvino_graph.size_bytes(like),
         )
     elif name == "gguf":
-        gguf_file.write(paths.GGUF, checkpoint, codes, like, "benchmark")
-        model = paths.GGUF / gguf_file.FILE
+        model = as_gguf(checkpoint, codes)
         size = model.stat().st_size
     else:
-        compressed_tensors_files.write(paths.COMPRESSED_TENSORS, checkpoint, codes, like)
+        compressed_tensors_files.write(
+            paths.COMPRESSED_TENSORS,
+            checkpoint,
+            codes,
+            served.exported_tokenizer(),
+            served.generation(),
+        )
         model = AutoModelForCausalLM.from_pretrained(paths.COMPRESSED_TENSORS, dtype=torch.float32)
         size = sum(one.stat().st_size for one in paths.COMPRESSED_TENSORS.glob("*.safetensors"))
     return model, {"seconds": 0.0, "size_mb": size / 1e6}
@@ -113,15 +119,23 @@ def peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Found]:
     if method == "nncf_on_ir":
         openvino_ir.write(source := _PEERS / "float", loading.load(checkpoint), tokenizer)
     elif not hasattr(peers, method):
-        gguf_file.write(_PEERS, checkpoint, QuantizedModel(), checkpoint, "benchmark")
+        source = as_gguf(checkpoint, QuantizedModel())
     start = time.perf_counter()
     if hasattr(peers, method):
         model, size = getattr(peers, method)(source, windows, p), _size_as_ours(checkpoint, p)
     else:
-        text = tokenizer.decode(windows.flatten())
-        model = llama_cpp.quantize(_PEERS / gguf_file.FILE, text, windows.shape[1], method)
+        matrix = llama_cpp.importance(source, tokenizer.decode(windows.flatten()), length)
+        model = llama_cpp.quantize(source, matrix, method)
         size = model.stat().st_size
     return model, {"seconds": time.perf_counter() - start, "size_mb": size / 1e6}
+
+
+def as_gguf(checkpoint: Path, codes: QuantizedModel) -> Path:
+    """Returns a file for llama.cpp with these codes, in a folder that it has emptied."""
+    artifacts.clear(_PEERS)
+    header = file.Header("benchmark", served.exported_tokenizer(), served.generation())
+    file.write(_PEERS / file.FIRST, loading.load_mapped(checkpoint), codes, header)
+    return _PEERS / file.FIRST
 
 
 def _size_as_ours(checkpoint: Path, p: Params) -> int:
@@ -147,4 +161,4 @@ def spread_windows(checkpoint: Path, text: Path, count: int) -> examples.Example
     whole = len(tokens) // _TEST_WINDOW
     windows = np.array(tokens[: whole * _TEST_WINDOW], np.int32).reshape(whole, _TEST_WINDOW)
     chosen = windows[:: max(1, whole // count)][:count]
-    return examples.join(examples.Example(row, np.ones(len(row), bool)) for row in chosen)
+    return examples.join(map(builtin_texts.scored_whole, chosen.tolist()))

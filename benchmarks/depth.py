@@ -15,7 +15,16 @@ from stages.core.data import tokenization
 from stages.core.export import openvino_graph
 from stages.core.runner import failures, pinning
 
-_STAGES = ("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
+_STAGES = (
+    "resolve",
+    "preflight",
+    "corpus",
+    "tokenize",
+    "rotate",
+    "tune_float",
+    "sizes",
+    "export_original",
+)
 _ROUNDING = ("calibration", "sensitivity", "plan", "compress", "export_initial")
 _MEASURED = ("sensitivity", "compress", "export_initial")
 

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,19 +22,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import peaks, random_models
+from benchmarks import in_memory, peaks, random_models
 from stages.core.base.settings import Runtime
 from stages.core.data import batches, examples
 from stages.core.model import devices, forward, loading, streaming
-from stages.core.quant import artifact, compression
+from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
 from stages.core.runner import failures
 
 _LIBRARIES = ("quantmill", "torch", "transformers", "nncf", "openvino", "optimum-intel", "dvc")
 _TINY: dict[str, Any] = {"width": 64, "blocks": 2, "vocabulary": 512}
 _LLAMA_3 = {"vocabulary": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
-_8B = _LLAMA_3 | {"width": 4096, "blocks": 2, "intermediate_size": 14_336}
+_8B = _LLAMA_3 | {"width": 4096, "blocks": 2, "intermediate_size": 14_336, "vocabulary": 512}
 _1B = _LLAMA_3 | {"width": 2048, "blocks": 2}  # NNCF's set-up takes minutes on wider layers.
+_PREDICTED = "On this GPU, `sensitivity` and `compress` should take"
 _SECONDS = 580
 _SHOWN_LINES = 40
 
@@ -74,6 +76,8 @@ def main() -> None:
     given.report.parent.mkdir(parents=True, exist_ok=True)
     given.report.write_text(report + "\n", encoding="utf-8")
     print(f"\nWith a bug report, send {given.report}, your params.yaml and the stage's last lines.")
+    predicted = (line for line in report.splitlines() if line.startswith(_PREDICTED))
+    print(next(predicted, "No times are predicted, since no block was compressed on a GPU."))
     if failed:
         sys.exit(f"error: these did not pass: {', '.join(failed)}.")
 
@@ -128,7 +132,7 @@ def _run(command: list[str], seconds: float, gpu: bool) -> tuple[bool, str]:
 def _compress(folder: Path, where: devices.Placement) -> None:
     """Times GPTQ, and fails unless it comes closer to the float model than plain rounding does."""
     gpu = where.device.type == "cuda"
-    shape, count, length = (_8B, 32, 1024) if gpu else (_TINY, 16, 64)
+    shape, count, length = (_8B, 128, 2048) if gpu else (_TINY, 16, 64)
     random_models.llama(**shape).save_pretrained(checkpoint := folder / "blocks")
     rows = np.random.default_rng(0).integers(256, size=(count, length), dtype=np.int32)
     data = examples.join(examples.Example(row, np.ones(length, bool)) for row in rows)
@@ -144,8 +148,8 @@ def _compress(folder: Path, where: devices.Placement) -> None:
         (work := folder / settings.init).mkdir()
         if gpu:
             torch.cuda.reset_peak_memory_stats()
-        model, start = loading.load_mapped(checkpoint), time.perf_counter()
-        result = compression.quantize(model, {}, data, settings, 0, where.device, work)
+        load, start = partial(loading.load_mapped, checkpoint), time.perf_counter()
+        result = in_memory.compress_in(work, load, data, settings, where.device)
         seconds, on_gpu = (
             time.perf_counter() - start,
             torch.cuda.max_memory_allocated() if gpu else 0,
@@ -159,6 +163,17 @@ def _compress(folder: Path, where: devices.Placement) -> None:
         )
     if not errors["gptq"] < errors["rtn"]:
         sys.exit("error: GPTQ is no better than plain rounding here, which is a bug.")
+    if gpu:
+        print(prediction(seconds / shape["blocks"]))
+
+
+def prediction(block_seconds: float) -> str:
+    """Returns a line on whole models, given the time of an 8B's block on its 262,144 tokens.
+
+    A 70B has 80 blocks to the 8B's 32, each with 3.9 times the weights and twice the tokens.
+    """
+    small, large = 32 * block_seconds / 60, 80 * 3.9 * 2 * block_seconds / 60
+    return f"{_PREDICTED} about {small:,.0f} minutes for an 8B model, and {large:,.0f} for a 70B."
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import copy
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,16 +28,30 @@ def compress(
     settings: Compress,
     device: torch.device = devices.CPU.device,
 ) -> QuantizedModel:
-    """Returns what the `compress` stage would store. `model` is of no use afterwards."""
-    model = loading.with_linear_layers(model)
+    """Returns what the `compress` stage would store."""
+    load = partial(copy.deepcopy, loading.with_linear_layers(model))
     with tempfile.TemporaryDirectory() as work:
-        chosen, measured = schemes.assign(model, settings), Path(work, "sensitivity")
-        if chosen and settings.init == "gptq":
-            loaded = sensitivity.calibration(examples, measured, device)
-            sensitivity.measure(streaming.stream(copy.deepcopy(model)), loaded, 0, measured, device)
-        how = settings, 0, device, Path(work), chosen, measured
-        folder = compression.quantize(model, {}, examples, *how)
-        return artifact.read(folder)
+        return artifact.read(compress_in(Path(work), load, examples, settings, device))
+
+
+def compress_in(
+    work: Path,
+    load: Callable[[], PreTrainedModel],
+    examples: Examples,
+    settings: Compress,
+    device: torch.device,
+) -> Path:
+    """Returns the artifact's folder. It measures the sensitivities, unless `work` has them."""
+    chosen, measured = schemes.assign(model := load(), settings), work / "sensitivity"
+    if settings.needs_sensitivity and not measured.exists():
+        measure(measured, load(), examples, device)
+    return compression.quantize(model, {}, examples, settings, 0, device, work, chosen, measured)
+
+
+def measure(folder: Path, model: PreTrainedModel, examples: Examples, device: torch.device) -> None:
+    """Does the work of the `sensitivity` stage. `model` is of no use afterwards."""
+    loaded = sensitivity.calibration(examples, folder, device)
+    sensitivity.measure(streaming.stream(model, blocks_on=device), loaded, 0, folder, device)
 
 
 def frozen(

@@ -8,6 +8,7 @@ import contextlib
 import os
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,17 @@ import yaml
 
 from benchmarks import contenders, protocol
 from stages.core import params, paths
+from stages.core.base import artifacts
 from stages.core.export import openvino_runtime
-from stages.core.model import devices
 from stages.core.runner import failures
-from stages.core.scoring import predictions
+from stages.core.scoring import fidelity, predictions
 from stages.core.train.objective import BY_NAME
 
 _SHARED = (
     *("resolve", "preflight", "corpus", "tokenize", "selection", "teacher", "rotate"),
-    *("export_original", "calibration", "sensitivity", "plan", "compress"),
-    *("evaluate_original", "export_initial"),
+    *("export_original", "calibration", "sizes", "evaluate_original"),
 )
+_ROUNDING = ("tune_float", "evaluate_float", "sensitivity", "plan", "compress", "export_initial")
 _WAYS = ("quantizer", "reround")
 
 
@@ -44,7 +45,6 @@ def main() -> None:
     parser.add_argument("--samples", type=int, help="instead of the usual number")
     parser.add_argument("--test-samples", type=int, help="instead of the usual number")
     parser.add_argument("--calibration-samples", type=int, default=32)
-    parser.add_argument("--skip-quantizer", action="store_true", help="run `reround` alone")
     parser.add_argument("--folder", type=Path, default=protocol.ROOT / "out/learning")
     given = parser.parse_args()
     if not given.data.exists():
@@ -61,31 +61,31 @@ def main() -> None:
     shutil.copyfile(protocol.ROOT / "revisions.yaml", given.folder / "revisions.yaml")
     os.environ["PYTHONPATH"] = str(protocol.ROOT)
     with contextlib.chdir(given.folder):
-        rows = measure(values, _WAYS[given.skip_quantizer :])
+        rows = measure(values)
     print(f"\n{'KL to the teacher' if given.teacher else 'Cross-entropy'}\n\n{table(rows)}")
 
 
-def measure(values: dict[str, Any], ways: tuple[str, ...] = _WAYS) -> dict[str, Row]:
+def measure(values: dict[str, Any]) -> dict[str, Row]:
     """Runs the stages in the current folder. Returns each model's loss on the test part."""
     aim = BY_NAME[values["finetune"]["objective"]].metric
     paths.PARAMS.write_text(yaml.safe_dump(values))
     contenders.run_stages(*_SHARED)
-    untuned, rows = _score(paths.INITIAL_MODEL), {}
-    for way in ways:
+    rows, untuned = {}, None
+    for way in _WAYS:  # The first rounds the untuned model, which both are set beside.
         own = values | {"finetune": values["finetune"] | {"absorb": way}}
         paths.PARAMS.write_text(yaml.safe_dump(own))
-        seconds = contenders.run_stages("finetune")
-        contenders.run_stages("export_tuned")
-        tuned = _score(paths.TUNED_MODEL, paths.ADAPTER)
-        rows[f"INT4, `{way}`"] = Row(untuned.export[aim], tuned.export[aim], seconds)
-    unrounded = tuned.tuned_float or tuned.original
-    return {"Float LoRA": Row(tuned.original[aim], unrounded[aim])} | rows
+        seconds = contenders.run_stages(*_ROUNDING, "finetune", "export_tuned")
+        untuned = untuned or _score(paths.INITIAL_MODEL)
+        rows[f"INT4, `{way}`"] = Row(untuned[aim], _score(paths.TUNED_MODEL)[aim], seconds)
+    original = predictions.beside({}, None)["original"]
+    unrounded = artifacts.read_manifest(paths.FLOAT_EVALUATION).get("metrics", original)
+    return {"Float LoRA": Row(original[aim], unrounded[aim])} | rows
 
 
-def _score(export: Path, adapter: Path | None = None) -> predictions.Scores:
-    p = params.load()
-    model = openvino_runtime.load(export, p.evaluate)
-    return predictions.score(model, devices.placement(p.runtime), adapter)
+def _score(export: Path) -> predictions.Metrics:
+    model = openvino_runtime.load(export, params.load().evaluate)
+    predicting = fidelity.of_chunks(partial(openvino_runtime.logit_chunks, model))
+    return predictions.score(lambda _: predicting)[0]
 
 
 def table(rows: dict[str, Row]) -> str:

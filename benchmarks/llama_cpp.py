@@ -1,5 +1,6 @@
 """Runs the programs of llama.cpp, which must be on the PATH."""
 
+import json
 import shutil
 import subprocess
 import tempfile
@@ -47,11 +48,22 @@ def logits(model: Path, tokenizer: PreTrainedTokenizerBase, tokens: Tensor) -> T
     return found
 
 
-def quantize(source: Path, text: str, length: int, kind: str) -> Path:
-    """Returns llama.cpp's own quantization of a float file, with an importance matrix."""
+def importance(source: Path, text: str, length: int) -> Path:
+    """Returns the importance matrix of a float file, on the text in windows of that length."""
     calibration, matrix = source.with_name("calibration.txt"), source.with_name("imatrix.gguf")
     calibration.write_text(text, encoding="utf-8")
     options = "--no-ppl", "--parse-special"
     run("imatrix", "-m", source, "-f", calibration, "-c", length, *options, "-o", matrix)
+    return matrix
+
+
+def quantize(source: Path, matrix: Path, kind: str) -> Path:
+    """Returns llama.cpp's own quantization of a float file."""
     run("quantize", "--imatrix", matrix, source, target := source.with_name(f"{kind}.gguf"), kind)
     return target
+
+
+def tokens_per_second(model: Path) -> float:
+    """Returns how fast `llama-bench` generates from the file."""
+    (found,) = json.loads(run("bench", "-m", model, "-p", 0, "-n", 32, "-r", 2, "-o", "json"))
+    return float(found["avg_ts"])

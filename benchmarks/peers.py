@@ -1,5 +1,6 @@
 """The other ways to a 4-bit model. Each turns a checkpoint and windows of text into one."""
 
+from functools import partial
 from pathlib import Path
 
 import nncf
@@ -19,7 +20,7 @@ _STOCK_LR = 1e-4
 _AUTO_ROUND = {"iters": 200, "batch_size": 4}
 
 
-def auto_round(checkpoint: Path, windows: Tensor, p: Params) -> PreTrainedModel:
+def auto_round(checkpoint: Path, windows: Tensor, p: Params, bf16: bool = False) -> PreTrainedModel:
     """It leaves the embeddings and head in float."""
     from auto_round import AutoRound
 
@@ -34,11 +35,14 @@ def auto_round(checkpoint: Path, windows: Tensor, p: Params) -> PreTrainedModel:
         nsamples=len(windows),
         seqlen=windows.shape[1],
         device_map=str(device),
-        amp=device.type == "cuda",  # bf16 is many times slower on most CPUs
+        amp=bf16 or device.type == "cuda",  # bf16 is many times slower on a CPU that lacks it
         low_cpu_mem_usage=False,
         **_AUTO_ROUND,
     ).quantize()
     return model.to(device, torch.float32)
+
+
+auto_round_in_bf16 = partial(auto_round, bf16=True)
 
 
 def nncf_on_ir(float_export: Path, windows: Tensor, p: Params) -> OVModelForCausalLM:

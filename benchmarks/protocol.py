@@ -35,6 +35,7 @@ def small_sizes() -> dict[str, Any]:
     """Returns the shipped parameters, with fixed small sizes, no mix, and exact scoring."""
     values = Params().model_dump()
     values["data"] |= {"samples": 112, "seqlen": 128, "mix": 0}
+    values["finetune"]["epochs"] = 1
     values["compress"]["calibration_samples"] = 104
     values["evaluate"] = {"kv_cache_precision": "f16", "dynamic_quantization_group_size": 0}
     return values

@@ -21,7 +21,6 @@ from stages.core.model import loading
 from stages.core.quant import fake_quant
 from stages.core.rotation import low_bit_forward
 from stages.core.runner import failures
-from stages.core.scoring import fidelity
 
 METHODS = ("none", "hadamard", "learned")
 ROWS = {f"{method}-{init}": (method, init) for init in ("rtn", "gptq") for method in METHODS}
@@ -37,7 +36,7 @@ def main() -> None:
     with protocol.entered(options) as work:
         if options.only and not work.results:  # Earlier results were made from the same tokens.
             contenders.run_stages("resolve", "preflight", "corpus", "tokenize", "teacher")
-            contenders.run_stages("export_original")
+            contenders.run_stages("export_original", "tune_float", "sizes")
         for name in options.only:
             print(f"\n{name}", flush=True)
             work.record(name, _measure(*ROWS[name], work, options.test, options.test_windows))
@@ -51,7 +50,9 @@ def _measure(method: str, init: str, work: Work, test: Path, windows: int) -> di
         "compress": work.values["compress"] | {"init": init},
     }
     protocol.branch(
-        Path(method), values, ("pins", "preflight", "tokens", "teacher", "original_model")
+        Path(method),
+        values,
+        ("pins", "preflight", "tokens", "teacher", "original_model", "adapter", "sizes"),
     )
     others = [row for name, row in work.results.items() if ROWS[name][0] == method]
     with contextlib.chdir(method):
@@ -68,7 +69,7 @@ def score(text: Path, windows: int) -> dict[str, float]:
     test = contenders.spread_windows(checkpoint, text, windows)
     original = _remembered(functools.partial(contenders.logits, loading.load(checkpoint)))
 
-    def compare(model: object) -> fidelity.Fidelity:
+    def compare(model: object) -> whole_logits.Scores:
         return whole_logits.compare(functools.partial(contenders.logits, model), original, test)
 
     exact = compare(openvino_runtime.load(paths.INITIAL_MODEL, openvino_runtime.EXACT))

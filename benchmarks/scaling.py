@@ -46,7 +46,7 @@ def main() -> None:
             paths.PARAMS.write_text(yaml.safe_dump(values))
             stages = ["resolve", "preflight", "corpus", "tokenize", "teacher"]
             if not results:
-                stages += ["rotate", "export_original", "calibration", "sensitivity", "plan"]
+                stages += ["rotate", "tune_float", "sizes", "calibration", "sensitivity", "plan"]
                 stages += ["compress", "selection"]
             results.append({stage: peaks.of_stage(stage) for stage in [*stages, "finetune"]})
 

@@ -1,29 +1,37 @@
 """Compares two models that each give a whole sequence's logits at once."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from stages.core.data import batches
+from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
 from stages.core.scoring import fidelity
-from stages.core.scoring.fidelity import Fidelity, Teacher
 
 Logits = Callable[[Tensor], Tensor]  # tokens [1, length] to logits [length, vocabulary]
 
 
-def compare(
-    model: Logits, original: Logits, examples: Examples, teacher: Teacher | None = None
-) -> Fidelity:
-    """Returns how well `model` agrees with `original`. Each gives a whole sequence's logits."""
+@dataclass(frozen=True)
+class Scores:
+    kl: float
+    top1: float
+    perplexity: float
+    kl_by_position: list[float]
+
+
+def compare(model: Logits, original: Logits, examples: Examples) -> Scores:
+    """Returns how well `model` agrees with `original`."""
     current: dict[int, Tensor] = {}
 
-    def reference(batch: batches.Batch, rows: slice) -> Tensor:
+    def reference(batch: Batch, rows: slice) -> Tensor:
         if (index := batch.indices[0]) not in current:
             current.clear()
             current[index] = original(batch.tokens)
         return current[index][batch.scored[rows]]
 
-    return fidelity.compare(
-        lambda tokens, size: model(tokens).split(size), reference, examples, teacher
-    )
+    chunks = fidelity.of_chunks(lambda tokens, size: model(tokens).split(size))
+    found = fidelity.compare(chunks, {"": reference}, examples)
+    kl, top1 = found.kl[""], float(found.top1[""].mean())
+    return Scores(float(kl.mean()), top1, math.exp(found.loss.nanmean()), kl.tolist())

@@ -4,13 +4,21 @@ import atexit
 import gc
 import logging
 import os
+import sys
+import time
 import warnings
+
+STARTED = time.monotonic()
 
 # These libraries read their switches when imported, so this has to run before any stage does.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# A progress bar appears only for long work, and in a log file only now and then.
+os.environ.setdefault("TQDM_DELAY", "10")
+os.environ.setdefault("TQDM_MININTERVAL", "0.2" if sys.stderr.isatty() else "60")
+os.environ.setdefault("TQDM_MAXINTERVAL", "60")
 # On a GPU, torch would hand some products to Triton, which needs gcc and Python's headers.
 os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
 

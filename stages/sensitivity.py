@@ -33,7 +33,9 @@ def main() -> None:
     with resuming.working_folder(inputs) as work:
         spilling.drop_if_damaged(work)
         loaded = sensitivity.calibration(calibration, work, device)
-        sensitivity.measure(streaming.stream(model, rotated), loaded, p.seed, work, device)
+        sensitivity.measure(
+            streaming.stream(model, rotated, blocks_on=device), loaded, p.seed, work, device
+        )
         matrices = sensitivity.with_predictions(matrices, model, loaded, work)
         artifacts.write_manifest(work)
         artifacts.link(work, paths.SENSITIVITY)

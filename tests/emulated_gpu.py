@@ -6,7 +6,9 @@ be on either device.
 """
 
 import threading
+import time
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -26,10 +28,17 @@ _FACTORIES = (
 )
 _LIKES = "zeros_like ones_like empty_like full_like rand_like randn_like"
 _METHODS = "new_zeros new_ones new_empty new_full new_tensor"
-_real = SimpleNamespace(**{n: getattr(torch.Tensor, n) for n in ("to", "numpy", "__deepcopy__")})
+_real = SimpleNamespace(
+    **{n: getattr(torch.Tensor, n) for n in ("to", "numpy", "tolist", "__deepcopy__")}
+)
 _real_device = torch._C.TensorBase.device.__get__
 _tags = weakref.WeakKeyDictionary()
 _inside = threading.local()
+_costs = Counter()
+# The host needs these operators' results, or their sizes, before it can go on.
+_WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "_unique2", "equal"}
+_WAITING |= {"is_nonzero", "_linalg_check_errors"}
+_LARGE = 2**28  # multiplications
 
 
 def _tag(tensor):
@@ -47,13 +56,31 @@ def _place(device):
     return GPU if device.type == "cuda" else device
 
 
+def _skipped(name, first=None, second=None, third=None, *_):
+    """Returns a stand-in for the result of a large product or factorization, or else False."""
+    if name in ("mm", "bmm") and first.numel() * second.shape[-1] > _LARGE:
+        return first.new_zeros(*first.shape[:-1], second.shape[-1])
+    if name in ("addmm_", "baddbmm_", "baddbmm") and second.numel() * third.shape[-1] > _LARGE:
+        return first if name.endswith("_") else first.clone()
+    if name == "linalg_cholesky_ex":
+        roots = torch.diag_embed(first.diagonal(0, -2, -1).sqrt())
+        return roots, torch.zeros(first.shape[:-2], dtype=torch.int32)
+    if name == "linalg_solve_triangular" and second.numel() * first.shape[-1] > _LARGE:
+        return torch.zeros_like(second)
+    return False
+
+
 class _Spread(TorchDispatchMode):
-    operators = 0  # that have run on the GPU
+    def __init__(self, skips_products):
+        super().__init__()
+        self._skips_products, self.costs = skips_products, _costs
+        _costs.clear()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
         checked = (args, kwargs)
         if name in ("copy_", "_foreach_copy_", "set_"):
+            _costs["launches"] += name == "copy_" and _tag(args[0]) == GPU
             return operator(*args, **kwargs)
         if (
             name in ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -64,8 +91,14 @@ class _Spread(TorchDispatchMode):
         tags = {_tag(one) for one in tensors if one.ndim or _tag(one) == GPU} - {None}
         if len(tags) > 1:
             raise RuntimeError(f"{operator} got tensors on two devices, cuda:0 and cpu")
-        output = operator(*args, **kwargs)
-        self.operators += GPU in tags
+        start, is_moving = time.process_time(), getattr(_inside, "moving", False)
+        skipped = self._skips_products and GPU in tags and _skipped(name, *args)
+        output = operator(*args, **kwargs) if skipped is False else skipped
+        if GPU not in tags:
+            _costs["host_seconds"] += time.process_time() - start
+        elif not (operator.is_view or "empty" in name or is_moving):
+            _costs["launches"] += 1
+            _costs["waits"] += name in _WAITING
         for one in tree_leaves(output) if tags else ():
             if isinstance(one, torch.Tensor) and _tag(one) is None:
                 _tagged(one, *tags)
@@ -76,7 +109,11 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(context, tensor, device):
         context.device = _tag(tensor) or HOST
-        return _tagged(tensor.clone(), device)
+        _inside.moving = True
+        try:
+            return _tagged(tensor.clone(), device)
+        finally:
+            _inside.moving = False
 
     @staticmethod
     def backward(context, gradient):
@@ -86,12 +123,14 @@ class _Move(torch.autograd.Function):
 def _to(tensor, *args, copy=False, **kwargs):
     if args and isinstance(args[0], torch.Tensor):
         args = (args[0].device, args[0].dtype)
-    device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
     device = device and _place(device)
     if device not in (GPU, HOST) or _real_device(tensor) != HOST:
         return _real.to(tensor, *args, copy=copy, **kwargs)
     tensor = _real.to(tensor, dtype or tensor.dtype, copy=copy)
     if device != tensor.device:
+        _costs["uploaded" if device == GPU else "downloaded"] += tensor.nbytes
+        _costs["waits"] += not non_blocking
         return _Move.apply(tensor, device)
     return _tagged(tensor, device)
 
@@ -112,6 +151,11 @@ def _numpy(tensor, force=False):
     if _tag(tensor) == GPU and not force:
         raise TypeError("can't convert cuda:0 device type tensor to numpy")
     return _real.numpy(tensor, force=force)
+
+
+def _tolist(tensor):
+    _costs["waits"] += _tag(tensor) == GPU
+    return _real.tolist(tensor)
 
 
 def _deepcopy(tensor, memo):
@@ -157,8 +201,9 @@ def _on_host(load, *args, device_map=None, **options):
 
 
 @contextmanager
-def emulated(monkeypatch):
-    """Yields the mode, whose `operators` counts what has run on the GPU."""
+def emulated(monkeypatch, skips_products=False):
+    """Yields the mode, whose `costs` count the launches, the waits and the copied bytes."""
+    autocast = torch.autocast
     with monkeypatch.context() as patch:
         for name, replacement in {
             "device": property(_device),
@@ -167,6 +212,7 @@ def emulated(monkeypatch):
             "to": _to,
             "cpu": lambda tensor: _to(tensor, HOST),
             "numpy": _numpy,
+            "tolist": _tolist,
             "pin_memory": lambda tensor: tensor,
             "__deepcopy__": _deepcopy,
             **{name: _made(getattr(torch.Tensor, name), True) for name in _METHODS.split()},
@@ -183,6 +229,9 @@ def emulated(monkeypatch):
         mapped, load = safetensors.torch.safe_open, loading.load_as_saved
         patch.setattr(safetensors.torch, "safe_open", lambda *a, **k: _HostFile(mapped(*a, **k)))
         patch.setattr(loading, "load_as_saved", lambda *a, **k: _on_host(load, *a, **k))
-        patch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**34, 2**34))
-        with _Spread() as mode:
+        patch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**36, 2**36))
+        patch.setattr(torch.cuda, "synchronize", lambda *_: _costs.update(["waits"]))
+        patch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+        patch.setattr(torch, "autocast", lambda device_type, *a, **k: autocast("cpu", *a, **k))
+        with _Spread(skips_products) as mode:
             yield mode

@@ -7,12 +7,15 @@ under inputs that did not make it, and restore it from the run cache ever after.
 import hashlib
 import inspect
 import json
+import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.core import params
+import stages
+from stages.core import errors, params
 from stages.core.base import artifacts, digests, pins, signals
 from stages.core.base.settings import Section
 from stages.core.errors import UserError
@@ -75,6 +78,9 @@ def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.
             with params.restricted(keys.declared_parameters(stage)):
                 main()
             given.require_unchanged()
+        if errors.FAULTS not in os.environ:  # The ranks leave it to the process that started them.
+            what = keys.declared(stage)[stage].get("desc", "")
+            print(f"{stage} took {time.monotonic() - stages.STARTED:,.0f} s. {what}")
 
     failures.run(guarded, to_save_memory)
 

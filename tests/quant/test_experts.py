@@ -11,6 +11,7 @@ import torch
 import transformers
 from runs import BEFORE, column
 
+from benchmarks import in_memory
 from stages.core.base import artifacts
 from stages.core.data import batches, examples
 from stages.core.export import (
@@ -21,7 +22,7 @@ from stages.core.export import (
     verification,
 )
 from stages.core.model import forward, loading, streaming
-from stages.core.quant import artifact, compression
+from stages.core.quant import artifact
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 
@@ -40,7 +41,9 @@ def quantized(checkpoint, work, init, samples=42):
     settings = Compress(init=init, group_size=32)
     data = examples.join(DATA[index] for index in range(min(samples, len(DATA))))
     work.mkdir()
-    result = compression.quantize(loading.load_mapped(checkpoint), {}, data, settings, 0, CPU, work)
+    result = in_memory.compress_in(
+        work, lambda: loading.load_mapped(checkpoint), data, settings, CPU
+    )
     return artifact.read(result), artifacts.read_manifest(result)
 
 

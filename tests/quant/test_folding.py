@@ -34,7 +34,7 @@ def model(architecture):
 
 
 def sources(made):
-    found = folding.find(made, BATCH)
+    found = folding.find(made, BATCH, torch.device("cpu"))
     return [[one.source.split(".")[-1] for one in own.values()] for own in found.values()]
 
 
@@ -53,7 +53,7 @@ def test_nothing_is_folded_if_a_later_block_would_notice():
     first, second = made.model.layers
     first.self_attn.v_proj.register_forward_hook(lambda _, __, out: seen.update(values=out))
     second.self_attn.v_proj.register_forward_hook(lambda *_: seen["values"])
-    assert folding.find(made, BATCH) == {}
+    assert folding.find(made, BATCH, torch.device("cpu")) == {}
 
 
 @pytest.mark.parametrize("architecture", SOURCES)

@@ -135,7 +135,7 @@ def test_blocks_that_are_not_a_plain_chain_are_refused():
 
 def test_activations_on_disk_give_the_same_codes_as_in_memory(monkeypatch):
     expected = compress(model()).parts()
-    monkeypatch.setattr(spilling, "HOST_BYTES", 0)
+    monkeypatch.setattr(spilling, "HOST_SHARE", 0)
     torch.testing.assert_close(compress(model()).parts(), expected, rtol=0, atol=0)
 
 
@@ -146,7 +146,9 @@ def test_sensitivities_in_bf16_are_those_in_fp32(monkeypatch, tmp_path):
         with torch.no_grad():
             stack = blocks.capture(whole, [HELD_OUT])
             fisher.measure(stack, heads.verified(whole, HELD_OUT), folder)
-        return fisher.read(folder, stack.blocks[0], blocks.linear_layers(whole.model.layers[0]))
+        return fisher.read(
+            folder, stack.blocks[0], blocks.linear_layers(whole.model.layers[0]), CPU
+        )
 
     rough, exact = measured(True), measured(False)
     assert len(exact) == 7

@@ -34,6 +34,9 @@ class ToyWeight(Packed):
         codes = self.packed.long().view(*self.factors.shape, -1)
         return (TABLE[codes] * (scale * self.factors[..., None]) + offset).flatten(-2)
 
+    def parts(self, name):
+        return {f"{name}/{key}": part for key, part in vars(self).items()}
+
 
 @dataclass(frozen=True)
 class ToyGrid(Grid):
@@ -69,6 +72,9 @@ class ToyGrid(Grid):
         codes = codes_of(groups, *levels).flatten(-2).byte()
         return ToyWeight(codes, torch.cat([scale, offset], -1).half(), factor.to(torch.int8))
 
+    def take_parts(self, stored, name):
+        return ToyWeight(*(stored.pop(f"{name}/{key}") for key in ("packed", "scales", "factors")))
+
 
 @pytest.mark.parametrize("group_size", [16, 160])  # fitted in their turn, and beforehand
 def test_what_is_packed_is_what_gptq_rounded_to_under_the_scales_fixed_first(
@@ -94,7 +100,7 @@ def test_on_a_whole_model_it_beats_its_own_plain_rounding(tmp_path):
     batch = batches.collate(tiny.random_examples([48] * 40), range(40), CPU)
     tokens = batches.collate(tiny.random_examples([48] * 8, seed=1), range(8), CPU).tokens
     grids = {f"{name}.weight": grid for name in blocks.linear_layers(model)}
-    stack, folds = blocks.capture(model, [batch]), folding.find(model, batch)
+    stack, folds = blocks.capture(model, [batch]), folding.find(model, batch, CPU)
     fisher.measure(stack, heads.verified(model, batch), tmp_path)
 
     fed = {"lm_head.weight": head.quantize(model.lm_head.weight, grid, tmp_path, CPU).dequantize}

@@ -27,7 +27,7 @@ def run(project, monkeypatch, stages, dtype=torch.bfloat16):
                     module, "placement", lambda _: devices.Placement(torch.device("cuda"), dtype)
                 )
             project.run(stage)
-        busy |= {stage} if gpu.operators else set()
+        busy |= {stage} if gpu.costs["launches"] else set()
     return busy
 
 

@@ -66,7 +66,7 @@ def read_all(path: Path) -> list[Pin]:
 
 
 def _parsed(fields: dict[str, Any]) -> Pin:
-    return Pin(**fields | {"base": fields.get("base") and Pin(**fields["base"])})
+    return replace(Pin(**fields), base=Pin(**fields["base"]) if fields.get("base") else None)
 
 
 def may_run_code() -> bool:

@@ -165,7 +165,7 @@ def _spelling(tokenizer: PreTrainedTokenizerBase) -> str:
     chat: list[Any] = [*_ASKED, reply, {"role": "tool", "content": "Paris"}]
     turns, tools = spelling_out.fitted(tokenizer, chat, [call], lambda _: None)
     needed = _CALLS * ("tool_calls" not in turns[-2]) + _RESULTS * (turns[-1]["role"] != "tool")
-    return needed + _TOOLS * (not tools)
+    return str(needed + _TOOLS * (not tools))
 
 
 def today(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase:

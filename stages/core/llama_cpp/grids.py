@@ -160,7 +160,8 @@ class Blocks(Packed):
         return tensor.unpack(self.packed, self.scheme.bits)
 
     def dequantize(self) -> Tensor:
-        grid, codes = self.scheme, self.codes().unflatten(-1, (-1, self.scheme.group_size))
+        grid = self.scheme
+        codes = torch.unflatten(self.codes(), -1, (-1, grid.group_size))
         own = self.scales.float().unflatten(-1, (-1, 1 + grid.has_base))
         if self.multiples is not None:
             own = own.repeat_interleave(grid.block // grid.group_size, -2)

@@ -61,7 +61,7 @@ def rows(weight: Blocks) -> Tensor:
 def _fields(values: Tensor, bits: int, stride: int) -> Tensor:
     """Packs the lowest `bits` of each value. Those that share a byte lie `stride` apart."""
     count = 8 // bits
-    grouped = values.unflatten(-1, (-1, count, stride)) & (1 << bits) - 1
+    grouped = torch.unflatten(values, -1, (-1, count, stride)) & (1 << bits) - 1
     shifts = bits * torch.arange(count, dtype=torch.uint8)[:, None]
     return (grouped << shifts).sum(-2, dtype=torch.uint8).flatten(-2)
 

@@ -52,7 +52,7 @@ class Entry:
         chosen = source[self.rows]
         if self.heads is None:
             return chosen.contiguous()
-        return chosen.unflatten(1, (len(self.heads), -1))[:, self.heads].flatten(1)
+        return chosen.reshape(len(chosen), len(self.heads), -1)[:, self.heads].flatten(1)
 
 
 def of(model: PreTrainedModel) -> dict[str, Entry]:

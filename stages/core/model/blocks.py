@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from stages.core.data.batches import Batch
 from stages.core.errors import UserError
-from stages.core.model import forward, wrappers
+from stages.core.model import devices, forward, wrappers
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Call:
 
     def __call__(self, block: Callable[..., Any], hidden: Tensor) -> Tensor:
         args, kwargs = wrappers.map_tensors(
-            lambda tensor: tensor.to(hidden.device), (self.args, self.kwargs)
+            lambda tensor: devices.moved(tensor, hidden.device), (self.args, self.kwargs)
         )
         return hidden_states_of(block(hidden, *args, **kwargs))
 
@@ -74,7 +74,7 @@ def capture(
 ) -> Stack:
     """Runs only what lies outside the blocks, once it is seen that they form a plain chain.
 
-    Returns the blocks with their calls, and what `keep` makes of the first block's inputs.
+    Returns the blocks with their calls, and the first block's inputs, as `keep` keeps them.
     """
     if not (found := find(model)):
         raise _refusal(model)
@@ -121,8 +121,10 @@ def capture(
         if sharing:
             through(seen[0], calls, sharing=True)
         inputs.append(keep(seen[0]))
+        # Most of what the blocks are given, such as positions, is the same tensor for them all.
+        kept = partial(wrappers.map_tensors, cache(keep))
         for block, call in zip(blocks, calls, strict=True):
-            block.calls.append(call)
+            block.calls.append(Call(*kept((call.args, call.kwargs))))
     return Stack(blocks, inputs, lambda index, last: run(batches[index], last)[0])
 
 
@@ -130,15 +132,6 @@ def probe(batch: Batch) -> Batch:
     """Returns the batch's first few tokens, all scored: enough to try a model on."""
     tokens = batch.tokens[:1, :16]
     return Batch([0], tokens, torch.arange(tokens.numel()), torch.full_like(tokens[0], -1))
-
-
-def form_a_chain(model: PreTrainedModel, batch: Batch) -> bool:
-    """Whether `capture` takes the model."""
-    try:
-        capture(model, [batch])
-    except UserError:
-        return False
-    return True
 
 
 def _refusal(model: PreTrainedModel) -> UserError:

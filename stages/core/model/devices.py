@@ -6,7 +6,9 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from stages.core.base.settings import Runtime
 from stages.core.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_MOST_PINNED = 2**29  # bytes of one tensor, since torch keeps pinned memory for good
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -62,21 +66,52 @@ def tensor_cores() -> Iterator[None]:
         torch.backends.cuda.matmul.fp32_precision = before
 
 
-def cpu_autocast(device: torch.device) -> torch.autocast:
-    """Returns a context that multiplies in bf16 on an x86 CPU that has instructions for it."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=autocast_dtype(device) == torch.bfloat16)
+def autocast(device: torch.device) -> torch.autocast:
+    """Returns a context that multiplies in bf16, on a device that has instructions for it."""
+    return torch.autocast(device.type, torch.bfloat16, autocast_dtype(device) == torch.bfloat16)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype:
-    """Returns the dtype in which `cpu_autocast` multiplies."""
-    fast = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    """Returns the dtype in which `autocast` multiplies."""
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if fast else torch.float32
 
 
 def autocast_weight(weight: Tensor) -> Tensor:
-    """Returns a linear layer's weight as `cpu_autocast` takes it fastest: narrow, by columns."""
+    """Returns a linear layer's weight as `autocast` takes it fastest: on a CPU, by columns."""
     narrow = weight.to(autocast_dtype(weight.device))
-    return weight if narrow is weight else narrow.T.contiguous().T
+    return narrow if narrow is weight or not weight.is_cpu else narrow.T.contiguous().T
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Returns it on `device`. A copy to a GPU is pinned, so the host does not wait for it."""
+    if tensor.is_cpu and device.type == "cuda" and tensor.nbytes <= _MOST_PINNED:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns them on the host, which waits for a GPU only once."""
+    found = {
+        key: tensor.detach().contiguous().to("cpu", non_blocking=tensor.nbytes <= _MOST_PINNED)
+        for key, tensor in tensors.items()
+    }
+    if any(tensor.is_cuda for tensor in tensors.values()):
+        torch.cuda.synchronize()
+    return found
+
+
+def host_memory() -> tuple[int, int]:
+    """Returns the total and the available bytes of the machine, or of a container within it."""
+    memory = psutil.virtual_memory()
+    limit = (_CGROUP / "memory.max").read_text() if (_CGROUP / "memory.max").exists() else ""
+    if not limit.strip().isdigit() or int(limit) > memory.total:
+        return memory.total, memory.available
+    used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
+    return int(limit), min(memory.available, int(limit) - int(used))
 
 
 def lossless_half(tensor: Tensor) -> Tensor:

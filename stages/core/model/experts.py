@@ -1,7 +1,6 @@
 """Gives each expert of a stack its own linear layers, so that all other code sees only matrices.
 
-The layers' weights are views of the stacks, or maps of the checkpoint's files. Transformers has two
-kinds of stack: one module with all the experts' matrices, and one module for each matrix.
+The layers' weights are views of the stacks, or maps of the checkpoint's files.
 """
 
 import re
@@ -12,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_UP, _DOWN = "gate_up_proj", "down_proj"
+_UP, DOWN = "gate_up_proj", "down_proj"
 _KEY = re.compile(r"(.+?\.\d+\.)(?:\w+\.)?experts\.(\d+)\.(\w+)\.weight")  # in a checkpoint
-_SPELLINGS = [("gate_proj", "up_proj", _DOWN), ("w1", "w3", "w2")]
+_SPELLINGS = [("gate_proj", "up_proj", DOWN), ("w1", "w3", "w2")]
 Names = list[list[str]]  # for each expert, the weights whose rows make up its part of a stack
 Apart = dict[str, list[list[Tensor]]]  # by a stack's name, those weights themselves
 
 
-class Stacked(nn.ModuleList):
-    """Takes the place of `native`, which it keeps without its weights."""
+class Experts(nn.ModuleList):
+    """Takes the place of `native`, which it keeps without its weights. Each is a gated MLP."""
 
     native: Any
 
@@ -30,44 +29,32 @@ class Stacked(nn.ModuleList):
         for name, _ in list(native.named_parameters()):
             setattr(native, name, None)
 
+    def gated(self, number: int, given: Tensor) -> Tensor:
+        """Returns what one expert's last layer is given, for these tokens."""
+        *ups, _ = self[number].children()
+        return torch.as_tensor(self.native._apply_gate(torch.cat([up(given) for up in ups], -1)))
+
     def stacks(self) -> dict[str, Names]:
         """Returns the names within this module of what makes up each of the native weights."""
-        return {"weight": [[f"{number}.weight"] for number in range(len(self))]}
-
-    def forward(self, given: Tensor, counts: Any) -> Tensor:
-        """Takes rows that are sorted by their expert, and how many each has."""
-        return torch.cat(
-            [layer(rows) for layer, rows in zip(self, given.split(counts), strict=True)]
-        )
-
-
-class Experts(Stacked):
-    """Whole experts, each with the layers of a gated MLP."""
-
-    def stacks(self) -> dict[str, Names]:
-        ups = [name for name, _ in self[0].named_children() if name != _DOWN]
+        ups = [name for name, _ in self[0].named_children() if name != DOWN]
         kinds = {"": "weight"} | (
             {"_bias": "bias"} if getattr(self.native, "has_bias", False) else {}
         )
         return {
             stack + suffix: [[f"{n}.{layer}.{kind}" for layer in layers] for n in range(len(self))]
-            for stack, layers in ((_UP, ups), (_DOWN, [_DOWN]))
+            for stack, layers in ((_UP, ups), (DOWN, [DOWN]))
             for suffix, kind in kinds.items()
         }
 
-    def forward(self, given: Tensor, chosen: Any, shares: Tensor | None = None) -> Tensor:
+    def forward(self, given: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """Takes [tokens, width], and for each token its experts and their shares: [tokens, k]."""
-        assert shares is not None
         order = chosen.flatten().argsort(stable=True)
         counts = torch.bincount(chosen.flatten(), minlength=len(self)).tolist()
         outputs = []
-        for expert, rows in zip(self, given[order // chosen.shape[1]].split(counts), strict=True):
+        for number, rows in enumerate(given[order // chosen.shape[1]].split(counts)):
             # One with no token still gets a gradient, of 0, so that all ranks have the same ones.
             if len(rows) or torch.is_grad_enabled():
-                *ups, down = expert.children()
-                outputs.append(
-                    down(self.native._apply_gate(torch.cat([up(rows) for up in ups], -1)))
-                )
+                outputs.append(self[number].get_submodule(DOWN)(self.gated(number, rows)))
         by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
         return torch.sum(by_token * shares[..., None], 1).to(given.dtype)
 
@@ -76,24 +63,22 @@ def split(model: nn.Module, apart: Apart | None = None) -> None:
     """Replaces each stack in `model`. `apart` has the weights of those that are only stand-ins."""
     for name, module in list(model.named_modules()):
         own = {key: w.data for key, w in module.named_parameters(recurse=False) if w.ndim == 3}
-        if own.keys() == {_UP, _DOWN} and hasattr(module, "_apply_gate"):
+        if own.keys() == {_UP, DOWN} and hasattr(module, "_apply_gate"):
             # Only a transposed stack may interleave the gate's rows with the others.
             names = [_UP] if module.is_transposed else ["gate_proj", "up_proj"]
             matrices = (
                 (apart or {}).get(f"{name}.{key}") or _unstacked(module, own[key], parts)
-                for key, parts in ((_UP, len(names)), (_DOWN, 1))
+                for key, parts in ((_UP, len(names)), (DOWN, 1))
             )
             experts: list[nn.Module] = []
             for number, (ups, down) in enumerate(zip(*matrices, strict=True)):
                 biases: list[Any] = [None] * (len(names) + 1)
                 if module.has_bias:
-                    up, last = (getattr(module, f"{key}_bias").data[number] for key in (_UP, _DOWN))
+                    up, last = (getattr(module, f"{key}_bias").data[number] for key in (_UP, DOWN))
                     biases = [*up.chunk(len(names)), last]
                 layers = map(_linear, [*ups, *down], biases)
-                experts.append(nn.ModuleDict(dict(zip([*names, _DOWN], layers, strict=True))))
+                experts.append(nn.ModuleDict(dict(zip([*names, DOWN], layers, strict=True))))
             model.set_submodule(name, Experts(module, experts))
-        elif own.keys() == {"weight"} and len(own["weight"]) == getattr(module, "num_experts", 0):
-            model.set_submodule(name, Stacked(module, list(map(_linear, own["weight"]))))
 
 
 def swap_for_stand_ins(stored: dict[str, Tensor], skeleton: nn.Module) -> Apart:
@@ -117,7 +102,7 @@ def swap_for_stand_ins(stored: dict[str, Tensor], skeleton: nn.Module) -> Apart:
         own = [keys[block][number] for number in range(len(module))]
         for *ups, down in _SPELLINGS:
             if all(expert.keys() == {*ups, down} for expert in own):
-                for key, layers in {_UP: ups, _DOWN: [down]}.items():
+                for key, layers in {_UP: ups, DOWN: [down]}.items():
                     parts = [[stored.pop(expert[layer]) for layer in layers] for expert in own]
                     shape = len(parts), sum(map(len, parts[0])), parts[0][0].shape[1]
                     stored[f"{name}.{key}"] = parts[0][0].new_zeros(()).expand(shape)
@@ -130,10 +115,10 @@ def _unstacked(native: Any, stack: Tensor, parts: int) -> list[list[Tensor]]:
     return [list(expert.chunk(parts)) for expert in (stack.mT if native.is_transposed else stack)]
 
 
-def stacks(model: nn.Module) -> Iterator[tuple[str, Stacked, str, Names]]:
+def stacks(model: nn.Module) -> Iterator[tuple[str, Experts, str, Names]]:
     """Yields each stack's module with its name, the stack's name in it, and its weights' names."""
     for prefix, module in list(model.named_modules()):
-        if isinstance(module, Stacked):
+        if isinstance(module, Experts):
             for key, names in module.stacks().items():
                 yield prefix, module, key, [[f"{prefix}.{n}" for n in own] for own in names]
 

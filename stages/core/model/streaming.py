@@ -1,7 +1,9 @@
 """Runs a mapped model with one block in memory at a time."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from transformers import PreTrainedModel
 
 from stages.core.model import blocks, devices, loading, onednn
 from stages.core.model.devices import CPU, Placement
-from stages.core.model.wrappers import Wrapper
+from stages.core.model.wrappers import Wrapper, map_tensors
 
 # Weights that differ from the checkpoint's, by name. Each is computed when it is needed.
 Replacements = Mapping[str, Callable[[], Tensor]]
@@ -28,7 +30,9 @@ class StreamedBlock(Wrapper):
     def __init__(
         self, block: nn.Module, name: str, replacements: Replacements, where: Placement
     ) -> None:
-        super().__init__(block, lambda _, *args, **kwargs: self.load()(*args, **kwargs))
+        super().__init__(
+            block, lambda _, *args, **kwargs: run_on(where.device, self.load(), *args, **kwargs)
+        )
         self._prefix, self._replacements, self._where = name, replacements, where
 
     def load(self, device: torch.device | None = None) -> nn.Module:
@@ -47,10 +51,12 @@ def stream(
     replacements: Replacements | None = None,
     where: Placement = CPU,
     resident_bytes: int = 0,
+    blocks_on: torch.device | None = None,
 ) -> PreTrainedModel:
     """Makes a mapped model compute on `where`, and returns it.
 
     What lies outside the blocks is loaded now, and so are as many blocks as `resident_bytes` hold.
+    Blocks that are not resident may compute on another device, `blocks_on`.
     """
     replacements = replacements or {}
     loading.untie_if_named(model, replacements)
@@ -63,7 +69,9 @@ def stream(
     for buffer in model.buffers():
         buffer.data = buffer.data.to(where.device)
     for name, block in found.items():
-        streamed = StreamedBlock(block, name, replacements, where)
+        streamed = StreamedBlock(
+            block, name, replacements, replace(where, device=blocks_on or where.device)
+        )
         resident_bytes -= where.dtype.itemsize * sum(one.numel() for one in block.parameters())
         model.set_submodule(name, streamed.load() if resident_bytes >= 0 else streamed)
     return model
@@ -86,6 +94,20 @@ def stream_what_does_not_fit(
     return stream(model, replacements, where, room)
 
 
+def run_on(
+    device: torch.device, block: Callable[..., Any], hidden: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls a block that is on `device`, for a model whose other parts may be elsewhere."""
+    move = partial(map_tensors, partial(devices.moved, device=device))
+    for key, value in kwargs.items():
+        if isinstance(value, MutableMapping):  # Blocks may fill it for each other, so it must stay.
+            value.update(move(dict(value)))
+        else:
+            kwargs[key] = move(value)
+    output = block(move(hidden), *move(args), **kwargs)
+    return map_tensors(lambda tensor: tensor.to(hidden.device), output)
+
+
 def copy_of(block: nn.Module, device: torch.device) -> nn.Module:
     """Returns a copy of a block on `device`, whether it is streamed or not."""
     if isinstance(block, StreamedBlock):
@@ -95,4 +117,4 @@ def copy_of(block: nn.Module, device: torch.device) -> nn.Module:
 
 def _placed(name: str, stored: Tensor, replacements: Replacements, where: Placement) -> Tensor:
     weight = replacements[name]() if name in replacements else stored.data
-    return weight.to(where.device).to(where.dtype)  # It crosses to a GPU in its narrow dtype.
+    return devices.moved(weight, where.device).to(where.dtype)  # It crosses in its narrow dtype.

@@ -6,6 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from stages.core.model import blocks, loading
+from stages.core.model.experts import Experts
 
 _GATE_RATIO = 16  # A state's gate has at most one output for so many inputs.
 
@@ -65,6 +66,19 @@ def unusual_traits(model: PreTrainedModel) -> list[str]:
 def has_experts(model: nn.Module) -> bool:
     """Whether any block has experts."""
     return any(routed(block) for block in blocks.find(model).values())
+
+
+def unknown_experts(model: nn.Module) -> str | None:
+    """Returns the name of a module with experts that `experts.split` does not know, if any."""
+    for prefix, block in blocks.find(model).items():
+        for name, module in block.named_modules(prefix=prefix):
+            stacks = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
+            lists = isinstance(module, nn.ModuleList) and not isinstance(module, Experts)
+            if (stacks and hasattr(module, "num_experts")) or (
+                lists and blocks.linear_layers(module)
+            ):
+                return str(name)
+    return None
 
 
 def has_state(module: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Quantizes a model block by block: by plain rounding, by GPTQ, or by AWQ with scale estimation.
 
-Each block's result is a file of its own, so a stopped run goes on at the first missing one.
+Each block's result is a file of its own, so a stopped run can go on from the last save.
 """
 
 from collections.abc import Callable, Mapping
@@ -64,7 +64,7 @@ def quantize(
         chosen = whole.schemes()
     else:
         loaded = sensitivity.calibration(examples, measured, device)
-        _gptq(streaming.stream(model, rotated), loaded, parts, measured, Spill(work, device))
+        _gptq(model, rotated, loaded, parts, measured, Spill(work, device))
 
     notes: dict[str, Any] = {"init": settings.init, "seed": seed, "lora_rank": settings.lora_rank}
     shaped = layouts.of_all(chosen, shapes, settings.lora_rank)
@@ -89,7 +89,7 @@ def on_grids(
     parts = _parts(model, rotated, grids, device, work)
     if grids:
         loaded = sensitivity.calibration(examples, measured, device)
-        _gptq(streaming.stream(model, rotated), loaded, parts, measured, Spill(work, device))
+        _gptq(model, rotated, loaded, parts, measured, Spill(work, device))
     for name in parts.missing():
         parts.write(name, QuantizedModel())
     return artifact.read(work / _RESULT, grids)
@@ -169,8 +169,17 @@ def _awq(
 
 
 def _gptq(
-    model: PreTrainedModel, loaded: list[batches.Batch], parts: _Parts, measured: Path, spill: Spill
+    model: PreTrainedModel,
+    rotated: Replacements,
+    loaded: list[batches.Batch],
+    parts: _Parts,
+    measured: Path,
+    spill: Spill,
 ) -> None:
+    saved = footprint.gptq_disk_bytes(model, sum(batch.tokens.numel() for batch in loaded))
+    what = "the working files of the rounding"
+    disk.require_room(spill.folder, saved - disk.used(spill.folder), what, sensitivity.ADVICE)
+    streaming.stream(model, rotated, blocks_on=spill.device)
     if _OUTSIDE in parts.missing():
         own = model.get_output_embeddings().weight
         name = next(name for name, weight in model.named_parameters() if weight is own)
@@ -178,7 +187,8 @@ def _gptq(
         parts.write(_OUTSIDE, QuantizedModel({name: rounded}))
 
     if missing := parts.missing():
-        stack, folds = blocks.capture(model, loaded, spill.keep), folding.find(model, loaded[0])
+        stack = blocks.capture(model, loaded, spill.keep)
+        folds = folding.find(model, loaded[0], spill.device)
         if not any(folds.values()):
             print("column scales would change this model's outputs, so it gets none")
         done = [block.name for block in stack.blocks].index(missing[0])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from stages.core.model import blocks, structure
+from stages.core.model import blocks, experts, structure
 from stages.core.quant.grid import Grid
 from stages.core.quant.tensor import Scheme
 
@@ -36,18 +36,13 @@ def sensitivity_bytes(model: PreTrainedModel, tokens: int) -> int:
 
 
 def sensitivity_disk_bytes(model: PreTrainedModel, tokens: int) -> int:
-    """Returns the most that their measurement takes.
-
-    Each block's inputs wait in bf16 until the backward pass replaces them by its sensitivities.
-    """
-    stream = _stream(model, tokens)
-    more = sum(max(0, 2 * stream - one) for one in _sensitivities(model, tokens))
-    return sensitivity_bytes(model, tokens) + more + 2 * 4 * stream
+    """Returns what their measurement takes, with two saves of one block's inputs in bf16."""
+    return sensitivity_bytes(model, tokens) + 2 * 2 * _stream(model, tokens)
 
 
 def gptq_disk_bytes(model: PreTrainedModel, tokens: int) -> int:
-    """Returns the most that the hidden states take while GPTQ rounds."""
-    return GPTQ_STREAMS * 4 * _stream(model, tokens)
+    """Returns what two saves of both models' hidden states take, while GPTQ rounds."""
+    return 2 * 2 * 4 * _stream(model, tokens)
 
 
 def _stream(model: PreTrainedModel, tokens: int) -> int:
@@ -55,9 +50,14 @@ def _stream(model: PreTrainedModel, tokens: int) -> int:
 
 
 def _sensitivities(model: PreTrainedModel, tokens: int) -> list[int]:
-    """For each block: a triangle and a number for each token, in bf16, for each dense layer."""
+    """For each block, in bf16: a triangle for each layer, and a dense one's number for each token."""
     layers = (structure.dense(block).values() for block in blocks.find(model).values())
-    return [sum(one.out_features**2 + 2 * tokens for one in own) for own in layers]
+    routed = (structure.routed(block).items() for block in blocks.find(model).values())
+    return [
+        sum(layer.out_features**2 + 2 * tokens for layer in dense)
+        + sum(layer.out_features**2 for name, layer in own if not name.endswith(experts.DOWN))
+        for dense, own in zip(layers, routed, strict=True)
+    ]
 
 
 def above_four_bits(model: PreTrainedModel, schemes: dict[str, Scheme]) -> list[dict[str, Any]]:

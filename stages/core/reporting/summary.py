@@ -26,9 +26,9 @@ def flattened(evaluation: dict[str, Any]) -> dict[str, Any]:
 
 
 def tuning(loss_curve: Path, validation_curve: Path, kept_epoch: int) -> dict[str, float]:
-    """Returns the steps, the validation loss before them and at its best after, and what is kept."""
+    """Returns the steps, what is kept, and the validation loss before and at its best after."""
     steps, checks = curve_files.read(loss_curve), curve_files.read(validation_curve)
-    found = {"steps": len(steps), "kept_epoch": kept_epoch}
+    found: dict[str, float] = {"steps": len(steps), "kept_epoch": kept_epoch}
     found |= {"loss_before": checks[0]["loss"]} if checks else {}
     trained = [
         r["loss"] for r in checks if r["step"] and r.get("rounded") == checks[-1].get("rounded")

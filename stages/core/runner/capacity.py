@@ -4,7 +4,6 @@ import argparse
 import json
 from pathlib import Path
 
-import psutil
 import torch
 from transformers import PreTrainedConfig
 
@@ -17,8 +16,6 @@ from stages.core.reporting import pages
 from stages.core.runner import estimate, failures, pinning
 from stages.core.runner.estimate import Estimate
 from stages.core.runner.settings import Params
-
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -84,7 +81,7 @@ def table(found: Estimate) -> str:
 
 def shortages(found: Estimate) -> list[str]:
     """Returns a warning for each stage that needs more than this machine has."""
-    limits = {"host": _host_bytes()}
+    limits = {"host": devices.host_memory()[0]}
     if torch.cuda.is_available():
         limits["gpu"] = torch.cuda.get_device_properties(0).total_memory
     warnings = [
@@ -101,13 +98,6 @@ def shortages(found: Estimate) -> list[str]:
             "compress.calibration_samples."
         )
     return warnings
-
-
-def _host_bytes() -> int:
-    """Returns the machine's memory, or a container's limit if that is lower."""
-    total = psutil.virtual_memory().total
-    limit = _CGROUP_LIMIT.exists() and _CGROUP_LIMIT.read_text()
-    return int(min(total, int(limit)) if limit and limit.strip().isdigit() else total)
 
 
 def _config(key: str, name: str, p: Params) -> PreTrainedConfig:

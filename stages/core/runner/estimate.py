@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from stages.core.calibration import sizes as auto_sizes
 from stages.core.data.settings import held_out
-from stages.core.model import spilling, streaming
+from stages.core.model import streaming
 from stages.core.model.devices import CPU, Placement
 from stages.core.quant import footprint
 from stages.core.quant.gptq import block_runner
@@ -22,6 +22,7 @@ from stages.core.scoring.settings import Selection, Wwb
 # What the imports take: GenAI; torch with Transformers; then with NNCF, and with optimum besides.
 _GENAI, _TORCH, _NNCF, _OPTIMUM = 500e6, 560e6, 720e6, 900e6
 _ENCODER = 250e6  # activations of the similarity model, whose weights stay mapped
+_SPARE = 2**30
 _PROMPT_TOKENS = 64
 _ALLOCATOR = 1.1  # for a GPU's caching allocator and its context
 # How many square arrays of the widest layer's inputs are held at once: statistics and factors.
@@ -208,8 +209,7 @@ class _Calculation:
         s = self.s
         at_once = footprint.GPTQ_TOKENS_AT_ONCE["cuda" if self.gpu else "cpu"]
         streams = footprint.GPTQ_STREAMS * 4 * tokens * s.width
-        if not self.gpu:  # A GPU keeps them only as far as it has room, which is no need.
-            streams = min(streams, spilling.HOST_BYTES)
+        streams = min(streams, _SPARE)  # They take more only while there is room, which is no need.
         cached = min(block_runner.CACHE_BYTES, 4 * 2 * tokens * s.widest)
         floats = 2 * s.block + squares * s.widest**2 + 8 * s.matrix + s.expert_moments
         floats += min(at_once, tokens) * s.activations + s.head * self.gpu

@@ -39,7 +39,7 @@ class Sizes:
     gptq_disk_bytes: int
     sensitivity_bytes: int
     measuring_bytes: int  # the most that those take on disk, while they are measured
-    expert_moments: int = 0  # the statistics of one block's experts, which GPTQ holds at once
+    expert_moments: int = 0  # the statistics of those of a block's experts that are held at once
 
     @property
     def head(self) -> int:
@@ -103,5 +103,5 @@ def of(
         sensitivity_bytes=footprint.sensitivity_bytes(model, calibration_tokens),
         measuring_bytes=footprint.sensitivity_disk_bytes(model, calibration_tokens),
         gptq_disk_bytes=footprint.gptq_disk_bytes(model, calibration_tokens),
-        expert_moments=experts * max((a for a, _ in expert_sides), default=0) ** 2,
+        expert_moments=min(10 * 2**28, 10 * experts * max(map(max, expert_sides), default=0) ** 2),
     )

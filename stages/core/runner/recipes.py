@@ -10,6 +10,11 @@ def require_possible(
     skeleton: PreTrainedModel, rotates: bool, uses_awq: bool, shards: bool
 ) -> None:
     """Returns if the model can be rotated, given to AWQ and sharded, as far as those are asked."""
+    if unknown := structure.unknown_experts(skeleton):
+        raise UserError(
+            f"the experts in {unknown} of this {skeleton.config.model_type} model are not "
+            "gated MLPs as Transformers stacks them, so they cannot be rounded. Choose another model."
+        )
     if not (traits := structure.unusual_traits(skeleton)):
         return
     model = f"this {skeleton.config.model_type} model {traits[0]}"

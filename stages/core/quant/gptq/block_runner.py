@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stages.core.model import blocks, devices, forward, onednn, streaming, structure, wrappers
+from stages.core.model.experts import Experts
 from stages.core.model.spilling import Spill
 
 CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
@@ -77,7 +78,7 @@ class BlockRunner:
         return output
 
     def _linear(self, name: str, layer: nn.Linear, given: Tensor) -> Tensor:
-        """Under `devices.cpu_autocast`, each weight is narrowed only once."""
+        """Under `devices.autocast`, each weight is narrowed only once."""
         if type(layer) not in (nn.Linear, onednn.Linear) or not torch.is_autocast_enabled(
             given.device.type
         ):
@@ -116,19 +117,20 @@ class BlockRunner:
         self._last_branch, self._caching_layers = None, False
         return seen[0].flatten(0, -2)
 
-    def branch(self, group: LayerGroup) -> nn.Module:
-        """Returns the module that holds the group, to call it directly."""
-        return cast(wrappers.Wrapper, self.module.get_submodule(group.branch)).wrapped
+    def experts(self, group: LayerGroup) -> Experts:
+        """Returns the module that holds a routed group."""
+        found = self.module.get_submodule(group.layers[0].rsplit(".", 2)[0])
+        return cast(Experts, found.wrapped if isinstance(found, wrappers.Wrapper) else found)
 
-    def branch_inputs(self, group: LayerGroup, batch: int) -> tuple[Any, ...]:
-        """Returns what the block passes to the group's branch."""
+    def routing(self, group: LayerGroup, batch: int) -> tuple[Tensor, ...]:
+        """Returns what the group's experts are given: tokens, their choices and their shares."""
         seen = []
 
-        def see(_: nn.Module, args: tuple[Any, ...]) -> None:
+        def see(_: nn.Module, args: tuple[Tensor, ...]) -> None:
             seen.append(args)
             raise _ReachedError
 
-        with self.branch(group).register_forward_pre_hook(see), suppress(_ReachedError):
+        with self.experts(group).register_forward_pre_hook(see), suppress(_ReachedError):
             self.output(batch)
         return seen[0]
 

@@ -32,38 +32,34 @@ class Sensitivity:
     """The statistics of the gradient at one layer's outputs."""
 
     tokens: Tensor  # the gradient's squared length at each position of each batch; 0 on padding
-    outputs: Tensor  # its second moment, [outputs, outputs]
+    outputs: Tensor  # its second moment, [outputs, outputs], on the device
 
 
 def measure(stack: blocks.Stack, head: Head, folder: Path, seed: int = 0) -> None:
     """Leaves a file for each block and one for the head in `folder`, going on from what is there.
 
     The work is done where `head` is. Hidden states and gradients pass from block to block in bf16,
-    which halves the disk space and is much finer than these estimates. Some CPUs also use it
-    for the products.
+    which halves their memory and is much finer than these estimates.
     """
     spill, count = Spill(folder, head.weight.device), len(stack.blocks)
-    left = sum(not has_block(folder, block.name) for block in stack.blocks)
-    gradients = spill.restore(f"gradients.{left}")
+    if has_block(folder, stack.blocks[0].name):
+        left, gradients = 0, []
+    elif saved := spill.saved("gradients"):
+        left, (gradients,) = saved[0], spill.restore("gradients", saved[0])
+    else:
+        left, gradients = count, []
     with devices.tensor_cores():
+        inputs = _forward(stack, spill, left - bool(gradients))
         if left and not gradients:
-            found = _at_the_end(stack, head, _forward(stack, spill), folder, seed)
-            gradients, left = spill.store(f"gradients.{count}", found), count
-        spill.remove(f"inputs.{count}")
-
+            gradients = list(map(spill.keep, _at_the_end(stack, head, inputs.pop(), folder, seed)))
         numbers = range(left)[::-1]
-        for number in tqdm(
-            numbers, desc="sensitivity: backward", unit="block", initial=count - left, total=count
-        ):
-            inputs = spill.restore(f"inputs.{number}") if number else stack.inputs
-            gradients = _backward(
-                stack.blocks[number], inputs, gradients, spill, f"gradients.{number}"
-            )
-            spill.remove(f"inputs.{number}")
-            spill.remove(f"gradients.{number + 1}")
-    for number in range(count + 1):  # An interrupted run may have left more than the last.
-        spill.remove(f"inputs.{number}")
-        spill.remove(f"gradients.{number}")
+        for number in tqdm(numbers, "sensitivity: backward", count, initial=count - left):
+            gradients = _backward(stack.blocks[number], inputs.pop(), gradients, spill)
+            if number and spill.save_if_due("gradients", number, gradients):
+                spill.remove("gradients", *spill.saved("gradients")[1:])
+                spill.remove("inputs", *range(number, count + 1))
+    for kind in ("inputs", "gradients"):
+        spill.remove(kind, *spill.saved(kind))
 
 
 def has_block(folder: Path, block: str) -> bool:
@@ -71,11 +67,16 @@ def has_block(folder: Path, block: str) -> bool:
     return _file(folder, block).exists()
 
 
-def read(folder: Path, block: blocks.Block, layers: Collection[str]) -> dict[str, Sensitivity]:
+def read(
+    folder: Path, block: blocks.Block, layers: Collection[str], device: torch.device
+) -> dict[str, Sensitivity]:
     """Returns what `measure` found for these dense layers of the block, in bf16."""
     found = stored(folder, block.name)
     return {
-        name: Sensitivity(found[f"{name}/tokens"], hessian.from_triangle(found[f"{name}/outputs"]))
+        name: Sensitivity(
+            found[f"{name}/tokens"],
+            hessian.from_triangle(devices.moved(found[f"{name}/outputs"], device)),
+        )
         for name in layers
         if f"{name}/outputs" in found
     }
@@ -113,23 +114,21 @@ def fisher_gradient(hidden: Tensor, head: Head) -> Tensor:
     return torch.cat(gradients).to(hidden.dtype)
 
 
-def _forward(stack: blocks.Stack, spill: Spill) -> list[Tensor]:
-    """Stores each later block's inputs, and returns the last block's outputs."""
-    count = len(stack.blocks)
-    done = next((n for n in range(count) if not spill.restore(f"inputs.{n + 1}")), count)
-    stream = spill.restore(f"inputs.{done}") if done else stack.inputs
-    for number in tqdm(
-        range(done, count), desc="sensitivity: forward", unit="block", initial=done, total=count
-    ):
-        block = stack.blocks[number]
+def _forward(stack: blocks.Stack, spill: Spill, count: int) -> list[list[Tensor]]:
+    """Returns the first block's inputs, and the outputs of so many blocks."""
+    streams, saved = [stack.inputs], spill.saved("inputs")
+    for number, block in enumerate(tqdm(stack.blocks[:count], "sensitivity: forward"), 1):
+        if number in saved:
+            streams += spill.restore("inputs", number)
+            continue
         module = streaming.copy_of(block.module, spill.device)
         for layer in structure.dense(module).values():
             layer.weight.data = devices.autocast_weight(layer.weight.data)
-        pairs = zip(block.calls, stream, strict=True)
-        outputs = (call(module, spill.use(hidden)).bfloat16() for call, hidden in pairs)
-        with devices.cpu_autocast(spill.device):
-            stream = spill.store(f"inputs.{number + 1}", outputs)
-    return stream
+        with devices.autocast(spill.device):
+            pairs = zip(block.calls, streams[-1], strict=True)
+            streams.append([spill.keep(call(module, spill.use(h)).bfloat16()) for call, h in pairs])
+        spill.save_if_due("inputs", number, streams[-1])
+    return streams
 
 
 def _at_the_end(
@@ -151,9 +150,9 @@ def _at_the_end(
 
 
 def _backward(
-    block: blocks.Block, inputs: list[Tensor], gradients: list[Tensor], spill: Spill, name: str
+    block: blocks.Block, inputs: list[Tensor], gradients: list[Tensor], spill: Spill
 ) -> list[Tensor]:
-    """Writes the block's file. Returns the gradients at its inputs, stored under `name`."""
+    """Writes the block's file. Returns the gradients at its inputs."""
     module = streaming.copy_of(block.module, spill.device)
     recorder = Recorder(module, spill.device)
 
@@ -164,14 +163,14 @@ def _backward(
         attention = sdpa_kernel(SDPBackend.MATH) if short else nullcontext()
         with (
             torch.enable_grad(),
-            devices.cpu_autocast(spill.device),
+            devices.autocast(spill.device),
             attention,
             recorder.watching(),
         ):
             output = call(module, hidden)
         return recorder.backpropagate(hidden, output, spill.use(gradient)).bfloat16()
 
-    earlier = spill.store(name, map(passed_back, block.calls, inputs, gradients))
+    earlier = list(map(spill.keep, map(passed_back, block.calls, inputs, gradients)))
     spilling.write(_file(spill.folder, block.name), recorder.results())
     return earlier
 

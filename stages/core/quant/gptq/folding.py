@@ -34,13 +34,14 @@ class Fold:
 
     def shared(self, values: Tensor) -> Tensor:
         """Returns one value for each column: the mean over all that read the same output."""
-        rows = self.rows.to(values.device)
+        rows = devices.moved(self.rows, values.device)
         same = torch.zeros(int(self.rows.max()) + 1, device=values.device)
         return same.index_put_((rows,), values, accumulate=True)[rows] * self._share()
 
     def factors(self, source: Tensor, scales: Tensor) -> Tensor:
         """Returns what each row of the source's weight is to be multiplied by."""
-        return scales.new_ones(len(source)).index_put_((self.rows.to(scales.device),), 1 / scales)
+        rows = devices.moved(self.rows, scales.device)
+        return scales.new_ones(len(source)).index_put_((rows,), 1 / scales)
 
     def vectors(self, block: nn.Module, scales: Tensor) -> dict[str, Tensor]:
         """Returns the source's new vectors by their names: a norm's weight, and any bias."""
@@ -69,14 +70,15 @@ def column_scales(costs: Tensor, sizes: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def find(model: PreTrainedModel, batch: Batch) -> dict[str, Folds]:
+def find(model: PreTrainedModel, batch: Batch, device: torch.device) -> dict[str, Folds]:
     """Returns each block's folds, by its name. There are none if all together change the model."""
     found: dict[str, Folds] = {}
     known: dict[object, Folds] = {}
     probe = blocks.probe(batch)
 
-    def folded(name: str, stored: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        block, call = streaming.copy_of(stored, devices.CPU.device), blocks.Call(args, kwargs)
+    def folded(name: str, stored: nn.Module, given: Tensor, *args: Any, **kwargs: Any) -> Any:
+        block, call = streaming.copy_of(stored, device), blocks.Call(args, kwargs)
+        hidden = devices.moved(given, device)
         outputs: list[Tensor] = []
         groups = blocks.by_input(
             structure.dense(block), lambda: outputs.append(call(block, hidden.clone()))
@@ -91,7 +93,8 @@ def find(model: PreTrainedModel, batch: Batch) -> dict[str, Folds]:
         if kind not in known or not holds(_scaled(block, known[kind])):
             known[kind] = _search(block, groups, holds)
         found[name] = known[kind]
-        return _run(block, _scaled(block, found[name]), hidden, *args, **kwargs)
+        scaled = partial(_run, block, _scaled(block, found[name]))
+        return streaming.run_on(device, scaled, given, *args, **kwargs)
 
     expected = forward.hidden_states(model, probe)
     with wrappers.wrapping(model, {name: partial(folded, name) for name in blocks.find(model)}):
@@ -122,6 +125,7 @@ def _scaled(block: nn.Module, folds: Folds) -> dict[str, Tensor]:
 
     for layers, fold in folds.items():
         scales = fold.shared(2 ** torch.randn(len(fold.rows), generator=generator))
+        scales = devices.moved(scales, weight(layers[0]).device)
         changed |= {f"{layer}.weight": weight(layer) * scales for layer in layers}
         if (source := weight(fold.source)).ndim == 2:
             changed[f"{fold.source}.weight"] = source * fold.factors(source, scales)[:, None]

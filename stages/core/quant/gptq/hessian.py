@@ -1,7 +1,11 @@
-"""Second moments of activations and gradients, and their LDL factors."""
+"""Second moments of activations and gradients, and their LDL factors.
+
+Each may have a first axis of experts, and `tokens` then has a number for each.
+"""
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +20,7 @@ _INPUT_SHRINKAGE = 1.0, 0.5
 _OUTPUT_SHRINKAGE = 2.0, 2.0
 _FIT_SHRINKAGE = 1.0, 0.5
 _FIT_SHARE = 0.65  # of the way to the least-squares fit
-_LEAST_DAMPING = 0.003
+_LEAST_DAMPING, _ATTEMPTS = 0.003, 11
 _TOKEN_POWER = 0.75  # below 1, since one random gradient gives a noisy length
 _LENGTH_POWER = -0.3  # so that a few very long inputs do not make up the whole moment
 
@@ -35,6 +39,17 @@ class LDL:
         ordered = scales[self.order]
         upper = (self.upper * ordered).div_(ordered[:, None])
         return replace(self, upper=upper, pivots=self.pivots / scales.square())
+
+    def in_runs(self, run: int) -> "LDL":
+        """Returns the block form, in which so many channels in a row are rounded at once."""
+        if run == 1:
+            return self
+        columns = self.upper.unflatten(-1, (-1, run))
+        own = columns.unflatten(-3, (-1, run)).diagonal(0, -4, -2).movedim(-1, -3)
+        upper = (columns.transpose(-3, -2) @ inverse(own)).transpose(-3, -2).flatten(-2)
+        ordered = self.pivots.take_along_dim(self.order, -1).unflatten(-1, (-1, run, 1))
+        pivots = self.pivots.scatter(-1, self.order, (own.square() @ ordered).flatten(-3))
+        return replace(self, upper=upper, pivots=pivots)
 
     def shares(self) -> Tensor:
         """Returns the pivots as shares of the trace, which includes any damping."""
@@ -60,81 +75,100 @@ def squared_lengths(rows: Tensor) -> Tensor:
     return torch.as_tensor(torch.linalg.vector_norm(rows, dim=-1)).float().square()
 
 
-def of_inputs(moment: Tensor, tokens: int, group: int = 1) -> LDL:
+def of_inputs(moment: Tensor, tokens: int | Tensor, group: int = 1) -> LDL:
     """Factors the moment of so many inputs, shrunk towards its diagonal so as not to overfit."""
     own, mean = (_scarcity(moment, tokens) * share for share in _INPUT_SHRINKAGE)
     return ldl(moment, _LEAST_DAMPING + mean, None, group, own)
 
 
-def of_outputs(moment: Tensor, tokens: int, weight: Tensor) -> LDL:
+def of_outputs(moment: Tensor, tokens: int | Tensor, weight: Tensor) -> LDL:
     """Factors the moment of the gradients at the outputs of `weight`, shrunk in the same way."""
     own, mean = (_scarcity(moment, tokens) * share for share in _OUTPUT_SHRINKAGE)
-    return ldl(moment, _LEAST_DAMPING + mean, weight.square().mean(1), 1, own)
+    return ldl(moment, _LEAST_DAMPING + mean, weight.square().mean(-1), 1, own)
 
 
-def solved(moment: Tensor, tokens: int, cross: Tensor) -> Tensor:
+def solved(moment: Tensor, tokens: int | Tensor, cross: Tensor) -> Tensor:
     """Returns the least-squares solution `moment⁻¹ · cross`, shrunk so as not to overfit."""
     own, mean = (_scarcity(moment, tokens) * share for share in _FIT_SHRINKAGE)
-    return _FIT_SHARE * torch.cholesky_solve(cross, cholesky(moment, _LEAST_DAMPING + mean, own))
+    lower = cholesky(moment, _LEAST_DAMPING + mean, own)
+    half = torch.linalg.solve_triangular(lower, cross, upper=False)
+    return torch.as_tensor(_FIT_SHARE * torch.linalg.solve_triangular(lower.mT, half, upper=True))
 
 
-def _scarcity(moment: Tensor, tokens: int) -> float:
+def _scarcity(moment: Tensor, tokens: int | Tensor) -> Any:
     """From 0 with plenty of tokens, to 1 with no more than there are channels."""
-    return float(min(1.0, len(moment) / max(1, tokens)) ** 0.75)
+    width = moment.shape[-1]
+    enough = tokens.clamp(min=width)[:, None] if isinstance(tokens, Tensor) else max(tokens, width)
+    return (width / enough) ** 0.75
 
 
 def ldl(
     moment: Tensor,
-    damping: float,
+    damping: float | Tensor,
     order_weights: Tensor | None = None,
     group: int = 1,
-    shrinkage: float = 0.0,
+    shrinkage: float | Tensor = 0.0,
 ) -> LDL:
     """Factors `moment`, [n, n], with the channels whose errors cost most first.
 
     Most others are then left to make up for them. Each `group` of neighbours stays together.
     """
-    cost = moment.diagonal() if order_weights is None else moment.diagonal() * order_weights
-    groups = cost.reshape(-1, group)
-    starts = groups.sum(1).argsort(stable=True)
-    last_first = (groups[starts].argsort(dim=1, stable=True) + group * starts[:, None]).flatten()
+    cost = moment.diagonal(0, -2, -1) * (1 if order_weights is None else order_weights)
+    groups = cost.unflatten(-1, (-1, group))
+    starts = groups.sum(-1, keepdim=True).argsort(dim=-2, stable=True)
+    within = groups.take_along_dim(starts, -2).argsort(dim=-1, stable=True)
+    last_first = (within + group * starts).flatten(-2)
     lower = cholesky(permuted(moment, last_first, last_first), damping, shrinkage)
-    pivots = torch.empty_like(cost).index_copy_(0, last_first, lower.diagonal().square())
-    return LDL(last_first.flip(0), lower.div_(lower.diagonal().clone()).flip(0, 1), pivots, group)
+    roots = lower.diagonal(0, -2, -1).clone()
+    pivots = torch.empty_like(cost).scatter_(-1, last_first, roots.square())
+    return LDL(last_first.flip(-1), lower.div_(roots[..., None, :]).flip(-2, -1), pivots, group)
 
 
-def cholesky(moment: Tensor, damping: float, shrinkage: float = 0.0) -> Tensor:
+def cholesky(moment: Tensor, damping: float | Tensor, shrinkage: float | Tensor = 0.0) -> Tensor:
     """Returns the lower factor of `moment`, with its diagonal raised.
 
     Each element rises by `shrinkage` of itself and by `damping` of their mean. The damping is
     raised until the sum is positive definite.
     """
-    mean = moment.diagonal().mean()
+    mean = moment.diagonal(0, -2, -1).mean(-1, keepdim=True)
     unit = torch.where(mean > 0, mean, 1.0)
-    while True:
+    added = damping * unit
+    for _ in range(_ATTEMPTS):
         damped = moment.clone()
-        damped.diagonal().mul_(1 + shrinkage).add_(damping * unit)
+        damped.diagonal(0, -2, -1).mul_(1 + shrinkage).add_(added)
         lower, failed = torch.linalg.cholesky_ex(damped)
-        if not failed or damping > 1e3:
-            return torch.as_tensor(lower)
-        damping = max(10 * damping, 1e-6)
+        if not failed.any():
+            break
+        added = torch.where(failed[..., None] > 0, torch.maximum(10 * added, 1e-6 * unit), added)
+    return torch.as_tensor(lower)
+
+
+def inverse(uppers: Tensor) -> Tensor:
+    """Returns the inverse of each unit upper triangular matrix."""
+    identity = torch.eye(uppers.shape[-1], dtype=uppers.dtype, device=uppers.device)
+    return torch.as_tensor(
+        torch.linalg.solve_triangular(uppers, identity, upper=True, unitriangular=True)
+    )
 
 
 def triangle(moment: Tensor) -> Tensor:
-    """Returns the lower triangle of a symmetric matrix as a vector, on the host."""
-    return torch.cat([row[: count + 1] for count, row in enumerate(moment.cpu())])
+    """Returns the lower triangle of a symmetric matrix as a vector."""
+    return moment.masked_select(torch.ones_like(moment, dtype=torch.bool).tril_())
 
 
 def from_triangle(values: Tensor) -> Tensor:
     """Returns the matrix that `triangle` was given."""
-    size = math.isqrt(2 * len(values))
-    lower = torch.nn.utils.rnn.pad_sequence(list(values.split(list(range(1, size + 1)))), True)
-    return lower + lower.tril(-1).T
+    size = math.isqrt(2 * values.shape[-1])
+    lower = values.new_zeros(*values.shape[:-1], size, size)
+    lower.masked_scatter_(lower.new_ones(size, size, dtype=torch.bool).tril_(), values)
+    return lower + lower.tril(-1).mT
 
 
 def permuted(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Returns `matrix` with its rows and columns in these orders."""
-    return matrix.index_select(0, rows).gather(1, columns.expand_as(matrix))
+    return matrix.gather(-2, rows[..., None].expand_as(matrix)).gather(
+        -1, columns[..., None, :].expand_as(matrix)
+    )
 
 
 class SecondMoment:

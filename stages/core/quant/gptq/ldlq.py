@@ -7,9 +7,11 @@ arXiv 2505.22988). Both are written in their LDL form (Chee et al., arXiv 2307.1
 no inverse.
 
 A matrix is cut into tiles. A tile waits for those above it and to its left, so an anti-diagonal is
-rounded at once, for all layers that share an input. Nothing here waits for the device.
+rounded at once, for all layers that share an input. Every tensor may have a first axis of experts,
+which are then rounded at once too. Nothing here waits for the device.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,12 +22,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from stages.core.quant.gptq import hessian
 from stages.core.quant.gptq.hessian import LDL
 from stages.core.quant.grid import Grid, Levels, P
 
 # Rows in one band of tiles do not make up for each other. That loses about 1/_BANDS of the gain
 # from G, and saves most of the steps.
 _BANDS = 16
+# Nor do a few columns in a row, in a layer that is wide enough for that to lose next to nothing.
+_LEAST_RUNS, _LONGEST_RUN = 512, 16
 _TILE_WIDTH = {"cpu": 32, "cuda": 64}
 _WIDEST_GROUP_TILE = 128
 _FINALISTS = 4  # the levels of a group that are tried with feedback
@@ -40,6 +45,7 @@ class _Tiles(NamedTuple):
     shift: Tensor  # what makes up for the errors of earlier tiles
     across: Tensor  # each one's own part of the inputs' factor, [tiles, width, width]
     inverse: Tensor  # of that
+    run: int  # columns that are rounded at once
 
 
 _Rounder = Callable[[_View, _Tiles], tuple[Tensor, Tensor]]  # gives them rounded, and the errors
@@ -58,17 +64,30 @@ def round_layers(
     Without `outputs`, rows do not make up for each other. If `inputs` keeps each group together,
     its levels are chosen in its turn, for the values that the earlier errors have left it with.
     """
-    size, bands = grid.group_size, _Bands([len(weight) for weight in weights], outputs)
-    whole = torch.cat(list(weights))
-    groups, costs = whole.view(len(whole), -1, size), inputs.pivots.view(-1, size)
-    shared = grid.shared(groups, costs)
+    size, bands = grid.group_size, _Bands([weight.shape[-2] for weight in weights], outputs)
+    whole = torch.cat(list(weights), -2)
+    inputs = inputs.in_runs(_run_length(whole.shape[-1], inputs.group))
+    groups = whole.unflatten(-1, (-1, size))
+    # To a grid, the experts' groups are all of one row.
+    abreast, costs = groups.movedim(-3, 0).flatten(1, -2), inputs.pivots.reshape(-1, size)
+
+    def apart(part: Tensor) -> Tensor:
+        return part.unflatten(1, (*whole.shape[:-2], -1)).movedim(0, -3)
+
+    shared = grid.shared(abreast, costs)
     if inputs.group == size:
-        rounded, levels = _fit_in_turn(whole, grid, shared, inputs, bands)
+        rounded, levels = _fit_in_turn(whole, grid, list(map(apart, shared)), inputs, bands)
     else:
-        levels = [part[0] for part in grid.fit(groups, costs, shared, 1)]
+        levels = [apart(part[0]) for part in grid.fit(abreast, costs, shared, 1)]
         rounded = _round_on_levels(whole, grid, levels, inputs, bands)
-    layers = (part.split(bands.rows) for part in (rounded.view_as(groups), *levels))
+    layers = (part.split(bands.rows, -3) for part in (rounded.view_as(groups), *levels))
     return [grid.pack(layer[0], layer[1:]) for layer in zip(*layers, strict=True)]
+
+
+def _run_length(columns: int, group: int) -> int:
+    """Returns how many columns are rounded at once. It divides the width of any tile."""
+    longest = min(_LONGEST_RUN, 1 << max(1, columns // _LEAST_RUNS).bit_length() - 1)
+    return math.gcd(longest, columns, group if group > 1 else longest)
 
 
 class _Bands:
@@ -79,30 +98,42 @@ class _Bands:
         self.heights = [-(-count // self.count) for count in rows]
         self.height = sum(self.heights)
         self.downs = [self._between(*pair) for pair in zip(outputs, self.heights, strict=False)]
-        self._places: Tensor | slice = slice(None)  # of each row, among those of all bands
+        self._places: Tensor | None = None  # of each row, among those of all bands
         if outputs:
             slots = torch.arange(self.count * self.height, device=outputs[0].order.device)
-            own = slots.view(self.count, -1).split(self.heights, 1)
-            pairs = zip(own, outputs, strict=True)
-            self._places = torch.cat([part.flatten()[ldl.order.argsort()] for part, ldl in pairs])
+            pairs = zip(slots.view(self.count, -1).split(self.heights, 1), outputs, strict=True)
+            places = [part.flatten()[ldl.order.argsort()] for part, ldl in pairs]
+            self._places = torch.cat(places, -1)[..., None]
 
     def tiled(self, matrix: Tensor, columns: Tensor, width: int, padding: float = 0) -> Tensor:
         """Returns [bands, height, tiles in a band, width], with these columns in this order."""
-        wide = -(-len(columns) // width)
-        tiles = matrix.new_full((self.count * self.height, wide * width), padding)
-        tiles[self._places, : len(columns)] = matrix.gather(1, columns.expand(len(matrix), -1))
-        return tiles.view(self.count, self.height, wide, width)
+        chosen = matrix.gather(-1, columns[..., None, :].expand(*matrix.shape[:-1], -1))
+        tiles = pad(chosen, (0, -columns.shape[-1] % width), value=padding)
+        if self._places is not None:
+            shape = *matrix.shape[:-2], self.count * self.height, tiles.shape[-1]
+            tiles = tiles.new_full(shape, padding).scatter_(
+                -2, self._places.expand_as(tiles), tiles
+            )
+        return tiles.view(*matrix.shape[:-2], self.count, self.height, -1, width)
 
-    def restored(self, tiles: Tensor) -> Tensor:
-        """Returns [bands, height, ...] as the layers' rows."""
-        return tiles.flatten(0, 1)[self._places]
+    def restored(self, tiles: Tensor, columns: Tensor) -> Tensor:
+        """Undoes `tiled`."""
+        rows = tiles.flatten(-2).flatten(-3, -2)
+        if self._places is not None:
+            rows = rows.gather(-2, self._places.expand(*rows.shape[:-2], -1, rows.shape[-1]))
+        return rows.gather(-1, columns.argsort()[..., None, :].expand(*rows.shape[:-1], -1))
 
     def _between(self, outputs: LDL, height: int) -> Tensor:
         """The block form of the rows' factor, [bands, height, rows]: a band's own part is 1."""
-        lacking = self.count * height - len(outputs.upper)
-        bands = pad(outputs.upper.T, (0, lacking, 0, lacking)).reshape(self.count, height, -1)
-        own = bands.unflatten(2, (self.count, height)).diagonal(0, 0, 2).permute(2, 0, 1)
-        return _inverse(own.mT).mT @ bands
+        bands, own = _strips(outputs.upper, height, self.count)
+        return hessian.inverse(own).mT @ bands
+
+
+def _strips(upper: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
+    """Returns the factor's columns in strips, [count, size, all], and each one's diagonal block."""
+    lacking = count * size - upper.shape[-1]
+    strips = pad(upper.mT, (0, lacking, 0, lacking)).contiguous().unflatten(-2, (count, size))
+    return strips, strips.unflatten(-1, (count, size)).diagonal(0, -4, -2).movedim(-1, -3).mT
 
 
 def _round_on_levels(
@@ -110,13 +141,13 @@ def _round_on_levels(
 ) -> Tensor:
     """Returns the rounded weight."""
     width = _TILE_WIDTH[weight.device.type]
-    whole_rows = grid.group_size == weight.shape[1]
+    whole_rows = grid.group_size == weight.shape[-1]
     # A tile's columns lie in any groups, so each needs its own levels unless a row is one group.
-    groups = (inputs.order // grid.group_size)[:: width if whole_rows else 1]
+    groups = (inputs.order // grid.group_size)[..., :: width if whole_rows else 1]
     tiled = [bands.tiled(part[..., 0], groups, 1 if whole_rows else width, 1) for part in levels]
 
     def on_levels(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
-        rounded, error, _ = _round_tiles(tiles, grid, [of(part)[None] for part in tiled])
+        rounded, error, _ = _round_tiles(tiles, grid, [_flat(of(part))[None] for part in tiled])
         return rounded[0], error[0]
 
     return _round_matrix(weight, on_levels, width, inputs, bands)
@@ -130,27 +161,30 @@ def _fit_in_turn(
     The finalists suit where the values would end if they needed no rounding. Feedback within a tile
     moves the values further, so each is then tried in earnest.
     """
-    size = grid.group_size
-    order = inputs.order[::size] // size
-    costs = inputs.pivots[inputs.order].view(-1, size).repeat(bands.count, 1, 1, 1)
+    size, experts = grid.group_size, weight.shape[:-2]
+    order = inputs.order[..., ::size] // size
+    costs = inputs.pivots.take_along_dim(inputs.order, -1).view(*experts, 1, 1, -1, size)
+    costs = costs.repeat_interleave(bands.count, -4)
     tiled = [bands.tiled(part[..., 0], order, 1, padding=1) for part in shared]
     chosen: dict[int, Tensor] = defaultdict(
-        partial(weight.new_empty, bands.count, bands.height, len(order), 1)
+        partial(weight.new_empty, *experts, bands.count, bands.height, order.shape[-1], 1)
     )
 
     def on_best_levels(of: _View, tiles: _Tiles) -> tuple[Tensor, Tensor]:
         targets = tiles.weights.baddbmm(tiles.shift, tiles.inverse).transpose(0, 1).contiguous()
-        fixed = [of(part).transpose(0, 1) for part in tiled]
-        found = grid.fit(targets, (cost := of(costs))[:, 0], fixed, _FINALISTS)
-        finalists = [part.transpose(1, 2) for part in found]
+        fixed, cost = [_flat(of(part)).transpose(0, 1) for part in tiled], _flat(of(costs))
+        finalists = [
+            part.transpose(1, 2) for part in grid.fit(targets, cost[:, 0], fixed, _FINALISTS)
+        ]
         rounded, error, moved = _round_tiles(tiles, grid, finalists)
         best = moved.sub_(rounded).square_().mul_(cost).sum(-1, keepdim=True).min(0, True).indices
         for number, part in enumerate(finalists):
-            of(chosen[number]).copy_(part.take_along_dim(best, 0)[0])
-        return rounded.take_along_dim(best, 0)[0], error.take_along_dim(best, 0)[0]
+            (place := of(chosen[number])).copy_(part.gather(0, best).view(place.shape))
+        best = best.expand(-1, -1, -1, size)
+        return rounded.gather(0, best)[0], error.gather(0, best)[0]
 
     rounded = _round_matrix(weight, on_best_levels, size, inputs, bands)
-    return rounded, [bands.restored(part)[:, order.argsort()] for part in chosen.values()]
+    return rounded, [bands.restored(part, order)[..., None] for part in chosen.values()]
 
 
 @torch.inference_mode()  # It makes each of the many small operations cheaper.
@@ -159,54 +193,56 @@ def _round_matrix(
 ) -> Tensor:
     """Returns the rounded weight. The errors of the tiles' padding pass to no other element."""
     tiles = bands.tiled(weight, inputs.order, width)  # Each is rounded in place.
-    tall, _, wide, _ = tiles.shape
-    beside = wide * width - weight.shape[1]
-    across = pad(inputs.upper.T, (0, beside, 0, beside)).reshape(wide, width, -1)
-    own = across.view(wide, width, wide, width).diagonal(0, 0, 2).permute(2, 1, 0)
+    *experts, tall, _, wide, _ = tiles.shape
     # Tile columns are listed from the right, which makes those of an anti-diagonal one slice.
-    across, own = across.flip(0), own.flip(0)
-    inverse = _inverse(own)
+    across, own = (part.flip(-3) for part in _strips(inputs.upper, width, wide))
+    inverse, run = hessian.inverse(own), _run_length(weight.shape[-1], inputs.group)
 
     errors = torch.zeros_like(tiles)
     # For each layer, (errors · across)ᵀ of its finished tiles.
-    passed = [tiles.new_zeros(wide, width, tall, down.shape[1]) for down in bands.downs]
+    passed = [
+        tiles.new_zeros(*experts, wide, width, tall, height)
+        for height in bands.heights
+        if bands.downs
+    ]
     for diagonal in range(tall + wide - 1):
         first, last = max(0, diagonal - wide + 1), min(tall - 1, diagonal)
         rows = slice(first, last + 1)
         strips = slice(wide - 1 - diagonal + first, wide - diagonal + last)
         of = partial(_anti_diagonal, first=first, last=last, number=diagonal)
-        reach = diagonal - first
-        shift = left = errors[rows, :, :reach].flatten(2) @ across[strips, :, : reach * width].mT
+        before = (diagonal - first) * width
+        shift = left = (
+            errors.flatten(-2)[..., rows, :, :before] @ across[..., strips, :, :before].mT
+        )
         if passed:
             above = [
-                down[rows, :, : last * down.shape[1]] @ done[strips, :, :last].flatten(2).mT
-                for down, done in zip(bands.downs, passed, strict=True)
+                down[..., rows, :, : last * height] @ done[..., strips, :, :last, :].flatten(-2).mT
+                for down, done, height in zip(bands.downs, passed, bands.heights, strict=True)
             ]
-            shift = left + torch.cat(above, 1)
-        present = _Tiles(of(tiles).contiguous(), shift, own[strips], inverse[strips])
-        rounded, error = rounder(of, present)
-        of(tiles).copy_(rounded)
-        of(errors).copy_(error)
+            shift = left + torch.cat(above, -2)
+        place, factor = of(tiles), _flat(own[..., strips, :, :])
+        undone = _flat(inverse[..., strips, :, :])
+        rounded, error = rounder(of, _Tiles(_flat(place), _flat(shift), factor, undone, run))
+        place.copy_(rounded.reshape(place.shape))
+        of(errors).copy_(error.reshape(place.shape))
         if passed:
-            parts = left.baddbmm_(of(errors), own[strips]).split(bands.heights, 1)
+            parts = _flat(left).baddbmm(error, factor).view(place.shape).split(bands.heights, -2)
             for done, part in zip(passed, parts, strict=True):
-                done[strips, :, rows].diagonal(0, 0, 2).copy_(part.permute(2, 1, 0))
-    return bands.restored(tiles).flatten(1).gather(1, inputs.order.argsort().expand_as(weight))
+                done[..., strips, :, rows, :].diagonal(0, -4, -2).copy_(part.transpose(-3, -1))
+    return bands.restored(tiles, inputs.order)
 
 
-def _inverse(uppers: Tensor) -> Tensor:
-    """Returns the inverse of each unit upper triangular matrix."""
-    identity = torch.eye(uppers.shape[-1], dtype=uppers.dtype, device=uppers.device)
-    return torch.as_tensor(
-        torch.linalg.solve_triangular(uppers, identity, upper=True, unitriangular=True)
-    )
+def _flat(tiles: Tensor) -> Tensor:
+    """Returns all experts' tiles along one axis."""
+    return tiles.flatten(0, -3)
 
 
 def _anti_diagonal(tiles: Tensor, first: int, last: int, number: int) -> Tensor:
     """Returns a view of the tiles `[i, :, number - i]`, for `i` from `first` to `last`."""
-    band, row, tile, column = tiles.stride()
-    start = tiles[first, :, number - first]
-    return start.as_strided((last - first + 1, *start.shape), (band - tile, row, column))
+    *experts, band, row, tile, column = tiles.stride()
+    start = tiles[..., first, :, number - first, :]
+    shape = *start.shape[:-2], last - first + 1, *start.shape[-2:]
+    return start.as_strided(shape, (*experts, band - tile, row, column))
 
 
 def _round_tiles(tiles: _Tiles, grid: Grid[Any], levels: Levels) -> tuple[Tensor, Tensor, Tensor]:
@@ -214,16 +250,24 @@ def _round_tiles(tiles: _Tiles, grid: Grid[Any], levels: Levels) -> tuple[Tensor
 
     Returns the rounded values, their errors and what was rounded: [sets, tiles, height, width].
     """
-    weights, wanted = (  # each [width, sets, tiles, height]
-        part.movedim(-1, 0).contiguous()[:, None].expand(-1, len(levels[0]), -1, -1)
+    run, sets = tiles.run, len(levels[0])
+    weights, wanted = (  # each [tiles, width, sets, height]
+        part.mT.contiguous()[:, :, None].expand(-1, -1, sets, -1)
         for part in (tiles.weights, tiles.weights + tiles.shift)
     )
-    by_column = zip(*(part.movedim(-1, 0).contiguous() for part in levels), strict=True)
-    rounders = [grid.rounder(own) for own in by_column]
-    wanted, shares = wanted.contiguous(), tiles.across.permute(1, 2, 0).contiguous()
-    rounded, errors = [], torch.empty_like(wanted)
-    columns = zip(wanted, weights, errors, shares[:, :, None, :, None], cycle(rounders))
-    for after, (value, weight, error, share, nearest) in enumerate(columns, 1):
-        rounded.append(nearest(value))
-        wanted[after:].addcmul_(share[after:], torch.sub(weight, rounded[-1], out=error))
-    return torch.stack(rounded).movedim(0, -1), errors.movedim(0, -1), wanted.movedim(0, -1)
+    by_run = zip(
+        *(part.permute(1, 3, 0, 2).contiguous().split(run, 1) for part in levels), strict=True
+    )
+    rounders = [grid.rounder(own) for own in by_run]
+    wanted, rounded = wanted.contiguous(), []
+    errors, later, shares = torch.empty_like(wanted), wanted.flatten(2), tiles.across.mT
+    parts = (part.split(run, 1) for part in (wanted, weights, errors))
+    runs = zip(*parts, shares.split(run, 2), cycle(rounders))
+    for number, (values, weight, error, share, nearest) in enumerate(runs, 1):
+        rounded.append(nearest(values))
+        made, after = torch.sub(weight, rounded[-1], out=error).flatten(2), number * run
+        if after < wanted.shape[1]:
+            add = Tensor.addcmul_ if run == 1 else Tensor.baddbmm_
+            add(later[:, after:], share[:, after:], made)
+    back = 2, 0, 3, 1
+    return torch.cat(rounded, 1).permute(back), errors.permute(back), wanted.permute(back)

@@ -1,13 +1,14 @@
 """Gathers the statistics of one block's inputs and gradients, batch by batch."""
 
 from collections import Counter, defaultdict
+from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stages.core.model import blocks, devices, structure
+from stages.core.model import blocks, devices, experts, structure
 from stages.core.quant.gptq import folding, hessian, prediction
 from stages.core.quant.gptq.hessian import SecondMoment, squared_lengths
 
@@ -20,8 +21,14 @@ _TOKENS_PER_INPUT = 3  # The inputs' moment serves only the prediction, for whic
 _MASSIVE = 4
 
 
+def owner(layer: str, dense: Container[str] = ()) -> str:
+    """Returns the name under which the moment of that layer's gradients is kept."""
+    is_shared = layer not in dense and layer.endswith(experts.DOWN)  # They all add to one stream.
+    return structure.kind_and_number(layer)[0] if is_shared else layer
+
+
 class Recorder:
-    """Dense layers get whole second moments. An expert's layers get only their diagonals."""
+    """Each layer gets the second moment of its gradients, which experts' last layers share."""
 
     def __init__(self, block: nn.Module, device: torch.device) -> None:
         self._layers, self._dense = blocks.linear_layers(block), structure.dense(block)
@@ -65,6 +72,10 @@ class Recorder:
         dense = tuple(layer for layer in gradients if layer in self._dense)
         for layer, rows in gradients.items():
             self._sums[f"{layer}/strength"] += lengths[layer] @ sizes
+            factors = lengths[layer].clamp(min=1e-30) ** _GRADIENT_POWER
+            self._moment(self._outputs, owner(layer, self._dense), rows).add(
+                rows * factors[:, None].to(rows.dtype)
+            )
             if layer not in dense:
                 for key, values in ((f"{layer}/rows", rows), (f"{layer}/columns", given)):
                     self._sums[key] = self._sums[key] + values.float().square().sum(0)
@@ -74,8 +85,6 @@ class Recorder:
         for layer in dense:
             self._sums[f"{layer}/capped_strength"] += lengths[layer] @ capped
             self._lengths[layer].append(lengths[layer])
-            rows, factors = gradients[layer], lengths[layer].clamp(min=1e-30) ** _GRADIENT_POWER
-            self._moment(self._outputs, layer, rows).add(rows * factors[:, None].to(rows.dtype))
         if self._counted[dense] < _TOKENS_PER_INPUT * given.shape[1]:
             self._counted[dense] += len(given)
             dtype = devices.autocast_dtype(self._device)
@@ -102,6 +111,8 @@ class Recorder:
             rows, columns = (self._sums[f"{layer}/{key}"] for key in ("rows", "columns"))
             kl = self._kl(layer, "strength", 1.0, *map(prediction.shares, (rows, columns)))
             found[f"{layer}/kl"] = torch.stack([kl, kl])
+        for name, moment in self._outputs.items():  # Those of the experts are left.
+            found[f"{name}/outputs"] = hessian.triangle(moment.total().bfloat16())
         return found
 
     def _of_dense(self, layers: tuple[str, ...]) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ from stages.core.quant.gptq.folding import Fold, Folds
 from stages.core.quant.gptq.hessian import SecondMoment
 from stages.core.quant.grid import Grid, P, require_storable
 
-_STREAMS = ("float", "quantized")  # the hidden states of the two models, before each block
+_SAVED = "streams"  # the hidden states of the float and the quantized model, before a block
 
 
 @torch.no_grad()
@@ -37,14 +37,11 @@ def round_blocks(
     """Yields each block's name, its rounded matrices, and the vectors that column scales change.
 
     `measured` is what `fisher.measure` wrote. The first `done` blocks came from an earlier call
-    with the same `spill`. The model is left as it was.
+    with the same `spill`, and it goes on from the last save among them. The model stays as it was.
     """
-    count = len(stack.blocks)
-    streams = [spill.restore(f"{kind}.{done}") for kind in _STREAMS]
-    if not all(streams):
-        done, streams = 0, [stack.inputs, stack.inputs]
-    numbers = range(done, count)
-    for number in tqdm(numbers, desc="gptq: rounding", unit="block", initial=done, total=count):
+    count, done = len(stack.blocks), max((n for n in spill.saved(_SAVED) if n <= done), default=0)
+    streams = spill.restore(_SAVED, done) if done else [stack.inputs, stack.inputs]
+    for number in tqdm(range(done, count), "rounding", count, initial=done, unit="block"):
         block = stack.blocks[number]
         with (
             devices.tensor_cores(),
@@ -53,15 +50,15 @@ def round_blocks(
         ):
             own = folds.get(block.name, {})
             result = _round_block(block, original, student, measured, grids, own, spill)
-            with devices.cpu_autocast(spill.device):
+            with devices.autocast(spill.device):
                 streams = [
-                    spill.store(f"{kind}.{number + 1}", map(runner.output, range(len(runner))))
-                    for kind, runner in zip(_STREAMS, (original, student), strict=True)
+                    [spill.keep(runner.output(batch)) for batch in range(len(runner))]
+                    for runner in (original, student)
                     if number + 1 < count
                 ]
         yield block.name, *result
-        for kind in _STREAMS:
-            spill.remove(f"{kind}.{number}")
+        if streams and spill.save_if_due(_SAVED, number + 1, *streams):
+            spill.remove(_SAVED, *range(number + 1))
 
 
 def _round_block(
@@ -76,14 +73,16 @@ def _round_block(
     """The student's weights stay without column scales, so that its inputs match the original's."""
     matrices: dict[str, P] = {}
     vectors: dict[str, Tensor] = {}
-    counts = torch.ones(0, dtype=torch.bool)
+    lengths = torch.ones(0)  # of the gradient at each token, after the latest branch
     for group in original.groups():
         if group.routed:
-            matrices |= routed.quantize(block.name, group, student, counts, grids, spill)
+            matrices |= routed.quantize(
+                block.name, group, (original, student), lengths, measured, grids, spill
+            )
             continue
-        found = fisher.read(measured, block, group.layers)
+        found = fisher.read(measured, block, group.layers, spill.device)
         if group.ends_branch and group.layers[0] in found:
-            counts = found[group.layers[0]].tokens > 0  # the tokens that matter after it
+            lengths = found[group.layers[0]].tokens
         names = {layer: f"{block.name}.{layer}.weight" for layer in group.layers}
         if not (chosen := {layer: grids[name] for layer, name in names.items() if name in grids}):
             continue
@@ -92,12 +91,12 @@ def _round_block(
         if fold and original.module.get_submodule(fold.source).weight.ndim == 2:
             fold = fold if source in matrices else None
         rounded, scales = _round_group(group, original, student, found, chosen, fold)
-        matrices |= {names[layer]: packed.map(Tensor.cpu) for layer, packed in rounded.items()}
+        matrices |= {names[layer]: packed for layer, packed in rounded.items()}
         if fold:
             folded = fold.vectors(original.module, scales).items()
-            vectors |= {f"{block.name}.{key}": vector.cpu() for key, vector in folded}
+            vectors |= {f"{block.name}.{key}": vector for key, vector in folded}
         if fold and (before := matrices.get(source)):
-            matrices[source] = before.rescaled(fold.factors(before.scales, scales).cpu())
+            matrices[source] = before.rescaled(fold.factors(before.scales, scales))
     return matrices, vectors
 
 
@@ -115,7 +114,9 @@ def _round_group(
     require_storable(whole, " or ".join(grids))
     lengths = torch.stack([found[layer].tokens for layer in grids]).sum(0, dtype=torch.float32)
     tokens = int(lengths.count_nonzero())
-    moment, fitted = _refit(group, original, student, whole, lengths.to(whole), tokens)
+    moment, fitted = _refit(
+        group, original, student, whole, devices.moved(lengths, whole.device), tokens
+    )
     targets = dict(zip(grids, fitted.split(list(map(len, weights.values()))), strict=True))
     del whole, fitted
 
@@ -159,7 +160,7 @@ def _refit(
     dtype = devices.autocast_dtype(weight.device)
     transposed = weight.T.to(dtype).contiguous() if narrows else None
     for batch in range(len(original)):
-        with devices.cpu_autocast(weight.device):
+        with devices.autocast(weight.device):
             given = student.input_of(group, batch, final=False)
             missing = (original.input_of(group, batch, final=True) - given).to(dtype)
         if (
