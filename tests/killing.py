@@ -40,6 +40,7 @@ def _die_at(stage, point):
 def _main(stage, preload, *points):
     for name in (stage, *(f"core.{one}" for one in preload.split())):
         importlib.import_module(f"stages.{name}")
+    importlib.import_module("stages.core.model.spilling").SAVE_SECONDS = 0
     for point in points:
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == signal.SIGKILL, point

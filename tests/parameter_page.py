@@ -45,7 +45,7 @@ def params_yaml(p):
 
 
 def _spelt(value):
-    if isinstance(value, tuple) and len(value) == 1:
+    if isinstance(value, tuple) and len(value) == 1 and "/" in value[0]:
         value = value[0]  # One name stands for a list of one.
     if isinstance(value, float) and 0 < value < 0.01:
         return f"{value:.1e}".replace("e-0", "e-")

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 import tiny
+from runs import BEFORE
 
-from benchmarks import accuracy, contenders, gpu_check, learning, protocol, rotation
+from benchmarks import accuracy, contenders, costs, gpu_check, learning, protocol, rotation
 from stages.core import params
 from stages.core.errors import UserError
 
@@ -16,6 +17,7 @@ def test_a_contender_is_timed_and_scored(project, monkeypatch, method):
     monkeypatch.setenv("PYTHONPATH", str(tiny.ROOT))
     monkeypatch.setattr(contenders, "run_stages", lambda *names: project.run(*names) or 60.0)
     project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "export_original")
+    project.run("tune_float")
     found = contenders.run(method, Path("data/eval_prompts.txt"), 2)
     assert found["seconds"] > 0 and 0.001 < found["kl"] < 0.1
     assert f"| {found['kl']:.4f} |" in accuracy.table({"stock": found})
@@ -34,8 +36,7 @@ def test_results_of_another_protocol_are_not_mixed_in(project):
 def test_each_cut_in_bits_shows_in_its_column_of_the_rotation_table(project):
     project.set({"rotate.method": "hadamard"})
     project.run("resolve", "preflight", "corpus", "tokenize")
-    project.run("rotate", "export_original", "calibration", "sensitivity", "plan", "compress")
-    project.run("export_initial")
+    project.run(*BEFORE[4:], "export_initial")
     found = rotation.score(Path("data/eval_prompts.txt"), 2)
     assert 0 < found["kl"] < found["A8, KV4"] and found["A8, KV8"] < found["A8, KV4"]
     assert found["kl"] != found["W4A8, simulated"] < found["W4A4, simulated"]
@@ -67,6 +68,21 @@ def test_the_gpu_check_runs_at_a_tiny_size_and_writes_what_to_send(tmp_path, mon
     assert report.count("passed after") == 3 and "gptq: " in report and "torch 2." in report
     assert "| Stock NNCF loop" in report and "| Ours, adapters" in report
     assert "With a bug report, send" in capsys.readouterr().out
+
+
+def test_the_gpu_check_predicts_whole_models_from_one_block():
+    assert gpu_check.prediction(11.25).endswith("6 minutes for an 8B model, and 117 for a 70B.")
+
+
+def test_a_blocks_costs_do_not_grow_with_its_batches_or_its_experts():
+    def counted(experts):
+        shape = {"hidden_size": 128, "moe_intermediate_size": 64, "num_attention_heads": 4}
+        shape |= {"num_key_value_heads": 2, "num_experts": experts, "num_experts_per_tok": experts}
+        return costs.count("qwen3_moe", shape)
+
+    few, many = counted(2), counted(8)
+    assert 0 < few["rounding"] == many["rounding"] < few["launches"] and not many["activations"]
+    assert 0 < few["waits"] == many["waits"] <= 50 and many["uploaded"] > few["uploaded"]
 
 
 def test_a_part_of_the_gpu_check_that_overruns_is_stopped_and_fails():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from runs import STAGES
+from runs import BEFORE, STAGES
 
 from stages.core.data import chat_template, examples, preview, tokenization
 from stages.core.data.sequences import packed, tokenized
@@ -136,7 +136,7 @@ def test_with_sft_each_row_of_text_is_a_document(project, tmp_path, form):
     project.set(
         {"model": str(tmp_path / "m"), "data.source": "d.jsonl", "finetune.objective": "sft"}
     )
-    project.run(*STAGES[:4])
+    project.run(*BEFORE[:4])
     found = sequences()
     assert len(found) == 24 and all(one.rfind("<s>") == 0 for one in found)
     documents = "".join(found).replace("<s>", "").split("</s>")[:-1]

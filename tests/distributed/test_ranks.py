@@ -61,7 +61,7 @@ def result():
 
 def alone(project, values):
     project.set(values)
-    project.run(*BEFORE, "selection", "finetune")
+    project.run(*BEFORE, "finetune")
     return result()
 
 
@@ -98,7 +98,7 @@ def test_two_ranks_learn_the_adapter_of_one_and_round_it(chats, sharding):
 
     recipe = {"finetune.objective": "sft", "finetune.frozen_share": 1 / 3, "lr": 5e-3}
     chats.set(recipe | {"finetune.checkpoint_seconds": 1e-9})
-    chats.run(*BEFORE, "selection", "finetune")
+    chats.run(*BEFORE, "finetune")
     expected, validated = unrounded(), column("validation", "loss")
     state = result()[1]
     chats.set({"finetune.sharding": sharding})
@@ -161,7 +161,7 @@ def test_a_teacher_is_too_big_before_its_weights_fill_the_device():
 
 def test_the_stage_starts_its_ranks_and_fails_if_one_dies(chats):
     chats.set({"finetune.epochs": 10_000})
-    chats.run(*BEFORE, "selection")
+    chats.run(*BEFORE)
     chats.set({"finetune.processes": 2})
     command = [sys.executable, "-m", "stages.finetune"]
     with subprocess.Popen(command, env=os.environ | ENVIRONMENT, stderr=subprocess.PIPE) as stage:
@@ -191,7 +191,7 @@ def test_a_batch_that_cannot_be_split_is_refused_with_the_nearest(project):
     with pytest.raises(SystemExit, match=r"batch_size is 8, which 3 processes.*Set it to 6 or 9"):
         project.run("resolve")
     project.set({"finetune.processes": "auto"})
-    project.run(*BEFORE, "selection")
+    project.run(*BEFORE)
     assert "Set it to 6 or 9" in loopback.run("finetune", 3)
 
 

@@ -64,7 +64,7 @@ def test_after_sft_the_export_stops_where_the_template_ends_a_turn(project):
     tiny.write_jsonl("d.jsonl", [{"question": f"No. {n}", "answer": "Yes"} for n in range(40)])
     project.set({"model": "m", "data.source": "d.jsonl", "finetune.objective": "sft"})
     project.set({"lr": 1e-2, "finetune.epochs": 10})
-    project.run(*BEFORE, "selection", "export_original", "finetune", "export_tuned")
+    project.run(*BEFORE, "export_original", "finetune", "export_tuned")
     assert (
         openvino_genai.LLMPipeline("out/tuned_model", "CPU").generate("No. 77", max_new_tokens=30)
         == "Yes"

@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from stages.core.model import generation, loading, prepacking
+from stages.core.model import generation, loading, onednn
 from stages.core.reading import prompt_files
 
 PROMPTS = prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 5)
@@ -17,7 +17,17 @@ def test_prepacked_weights_give_the_same_logits_and_answers(architecture):
                 weight.normal_(std=0.1)
         return made
 
-    plain, fast, tokens = model(), prepacking.for_generation(model()), torch.arange(5, 45)[None]
+    plain, fast, tokens = model(), model(), torch.arange(5, 45)[None]
+    onednn.prepack(fast)
     torch.testing.assert_close(fast(tokens).logits, plain(tokens).logits, rtol=0, atol=1e-4)
     found, expected = (generation.answer(m, tiny.tokenizer(), PROMPTS, 8, 3) for m in (fast, plain))
     assert found == expected
+
+
+def test_a_large_product_and_its_gradients_are_torchs():
+    torch.manual_seed(0)
+    parts = [torch.randn(shape, requires_grad=True) for shape in [(3, 100, 256), (300, 256), 300]]
+    found, expected = onednn.linear(*parts), torch.nn.functional.linear(*parts)
+    gradients = (torch.autograd.grad(one.square().mean(), parts) for one in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(*gradients)

@@ -159,7 +159,7 @@ def test_two_ranks_learn_as_one_does(project, family, sharding):
     project.set({"model": str(families.save(Path("model"), families.or_skip(family)))})
     project.set({"finetune.sharding": sharding, "finetune.frozen_share": 0.5, "finetune.epochs": 1})
     project.set({"data.samples": 16, "data.seqlen": 8, "finetune.microbatch_size": 1})
-    project.run(*BEFORE, "selection", "finetune")
+    project.run(*BEFORE, "finetune")
     expected = column("loss", "loss")
     assert loopback.run("finetune") is None
     assert column("loss", "loss") == pytest.approx(expected, rel=1e-2)

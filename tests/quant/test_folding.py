@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 
+from benchmarks import in_memory
 from stages.core.data import batches
 from stages.core.model import forward, loading, streaming
 from stages.core.quant import artifact, compression, schemes
@@ -34,7 +35,7 @@ def model(architecture):
 
 
 def sources(made):
-    found = folding.find(made, BATCH, torch.device("cpu"))
+    found = folding.find(made, BATCH, CPU)
     return [[one.source.split(".")[-1] for one in own.values()] for own in found.values()]
 
 
@@ -53,16 +54,14 @@ def test_nothing_is_folded_if_a_later_block_would_notice():
     first, second = made.model.layers
     first.self_attn.v_proj.register_forward_hook(lambda _, __, out: seen.update(values=out))
     second.self_attn.v_proj.register_forward_hook(lambda *_: seen["values"])
-    assert folding.find(made, BATCH, torch.device("cpu")) == {}
+    assert folding.find(made, BATCH, CPU) == {}
 
 
 @pytest.mark.parametrize("architecture", SOURCES)
-def test_in_8_bits_the_folded_model_is_the_original(architecture, tmp_path):
+def test_in_8_bits_the_folded_model_is_the_original(architecture):
     """Any fault of the folding would stand out against so fine a rounding."""
     settings = Compress(mode="int8", calibration_samples=24)
-    result = artifact.read(
-        compression.quantize(model(architecture), {}, DATA, settings, 0, CPU, tmp_path)
-    )
+    result = in_memory.compress(model(architecture), DATA, settings)
     found = streaming.stream(model(architecture), result.replacements())(BATCH.tokens).logits
     original = model(architecture)
     assert forward.relative_error(found, original(BATCH.tokens).logits) < 0.03
@@ -70,7 +69,7 @@ def test_in_8_bits_the_folded_model_is_the_original(architecture, tmp_path):
     assert architecture in ("olmo2", "cohere") or max(moved) > 0.05
 
 
-def test_scales_lower_the_error_where_inputs_differ_in_size(monkeypatch, tmp_path):
+def test_scales_lower_the_error_where_inputs_differ_in_size(monkeypatch):
     """On this many tokens the ratio is 0.84 to 0.89 by seed. On few, a single one can decide it."""
     tokens = batches.collate(tiny.random_examples([32] * 64, seed=1), range(64), CPU).tokens
 
@@ -81,15 +80,14 @@ def test_scales_lower_the_error_where_inputs_differ_in_size(monkeypatch, tmp_pat
             block.input_layernorm.weight[::8] *= 8
         return made
 
-    def error(name):
-        (work := tmp_path / name).mkdir()
-        result = compression.quantize(uneven(), {}, DATA, Compress(), 0, CPU, work)
-        found = streaming.stream(uneven(), artifact.read(result).replacements())
+    def error():
+        result = in_memory.compress(uneven(), DATA, Compress())
+        found = streaming.stream(uneven(), result.replacements())
         return forward.relative_error(found(tokens).logits, uneven()(tokens).logits)
 
-    scaled = error("scaled")
+    scaled = error()
     monkeypatch.setattr(folding, "find", lambda *_: {})
-    assert scaled < 0.95 * error("plain")
+    assert scaled < 0.95 * error()
 
 
 def test_scales_serve_all_4_bit_layers_of_an_input_whatever_their_groups(tmp_path):
@@ -97,8 +95,11 @@ def test_scales_serve_all_4_bit_layers_of_an_input_whatever_their_groups(tmp_pat
     uniform = schemes.assign(model("llama"), settings)
     mixed = uniform | {"model.layers.0.self_attn.q_proj.weight": Scheme(4, 64, False)}
     norms = []
+    in_memory.measure(tmp_path, model("llama"), DATA, CPU)
     for name, planned in (("uniform", uniform), ("mixed", mixed)):
         (work := tmp_path / name).mkdir()
-        made = compression.quantize(model("llama"), {}, DATA, settings, 0, CPU, work, planned)
+        made = compression.quantize(
+            model("llama"), {}, DATA, settings, 0, CPU, work, planned, tmp_path
+        )
         norms.append(artifact.read(made).weights["model.layers.0.input_layernorm.weight"])
     assert uniform != mixed and torch.equal(*norms)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from stages.core.llama_cpp.grids import GRIDS
 from stages.core.model import heads
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.gptq.fisher import fisher_gradient
@@ -80,6 +81,36 @@ def test_layers_together_equal_each_alone_and_the_plain_loop_on_their_grids(sche
         assert torch.equal(found.dequantize(), alone.dequantize())
         fixed = on_levels(weight, scheme, [part.double() for part in found.grid()], inputs, rows)
         assert torch.equal(found.dequantize(), fixed.float())
+
+
+def test_runs_of_columns_equal_the_block_form_and_lose_little(monkeypatch):
+    weight, h = torch.randn(64, 256).double(), moment(256, 2000)
+    inputs, plain = ldl(h, 0.01), ldl(torch.eye(64).double(), 0)
+    singly = fast(weight, inputs, plain)
+    monkeypatch.setattr(ldlq, "_LEAST_RUNS", 64)
+    found = fast(weight, blocked := inputs.in_runs(4), plain)
+
+    ordered, errors = weight[:, inputs.order], torch.zeros_like(weight)
+    for run in torch.arange(256).split(4):
+        codes = nearest(ordered[:, run] + errors @ blocked.upper[:, run])
+        assert torch.equal(found[:, inputs.order[run]], codes)
+        errors[:, run] = ordered[:, run] - 0.4 * codes
+    losses = [((e := weight - 0.4 * codes) @ h @ e.T).trace() for codes in (found, singly)]
+    assert losses[0] < 1.03 * losses[1]
+
+
+@pytest.mark.parametrize("scheme", [Scheme(4, 32, False), Scheme(8, 256, True), GRIDS["Q4_K"]])
+def test_experts_together_equal_each_alone(scheme):
+    weights, group = torch.randn(3, 40, 256), ldlq.group_to_keep(scheme)
+    h, g = (torch.stack([moment(width).float() for _ in weights]) for width in (256, 40))
+    tokens = torch.tensor([100.0, 400, 1600])
+
+    def rounded(weight, h, g, tokens):
+        sides = hessian.of_inputs(h, tokens, group), [hessian.of_outputs(g, tokens, weight)]
+        return ldlq.round_layers([weight], scheme, *sides)[0].dequantize()
+
+    alone = torch.stack(list(map(rounded, weights, h, g, tokens.int().tolist())))
+    assert (rounded(weights, h, g, tokens) == alone).float().mean() > 0.97  # but for float noise
 
 
 def test_factors_of_scaled_channels_and_the_stored_triangle_equal_the_plain_ones():

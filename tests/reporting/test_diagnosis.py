@@ -1,23 +1,23 @@
 import pytest
 
-from stages.core.reporting import diagnosis
+from stages.core.reporting import diagnosis, summary
 
 RECIPE = {"lr": 2e-4, "compress.init": "gptq"}
 
 
 @pytest.mark.parametrize(
-    ("rows", "itself", "said"),
+    ("rows", "kept", "itself", "said"),
     [
-        ("step,loss\n0,2.0\n16,1.999", False, "only -0.05%: the run was too short, or its rate"),
-        ("step,loss\n0,2.0\n16,1.999", True, "raising compress.calibration_samples"),
-        ("step,loss\n0,2.0\n16,2.5", False, "16 steps at lr 0.0002 raised the validation loss"),
-        ("step,loss\n0,2.0\n8,1.5\n16,2.5", False, None),
-        ("step,loss\n0,2.0", False, None),
-        # Rounding's cost is not mistaken for what the steps did.
-        ("step,loss,rounded\n0,2.2,1\n0,2.0,0\n16,2.0,0\n16,2.1,1", False, "Raise lr"),
+        ("0,2.0,1\n16,1.999,1", 1, False, "-0.05%: the run was too short, or its rate"),
+        ("0,2.0,1\n16,1.999,1", 0, True, "no tuned state was kept. After GPTQ, raising compress"),
+        ("0,2.0,0\n16,2.5,0", 0, False, "2 steps at lr 0.0002 changed the validation loss by +25"),
+        ("0,2.0,0\n8,1.5,0\n16,2.5,0", 1, False, None),
+        ("0,2.0,1", 0, False, None),
+        ("0,2.0,0\n8,1.0,0\n8,2.2,1\n16,2.1,1", 1, False, "Lower lr"),
     ],
 )
-def test_a_run_that_changed_nothing_or_did_harm_gets_advice(tmp_path, rows, itself, said):
-    (tmp_path / "validation.csv").write_text(rows)
-    notes = diagnosis.of_training(tmp_path / "validation.csv", RECIPE, itself)
+def test_a_run_that_changed_nothing_or_did_harm_gets_advice(tmp_path, rows, kept, itself, said):
+    (steps := tmp_path / "loss.csv").write_text("step,loss\n1,2\n2,2")
+    (checks := tmp_path / "validation.csv").write_text(f"step,loss,rounded\n{rows}")
+    notes = diagnosis.of_training(summary.tuning(steps, checks, kept), RECIPE, itself)
     assert [said in note for note in notes] == [True] * bool(said)

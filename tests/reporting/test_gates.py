@@ -7,15 +7,19 @@ from stages.core.errors import UserError
 from stages.core.reporting import gates
 from stages.core.reporting.settings import Gates
 from stages.core.runner.settings import Params
+from stages.core.scoring import intervals
 
 GOOD = {"kl": 0.05, "top1": 0.9, "similarity": 0.86, "size_mb": 86.0, "loss": 1.02}
 GOOD |= {"original": {"loss": 0.96}, "kl_by_kind": {"chat": 0.05, "german": 0.1}, "worst_kl": 0.1}
+GOOD |= {"tuning": {"kept_epoch": 1}}
 FAR = GOOD | {"kl": 0.9, "top1": 0.5, "similarity": 0.4}
 SFT = {"finetune.objective": "sft"}
 
 
-def applied(metrics, recipe=None, **limits):
-    return gates.apply(Gates(**limits), metrics, Params().result_values() | (recipe or {}))
+def applied(metrics, recipe=None, gguf=None, **limits):
+    return gates.apply(
+        Gates(**limits), metrics, Params().result_values() | (recipe or {}), gguf or {}
+    )
 
 
 def failed(*args, **limits):
@@ -29,7 +33,7 @@ def test_by_default_a_model_that_teaches_itself_must_stay_near_the_original():
 
 def test_one_bad_kind_of_text_fails_a_copy_and_is_named():
     bad = GOOD | {"kl_by_kind": {"chat": 0.05, "german": 0.28}, "worst_kl": 0.28}
-    assert failed(bad) == ["max_worst_kl"] and failed(bad, SFT) == []
+    assert failed(bad) == ["max_worst_kl"] and failed(bad | {"loss": 0.9}, SFT) == []
     assert "on german text is 0.2800" in gates.described(applied(bad))["sentence"]
 
 
@@ -45,15 +49,51 @@ def test_a_gate_on_answers_needs_answers():
         params.parse("wwb: {samples: 0}\ngates: {min_similarity: 0.8}", "f")
 
 
-def test_after_sft_only_the_held_out_loss_counts():
-    assert failed(FAR, SFT) == []
-    assert failed(FAR | {"loss": 1.07}, SFT) == ["max_loss_increase"]
-    assert failed(GOOD, SFT, max_loss_increase=0) == ["max_loss_increase"]
+def test_after_sft_the_export_must_beat_the_original_and_keep_what_was_learnt():
+    learnt = FAR | {"loss": 0.6, "float_gain": 0.4, "rounding_cost": 0.04}
+    assert failed(learnt, SFT) == []
+    assert failed(learnt | {"loss": 0.97}, SFT) == ["max_loss_increase"]
+    assert failed(learnt | {"loss": 0.86, "rounding_cost": 0.3}, SFT) == ["min_gain_kept"]
+    assert failed(learnt | {"tuning": {"kept_epoch": 0}}, SFT) == ["finetune.epochs"]
+    assert failed(GOOD | {"tuning": {"kept_epoch": 0}}, SFT | {"finetune.epochs": 0}) == []
 
 
-def test_with_a_teacher_the_kl_is_set_against_the_originals():
-    taught = FAR | {"kl_to_original": 0.2, "original": {"loss": 0.96, "kl": 0.85}}
-    assert failed(taught) == [] and failed(taught | {"kl": 0.96}) == ["max_kl"]
+def test_with_a_teacher_the_export_must_be_nearer_to_it_than_the_original():
+    taught = FAR | {"kl": 0.8, "kl_to_original": 0.2, "original": {"loss": 0.96, "kl": 0.85}}
+    assert failed(taught) == [] and failed(taught | {"kl": 0.86}) == ["max_kl"]
+
+
+@pytest.mark.parametrize(
+    ("original", "tuned", "export", "commonest", "passes"),
+    [
+        (0, 0.97, 0.96, 0.1, True),
+        (0, 0.005, 0.005, 0.1, False),
+        (0, 0.145, 0.145, 0.1, False),
+        (0, 0.9, 0.9, 0.9, False),  # It always gives the commonest reply.
+        (0, 0.97, 0.7, 0.1, False),
+        (0.6, 0.61, 0.61, None, False),
+        (0, 0.005, 0.005, None, False),
+        (0, 0.3, 0.29, None, True),
+    ],
+)
+def test_short_replies_must_beat_guessing_and_the_original(
+    original, tuned, export, commonest, passes
+):
+    def scores(share):
+        return {"exact_match": share, "exact_match_ci95": intervals.of_share(share, 200), "loss": 1}
+
+    metrics = (
+        FAR | scores(export) | {"loss": 0.5, "original": scores(original), "float": scores(tuned)}
+    )
+    task = {"are_short": True, "commonest_share": commonest}
+    assert failed(metrics | {"replies": task}, SFT) == ["min_exact_match"] * (not passes)
+    assert failed(metrics | {"replies": {"are_short": False}}, SFT) == []
+
+
+def test_the_first_gguf_file_alone_is_held_to_the_gates_too():
+    assert failed(GOOD, {}, {"Q6_K": GOOD, "Q2_K": FAR}) == []
+    verdict = gates.described(applied(GOOD, {}, {"Q2_K": FAR}))
+    assert "Q2_K.gguf: KL" in verdict["sentence"] and "gguf.types" in verdict["advice"][0]
 
 
 def test_a_limit_is_inclusive_and_null_switches_it_off():
@@ -71,8 +111,8 @@ def test_a_limit_is_inclusive_and_null_switches_it_off():
         ({"data.mix": 0}, {"max_worst_kl": 0.01, "max_kl": 0.01}, "set data.mix to auto"),
         ({"compress.init": "rtn"}, {"max_kl": 0.01}, "set compress.init to gptq"),
         ({}, {"max_size_mb": 80}, "set compress.size_mb to 80"),
-        (SFT, {"max_kl": 0.01}, "lower lr or finetune.epochs"),
-        (SFT, {"max_loss_increase": 0}, "raise finetune.epochs"),
+        (SFT, {"max_kl": 0.01, "max_loss_increase": 1}, "lower lr or finetune.epochs"),
+        (SFT, {}, "raise lr, set finetune.epochs to auto"),
     ],
 )
 def test_a_failure_names_the_parameters_that_would_help(recipe, limits, said):

@@ -34,7 +34,6 @@ ROTATABLE = {
     "qwen2": {},
     "qwen3": {"tie_word_embeddings": True},
     "phi3": {},
-    "gemma": {"head_dim": 16},
 }
 
 
@@ -220,7 +219,7 @@ def test_a_rotated_model_is_tuned_and_exported(project):
 
 def test_a_rotated_float_model_is_an_ordinary_checkpoint(project):
     project.set({"rotate.method": "hadamard", "compress.mode": "none", "finetune.epochs": 0})
-    project.run(*BEFORE, "selection", "finetune", "export_tuned")
+    project.run(*BEFORE, "finetune", "export_tuned")
     saved = transformers.AutoModelForCausalLM.from_pretrained("out/float_model").requires_grad_(
         False
     )

@@ -13,7 +13,7 @@ import tiny
 import yaml
 
 AFTER_LR = {"resolve", "finetune", "export_tuned", "evaluate_tuned", "layers", "speed", "lm_eval"}
-AFTER_LR |= {"export_gguf", "export_compressed_tensors", "export", "evaluate"}
+AFTER_LR |= {"tune_float", "export_gguf_codes", "export_compressed_tensors", "export", "evaluate"}
 
 
 def shell(command, folder=None, status=0):
@@ -62,9 +62,16 @@ def edit(name, old, new):
 def assert_a_failed_gate_loses_nothing(repository, baseline):
     weights = repository.read("out/model/openvino_model.bin")
     assert shell("quantmill check").startswith("PASSED")
-    repository.set({"gates.max_kl": 1e-6, "export.formats": ["gguf"]})
+    repository.set({"gates.max_kl": 1e-6, "export.formats": ["gguf-codes"]})
     assert "out of date" in shell("quantmill check", status=2)
-    assert ran("dvc repro") == {"resolve", "preflight", "export_gguf", "export", "evaluate"}
+    assert ran("dvc repro") == {
+        "resolve",
+        "preflight",
+        "export_gguf",
+        "export_gguf_codes",
+        "export",
+        "evaluate",
+    }
     said = shell("quantmill check", status=1)
     assert said.startswith("FAILED: KL divergence") and "compress.init to gptq" in said
     assert json.loads(repository.read("metrics/eval.json")) == json.loads(baseline) | {
@@ -72,7 +79,7 @@ def assert_a_failed_gate_loses_nothing(repository, baseline):
     }
     assert repository.read("out/model/openvino_model.bin") == weights
     assert all(b"FAILED" in repository.read(f"out/{n}") for n in ("report.html", "model/README.md"))
-    assert repository.read("out/gguf/model.gguf").startswith(b"GGUF")
+    assert repository.read("out/gguf_codes/model.gguf").startswith(b"GGUF")
 
     # `dvc status` sees neither of these.
     for file, addition, named in [
@@ -134,13 +141,13 @@ def assert_the_rules_of_keys(repository, monkeypatch):
         "resolve",
         "selection",
     }  # It cannot see that yet.
-    assert ran("dvc repro") == {"resolve", "rotate", "finetune"}
+    assert ran("dvc repro") == {"resolve", "rotate", "tune_float", "finetune"}
 
     upgrade = Path("../site/matplotlib-99.dist-info")
     upgrade.mkdir(parents=True)
     (upgrade / "METADATA").write_text("Metadata-Version: 2.1\nName: matplotlib\nVersion: 99\n")
     monkeypatch.setenv("PYTHONPATH", str(upgrade.parent.resolve()))
-    assert ran("dvc repro") == {"resolve", "evaluate"}
+    assert ran("dvc repro") == {"resolve", "export_gguf", "evaluate"}
 
     Path("../cpuinfo").write_text("model name\t: Another processor\n")
     edit("stages/core/runner/keys.py", "/proc/cpuinfo", "../cpuinfo")
@@ -196,6 +203,11 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatc
         shell("dvc remote add --local --default store ../store", folder)
         shell(command, folder)
     assert Path("../laptop/out/model/openvino_model.bin").read_bytes() == weights
+    assert shell("quantmill check", "../laptop").startswith("PASSED")
+    assert shell("quantmill compare", "../laptop").split()[-1] == "passed"
+    edit("../laptop/params.yaml", "seed: 0", "seed: 1")
+    assert "changed: seed" in shell("quantmill check", "../laptop", status=2)
+    shell("git checkout params.yaml", "../laptop")
     shell("dvc pull --allow-missing", "../laptop")
     assert Path("../laptop/out/report.html").exists()
     assert not Path("../laptop/out/teacher/train.npy").exists()
@@ -203,6 +215,7 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatc
     assert ran("dvc exp run -S lr=5e-4") == AFTER_LR
     difference = json.loads(shell("dvc metrics diff --json"))["metrics/eval.json"]
     assert difference["kl"]["diff"] != 0 and "initial.kl" not in difference
+    assert difference["tuning.loss_after"]["diff"] != 0
     plots = json.loads(shell("dvc plots diff --json"))
     assert plots["data"].keys() == {"metrics/loss.csv", "metrics/validation.csv"}
     assert not plots.get("errors")
@@ -232,4 +245,4 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatc
     assert "references" in json.loads(shell("dvc status --json"))
 
     append("../text.txt", "One more line of text, long enough to count as a new one.\n")
-    assert ran("dvc repro corpus") == {"resolve", "corpus"}
+    assert ran("dvc repro corpus") == {"resolve", "preflight", "corpus"}

@@ -113,7 +113,7 @@ def test_the_export_is_as_large_as_estimated_and_the_artifacts_hardly_larger(
     project.set({"model": str(model), "compress.mode": mode, "compress.init": "gptq"})
     capacity.main(["--json"])
     estimated = json.loads(capfd.readouterr().out)["export"]
-    project.run(*BEFORE, "selection", "finetune", "export_tuned")
+    project.run(*BEFORE, "finetune", "export_tuned")
     size = openvino_graph.size_bytes(Path("out/tuned_model"))
     assert estimated == pytest.approx(size, rel=0.01)
     for folder in ("out/compressed", "out/tuned"):

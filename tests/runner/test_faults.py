@@ -38,7 +38,7 @@ def raising(error):
 
 
 def test_a_truncated_artifact_is_named(project):
-    project.run(*BEFORE, "selection", "references", "export_initial", "finetune")
+    project.run(*BEFORE, "references", "export_initial", "finetune")
     readers = {
         "out/corpus/train.jsonl": "tokenize",
         "out/tokens/train.tokens.npy": "teacher",
@@ -104,7 +104,7 @@ def allocate_too_much(*_):
     ],
 )
 def test_running_out_names_the_remedy(project, monkeypatch, stage, module, name, fault, message):
-    project.run(*BEFORE, "selection")
+    project.run(*BEFORE)
     monkeypatch.setattr(module, name, fault)
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         project.run(stage)

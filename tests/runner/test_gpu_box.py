@@ -105,7 +105,7 @@ def test_a_kill_while_the_log_closes_loses_no_training(project, steps, monkeypat
         yield None
         raise UserError("killed")
 
-    project.run(*BEFORE, "selection")
+    project.run(*BEFORE)
     with monkeypatch.context() as patch:
         patch.setattr(wandb_logging, "training", contextmanager(closing_badly))
         with pytest.raises(SystemExit, match="killed"):
@@ -192,7 +192,7 @@ def test_a_task_that_cannot_run_is_refused_at_the_start(project, more, message):
 def test_likelihood_tasks_see_the_precision_of_the_kv_cache(project):
     with_task(project)
     project.set({"finetune.epochs": 0})
-    project.run(*BEFORE, "selection", "finetune", "export_tuned")
+    project.run(*BEFORE, "finetune", "export_tuned")
     found = set()
     for precision in ("f32", "u4"):
         project.set({"evaluate.kv_cache_precision": precision})

@@ -50,15 +50,21 @@ def counted(monkeypatch, module, name, stop_at=0, stop=None):
     return calls
 
 
+@pytest.fixture
+def always_due(monkeypatch):
+    monkeypatch.setattr(spilling, "SAVE_SECONDS", 0)
+
+
 def test_sensitivity_and_compress_survive_sigkill_in_each_pass(prepared, monkeypatch):
-    alone = finished(prepared, "compress")
-    unbroken = finished(prepared, "sensitivity")
+    written = counted(monkeypatch, spilling, "save_file")
+    alone, unbroken = finished(prepared, "compress"), finished(prepared, "sensitivity")
+    assert len(written) == 2 * (3 + 1)  # No activations, since memory holds them and it is quick.
     kill(
         "sensitivity",
         "model.spilling:write:4",  # forward: half of the second block
         "quant.gptq.fisher:fisher_gradient:2",
-        "quant.gptq.fisher:_backward:1",  # its results in place, and its inputs not yet removed
-        "model.spilling:write:5",  # backward: the first block's gradients, without its statistics
+        "quant.gptq.fisher:_backward:1",  # its results in place, and its gradients not yet saved
+        "quant.gptq.fisher:_backward:3",
     )
     backward = counted(monkeypatch, fisher, "_backward")
     prepared.run("sensitivity")
@@ -67,12 +73,11 @@ def test_sensitivity_and_compress_survive_sigkill_in_each_pass(prepared, monkeyp
         "compress",
         "model.spilling:save_file:1",  # the embeddings, written and not yet in place
         "quant.gptq.sequential:_round_group:6",  # half of the second block
-        "model.spilling:write:3",  # half of that block's outputs
-        "quant.artifact:write_part:1",
+        "model.spilling:write:2",  # its codes, and half of its outputs
     )
     rounded = counted(monkeypatch, sequential, "_round_block")
     assert finished(prepared, "compress") == alone
-    assert len(backward) == 1 and [one[0].name for one in rounded] == ["model.layers.2"]
+    assert not backward and [one[0].name[-1] for one in rounded] == ["1", "2"]
 
 
 def test_teacher_survives_sigkill(prepared, monkeypatch):
@@ -103,10 +108,10 @@ def full_disk():
 )
 @pytest.mark.parametrize(
     ("stage", "module", "name", "count"),
-    [("compress", spilling, "save_file", 12), ("teacher", forward, "hidden_states", 4)],
+    [("compress", spilling, "save_file", 6), ("teacher", forward, "hidden_states", 4)],
 )
 def test_a_full_disk_or_a_signal_loses_only_the_step_under_way(
-    prepared, monkeypatch, stage, module, name, count, stop, said
+    prepared, monkeypatch, always_due, stage, module, name, count, stop, said
 ):
     calls = counted(monkeypatch, module, name)
     unbroken, whole = finished(prepared, stage), len(calls)
@@ -116,12 +121,12 @@ def test_a_full_disk_or_a_signal_loses_only_the_step_under_way(
     assert finished(prepared, stage) == unbroken and len(calls) <= 2 * whole + 2
 
 
-def test_a_damaged_working_file_is_named_and_not_used(prepared, monkeypatch, capsys):
+def test_a_damaged_working_file_is_named_and_not_used(prepared, monkeypatch, always_due, capsys):
     unbroken = finished(prepared, "compress")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         counted(patch, sequential, "_round_group", 6, full_disk)
         prepared.run("compress")
-    os.truncate(next(SAVED.glob("*/float.1/*")), 999)
+    os.truncate(next(SAVED.glob("*/streams.1/*")), 999)
     assert finished(prepared, "compress") == unbroken
     assert "truncated or damaged" in capsys.readouterr().out
 

@@ -77,7 +77,7 @@ def test_self_distillation_can_skip_what_gptq_saw(project, monkeypatch, init, ca
     monkeypatch.setattr(objectives.Distillation, "__call__", watched)
     project.set({"compress.init": init, "compress.calibration_samples": calibrated})
     project.set({"finetune.skip_calibrated": True})
-    project.run(*BEFORE, "selection", "finetune")
+    project.run(*BEFORE, "finetune")
     assert seen == set(range(first, 24))
 
 
@@ -100,7 +100,7 @@ def test_refining_gptq_is_kept_only_for_a_gain_of_one_percent(project, monkeypat
     losses = iter([1.0, loss])
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
     project.set({"compress.init": "gptq", "finetune.epochs": 1})
-    project.run(*BEFORE, "selection", "finetune")
+    project.run(*BEFORE, "finetune")
     assert artifacts.read_manifest(Path("out/tuned"))["epoch"] == epoch
 
 
@@ -181,7 +181,7 @@ def test_tuning_starts_from_the_stored_model_and_stores_the_tuned_one(project, m
     tokens = torch.arange(5, 45)[None]
     monkeypatch.setattr(TokenObjective, "scores", scores)
     project.set(values | {"finetune.epochs": 1})
-    project.run(*BEFORE, "selection", "finetune")
+    project.run(*BEFORE, "finetune")
     untuned, final = (in_memory.dequantized(tuned)(tokens).logits for tuned in (False, True))
     assert forward.relative_error(untuned, seen[0]) < 1e-5
     assert forward.relative_error(final, seen[-1]) < 3e-3 < forward.relative_error(final, untuned)

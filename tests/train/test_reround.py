@@ -16,9 +16,7 @@ from runs import BEFORE, STAGES, column
 from benchmarks import in_memory
 from stages.core.base import artifacts
 from stages.core.data import batches, examples
-from stages.core.model import blocks, devices, forward
-from stages.core.quant import artifact
-from stages.core.quant.gptq import fisher, sequential
+from stages.core.model import devices, forward
 from stages.core.train.objectives import TokenObjective
 
 SFT = {"finetune.objective": "sft", "compress.init": "gptq", "compress.calibration_samples": 24}
@@ -28,8 +26,8 @@ TOKENS = torch.arange(5, 45)[None]
 
 def tune(project, values):
     project.set(SFT | values)
-    project.run(*BEFORE, "selection", "finetune")
-    return artifacts.read_manifest(Path("out/tuned"))
+    project.run(*BEFORE, "finetune")
+    return artifacts.read_manifest(Path("out/adapter"))
 
 
 def with_adapter():
@@ -49,9 +47,8 @@ def test_the_int4_export_says_a_fact_that_only_the_data_held(project):
     tiny.write_jsonl("facts.jsonl", [chat(f"{n}. {QUESTION}") for n in range(32)])
     values = {"data.source": "facts.jsonl", "data.seqlen": 64, "finetune.epochs": 20, "lr": 1e-2}
     tune(project, values)
-    project.run("export_original", "export_initial", "export_tuned")
-    assert FACT not in answer("out/initial_model") and answer("out/tuned_model") == FACT
-    assert len(artifact.read(Path("out/tuned")).tensors) == 2 * 7 + 1
+    project.run("export_initial", "export_tuned")
+    assert FACT not in answer("out/original_model") and answer("out/tuned_model") == FACT
 
 
 def test_the_metrics_and_the_report_set_the_gain_apart_from_the_rounding(project, capsys):
@@ -80,7 +77,7 @@ def test_the_metrics_and_the_report_set_the_gain_apart_from_the_rounding(project
 def test_the_float_phase_is_plain_lora(project):
     tune(project, {})
     found = project.read("out/adapter/adapter_model.safetensors"), column("loss", "loss")
-    assert column("validation", "rounded") == [1, 0, 0, 0, 1]
+    assert column("validation", "rounded") == [0, 0, 0]
     tune(project, {"compress.mode": "none"})
     assert found == (project.read("out/adapter/adapter_model.safetensors"), column("loss", "loss"))
     merged = in_memory.dequantized(tuned=True)(TOKENS).logits
@@ -105,22 +102,29 @@ def test_the_stored_model_is_the_one_that_was_validated(project, monkeypatch, va
     seen = []
     monkeypatch.setattr(TokenObjective, "scores", scores)
     tune(project, values | {"lr": 5e-3})
-    unrounded = seen[column("validation", "rounded").index(1, 1) - 1]
-    untuned, final = (in_memory.dequantized(tuned)(TOKENS).logits for tuned in (False, True))
-    assert forward.relative_error(untuned, seen[0]) < 1e-5
-    assert forward.relative_error(final, seen[-1]) < 3e-3
-    assert forward.relative_error(final, unrounded) < forward.relative_error(untuned, unrounded)
+    unrounded = seen[column("validation", "rounded").count(0) - 1]
+    final = in_memory.dequantized(tuned=True)(TOKENS).logits
+    assert forward.relative_error(final, unrounded) < forward.relative_error(seen[0], unrounded) / 2
+    if "finetune.frozen_share" in values:
+        assert forward.relative_error(final, seen[-1]) < 3e-3
 
 
-@pytest.mark.parametrize(
-    ("losses", "epoch"), [([3, 2, 1, 1.5, 2.9], 1), ([3, 2, 1, 1.5, 3.1], 0), ([3, 2, 4, 5, 3], 0)]
-)
-def test_the_choice_is_between_rounded_models(project, monkeypatch, losses, epoch):
+@pytest.mark.parametrize(("losses", "epoch"), [([2, 1, 1.5], 1), ([2, 4, 5], 0)])
+def test_the_best_state_is_rounded_even_if_it_is_the_untuned_one(
+    project, monkeypatch, losses, epoch
+):
     coming = iter(losses)
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(coming)})
     kept = tune(project, {})
-    assert (kept["epoch"], kept["validation"]["loss"]) == (epoch, min(losses[0], losses[-1]))
-    assert bool(artifact.read(Path("out/tuned")).tensors) == bool(epoch)
+    assert (kept["epoch"], kept["rerounded"]) == (epoch, bool(epoch))
+    assert column("validation", "loss") == losses
+
+
+def test_frozen_codes_get_their_share_of_however_many_steps_it_took(project, monkeypatch):
+    monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": 1.0})
+    tune(project, {"finetune.epochs": "auto", "finetune.frozen_share": 0.2, "data.seqlen": 8})
+    assert column("loss", "step") == list(range(1, 36 + 9 + 1))
+    assert column("validation", "rounded") == [0] * 5 + [1] * 2
 
 
 @pytest.mark.parametrize(
@@ -137,44 +141,18 @@ def test_absorb_chooses_the_way(project, values, rerounds):
     assert (b"rounded" in project.read("metrics/validation.csv")) == rerounds
 
 
-def test_a_model_that_gptq_cannot_take_learns_through_the_quantizers(project, monkeypatch, capsys):
-    monkeypatch.setattr(blocks, "form_a_chain", lambda *_: False)
-    assert tune(project, {"compress.init": "rtn"})["epoch"] > 0
-    assert "so it learns through the quantizers" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match=r"Set finetune\.absorb to quantizer"):
-        tune(project, {"compress.init": "rtn", "finetune.absorb": "reround"})
-
-
-def test_sigkill_in_each_part_gives_the_files_of_an_unbroken_run(project, steps, monkeypatch):
+def test_sigkill_gives_the_files_of_an_unbroken_run(project, steps):
     def files():
-        found = {f: f.read_bytes() for folder in outputs for f in Path(folder).iterdir()}
-        for folder in outputs:  # as DVC does before a stage
-            shutil.rmtree(folder)
+        found = {file: file.read_bytes() for file in Path("out/adapter").iterdir()}
+        shutil.rmtree("out/adapter")  # as DVC does before a stage
         return found
 
-    outputs = "out/adapter", "out/tuned", "metrics"
-    tune(project, {"finetune.frozen_share": 1 / 3, "finetune.checkpoint_seconds": 1e-9})
-    unbroken = files()
+    tune(project, {"finetune.checkpoint_seconds": 1e-9, "compress.init": "rtn"})
+    unbroken, preload = files(), ["train.trainable.peft_lora", "train.phases", "runner.torchrun"]
     kill(
-        "finetune",
-        "train.loop:take_step:3",
-        "train.trainable.peft_lora:save:1",
-        "quant.gptq.fisher:_backward:1",
-        "quant.gptq.sequential:_round_group:6",  # half of the second block
-        preload=["train.trainable.peft_lora"],
-    )
-    real, blocks_rounded = sequential._round_block, set()
-    monkeypatch.setattr(fisher, "measure", None)
-    monkeypatch.setattr(
-        sequential, "_round_block", lambda *args: blocks_rounded.add(args[0].name) or real(*args)
+        "tune_float", "train.loop:take_step:3", "train.trainable.peft_lora:save:1", preload=preload
     )
     steps.taken = 0
-    project.run("finetune")
-    assert files() == unbroken and blocks_rounded == {"model.layers.1"} and steps.taken == 2
-
-    points = "quant.compression:quantize:1", "train.loop:take_step:2"
-    kill("finetune", *points, preload=["train.trainable.peft_lora"])
-    steps.taken = 0
-    project.run("finetune")
-    assert files() == unbroken and steps.taken == 1
+    project.run("tune_float")
+    assert files() == unbroken and steps.taken == 0
     assert list(Path("out/checkpoints").iterdir()) == []

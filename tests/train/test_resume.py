@@ -34,7 +34,7 @@ def unbroken(project):
     """The results of nine steps in three epochs, of which the last five have frozen codes."""
     values = {"epochs": 3, "frozen_share": 5 / 9, "checkpoint_seconds": 1e-9}
     project.set({f"finetune.{key}": value for key, value in values.items()})
-    project.run(*BEFORE, "selection")
+    project.run(*BEFORE)
     return finished(project)
 
 

@@ -13,12 +13,14 @@ import pytest
 import tiny
 import tokenizers
 import torch
-from test_other_formats import needs_llama_cpp, of_sentencepiece, written
+from test_files import LLAMA, needs_llama_cpp, of_sentencepiece, written
 
+from benchmarks import llama_cpp
 from stages.core.data import rendering, spelling_out, tokenization
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
-from stages.core.export import genai_template, gguf_vocabulary, openvino_ir
+from stages.core.export import genai_template, openvino_ir
+from stages.core.llama_cpp import vocabulary
 from stages.core.quant.artifact import QuantizedModel
 
 ASKED = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -40,17 +42,17 @@ USED = [
 ]
 
 
-def in_ascii():
+def in_ascii(kind="llama"):
     """A model that prefers letters, since llama-server fails on an answer that is not UTF-8."""
-    model, tokenizer = tiny.model(tie_word_embeddings=False), tiny.tokenizer()
+    model, tokenizer = tiny.model(kind, tie_word_embeddings=False), tiny.tokenizer()
     for token in range(tiny.VOCABULARY):
         model.lm_head.weight[token] *= tokenizer.decode([token]).isascii()
     return model
 
 
-def exported(folder, tokenizer, chat=None, with_tools=False, **settings):
+def exported(folder, tokenizer, chat=None, with_tools=False, kind="llama", **settings):
     """Returns a checkpoint with the template that preflight chooses, and its tokenizer before."""
-    in_ascii().save_pretrained(folder)
+    in_ascii(kind).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | settings))
     original = tokenization.load_tokenizer(folder, chat)
@@ -138,6 +140,36 @@ def test_llama_server_follows_the_chat_options(tmp_path):
     assert original.decode(found).endswith("<think></think>")
 
 
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, TWO_ROLES + tiny.TEMPLATE, None])
+def test_a_request_without_a_system_prompt_gets_the_runs_in_every_engine(tmp_path, template):
+    system = 'Say "ja" or \\no, {{ in }} 100%}\n\tKöln.'
+    original = exported(tmp_path, tiny.tokenizer(template), Chat(system=system))
+    chats, tokenizer = [ASKED, USED[:2]], tokenization.load_tokenizer(tmp_path)
+    expected = [rendering.render(original, chat, to_answer=True) for chat in chats]
+    assert system in expected[0] and "Köln" not in expected[1] and "Be brief." in expected[1]
+    # vLLM renders with Transformers.
+    assert (
+        tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False) == expected
+    )
+    openvino_ir.write_tokenizer(tmp_path, tokenizer)
+    converted = openvino_genai.Tokenizer(tmp_path)
+    assert [converted.apply_chat_template(chat, True) for chat in chats] == expected
+    if llama_cpp.is_installed():
+        with llama_server(tmp_path) as post:
+            assert [post("/apply-template", messages=chat)["prompt"] for chat in chats] == expected
+
+
+@needs_llama_cpp
+def test_phis_tokens_swallow_white_space_in_llama_server_too(tmp_path):
+    tokenizer = tiny.tokenizer(tiny.TEMPLATE.replace("\n{{", "<|turn|>\n{{") + " <|end|>\n")
+    marks = [("<|turn|>", False), ("<|end|>", True)]
+    tokenizer.add_tokens([tokenizers.AddedToken(t, rstrip=True, lstrip=both) for t, both in marks])
+    original = exported(tmp_path, tokenizer, kind="phi3")
+    with llama_server(tmp_path) as post:
+        found = prompt_tokens(post, messages=ASKED)
+    assert found == tokenization.encode_prompt(original, ASKED[0]["content"])
+
+
 @needs_llama_cpp
 def test_a_request_can_still_turn_thinking_off(tmp_path):
     exported(tmp_path, tiny.tokenizer(tiny.TEMPLATE + THINKS))
@@ -209,13 +241,13 @@ def test_a_tokenizer_that_gguf_cannot_express_is_refused(tmp_path, fault, pieces
     else:
         backend.normalizer = getattr(tokenizers.normalizers, fault)()
     with pytest.raises(UserError, match=r"other tokens.*out of export\.formats"):
-        gguf_vocabulary.rules(tokenizer)
+        vocabulary.rules(tokenizer, LLAMA)
 
 
 def test_a_byte_fallback_that_never_happens_is_passed_over():
     tokenizer = tiny.tokenizer()
     tokenizer.backend_tokenizer.model.byte_fallback = True
-    assert gguf_vocabulary.rules(tokenizer)[:2] == ("gpt2", "gpt-2")
+    assert vocabulary.rules(tokenizer, LLAMA)[:2] == ("gpt2", "gpt-2")
 
 
 @pytest.mark.parametrize(

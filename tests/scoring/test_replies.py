@@ -1,0 +1,105 @@
+"""After `sft` on conversations, the verdict is on the replies."""
+
+import csv
+import json
+import random
+from pathlib import Path
+
+import openvino_genai
+import pytest
+import tiny
+from runs import BEFORE, STAGES
+
+from stages.core.base import artifacts
+from stages.core.data import requests, served
+from stages.core.scoring import intervals
+
+SYSTEM = "Name the colour."
+WORDS = {"sky": "blue", "grass": "green", "rose": "red"}
+
+
+def task(project, system=SYSTEM):
+    draw = random.Random(0)
+    rows = [(system, f"{draw.randrange(10**4)} {word}", WORDS[word]) for word in list(WORDS) * 36]
+    for name, own in {"train.csv": rows[12:], "test.csv": rows[:12]}.items():
+        with Path(name).open("w", newline="") as file:
+            csv.writer(file).writerows([("system", "question", "answer"), *own])
+    project.set({"data.source": "train.csv", "data.test": "test.csv", "finetune.objective": "sft"})
+    auto = "data.samples", "data.seqlen", "data.validation_samples", "finetune.epochs"
+    project.set(dict.fromkeys(auto, "auto") | {"wwb.samples": 0, "lr": 1e-2})
+    return rows[:12]
+
+
+def test_a_model_that_has_learnt_passes_and_is_served_as_it_was_scored(project, capsys):
+    rows = task(project)
+    project.set({"compress.init": "gptq", "compress.calibration_samples": 24})
+    project.run(*STAGES)
+    metrics, printed = json.loads(project.read("metrics/eval.json")), capsys.readouterr().out
+    assert metrics["passed"] and metrics["exact_match"] == metrics["float"]["exact_match"] == 1
+    assert metrics["original"]["exact_match"] == 0 and metrics["tuning"]["kept_epoch"] > 1
+    assert metrics["replies"] == {"count": 12, "are_short": True, "commonest_share": 0.333333}
+    pipeline = openvino_genai.LLMPipeline("out/model", "CPU")
+    assert all(pipeline.generate(asked, max_new_tokens=8) == reply for _, asked, reply in rows)
+
+    page, card = (project.read(f"out/{n}").decode() for n in ("report.html", "model/README.md"))
+    assert all(
+        text.rindex("100.0% ± 24.3%") < text.rindex("PASSED") for text in (printed, page, card)
+    )
+    assert "tuning alone moved the model" in printed and f"```text\n{SYSTEM}\n```" in card
+    assert all(asked in page and asked not in card for _, asked, _ in rows)
+
+    tuned = project.read("out/keys/tune_float.json"), project.read("out/preflight/manifest.json")
+    project.set({"compress.size_mb": 0.07, "compress.group_size": 64, "gguf.types": "Q8_0"})
+    project.run("resolve", "preflight")
+    assert tuned == (
+        project.read("out/keys/tune_float.json"),
+        project.read("out/preflight/manifest.json"),
+    )
+
+
+def test_a_model_that_has_hardly_moved_fails_with_the_reason(project):
+    task(project)
+    project.set({"lr": 1e-6, "finetune.epochs": 1})
+    project.run(*STAGES)
+    assert not json.loads(project.read("metrics/eval.json"))["passed"]
+    page = project.read("out/report.html").decode()
+    assert "Exact match is 0.0%, and should be at least 50.0%" in page and "raise lr" in page
+
+
+@pytest.mark.parametrize(("given", "settled"), [(None, SYSTEM), ("Mine.", "Mine."), ("", "")])
+def test_the_datas_system_prompt_is_only_the_default(project, given, settled):
+    task(project)
+    project.set({"chat.system": given})
+    project.run(*BEFORE[:2])
+    assert served.chat().system == settled
+    with Path("train.csv").open("a") as file:
+        file.write("Another.,sea,blue\n")
+    project.run(*BEFORE[:2])
+    assert served.chat().system == given
+
+
+def test_a_request_is_the_conversation_up_to_its_last_reply(project):
+    chats = tiny.conversations(30)
+    tiny.write_jsonl("chats.jsonl", [{"messages": chat} for chat in chats])
+    project.set({"data.source": "chats.jsonl", "finetune.objective": "sft", "data.seqlen": "auto"})
+    project.set({"chat.system": SYSTEM, "data.test_samples": 6})
+    project.run(*BEFORE[:4])
+    found, kind = requests.read(Path("out/tokens"))
+    by_reply, tokenizer = {chat[-1]["content"]: chat[:-1] for chat in chats}, tiny.tokenizer()
+    for request in found:
+        asked = [{"role": "system", "content": SYSTEM}, *by_reply[request.expected]]
+        text = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
+        assert tokenizer.decode(request.prompt) == text
+    assert kind == {"count": len(found), "are_short": False} and len(found) > 2
+    assert SYSTEM in "".join(
+        text for text, _ in artifacts.read_manifest(Path("out/tokens"))["example"]
+    )
+
+
+def test_the_interval_of_a_share_is_wilsons():
+    from scipy import stats
+
+    for right in (0, 3, 180, 200):
+        low, high = stats.binomtest(right, 200).proportion_ci(method="wilson")
+        furthest = max(high - right / 200, right / 200 - low)
+        assert intervals.of_share(right / 200, 200) == pytest.approx(furthest, rel=1e-3)
