@@ -1,5 +1,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # hub id or folder of a float causal language model
-lr: 2.0e-4  # peak learning rate of adapters or weights; with frozen codes, of the norms and biases
+lr: 4.0e-4  # peak learning rate of adapters or weights; with frozen codes, of the norms and biases
 seed: 0  # for the training data, the adapters' start and the order of batches
 
 runtime:
@@ -102,7 +102,7 @@ export:
   max_token_mismatch: 0.0  # share of the validation texts that the export may tokenize otherwise
 
 gguf:  # written if export.formats has gguf
-  types: Q4_K_M  # llama.cpp's names from Q2_K to Q8_0, F16, or sizes in MB; the gates cover the first
+  types: [Q4_K_M]  # llama.cpp's names from Q2_K to Q8_0, F16, or sizes in MB; the gates cover the first
 
 evaluate:
   kv_cache_precision: u8  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring; u8 is GenAI's default

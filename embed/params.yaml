@@ -27,7 +27,7 @@ lora:
   rank: 16  # of the adapters
   alpha: 16.0  # an adapter counts alpha / rank times
   dropout: 0.0  # on the adapters' inputs
-  target_modules: all-linear  # of the language model, or a list such as [q_proj, v_proj]
+  target_modules: [all-linear]  # of the language model, or a list such as [q_proj, v_proj]
 
 finetune:
   temperature: 0.05  # cosines are divided by it

@@ -1,6 +1,7 @@
 """The `export_gguf` stage: its files, their sizes and their scores, beside llama.cpp's own."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -14,7 +15,7 @@ from test_files import needs_llama_cpp, written
 from benchmarks import llama_cpp
 from stages.core.data import examples
 from stages.core.export import families as exportable
-from stages.core.llama_cpp import file, planning, settings
+from stages.core.llama_cpp import file, planning, settings, stock_types, tensors
 from stages.core.model import loading
 from stages.core.quant import compression, schemes
 from stages.core.quant.artifact import QuantizedModel
@@ -94,6 +95,25 @@ def test_the_tuned_model_of_a_family_that_openvino_lacks_is_rounded_within_the_b
         project.run("export_original")
 
 
+def test_a_name_keeps_the_speed_of_llama_cpps_file_and_a_size_does_not():
+    model = loading.skeleton(tiny.model(**WIDE | {"hidden_size": 288, "vocab_size": 4096}).config)
+    header, matrices = file.Header("", tiny.tokenizer(), {}), schemes.inventory_of(model)
+    matrices = {n: replace(m, kl=[[1e-3] * 4] * 2) for n, m in matrices.items()}
+
+    def planned(kind):
+        grids = planning.choose(model, matrices, header, kind).items()
+        size = sum(grid.bytes(model.get_parameter(n).numel()) for n, grid in grids)
+        time = sum(planning._TIMES[grid.name] * model.get_parameter(n).numel() for n, grid in grids)
+        return size, time, sum(matrices[n].predicted_kl(grid, True) for n, grid in grids)
+
+    table = 4096 * 288
+    others = sum(m.rows * m.columns for m in matrices.values()) - table
+    size, time, kl = planned("IQ4_NL")
+    assert size <= (34 * table + 18 * others) / 32 and time <= 1.08 * (11 * table + 18 * others)
+    _, free_time, free_kl = planned(((34 * table + 18 * others) / 32 + 2e4) / 1e6)
+    assert free_kl < kl and free_time > time
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "more"),
@@ -118,6 +138,7 @@ def test_a_name_gives_a_file_no_larger_than_llama_quantize_makes(tmp_path, famil
             file.tensor_bytes(t.shape.tolist(), t.tensor_type.name)
             for t in gguf.GGUFReader(theirs).tensors
         ]
-        allowed = planning.stock_sizes.tensor_bytes(file.tensors.of(model), model.config, name)
+        stock = stock_types.of(entries := tensors.of(model), model.config, name)
+        allowed = sum(file.tensor_bytes(entries[key].shape, own) for key, own in stock.items())
         assert 0.99 * sum(sizes) <= allowed <= sum(sizes), name
     assert planning.choose(model, matrices, header, "Q8_0").keys() == matrices.keys()

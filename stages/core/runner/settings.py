@@ -21,7 +21,7 @@ _REFINING_SEQUENCES = 8 * Finetune().batch_size  # fixed, so that a new batch si
 class Params(Section):
     model: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """hub id or folder of a float causal language model"""
-    lr: NonNegativeFloat = 2e-4
+    lr: NonNegativeFloat = 4e-4
     """peak learning rate of adapters or weights; with frozen codes, of the norms and biases"""
     seed: Seed = 0
     """for the training data, the adapters' start and the order of batches"""

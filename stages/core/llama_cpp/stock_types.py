@@ -1,4 +1,4 @@
-"""How large the tensors are that `llama-quantize` makes under each name.
+"""Which type `llama-quantize` gives each tensor, under each name of a whole file.
 
 It gives some kinds of tensor a finer type than the name's, and a coarser one never. Where that
 depends on the importance matrix, the smaller of the two counts here.
@@ -16,11 +16,11 @@ from stages.core.llama_cpp.tensors import Entry
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1"}
 
 
-def tensor_bytes(entries: dict[str, Entry], config: PreTrainedConfig, kind: str) -> int:
-    """Returns the bytes of all the entries, in its file of that `kind`."""
+def of(entries: dict[str, Entry], config: PreTrainedConfig, kind: str) -> dict[str, str]:
+    """Returns each entry's type, in its file of that `kind`."""
     head = "output.weight" if "output.weight" in entries else "token_embd.weight"
     values = [name for name in entries if re.search(r"attn_(v|qkv)\.weight", name)]
-    total = 0
+    found = {}
     for name, entry in entries.items():
         own = re.sub("_[SML]$", "", kind)
         if name == head and kind != "Q8_0":
@@ -33,8 +33,8 @@ def tensor_bytes(entries: dict[str, Entry], config: PreTrainedConfig, kind: str)
             own = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(kind, own)
         if entry.shape[-1] % GRIDS[own].block:
             own = _FALLBACKS.get(own, "Q8_0")
-        total += file.tensor_bytes(entry.shape, own if file.is_matrix(name, entry) else "F32")
-    return total
+        found[name] = own if file.is_matrix(name, entry) else "F32"
+    return found
 
 
 def _of_values(kind: str, number: int, count: int, config: PreTrainedConfig) -> str | None:
