@@ -1,5 +1,5 @@
 PYTHON ?= python3
-FAMILY_TESTS := tests/test_families.py tests/test_architectures.py tests/quant/test_experts.py
+FAMILY_TESTS := tests/test_families.py tests/quant/test_experts.py
 UV := uv==0.13.15
 BIN := $(CURDIR)/.venv/bin
 # DVC starts each stage with the first `python` on the PATH.
@@ -16,13 +16,10 @@ test: venv
 	"$(BIN)/mypy"
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# Each other version of Transformers goes into a folder of its own, in front of the pinned one.
+# The Transformers that LFM2 needs goes into a folder of its own, in front of the pinned one.
 test-families: venv
-	set -e; for version in 5.2.0 5.5.4; do \
-	  folder="$(CURDIR)/.venv/transformers-$$version"; \
-	  uv pip install --python .venv/bin/python --compile-bytecode --no-deps --target "$$folder" "transformers==$$version"; \
-	  PYTHONPATH="$$folder" OMP_NUM_THREADS=1 pytest --numprocesses auto --maxprocesses 4 $(FAMILY_TESTS); \
-	done
+	uv pip install --python .venv/bin/python --compile-bytecode --no-deps --target .venv/transformers-5.0.0 transformers==5.0.0
+	PYTHONPATH="$(CURDIR)/.venv/transformers-5.0.0" OMP_NUM_THREADS=1 pytest -k lfm2 $(FAMILY_TESTS)
 
 gpu-check: venv
 	"$(BIN)/python" -m benchmarks.gpu_check

@@ -1,7 +1,6 @@
-"""Writes both params.yaml and docs/parameters.md from the schemas and the stages' declarations."""
+"""Writes both params.yaml and docs/parameters.md from the schemas."""
 
 import json
-import re
 from pathlib import Path
 
 import yaml
@@ -9,28 +8,24 @@ import yaml
 from stages.core import params
 from stages.core.base.settings import Section
 from stages.core.embedding import settings as embedding
-from stages.core.runner import keys, settings
+from stages.core.runner import settings
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/parameters.md"
 _OPENING = """# Parameters
 
-Set them in `params.yaml`, or for one experiment with `dvc exp run -S NAME=VALUE`. A change reruns
-the stages beside it, and those after them whose inputs then differ. `resolve` checks them all.
-Those with `none` change no result, and rerun nothing. This page is [generated](development.md).
+Set them in `params.yaml`, or with `dvc exp run -S NAME=VALUE`. Each stands here with its shipped
+value. [The pipeline](pipeline.md#what-a-change-reruns) says what a change reruns.
 """
-_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_PINNED = re.compile(r".*model|.*\.prompts|data\.source|evaluate\.(pairs|triplets|retrieval)")
-_TYPES = {"string": "text", "boolean": "true, false", "array": "list", "null": "empty"}
 
 
 def text():
-    recipes = [("Language models", "", settings), ("Embeddings", "embed", embedding)]
-    lines = [_OPENING]
-    for title, folder, module in recipes:
-        lines += [f"## {title}", "", "| Parameter | Shipped | Takes | Meaning | Stages |"]
-        lines += ["|---|---|---|---|---|", *_rows(folder, module.Params()), ""]
-    return "\n".join(lines)
+    language, embedded = _rows(settings.Params()), _rows(embedding.Params())
+    own = [row for row in embedded if row not in language]
+    shared = dict.fromkeys(row.split("`")[1].split(":")[0] for row in embedded if row in language)
+    also = f"These are as above: {', '.join(f'`{name}`' for name in shared)}."
+    lines = [_OPENING, "## Language models", "", *language, "", "## Embeddings", "", also, "", *own]
+    return "\n".join(lines) + "\n"
 
 
 def params_yaml(p):
@@ -54,31 +49,14 @@ def _spelt(value):
     return yaml.safe_dump([value], default_flow_style=True, width=999).strip()[1:-1]
 
 
-def _rows(recipe, p):
-    stages = yaml.safe_load((ROOT / recipe / "dvc.yaml").read_text("utf-8"))["stages"]
-    del stages["resolve"]
-    read = {name: keys.parameters(f"{recipe}.{name}".lstrip("."), p) for name in stages}
+def _rows(p):
+    rows = []
     for name in params.names(type(p)):
         section, _, key = name.rpartition(".")
         owner = getattr(p, section) if section else p
-        described = owner.model_json_schema()["properties"][key]
-        users = [stage for stage, names in read.items() if name in names]
-        cells = [f"`{name}`", f"`{_spelt(getattr(owner, key))}`", _takes(described)]
-        if cells[-1] == "list":
-            cells[-1] = "text or list"
-        if _PINNED.fullmatch(name):
-            users = ["resolve", *users]
-        cells += [described["description"].replace("<", r"\<"), ", ".join(users) or "none"]
-        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-
-
-def _takes(field):
-    if "anyOf" in field:
-        return " or ".join(map(_takes, field["anyOf"]))
-    if "enum" in field or "const" in field:
-        return ", ".join(map(str, field.get("enum") or [field["const"]]))
-    bounds = " and ".join(f"{s} {field[key]:.10g}" for key, s in _BOUNDS.items() if key in field)
-    return f"{_TYPES.get(field['type'], field['type'])} {bounds}".strip()
+        meaning = type(owner).model_fields[key].description.replace("<", r"\<").replace(" | ", ", ")
+        rows.append(f"- `{name}: {_spelt(getattr(owner, key))}` ({meaning})")
+    return rows
 
 
 if __name__ == "__main__":

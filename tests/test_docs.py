@@ -18,7 +18,7 @@ NAMES = {*params.names(Params), *params.names(embedding.Params)}
 def test_the_page_of_parameters_is_current_and_whole():
     written = parameter_page.PAGE.read_text("utf-8")
     assert written == parameter_page.text(), "run `python -m tests.parameter_page`"
-    assert set(re.findall(r"^\| `([\w.]+)`", written, re.MULTILINE)) == NAMES
+    assert set(re.findall(r"^- `([\w.]+):", written, re.MULTILINE)) == NAMES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
