@@ -98,7 +98,7 @@ wwb:
 
 export:
   device: cpu  # cpu | gpu | npu: where it will run; a scheme that the device lacks is refused
-  formats: []  # besides OpenVINO: gguf (llama.cpp), gguf-codes (see docs/deploying.md), compressed-tensors (vLLM)
+  formats: []  # besides OpenVINO: gguf (llama.cpp), compressed-tensors (vLLM), gguf-codes (see the manual)
   max_token_mismatch: 0.0  # share of the validation texts that the export may tokenize otherwise
 
 gguf:  # written if export.formats has gguf
@@ -115,7 +115,7 @@ gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null s
   min_similarity: auto  # auto: 0.80 less its 95% interval, if the model teaches itself
   max_size_mb: auto  # auto: compress.size_mb
   max_loss_increase: auto  # held-out loss less the original's; auto: 0 after sft
-  min_exact_match: auto  # after sft with short replies; auto: above guessing and the original, and near the float model
+  min_exact_match: auto  # after sft with short replies; auto: above guessing and the original, near the float model
   min_gain_kept: auto  # the share of tuning's gain in float that survives the rounding; auto: 0.5
 
 speed:  # tokens per second and time to first token, in metrics/speed.json

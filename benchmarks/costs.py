@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from benchmarks import in_memory
 from stages.core.calibration import sizes
@@ -23,6 +24,7 @@ from stages.core.data import builtin_texts, examples
 from stages.core.model import loading, spilling
 from stages.core.quant import footprint
 from stages.core.quant.gptq import ldlq, sequential
+from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.settings import Compress
 from stages.core.runner import failures
 from tests import emulated_gpu
@@ -96,7 +98,7 @@ def _counted(
     data: examples.Examples,
 ) -> Costs:
     marks: list[Costs] = []
-    round_layers, runner, save = ldlq.round_layers, sequential.BlockRunner, spilling.save_file
+    round_layers, runner, save = ldlq.round_layers, BlockRunner, save_file
 
     def rounding(*given: Any) -> Any:
         before = costs["launches"]

@@ -1,7 +1,7 @@
 """Sets each file in out/gguf beside what `llama-quantize` makes under the same name.
 
 Run it in a pipeline folder after `dvc repro export_gguf`. llama.cpp's importance matrix is of that
-run's own calibration text. llama.cpp runs both files, on the built-in test text without its long one.
+run's own calibration text. llama.cpp runs both files, on the short built-in test texts.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def _mean_kl(checkpoint: Path, files: list[Path]) -> dict[Path, float]:
         texts[kind].append(tokenizer.decode(piece.tokens[-_CONTEXT:].tolist(), True))
     by_kind = defaultdict(list)
     for kind in texts.keys() - {"long"}:
-        by_position = defaultdict(list)
+        by_position: dict[Path, list[float]] = defaultdict(list)
         for text in texts[kind][:_PIECES_OF_A_KIND]:
             log_p = None
             for file in files:

@@ -78,7 +78,7 @@ def measure(values: dict[str, Any]) -> dict[str, Row]:
         untuned = untuned or _score(paths.INITIAL_MODEL)
         rows[f"INT4, `{way}`"] = Row(untuned[aim], _score(paths.TUNED_MODEL)[aim], seconds)
     original = predictions.beside({}, None)["original"]
-    unrounded = artifacts.read_manifest(paths.FLOAT_EVALUATION).get("metrics", original)
+    unrounded = artifacts.read_manifest(paths.FLOAT_EVALUATION).get("metrics") or original
     return {"Float LoRA": Row(original[aim], unrounded[aim])} | rows
 
 

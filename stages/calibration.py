@@ -52,9 +52,9 @@ def main() -> None:
         suited_tokens=sizes.of(config).calibration if p.calibrates else 0,
     )
     print(
-        f"compress.calibration_samples is {round(counts['tokens'] / suited.window):,}, and data.mix "
-        f"{1 - own_tokens / counts['tokens']:.2f}: {counts['tokens']:,} tokens in all, with the "
-        f"mix in windows of at most {suited.window:,}"
+        f"compress.calibration_samples is {round(counts['tokens'] / suited.window):,}, and "
+        f"data.mix {1 - own_tokens / counts['tokens']:.2f}: {counts['tokens']:,} tokens in all, "
+        f"with the mix in windows of at most {suited.window:,}"
     )
 
 

@@ -13,7 +13,7 @@ class Export(Section):
     formats: Annotated[
         tuple[Literal["gguf", "gguf-codes", "compressed-tensors"], ...], BeforeValidator(as_list)
     ] = ()
-    """besides OpenVINO: gguf (llama.cpp), gguf-codes (see docs/deploying.md), compressed-tensors (vLLM)"""
+    """besides OpenVINO: gguf (llama.cpp), compressed-tensors (vLLM), gguf-codes (see the manual)"""
     max_token_mismatch: Share = 0.0
     """share of the validation texts that the export may tokenize otherwise"""
 

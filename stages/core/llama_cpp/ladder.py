@@ -24,7 +24,7 @@ def make(
     scoring: devices.Placement,
     batch_size: int,
 ) -> None:
-    """Leaves the file in `folder`, and its scores in the manifest. It goes on from what is there."""
+    """Leaves the file in `folder`, and its scores in the manifest. It resumes what is there."""
     checkpoint = pins.fetch(pin := pins.read(paths.MODEL_PIN))
     header = file.Header(Path(pin.name).name, served.exported_tokenizer(), served.generation())
     model = loading.load_mapped(checkpoint)

@@ -99,7 +99,8 @@ def rules(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Rules
             if [encoding.ids for encoding in encoded] == expected:
                 return candidate
     raise UserError(
-        f"this tokenizer {fault}, so llama.cpp would give the model other tokens. {architecture.WITHOUT}"
+        f"this tokenizer {fault}, so llama.cpp would give the model other tokens. "
+        f"{architecture.WITHOUT}"
     )
 
 

@@ -50,7 +50,7 @@ def _stream(model: PreTrainedModel, tokens: int) -> int:
 
 
 def _sensitivities(model: PreTrainedModel, tokens: int) -> list[int]:
-    """For each block, in bf16: a triangle for each layer, and a dense one's number for each token."""
+    """For each block, in bf16: each layer's triangle, and a dense one's number for a token."""
     layers = (structure.dense(block).values() for block in blocks.find(model).values())
     routed = (structure.routed(block).items() for block in blocks.find(model).values())
     return [

@@ -31,7 +31,8 @@ def of_rounding(metrics: dict[str, Any], aim: str) -> list[str]:
         f"In float, tuning {'lowered' if gain >= 0 else 'raised'} the {aim} by {abs(gain):.4f}. "
         f"The export's differs from that by {metrics['rounding_cost']:+.4f}, and its KL divergence "
         f"from the tuned float model is {metrics['kl_to_float']:.4f}.",
-        f"On other kinds of text, tuning alone moved the model by a KL of {fmean(moved.values()):.3f}, "
+        f"On other kinds of text, tuning alone moved the model by a KL of "
+        f"{fmean(moved.values()):.3f}, "
         f"and most on {worst} text, by {moved[worst]:.3f}. To forget less, lower lr, or add such "
         "text to data.source.",
     ]

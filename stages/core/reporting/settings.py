@@ -28,6 +28,6 @@ class Gates(Section):
     min_exact_match: Annotated[
         Auto | Share, one_fault("use auto, null, or a share from 0 to 1")
     ] = "auto"
-    """after sft with short replies; auto: above guessing and the original, and near the float model"""
+    """after sft with short replies; auto: above guessing and the original, near the float model"""
     min_gain_kept: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
     """the share of tuning's gain in float that survives the rounding; auto: 0.5"""

@@ -45,8 +45,8 @@ def ladder_chart(files: dict[str, Any], export: dict[str, Any] | None = None) ->
 def outlook(plan: dict[str, Any], metrics: dict[str, Any]) -> dict[str, str] | None:
     """Returns the `chart` of the predicted KL against size, and a `sentence` on a larger size.
 
-    The prediction is scaled to agree with this run's export before `finetune`. There is none for a plan that
-    had no sensitivities.
+    The prediction is scaled to agree with this run's export before `finetune`. There is none
+    for a plan that had no sensitivities.
     """
     untuned = metrics["initial"]
     size, kl = untuned["size_mb"], untuned.get("kl_to_original", untuned["kl"])

@@ -13,7 +13,8 @@ def require_possible(
     if unknown := structure.unknown_experts(skeleton):
         raise UserError(
             f"the experts in {unknown} of this {skeleton.config.model_type} model are not "
-            "gated MLPs as Transformers stacks them, so they cannot be rounded. Choose another model."
+            "gated MLPs as Transformers stacks them, so they cannot be rounded. "
+            "Choose another model."
         )
     if not (traits := structure.unusual_traits(skeleton)):
         return

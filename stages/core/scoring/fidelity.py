@@ -56,7 +56,7 @@ def compare(
 
 
 def of_chunks(chunks: Callable[[Tensor, int], Iterable[Tensor]]) -> Predictions:
-    """Takes what gives the logits of all of a sequence, [1, length], so many positions at a time."""
+    """Takes what gives a whole sequence's logits, [1, length], so many positions at a time."""
 
     def scored(batch: Batch) -> Iterator[tuple[slice, Tensor]]:
         start = 0

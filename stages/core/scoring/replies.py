@@ -40,7 +40,7 @@ def score(folder: Path, model: generation.LanguageModel, batch_size: int) -> dic
 
 
 def rights(folder: Path) -> dict[str, list[float]]:
-    """Returns 1 for each right reply in `folder` and 0 for each other, as an evaluation's detail."""
+    """Returns 1 for each right reply in `folder` and 0 for each other one."""
     if not are_asked():
         return {}
     return {"exact_match": list(map(float, artifacts.read_record(folder / paths.REPLIES)["right"]))}

@@ -72,7 +72,7 @@ def round_layers(
     abreast, costs = groups.movedim(-3, 0).flatten(1, -2), inputs.pivots.reshape(-1, size)
 
     def apart(part: Tensor) -> Tensor:
-        return part.unflatten(1, (*whole.shape[:-2], -1)).movedim(0, -3)
+        return torch.unflatten(part, 1, (*whole.shape[:-2], -1)).movedim(0, -3)
 
     shared = grid.shared(abreast, costs)
     if inputs.group == size:

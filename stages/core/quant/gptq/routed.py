@@ -55,18 +55,13 @@ def quantize(
         return hessian.of_outputs(hessian.from_triangle(stored).float(), tokens, rows)
 
     rounded: dict[str, P] = {}
-    size = max(
-        1,
-        _MOMENT_ELEMENTS_AT_ONCE[spill.device.type]
-        // max(student[0].get_submodule(down).weight.shape) ** 2,
-    )
+    widest = max(student[0].get_parameter(f"{down}.weight").shape)
+    size = max(1, _MOMENT_ELEMENTS_AT_ONCE[spill.device.type] // widest**2)
     for kinds, inputs, shared in [(ups, routing.inputs, routing.shared()), ([down], inner, None)]:
-        grid = grids.get(
-            f"{prefix}.{stack}.0.{kinds[0]}.weight"
-        )  # They are one stack, and have one.
-        for numbers in (
-            (part.tolist() for part in torch.arange(len(student)).split(size)) if grid else ()
-        ):
+        # The experts are one stack, which has one grid.
+        if (grid := grids.get(f"{prefix}.{stack}.0.{kinds[0]}.weight")) is None:
+            continue
+        for numbers in (part.tolist() for part in torch.arange(len(student)).split(size)):
             layers = [
                 [student[n].get_parameter(f"{kind}.weight") for n in numbers] for kind in kinds
             ]
@@ -85,9 +80,7 @@ def quantize(
                     weight.copy_(levels)
                     name = f"{prefix}.{stack}.{numbers[place]}.{kind}.weight"
                     rounded[name] = result.map(partial(_own_copy, place=place))
-    starved = sum(
-        count < max(student[0].get_submodule(down).weight.shape) for count in routing.counts
-    )
+    starved = sum(count < widest for count in routing.counts)
     with artifacts.replacing(spill.folder / f"experts.{prefix}.{group.branch}.json") as draft:
         draft.write_text(json.dumps([len(student), starved]))
     return rounded
@@ -107,7 +100,7 @@ class _Routing:
         self, group: LayerGroup, runners: tuple[BlockRunner, ...], lengths: Tensor, spill: Spill
     ) -> None:
         self._device, dtype = spill.device, devices.autocast_dtype(spill.device)
-        self._streams, choices = [], []
+        self._streams = []
         for runner in runners:
             parts, choices = [], []
             for batch in range(len(runner)):
