@@ -21,7 +21,7 @@ def main() -> None:
         return
     model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
     tuned = tuned_float.to_round(paths.ADAPTER, model, devices.CPU.device)
-    weights = {**{name: w.data.detach for name, w in model.named_parameters()}, **tuned}
+    weights = {**{name: model.get_parameter(name).detach for name in schemes}, **tuned}
     rounded = {name: grid.round_to_nearest(weights[name](), s) for name, s in schemes.items()}
     floats = {name: make() for name, make in tuned.items() if name not in schemes}
     export = paths.BASELINE / "plain_rounding"

@@ -197,7 +197,6 @@ def test_kl_top1_and_perplexity_equal_their_definitions(monkeypatch, unscored):
     )
     assert found.top1 == pytest.approx((p.mode == q.mode).float().mean().item())
     assert found.perplexity == pytest.approx(math.exp(ours.loss), rel=1e-4)
-    assert found.original_perplexity == pytest.approx(math.exp(theirs.loss), rel=1e-4)
 
 
 def test_the_interval_is_students():

@@ -93,5 +93,5 @@ def test_a_format_or_a_device_is_in_the_key_of_no_costly_stage(project):
     project.set({"export.formats": ["gguf"], "export.device": "gpu"})
     after = every_key()
     changed = {name for name in before if before[name] != after[name]}
-    assert changed == {"preflight", "export_gguf", "export"}
+    assert changed == {"preflight", "export_gguf", "export_gguf_codes", "export"}
     assert "gguf" in keys.of("export_gguf", params.load())["libraries"]

@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from test_other_formats import mixed
 
 from stages.core import paths
+from stages.core.data import served
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
 from stages.core.export import (
     compressed_tensors_files,
     genai_check,
-    gguf_file,
     openvino_graph,
     openvino_ir,
     openvino_trace,
@@ -29,6 +29,7 @@ from stages.core.export.settings import Export
 from stages.core.model import loading, weight_files
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.runner import failures
+from tests.llama_cpp.test_files import written
 
 WEIGHT = "model.layers.1.mlp.up_proj.weight"
 
@@ -114,7 +115,7 @@ def test_a_full_disk_is_named(tmp_path, checkpoint, traced, monkeypatch, writer)
     write = {
         "trace": lambda: openvino_trace.write(tmp_path, checkpoint),
         "graph": lambda: openvino_graph.write(tmp_path, traced, QuantizedModel()),
-        "gguf": lambda: gguf_file.write(tmp_path, checkpoint, QuantizedModel(), checkpoint, "m"),
+        "gguf": lambda: clear(tmp_path) or written(tmp_path, checkpoint, QuantizedModel()),
     }
     with pytest.raises(SystemExit, match=r"^error: the disk is full"):
         failures.run(write[writer])
@@ -144,8 +145,10 @@ def test_every_export_loads_elsewhere_and_holds_no_path(project, checkpoint, tmp
     project.run("resolve", "preflight", "export_original")
     traced, codes = paths.ORIGINAL_MODEL, mixed(model)
     verification.export(paths.TUNED_MODEL, traced, model, codes, tiny.random_examples([9]))
-    gguf_file.write(paths.GGUF, model, codes, paths.TUNED_MODEL, model.name)
-    compressed_tensors_files.write(paths.COMPRESSED_TENSORS, model, codes, paths.TUNED_MODEL)
+    paths.GGUF.mkdir()
+    written(paths.GGUF, model, codes)
+    settled = served.exported_tokenizer(), served.generation()
+    compressed_tensors_files.write(paths.COMPRESSED_TENSORS, model, codes, *settled)
     for name in ("original_model", "tuned_model", "gguf", "compressed_tensors"):
         for file in Path("out", name).iterdir():
             assert str(tmp_path).encode() not in file.read_bytes() and file.name != "train.py"

@@ -64,6 +64,13 @@ def test_awq_survives_saving_with_its_input_scales(tmp_path, architecture, scale
     assert error(result) < 1.02 * error(compress(with_outliers(architecture)))
 
 
+def test_awq_finds_layers_that_are_large_enough_for_onednn(monkeypatch):
+    expected = compress(with_outliers("llama"), init="awq", group_size=32).parts()
+    monkeypatch.setattr("stages.core.model.onednn._LEAST_PRODUCTS", 0)
+    found = compress(with_outliers("llama"), init="awq", group_size=32).parts()
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "phi3"])
 def test_tuning_after_awq_starts_between_the_levels(architecture):
     result = compress(with_outliers(architecture), init="awq", group_size=32)

@@ -171,7 +171,9 @@ def exported_bytes(project):
 
 
 def test_a_sweep_over_budgets_measures_once_and_fills_each(project, monkeypatch):
-    project.set({"compress.init": "gptq", "compress.calibration_samples": 24})
+    project.set(
+        {"compress.init": "gptq", "compress.calibration_samples": 24, "compress.size_mb": 1}
+    )
     project.run(*MEASURED)
     key = keys.of("sensitivity", params.load())
     monkeypatch.setattr(fisher, "measure", lambda *_: pytest.fail("measured again"))
@@ -253,7 +255,7 @@ def test_mixed_schemes_are_tuned_exported_and_reported(project, tmp_path, recipe
         json.loads(project.read("metrics/eval.json")),
         planning.read_schemes(paths.PLAN_SCHEMES),
     )
-    assert artifacts.read_manifest(paths.TUNED)["epoch"] > 0
+    assert metrics["tuning"]["kept_epoch"] > 0
     assert artifact.read(paths.TUNED).schemes().items() <= chosen.items()
     assert metrics["initial"]["kl"] < metrics["baseline"]["kl"]
     assert metrics["baseline"]["size_mb"] == pytest.approx(metrics["size_mb"], rel=0.02)

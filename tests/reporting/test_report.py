@@ -96,7 +96,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     assert all(text in page.text for text in [*MARKUP, *kls, "Each layer's own error"])
     assert page.text.index(verdict) < page.text.index("The model takes")
     tags = [tag for tag, _ in page.tags]
-    assert tags.count("svg") == 4 and "mark" in tags and not {"script", "img", "link"} & set(tags)
+    assert tags.count("svg") == 6 and "mark" in tags and not {"script", "img", "link"} & set(tags)
     links = [v for _, given in page.tags for k, v in given.items() if k.endswith(("href", "src"))]
     assert all(link.startswith("#") for link in links)
     details = json.loads(project.read("out/evaluation/details.json"))

@@ -136,7 +136,9 @@ def test_preflight_warns_before_it_fetches_weights(project, monkeypatch, capsys)
     LLAMA_8B.save_pretrained("big")
     project.set({"model": "big"})
     project.run("resolve")
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16e9))
+    monkeypatch.setattr(
+        psutil, "virtual_memory", lambda: SimpleNamespace(total=16e9, available=8e9)
+    )
     monkeypatch.setattr(disk, "free", lambda _: 20e9)
     monkeypatch.setattr(pins, "fetch", unwanted)
     with pytest.raises(SystemExit):

@@ -62,7 +62,7 @@ def test_a_digest_changes_with_logic_and_not_with_prose(old, new, counts):
 def test_a_key_holds_no_code_that_its_stage_cannot_use():
     having = {stage: keys.of(stage, Params())["code"] for stage in STAGES}
     excel = {stage for stage, code in having.items() if "stages.core.files.sheet_rows" in code}
-    assert excel <= {"corpus", "references", "selection"}
+    assert excel <= {"preflight", "corpus", "references", "selection"}
     assert not any("stages.core.paths" in code for code in having.values())
     assert "stages.core.quant.settings" in having["sensitivity"]
 
@@ -88,7 +88,7 @@ def test_these_parameters_only_trade_memory_for_time():
 
 
 def test_a_key_has_values_and_not_their_spellings():
-    spelt = [params.parse(text, "f") for text in ("lr: 2e-4", "lr: 0.0002\nfinetune: {epochs: 1}")]
+    spelt = [params.parse(text, "f") for text in ("lr: 4e-4", "lr: 0.0004\nfinetune: {warmup: .1}")]
     assert (
         keys.of("finetune", spelt[0])
         == keys.of("finetune", spelt[1])
@@ -99,6 +99,7 @@ def test_a_key_has_values_and_not_their_spellings():
 def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
     assert [s for s in STAGES if "stages.core.train.loop" in keys.modules(s)] == [
         "rotate",
+        "tune_float",
         "finetune",
     ]
     judging = [s for s in STAGES if any(n.startswith("wwb.") for n in keys.parameters(s, Params()))]

@@ -100,7 +100,8 @@ def hub(monkeypatch):
     return state
 
 
-def test_a_hub_revision_moves_only_on_request(project, hub):
+def test_a_hub_revision_moves_only_on_request(project, hub, checkpoint, monkeypatch):
+    monkeypatch.setattr("stages.core.base.pins.fetch_config", lambda _: checkpoint)
     project.set({"model": "maker/model", "data.source": "maker/text"})
     first = all_pins(project)
     for hub.sha in ["2" * 40, None]:
@@ -166,7 +167,7 @@ def test_a_missing_whowhatbench_says_how_to_get_it(project, monkeypatch):
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantized"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "in MXFP4"),
         ({"model_type": "olmo3"}, "cannot export olmo3"),
-        ({"model_type": "qwen3_next"}, r"at most 4\.57\.6.*No version from 5\.0 to 5\.5"),
+        ({"model_type": "qwen3_next"}, r"at most 4\.57\.6.*No version from 5\.0 to 5\.15"),
         ({"model_type": "smolvlm", "vision_config": {}}, "No version from"),
         ({"model_type": "llama"}, "no tokenizer"),
     ],
@@ -199,9 +200,9 @@ def test_a_checkpoint_that_lacks_weights_is_not_filled_with_noise(project):
 @pytest.mark.parametrize(
     ("config", "version"),
     [
-        ({"model_type": "qwen3_5", "vision_config": {}}, "5.2.0"),
-        ({"model_type": "granitemoehybrid"}, "5.5.4"),
-        ({"model_type": "gemma4", "vision_config": {}}, "5.5.4"),
+        ({"model_type": "qwen3_5", "vision_config": {}}, "5.15.1"),
+        ({"model_type": "lfm2"}, "5.0.0"),
+        ({"model_type": "gemma4", "vision_config": {}}, "5.15.1"),
     ],
 )
 def test_preflight_names_the_command_for_the_right_transformers(

@@ -13,8 +13,9 @@ from stages.core.base.settings import Runtime
 from stages.core.errors import UserError
 from stages.core.model import devices, forward, heads
 from stages.core.scoring import wwb
-from stages.core.train import objectives, optimizers
+from stages.core.train import objectives
 from stages.core.train.objectives import TokenObjective
+from stages.core.train.schedule import rate_factor
 from stages.core.train.settings import Finetune
 from stages.core.train.student import Student
 
@@ -143,7 +144,7 @@ def test_codes_are_frozen_by_default_after_gptq_alone(finetune, project, monkeyp
     losses = iter([3.0, 2.0, 1.0])
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
     project.set({"compress.init": init})
-    project.run("compress")
+    project.run("calibration", "sensitivity", "compress")
     assert finetune({"lr": 3e-4})["epoch"] > 0
     assert (moved() == {"scales", "vectors"}) == frozen == ("codes" not in moved())
 
@@ -222,7 +223,7 @@ def test_a_non_finite_loss_stops_the_run(finetune, monkeypatch, poisoned_step, w
 )
 def test_rates_warm_up_and_decay(schedule, decay):
     settings = Finetune(schedule=schedule, warmup=1 / 3)
-    factors = [optimizers.rate_factor(done, 6, settings) for done in range(6)]
+    factors = [rate_factor(done, 6, settings) for done in range(6)]
     assert factors == pytest.approx([0.5, 1, *decay], abs=1e-3)
 
 

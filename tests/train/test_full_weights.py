@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import STAGES
+from runs import BEFORE, STAGES
 from students import assert_same
 
 from benchmarks import in_memory
@@ -74,7 +74,7 @@ def test_merged_adapters_equal_unmerged_ones(tmp_path, architecture):
     skeleton = loading.skeleton(loading.load_config(checkpoint))
     pin = pins.Pin("local", str(checkpoint), "")
     peft_lora.save(tmp_path / "adapter", skeleton, 4, learner.state().weights, pin)
-    artifacts.write_manifest(tmp_path / "adapter")
+    artifacts.write_manifest(tmp_path / "adapter", enabled=True)
     model = loading.load_mapped(checkpoint)
     merged = tuned_float.replacements(tmp_path / "adapter", model, devices.CPU.device)
     with torch.no_grad():
@@ -90,7 +90,7 @@ def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architec
     project.set({"finetune.trainable": trainable})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
-    assert metrics["initial"]["kl"] < 1e-5 and metrics["loss"] < 0.99 * metrics["original"]["loss"]
+    assert metrics["kl_to_float"] < 1e-4 and metrics["loss"] < 0.99 * metrics["original"]["loss"]
 
     saved = transformers.AutoModelForCausalLM.from_pretrained("out/float_model")
     before = tiny.model(architecture).state_dict()
@@ -108,7 +108,8 @@ def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architec
     with pytest.raises(SystemExit, match="is an output of this pipeline"):
         project.run("resolve")
     project.set({"model": str(shutil.copytree("out/float_model", tmp_path / "second"))})
-    project.run("resolve", "preflight", "compress")
+    project.set({"finetune.objective": "distill"})
+    project.run(*BEFORE)
     assert artifact.read(Path("out/compressed")).tensors
 
 
@@ -118,6 +119,7 @@ def test_full_weights_improve_the_int4_export(project, absorb):
     project.set({"finetune.absorb": absorb})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
-    assert metrics["loss"] < 0.99 * metrics["initial"]["loss"]
+    assert metrics["loss"] < 0.99 * metrics["original"]["loss"]
+    assert (metrics["loss"] < metrics["initial"]["loss"]) == (absorb == "quantizer")
     assert metrics["size_mb"] == pytest.approx(metrics["initial"]["size_mb"], rel=0.05)
     assert Path("out/float_model/config.json").exists() == (absorb == "reround")

@@ -101,7 +101,7 @@ def test_the_stored_model_is_the_one_that_was_validated(project, monkeypatch, va
 
     seen = []
     monkeypatch.setattr(TokenObjective, "scores", scores)
-    tune(project, values | {"lr": 5e-3})
+    tune(project, values | {"lr": 5e-3 if "finetune.trainable" in values else 5e-2})
     unrounded = seen[column("validation", "rounded").count(0) - 1]
     final = in_memory.dequantized(tuned=True)(TOKENS).logits
     assert forward.relative_error(final, unrounded) < forward.relative_error(seen[0], unrounded) / 2
@@ -124,7 +124,7 @@ def test_frozen_codes_get_their_share_of_however_many_steps_it_took(project, mon
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": 1.0})
     tune(project, {"finetune.epochs": "auto", "finetune.frozen_share": 0.2, "data.seqlen": 8})
     assert column("loss", "step") == list(range(1, 36 + 9 + 1))
-    assert column("validation", "rounded") == [0] * 5 + [1] * 2
+    assert column("validation", "rounded") == [0] * 5 + [1] * 4
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ _IS_THERE = platform.machine() == "x86_64" and torch.backends.mkldnn.is_availabl
 
 def linear(given: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Does as torch's `linear`, forwards and backwards."""
+    if torch.overrides.has_torch_function_unary(given):  # NNCF finds the layers by this call.
+        return nn.functional.linear(given, weight, bias)
     is_plain = _IS_THERE and given.is_cpu and given.dtype == weight.dtype == torch.float32
     is_large = given.numel() * len(weight) >= _LEAST_PRODUCTS and type(weight.data) is Tensor
     if not (is_plain and is_large) or torch.is_autocast_enabled("cpu"):
