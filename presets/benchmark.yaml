@@ -9,4 +9,8 @@ data:
 compress:
   calibration_samples: 256
 finetune:
+  epochs: 1
   skip_calibrated: false
+gates:  # It calibrates on one kind of text, and is judged on that kind.
+  max_worst_kl: null
+  min_similarity: null

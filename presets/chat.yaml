@@ -11,6 +11,7 @@ compress:
   calibration_samples: 64
 finetune:
   objective: sft
+  epochs: 1
   batch_size: 32
   microbatch_size: 2
   gradient_checkpointing: true

@@ -13,5 +13,6 @@ compress:
   mode: none
 finetune:
   trainable: full
+  epochs: 1
   batch_size: 64
   schedule: cosine

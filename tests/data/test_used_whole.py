@@ -55,17 +55,17 @@ def test_a_conversation_is_cut_at_the_context_that_preflight_found(project):
     chats("d.jsonl", range(5), "Long. " * 30)
     dealt(project, SFT)
     found = artifacts.read_manifest(Path("out/preflight"))
-    artifacts.write_manifest(Path("out/preflight"), generation=found["generation"], context=64)
+    artifacts.write_manifest(Path("out/preflight"), **found | {"context": 64})
     project.run("corpus", "tokenize")
     assert {len(example.tokens) for example in examples.read(Path("out/tokens"), "train")} == {64}
     assert list(artifacts.read_manifest(Path("out/tokens"))["remarks"].values()) == [5]
 
 
-def test_distilling_takes_real_tokens_to_calibrate_on_and_sixteen_rows_more(project):
+def test_distilling_takes_real_tokens_to_calibrate_on_and_eight_batches_more(project):
     chats("d.jsonl", range(1000, 1300))
     train, *_ = dealt(project, GPTQ)
     needed = 8 * sizes.of(config()).window
-    assert train.offsets[-18] < needed <= train.offsets[-17]
+    assert train.offsets[-66] < needed <= train.offsets[-65]
 
 
 def test_a_blend_keeps_its_weights_until_a_source_runs_out(project):
@@ -80,17 +80,17 @@ def test_a_blend_keeps_its_weights_until_a_source_runs_out(project):
 
 def test_the_shipped_prompts_get_only_as_many_answers_as_tuning_needs(project):
     train, *_ = dealt(project, GPTQ | {"data.source": "self", "data.mix": "auto"})
-    assert len(train) == 16
+    assert len(train) == 64
     assert max(len(example.tokens) for example in train) <= sizes.of(config()).answer
 
 
 @pytest.mark.parametrize(
     ("values", "need"),
     [
-        ({}, Need(16)),
+        ({}, Need(64)),
         ({"teacher": {"model": "other"}}, Need(0, 1)),
-        ({"data": {"mix": 0}}, Need(16, 1, 7)),
-        ({"data": {"prompts": "mine.txt"}}, Need(16, 1, 7)),
+        ({"data": {"mix": 0}}, Need(64, 1, 7)),
+        ({"data": {"prompts": "mine.txt"}}, Need(64, 1, 7)),
         ({"data": {"source": "d.txt"}, "rotate": {"method": "learned"}}, Need(0, 2, 7)),
         ({"data": {"source": "d.txt", "samples": 5}}, Need(5)),
         ({"finetune": {"objective": "sft"}}, Need()),

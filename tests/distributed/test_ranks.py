@@ -53,9 +53,11 @@ def result():
     """The curves and the state, which are then removed as DVC would."""
     curves = column("loss", "loss") + column("loss", "grad_norm") + column("validation", "loss")
     state = {name: make() for name, make in artifact.read(Path("out/tuned")).replacements().items()}
-    assert artifacts.read_manifest(Path("out/tuned"))["epoch"] > 0
-    for folder in ("out/tuned", "metrics"):
-        shutil.rmtree(folder)
+    folder = Path("out/tuned" if state else "out/adapter")
+    state = state or load_file(next(folder.glob("*.safetensors")))
+    assert artifacts.read_manifest(folder)["epoch"] > 0
+    for made in (folder, "metrics"):
+        shutil.rmtree(made)
     return curves, state
 
 
@@ -86,7 +88,11 @@ def test_two_ranks_give_the_result_of_one(chats, recipe):
     expected = alone(chats, RECIPES[recipe])
     for sharding in ("ddp", "fsdp"):
         chats.set({"finetune.sharding": sharding})
-        assert loopback.run("finetune") is None
+        if recipe.startswith("float"):
+            assert loopback.run("tune_float") is None
+            chats.run("finetune")
+        else:
+            assert loopback.run("finetune") is None
         assert_same(result(), expected)
     assert list(Path("out/checkpoints").iterdir()) == []
 
@@ -102,8 +108,11 @@ def test_two_ranks_learn_the_adapter_of_one_and_round_it(chats, sharding):
     expected, validated = unrounded(), column("validation", "loss")
     state = result()[1]
     chats.set({"finetune.sharding": sharding})
-    assert loopback.run("finetune", killed_before_step=6) == [-signal.SIGKILL] * 2
-    assert loopback.run("finetune", killed_before_step=2) is None
+    shutil.rmtree("out/adapter")
+    assert loopback.run("tune_float", killed_before_step=4) == [-signal.SIGKILL] * 2
+    assert loopback.run("tune_float", killed_before_step=2) is None
+    chats.run("compress")
+    assert loopback.run("finetune") is None
     assert_same(unrounded(), expected)
     # Float noise in the adapter gives other codes, which are as good.
     assert column("validation", "loss") == pytest.approx(validated, rel=5e-3)

@@ -96,9 +96,11 @@ def test_the_tuned_model_of_a_family_that_openvino_lacks_is_rounded_within_the_b
 
 
 def test_a_name_keeps_the_speed_of_llama_cpps_file_and_a_size_does_not():
-    model = loading.skeleton(tiny.model(**WIDE | {"hidden_size": 288, "vocab_size": 4096}).config)
+    model = loading.skeleton(tiny.model(**WIDE | {"hidden_size": 288, "vocab_size": 1024}).config)
     header, matrices = file.Header("", tiny.tokenizer(), {}), schemes.inventory_of(model)
-    matrices = {n: replace(m, kl=[[1e-3] * 4] * 2) for n, m in matrices.items()}
+    # The head is the fastest in 8 bits, and here it would do with the fewest.
+    kls = {name: 1e-3 if "layers" in name else 1e-5 for name in matrices}
+    matrices = {n: replace(m, kl=[[kls[n]] * 4] * 2) for n, m in matrices.items()}
 
     def planned(kind):
         grids = planning.choose(model, matrices, header, kind).items()
@@ -106,7 +108,7 @@ def test_a_name_keeps_the_speed_of_llama_cpps_file_and_a_size_does_not():
         time = sum(planning._TIMES[grid.name] * model.get_parameter(n).numel() for n, grid in grids)
         return size, time, sum(matrices[n].predicted_kl(grid, True) for n, grid in grids)
 
-    table = 4096 * 288
+    table = 1024 * 288
     others = sum(m.rows * m.columns for m in matrices.values()) - table
     size, time, kl = planned("IQ4_NL")
     assert size <= (34 * table + 18 * others) / 32 and time <= 1.08 * (11 * table + 18 * others)

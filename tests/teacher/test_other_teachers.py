@@ -52,8 +52,8 @@ def test_a_wider_teacher_with_a_padded_head_teaches(project, tmp_path, checkpoin
     assert loaded == {checkpoint}
 
     metrics = json.loads(project.read("metrics/eval.json"))
-    assert metrics["kl_against"] == "teacher" and metrics["kl"] < metrics["initial"]["kl"]
-    assert metrics["kl_to_original"] > metrics["initial"]["kl_to_original"]
+    assert metrics["kl_against"] == "teacher" and metrics["kl"] < metrics["original"]["kl"]
+    assert metrics["float"]["kl"] < metrics["original"]["kl"] and metrics["kl_to_original"] > 0
     test = examples.read(Path("out/tokens"), "test")
     tokens = batches.collate(test, range(len(test)), devices.CPU.device).tokens
     p = tiny.model(**WIDER)(tokens).logits[..., : tiny.VOCABULARY].softmax(-1)

@@ -68,7 +68,7 @@ def _lead_in(tokenizer: PreTrainedTokenizerBase) -> str:
     answered = render(tokenizer, [*asked, {"role": "assistant", "content": STAND_IN}])
     prompt, before = render(tokenizer, asked, to_answer=True), answered.partition(STAND_IN)[0]
     gap = before.removeprefix(prompt)
-    return gap if before.startswith(prompt) and gap.strip() else ""
+    return gap if _header(tokenizer) and before.startswith(prompt) and gap.strip() else ""
 
 
 @rendering.once_per_template
