@@ -98,7 +98,10 @@ def test_gptq_is_predicted_to_gain_about_what_it_does(tmp_path):
     for init in ("gptq", "rtn"):
         settings, work = Compress(init=init, group_size=32), tmp_path / init
         work.mkdir()
-        made = compression.quantize(tiny.model("llama"), {}, train, settings, 0, CPU, work)
+        chosen = schemes.assign(model, settings)
+        made = compression.quantize(
+            tiny.model(), {}, train, settings, 0, CPU, work, chosen, tmp_path
+        )
         rounded = streaming.stream(tiny.model("llama"), artifact.read(made).replacements())
         kl[init] = float((exact.exp() * (exact - rounded(tokens).logits.log_softmax(-1))).sum())
         predicted[init] = planning.make(found, settings, planning.Sizes(0)).kl
