@@ -1,6 +1,7 @@
 """The `export_gguf` stage: its files, their sizes and their scores, beside llama.cpp's own."""
 
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -108,11 +109,14 @@ def test_a_name_keeps_the_speed_of_llama_cpps_file_and_a_size_does_not():
         time = sum(planning._TIMES[grid.name] * model.get_parameter(n).numel() for n, grid in grids)
         return size, time, sum(matrices[n].predicted_kl(grid, True) for n, grid in grids)
 
-    table = 1024 * 288
-    others = sum(m.rows * m.columns for m in matrices.values()) - table
+    entries = tensors.of(model)
+    stock = stock_types.of(entries, model.config, "IQ4_NL")
+    counts = [(stock[n], math.prod(e.shape)) for n, e in entries.items() if len(e.shape) > 1]
+    their_size = sum(file.tensor_bytes((count,), kind) for kind, count in counts)
     size, time, kl = planned("IQ4_NL")
-    assert size <= (34 * table + 18 * others) / 32 and time <= 1.08 * (11 * table + 18 * others)
-    _, free_time, free_kl = planned(((34 * table + 18 * others) / 32 + 2e4) / 1e6)
+    assert size <= their_size
+    assert time <= 1.08 * sum(planning._TIMES[kind] * count for kind, count in counts)
+    _, free_time, free_kl = planned((their_size + 2e4) / 1e6)
     assert free_kl < kl and free_time > time
 
 

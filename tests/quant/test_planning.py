@@ -260,12 +260,13 @@ def test_mixed_schemes_are_tuned_exported_and_reported(project, tmp_path, recipe
     )
     assert metrics["tuning"]["kept_epoch"] > 0
     assert artifact.read(paths.TUNED).schemes().items() <= chosen.items()
-    assert metrics["initial"]["kl"] < metrics["baseline"]["kl"]
+    error = "kl_to_float" if "float" in metrics else "kl"
+    assert metrics["initial"][error] < metrics["baseline"][error]
     assert metrics["baseline"]["size_mb"] == pytest.approx(metrics["size_mb"], rel=0.02)
     page = Path("out/report.html").read_text()
     if budget := MIXED[recipe].get("compress.size_mb"):
         assert {one.bits for one in chosen.values()} == {4, 8}
         assert 0.99 * budget <= metrics["size_mb"] <= budget
-        assert f"predicted to go from {metrics['initial']['kl']:.4f} to" in page
+        assert f"predicted to go from {metrics['initial'][error]:.4f} to" in page
     dense = [one for name, one in chosen.items() if re.search(r"layers(?!.*experts\.[1-9])", name)]
     assert page.count('"eight">8b<') == sum(one.bits == 8 for one in dense)

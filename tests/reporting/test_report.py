@@ -109,7 +109,8 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     assert card.data.license == "mit" and project.read("out/model/LICENSE") == b"The terms."
     assert json.loads(project.read("out/pins/model.json"))["version"] in card.text
     assert f"| KL divergence | 0.0000 | {' | '.join(kls)} |" in card.text
-    assert card.text.strip().splitlines()[2].startswith(f"**{verdict}")
+    lead = card.text.strip().split("\n\n")
+    assert lead[1].startswith("| Task |") and lead[2].startswith(f"**{verdict}")
     snippet, recipe = re.findall(r"```\w+\n(.*?)```", card.text, re.DOTALL)
     assert yaml.safe_load(recipe)["lr"] == tiny.SMALL_RUN["lr"]
     exec(snippet.replace("print(", "len("))

@@ -201,7 +201,7 @@ def test_a_checkpoint_that_lacks_weights_is_not_filled_with_noise(project):
     ("config", "version"),
     [
         ({"model_type": "qwen3_5", "vision_config": {}}, "5.15.1"),
-        ({"model_type": "lfm2"}, "5.0.0"),
+        ({"model_type": "gemma"}, "5.0.0"),
         ({"model_type": "gemma4", "vision_config": {}}, "5.15.1"),
     ],
 )

@@ -66,7 +66,7 @@ RECIPES = {
     "reround": (
         {"finetune.objective": "sft", "rotate.method": "learned", "rotate.steps": 2, "lr": 1e-2}
         | {"finetune.gradient_checkpointing": True, "finetune.frozen_share": 0.5},
-        {"rotate", "evaluate_tuned"},
+        {"rotate", "tune_float", "evaluate_float"},
     ),
     "awq": ({"compress.init": "awq", "rotate.method": "hadamard"}, {"teacher", "rotate"}),
     "full": (
