@@ -12,7 +12,6 @@ import pytest
 import tiny
 from runs import STAGES
 
-from stages.core.base import artifacts
 from stages.core.export import openvino_runtime
 from stages.core.model import generation, loading
 from stages.core.quant import artifact
@@ -52,7 +51,7 @@ def test_a_family_goes_through_every_stage(project, tmp_path, monkeypatch, famil
 
     metrics = json.loads(project.read("metrics/eval.json"))
     assert 0 < metrics["initial"]["kl"] < 0.1 and metrics["initial"]["similarity"] > 0.5
-    assert artifacts.read_manifest(Path("out/tuned"))["epoch"] > 0
+    assert metrics["tuning"]["kept_epoch"] > 0
     assert metrics["size_mb"] < 0.4 * metrics["original"]["size_mb"]
     card, said = project.read("out/model/README.md").decode(), []
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {"print": said.append})
