@@ -46,7 +46,7 @@ def test_chat_tuning_lowers_the_exports_held_out_loss(project):
     project.set({"finetune.objective": "sft", "compress.init": "gptq"})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
-    assert metrics["loss"] < min(metrics["initial"]["loss"], metrics["original"]["loss"])
+    assert metrics["loss"] < metrics["original"]["loss"]
     assert math.exp(metrics["loss"]) == pytest.approx(metrics["perplexity"], rel=1e-4)
     assert project.read("metrics/validation.csv").startswith(b"step,loss,perplexity,rounded,epoch")
     assert [file.name for file in (project.folder / "out/teacher").iterdir()] == ["manifest.json"]

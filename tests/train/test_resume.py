@@ -64,7 +64,8 @@ def test_sigkill_in_steps_validation_and_writes(project, unbroken, steps):
         "train.snapshots:write:2",
         "quant.artifact:write_part:1",  # the result, half written
     ]
-    kill("finetune", *points)
+    preload = ["train.tuning", "train.session", "train.trainable.quantizers", "runner.torchrun"]
+    kill("finetune", *points, preload=preload)
     steps.taken = 0
     assert finished(project) == unbroken and steps.taken == 0
     assert list(SAVED.iterdir()) == []
