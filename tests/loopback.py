@@ -12,9 +12,8 @@ from stages.core import errors
 from stages.core.runner import failures
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [f"stages.core.train.{name}" for name in ("student", "trainable.peft_lora", "objectives")]
-)
+_TRAINING = "tuning", "float_tuning", "session", "trainable.peft_lora", "trainable.quantizers"
+_CONTEXT.set_forkserver_preload([f"stages.core.train.{name}" for name in _TRAINING])
 
 
 def free_port():
