@@ -25,8 +25,8 @@ def main() -> None:
         return
 
     from stages.core.data import served
-    from stages.core.llama_cpp import file, ladder
-    from stages.core.model import devices
+    from stages.core.llama_cpp import file, ladder, ollama
+    from stages.core.model import devices, loading
     from stages.core.reporting import model_card, sizing
     from stages.core.runner import gpus
 
@@ -37,12 +37,8 @@ def main() -> None:
     }
     with shelf.opened(replace(inputs, values=shared).fingerprint()) as kept:
         for kind in p.gguf.types:
-            name = settings.label(kind)
-            if (
-                not (made := kept / f"{name}-{p.gguf_limit_mb}")
-                .joinpath(artifacts.MANIFEST)
-                .exists()
-            ):
+            made = kept / f"{(name := settings.label(kind))}-{p.gguf_limit_mb}"
+            if not (made / artifacts.MANIFEST).exists():
                 ladder.make(made, kind, p.gguf_limit_mb, rounding.device, where, p.wwb.batch_size)
             else:
                 print(f"{name} is rounded already")
@@ -51,6 +47,9 @@ def main() -> None:
             scores[name] = summary.flattened(artifacts.read_manifest(made))
         inputs.require_unchanged()
 
+    config = loading.load_config(pins.fetch(pins.read(paths.MODEL_PIN))).get_text_config()
+    text = ollama.modelfile(served.tokenizer(), served.generation(), config)
+    (paths.GGUF / ollama.FILE).write_text(text, encoding="utf-8")
     first = next(iter(scores.values()))
     if (epoch := artifacts.read_manifest(paths.ADAPTER).get("epoch")) is not None:
         first["tuning"] = summary.tuning(*curve_files.within(paths.ADAPTER), epoch)

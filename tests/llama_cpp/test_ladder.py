@@ -56,6 +56,7 @@ def test_each_type_is_rounded_once_and_judged_as_llama_cpp_would(project, monkey
     project.run(*needed("export_gguf"))
     first, card = scores(), project.read("out/gguf/README.md").decode()
     assert project.read("out/gguf/model.gguf") == project.read("out/gguf/Q3_K_M.gguf")
+    assert project.read("out/gguf/Modelfile").startswith(b"FROM ./model.gguf\n")
     assert 0.99 * 0.8e6 < Path("out/gguf/0.8.gguf").stat().st_size <= 0.8e6
     assert first["Q3_K_M"]["worst_kl"] > 2 * first["0.8"]["worst_kl"] > 0
     assert not first["Q3_K_M"]["passed"] and "FAILED: Q3_K_M.gguf: KL" in card
