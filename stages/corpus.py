@@ -4,14 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.base.settings import Runtime
 from stages.core.calibration import sizes
 from stages.core.data import corpus, sequences, served, tokenization
 from stages.core.data.settings import Data, Need, held_out, source_of_test
@@ -78,16 +76,19 @@ def main() -> None:
     reserved |= {
         passages.fingerprint(t.casefold()) for row in tested for t in passages.prompts(row)
     }
+    room = size.answer // 2 if data.seqlen == "auto" else 1  # for the answer to a long prompt
     for source, pin in written:
-        prompts = _usable(prompt_files.read(pins.fetch(pin)), is_reserved, tokenizer, size.answer)
+        given = prompt_files.read(pins.fetch(pin))
+        prompts = _usable(given, is_reserved, tokenizer, longest - room)
         more = -1 if tokens == math.inf else math.ceil(tokens * source.weight / size.answer)
         share = source.wanted | {"train": source.wanted["train"] + more}
         asked = quotas.split_prompts(
             prompts, share, data.split_seed, p.seed, data.samples != "auto"
         )
-        source.parts = _written_by_model(
-            checkpoint, tokenizer, asked, data, size.answer, p.seed, p.runtime
-        )
+        model = original_model.load(checkpoint, gpus.placement(p.runtime))
+        texts = _written_by(model, tokenizer, asked, data, size.answer, room, p.seed)
+        for part, own in texts.items():
+            source.parts[part] = [sequences.tokenized(tokenizer, longest, row) for row in own]
     splits.require_every_part(dealt)
     _write(dealt, tokenization.bos_prefix(tokenizer), size.window, data.samples == "auto")
 
@@ -137,34 +138,33 @@ def _usable(
     prompts: list[str],
     is_reserved: Callable[[str], bool],
     tokenizer: PreTrainedTokenizerBase,
-    seqlen: int,
+    longest: int,
 ) -> list[str]:
     own = [prompt for prompt in prompts if not is_reserved(prompt)]
     if dropped := len(prompts) - len(own):
         print(f"{dropped} prompts are also in wwb.prompts or the test part, and are left out")
-    short = [text for text in own if len(tokenization.encode_prompt(tokenizer, text)) < seqlen]
+    short = [text for text in own if len(tokenization.encode_prompt(tokenizer, text)) <= longest]
     if dropped := len(own) - len(short):
         print(f"{dropped} prompts leave no room for an answer in data.seqlen, and are left out")
     return short
 
 
-def _written_by_model(
-    checkpoint: Path,
+def _written_by(
+    model: generation.LanguageModel,
     tokenizer: PreTrainedTokenizerBase,
     parts: dict[str, list[str]],
     data: Data,
     seqlen: int,
+    room: int,
     seed: int,
-    runtime: Runtime,
 ) -> dict[str, list[corpus.Row]]:
     prose_count = round(data.prose_share * len(parts["train"]))
     del parts["train"][len(parts["train"]) - prose_count :]
-    model = original_model.load(checkpoint, gpus.placement(runtime))
     written = {}
     for part, asked in parts.items():
         part_seed = seed if part == "train" else data.split_seed
         completions = generation.sample(
-            model, tokenizer, asked, seqlen, data.batch_size, data.temperature, part_seed
+            model, tokenizer, asked, seqlen, data.batch_size, data.temperature, part_seed, room
         )
         pairs = zip(asked, completions, strict=True)
         written[part] = [{"prompt": prompt, "completion": text} for prompt, text in pairs]
@@ -173,8 +173,7 @@ def _written_by_model(
     )
     kinds = [written["train"], [{"prose": text} for text in prose]]
     written["train"] = list(corpus.blend([(kind, len(kind)) for kind in kinds]))
-    tokenize = partial(sequences.tokenized, tokenizer, seqlen)
-    return {part: list(map(tokenize, rows)) for part, rows in written.items()}
+    return written
 
 
 if __name__ == "__main__":

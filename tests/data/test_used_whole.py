@@ -8,7 +8,7 @@ import tiny
 
 from stages.core.base import artifacts, pins
 from stages.core.calibration import sizes
-from stages.core.data import corpus, examples
+from stages.core.data import corpus, examples, served
 from stages.core.data.settings import Need
 from stages.core.model import loading
 from stages.core.reading import prompt_files
@@ -78,10 +78,24 @@ def test_a_blend_keeps_its_weights_until_a_source_runs_out(project):
     assert len(train.tokens) >= 2 * 8 * sizes.of(config()).window
 
 
+@pytest.mark.parametrize("long", ["system", "prompts"])
+def test_auto_leaves_room_for_the_answer_to_a_long_prompt(project, long):
+    project.run("resolve", "preflight")
+    answer, tokenizer, text = sizes.of(config()).answer, served.tokenizer(), ""
+    while len(tokenizer.encode(text)) <= answer:
+        text += "Be brief. "
+    Path("p.txt").write_text("".join(f"{text * (long == 'prompts')}Topic {n}\n" for n in range(9)))
+    project.set({"chat.system": text if long == "system" else None})
+    values = {"data.source": "self", "data.prompts": "p.txt", "data.prose_share": 0}
+    for part in dealt(project, GPTQ | values):
+        assert min(len(example.tokens) for example in part) > answer
+        assert max(example.scored.sum() for example in part) > answer // 4
+
+
 def test_the_shipped_prompts_get_only_as_many_answers_as_tuning_needs(project):
     train, *_ = dealt(project, GPTQ | {"data.source": "self", "data.mix": "auto"})
     assert len(train) == 64
-    assert max(len(example.tokens) for example in train) <= sizes.of(config()).answer
+    assert max(example.scored.sum() for example in train) <= sizes.of(config()).answer
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def complete(
     batch_size: int,
 ) -> list[str]:
     """Does as `answer`, for prompts that are tokens already."""
-    answers = _generate(model, tokenizer, prompts, batch_size, max_new_tokens=max_new_tokens)
+    answers = _generate(model, tokenizer, prompts, batch_size, 0, max_new_tokens)
     return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers]
 
 
@@ -71,10 +71,12 @@ def sample(
     batch_size: int,
     temperature: float,
     seed: int,
+    room: int = 1,
 ) -> list[str]:
-    """Returns sampled completions that fit `seqlen` with their prompts. One that ends keeps EOS."""
+    """Does as `sample_tokens`, with texts. A completion that ends keeps its EOS."""
     encoded = [tokenization.encode_prompt(tokenizer, prompt) for prompt in prompts]
-    completions = sample_tokens(model, tokenizer, encoded, seqlen, batch_size, temperature, seed)
+    how = seqlen, batch_size, temperature, seed, room
+    completions = sample_tokens(model, tokenizer, encoded, *how)
     return [tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens in completions]
 
 
@@ -86,13 +88,16 @@ def sample_tokens(
     batch_size: int,
     temperature: float,
     seed: int,
+    room: int = 1,
     **options: Any,
 ) -> list[list[int]]:
-    """Returns what the model adds to each opening, until it stops or both make `seqlen`."""
+    """Returns what the model adds to each opening, until it stops or both make `seqlen`.
+
+    However long the opening is, it may add `room` tokens.
+    """
     torch.manual_seed(seed)
     options |= {"logits_processor": LogitsProcessorList([partial(_draw, temperature)])}
-    options |= {"max_length": seqlen, "max_new_tokens": None}
-    return _generate(model, tokenizer, openings, batch_size, **options)
+    return _generate(model, tokenizer, openings, batch_size, seqlen, room, **options)
 
 
 def write_prose(
@@ -138,6 +143,8 @@ def _generate(
     tokenizer: PreTrainedTokenizerBase,
     prompts: list[list[int]],
     batch_size: int,
+    seqlen: int,
+    room: int,
     **options: Any,
 ) -> list[list[int]]:
     config, stops = model.generation_config, generation_config.stop_tokens
@@ -148,12 +155,13 @@ def _generate(
         attention.grouped_decoding(model),
         tqdm(total=len(prompts), desc="generating", unit="prompt") as progress,
     ):
-        longest = options.get("max_length") or max(map(len, prompts)) + options["max_new_tokens"]
+        longest = max(seqlen, max(map(len, prompts), default=0) + room)
         for indices in _batches(model, prompts, batch_size, longest):
             inputs = _padded(model, [prompts[index] for index in indices])
+            width = inputs["input_ids"].shape[1]
+            options["max_new_tokens"] = max(seqlen - width, room)
             output = model.generate(**inputs, tokenizer=tokenizer, **options)
-            answers = output[:, inputs["input_ids"].shape[1] :].tolist()
-            for index, new in zip(indices, answers, strict=True):
+            for index, new in zip(indices, output[:, width:].tolist(), strict=True):
                 end = next((i + 1 for i, token in enumerate(new) if token in ends), len(new))
                 results[index] = new[:end]
             progress.update(len(indices))
