@@ -7,6 +7,7 @@ from typing import Any
 
 from stages.core.errors import UserError
 
+ROOT = Path(__file__).resolve().parents[2]  # the folder that holds `stages`
 PARAMS = Path("params.yaml")
 
 MODEL_PIN = Path("out/pins/model.json")

@@ -8,13 +8,13 @@ from typing import Any
 import jinja2
 from tabulate import tabulate
 
-_ROOT = Path(__file__).resolve().parents[3]
+from stages.core import paths
 
 
 def write(file: Path, template: Path, **values: Any) -> None:
     """Renders `template` into `file`. In HTML every value is escaped, unless it says otherwise."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_ROOT / template.parent),
+        loader=jinja2.FileSystemLoader(paths.ROOT / template.parent),
         autoescape=jinja2.select_autoescape(["html"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

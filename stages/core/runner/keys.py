@@ -25,7 +25,7 @@ from stages.core.errors import UserError
 from stages.core.runner import code_digests
 
 Key = dict[str, dict[str, Any]]
-ROOT = Path(__file__).resolve().parents[3]
+ROOT = paths.ROOT
 _CPU_INFO = Path("/proc/cpuinfo")
 _CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
 # These can stop a stage or report on it, but cannot change what it writes.

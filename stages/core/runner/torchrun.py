@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stages.core import errors
+from stages.core import errors, paths
 from stages.core.base.settings import Processes, Runtime
 from stages.core.distributed import world_size
 from stages.core.distributed.ranks import ALONE, Ranks
@@ -23,7 +23,6 @@ from stages.core.model import devices
 from stages.core.runner import failures, gpus
 
 Work = Callable[[devices.Placement, Ranks], None]
-_ROOT = Path(__file__).resolve().parents[3]
 _PATIENCE = timedelta(minutes=30)  # for a rank that is still loading or writing
 _SHUTDOWN_SECONDS = 600  # after a signal, for the step under way and its checkpoint
 
@@ -71,7 +70,7 @@ def _torchrun(stage: str, count: int, given: dict[str, str]) -> None:
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    search_path = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [str(paths.ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
         environment = defaults | os.environ | {errors.FAULTS: folder, "PYTHONPATH": search_path}
         environment |= given
