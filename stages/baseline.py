@@ -1,4 +1,4 @@
-"""Scores plain rounding to the planned schemes: what the same size gives with no data at all."""
+"""Scores the predictions of plain rounding: what the same size gives with no data at all."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from stages.core.quant import grid, planning
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.scoring import evaluation
 
-PARAMS = "wwb evaluate"
+PARAMS = "evaluate"
 
 
 def main() -> None:
@@ -28,9 +28,9 @@ def main() -> None:
     openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded, floats))
     artifacts.write_manifest(export)
     del model, tuned, weights, rounded, floats
-    evaluation.evaluate(paths.BASELINE, export, p.wwb, p.evaluate)
+    evaluation.evaluate(paths.BASELINE, export, None, p.evaluate)
     shutil.rmtree(export)
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")
+    running.run(main, "Lower data.seqlen.")

@@ -103,9 +103,7 @@ def test_the_trainer_and_the_reported_prompts_reach_only_their_stages():
         "finetune",
     ]
     judging = [s for s in STAGES if any(n.startswith("wwb.") for n in keys.parameters(s, Params()))]
-    assert all(
-        name in ("references", "baseline") or name.startswith("evaluate_") for name in judging
-    )
+    assert all(name == "references" or name.startswith("evaluate_") for name in judging)
 
 
 @pytest.mark.parametrize(

@@ -249,19 +249,22 @@ class _Calculation:
         s = self.s
         return Need(_TORCH + 4 * s.head + 8 * s.matrix, disk=1.2 * s.export_bytes + s.head)
 
+    def comparing(self) -> float:
+        s = self.s
+        return 4 * (s.head + 8 * 128 * s.vocabulary + self.work.seqlen * s.cache)
+
     def evaluation(self) -> Need:
         s, wwb = self.s, self.p.wwb
         rows, length = min(wwb.batch_size, wwb.samples), _PROMPT_TOKENS + self.work.answer
         # The prompts' logits exist twice: in OpenVINO, and as the copy that it returns.
         generating = 4 * rows * (length * s.cache + 2 * _PROMPT_TOKENS * s.vocabulary)
-        comparing = 4 * (s.head + 8 * 128 * s.vocabulary) + 4 * self.work.seqlen * s.cache
-        peak = max(generating + _ENCODER, comparing)
+        peak = max(generating + _ENCODER, self.comparing())
         return Need(_OPTIMUM + s.export_bytes + peak, advice="lower wwb.batch_size")
 
     def baseline(self) -> Need:
-        """Its peak is above an evaluation's by about the size of the codes that it rounds first."""
-        scoring, codes = self.evaluation(), self.s.export_bytes
-        return replace(scoring, host=scoring.host + codes, working_disk=codes)
+        """It also holds the codes that it rounds first."""
+        codes = self.s.export_bytes
+        return Need(_OPTIMUM + 2 * codes + self.comparing(), working_disk=codes)
 
     def layers(self) -> Need:
         s = self.s

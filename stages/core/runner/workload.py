@@ -65,8 +65,8 @@ def seconds(model: Sizes, work: Workload, p: Params, gpu: bool) -> float:
         + (1 + _TRAINING * epochs) * work.train
         + scored
     )
-    exports = 2 + (bool(epochs) and not route.refines and not route.in_float)
-    on_cpu = exports * (_EXPORT_SCORING * scored + _EXPORT_GENERATING * answers)
+    exports = 1 + (bool(epochs) and not route.refines and not route.in_float)
+    on_cpu = (exports + 1) * _EXPORT_SCORING * scored + exports * _EXPORT_GENERATING * answers
     on_cpu += 4 * _TOKENS_PER_EXPORT
     cpu_rate = _CORE_RATE * len(os.sched_getaffinity(0))
     per_weight = on_device / (_GPU_RATE if gpu else cpu_rate) + on_cpu / cpu_rate

@@ -25,8 +25,8 @@ from stages.core.scoring import (
 from stages.core.scoring.settings import Wwb
 
 
-def evaluate(folder: Path, export: Path, judging: Wwb, settings: Evaluate) -> None:
-    """Writes the scores to `folder`, with its replies and answers if anything is asked."""
+def evaluate(folder: Path, export: Path, judging: Wwb | None, settings: Evaluate) -> None:
+    """Writes the scores to `folder`. Without `judging` the export generates nothing."""
     artifacts.read_manifest(export)
     is_of_tuned = artifacts.read_manifest(paths.FLOAT_EVALUATION).get("rerounded")
     tuned_float = paths.FLOAT_EVALUATION if is_of_tuned else None
@@ -34,15 +34,14 @@ def evaluate(folder: Path, export: Path, judging: Wwb, settings: Evaluate) -> No
     predicting = fidelity.of_chunks(partial(openvino_runtime.logit_chunks, model))
     metrics, details = predictions.score(lambda _: predicting, tuned_float)
     metrics["size_mb"] = openvino_graph.size_bytes(export) / 1e6
-    if replies.are_asked():
+    if judging and replies.are_asked():
         metrics |= replies.score(folder, model, judging.batch_size)
+        details |= replies.rights(folder)
     prompts: list[dict[str, Any]] = []
-    if judging.samples:
+    if judging and judging.samples:
         of_answers, prompts = _answers(folder, model, served.tokenizer(), judging)
         metrics |= of_answers
-    artifacts.write_record(
-        folder / paths.DETAILS, prompts=prompts, **details, **replies.rights(folder)
-    )
+    artifacts.write_record(folder / paths.DETAILS, prompts=prompts, **details)
     artifacts.write_manifest(folder, **predictions.beside(metrics, tuned_float))
     print(f"KL {metrics['kl']:.4f}, and {metrics['worst_kl']:.4f} on the worst kind")
 

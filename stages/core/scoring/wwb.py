@@ -7,12 +7,15 @@ from statistics import fmean
 from sentence_transformers import SentenceTransformer
 from transformers import PreTrainedTokenizerBase
 
+from stages.core.model import onednn
+
 Scores = dict[str, list[float]]  # under WWB's name for each measure, one value per prompt
 
 
 def load_encoder(folder: Path) -> SentenceTransformer:
     """Returns the sentence encoder, on the CPU."""
-    return SentenceTransformer(str(folder), device="cpu")
+    onednn.use(encoder := SentenceTransformer(str(folder), device="cpu"))
+    return encoder
 
 
 def similarity(
