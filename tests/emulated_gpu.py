@@ -38,7 +38,7 @@ _costs = Counter()
 # The host needs these operators' results, or their sizes, before it can go on.
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "_unique2", "equal"}
 _WAITING |= {"is_nonzero", "_linalg_check_errors"}
-_LARGE = 2**28  # multiplications
+_LARGE = 2**24  # multiplications
 
 
 def _tag(tensor):
@@ -58,6 +58,12 @@ def _place(device):
 
 def _skipped(name, first=None, second=None, third=None, *_):
     """Returns a stand-in for the result of a large product or factorization, or else False."""
+    if name == "add_" and first.numel() > _LARGE // 16:
+        return first
+    if name == "mm" and first.shape[1] <= 16 and len(first) * second.shape[1] > _LARGE // 16:
+        return first.new_zeros(()).expand(len(first), second.shape[1])  # It is only added.
+    if name == "mm" and len(first) <= 16:  # What a few tokens give decides the rounding's course.
+        return False
     if name in ("mm", "bmm") and first.numel() * second.shape[-1] > _LARGE:
         return first.new_zeros(*first.shape[:-1], second.shape[-1])
     if name in ("addmm_", "baddbmm_", "baddbmm") and second.numel() * third.shape[-1] > _LARGE:
@@ -93,6 +99,7 @@ class _Spread(TorchDispatchMode):
             raise RuntimeError(f"{operator} got tensors on two devices, cuda:0 and cpu")
         start, is_moving = time.process_time(), getattr(_inside, "moving", False)
         skipped = self._skips_products and GPU in tags and _skipped(name, *args)
+        tags = tags or ({GPU} if getattr(_inside, "making_on", None) == GPU else tags)
         output = operator(*args, **kwargs) if skipped is False else skipped
         if GPU not in tags:
             _costs["host_seconds"] += time.process_time() - start
@@ -139,7 +146,11 @@ def _made(factory, follows):
     def make(*args, device=None, **kwargs):
         source = args[0] if follows and args and isinstance(args[0], torch.Tensor) else None
         place = _place(device) if device is not None else None
-        made = factory(*args, **kwargs, device=HOST if place == GPU else place)
+        _inside.making_on = place  # A GPU fills its own memory, with one launch.
+        try:
+            made = factory(*args, **kwargs, device=HOST if place == GPU else place)
+        finally:
+            _inside.making_on = None
         if made is source:
             return made if place is None else _to(made, place)
         return _tagged(made, place or (HOST if source is None else _tag(source)))
