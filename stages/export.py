@@ -12,6 +12,7 @@ def main() -> None:
     p = params.load()
     recipe = model_card.recipe(**{name: getattr(p, name) for name in _RECIPE.split()})
     recipe["chat.system"] = artifacts.read_manifest(paths.PREFLIGHT)["chat"]["system"]
+    recipe["export.device"] = p.export.device
     metrics = results.gather()
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
     base = model_card.write(
@@ -20,7 +21,6 @@ def main() -> None:
         pins.read(paths.MODEL_PIN),
         recipe,
         gates=gates.described(gates.apply(p.gates, metrics, recipe, {})),
-        device=p.export.device.upper(),
         table=summary.table(metrics),
         kinds=summary.by_kind(metrics),
         calibration=diagnosis.of_calibration(artifacts.read_manifest(paths.CALIBRATION)),

@@ -37,6 +37,15 @@ def test_one_bad_kind_of_text_fails_a_copy_and_is_named():
     assert "on german text is 0.2800" in gates.described(applied(bad))["sentence"]
 
 
+def test_only_the_export_that_an_npu_needs_may_be_coarser():
+    coarse = GOOD | {"kl": 0.14, "top1": 0.82}
+    rows, npu = {"compress.group_size": -1}, {"export.device": "npu"}
+    assert failed(coarse, rows | npu) == []
+    assert failed(coarse, rows) == failed(coarse, npu) == ["max_kl", "min_top1"]
+    assert failed(GOOD, rows | npu, {"Q4_0": coarse}) == ["max_kl", "min_top1"]
+    assert failed(GOOD | {"kl": 0.25, "top1": 0.77}, rows | npu) == ["max_kl", "min_top1"]
+
+
 def test_the_noise_of_the_similarity_fails_no_model_by_default():
     noisy = GOOD | {"similarity": 0.76, "similarity_ci95": 0.06}
     assert failed(noisy) == [] and failed(noisy, min_similarity=0.8) == ["min_similarity"]

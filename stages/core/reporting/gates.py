@@ -8,6 +8,7 @@ from stages.core.train import objective
 
 # The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
 _ROUNDING_KL, _WORST_KL, _TOP1, _SIMILARITY = 0.10, 0.20, 0.83, 0.80
+_NPU_KL, _NPU_TOP1 = 0.20, 0.80  # One scale for a whole row doubles GPTQ's KL.
 _GAIN_KEPT, _MATCHES_KEPT = 0.5, 0.9  # of the tuned float model's
 _BEYOND_GUESSING = 0.25  # of the way from always giving the commonest reply to being always right
 _TO_LEARN_MORE = "To learn more: raise lr, set finetune.epochs to auto, or add data."
@@ -62,12 +63,11 @@ def of_gguf(settings: Gates, files: dict[str, Any], recipe: dict[str, Any]) -> l
     """Returns the gates on the first of the files, given the content of metrics/gguf.json."""
     finer = "put a larger type first in gguf.types; raise compress.calibration_samples"
     shrink = f"To make it smaller: put {settings.max_size_mb} first in gguf.types."
+    own = recipe | {"compress.init": "gptq", "compress.group_size": None, "export.device": None}
     return [
         replace(gate, title=f"{name}.gguf: {gate.title}")
         for name in list(files)[:1]
-        for gate in _gates(
-            settings, files[name], recipe | {"compress.init": "gptq"}, finer, None, shrink
-        )
+        for gate in _gates(settings, files[name], own, finer, None, shrink)
     ]
 
 
@@ -83,7 +83,9 @@ def _gates(
     other_teacher = "kl_to_original" in metrics
     learns_anew = aim.learns_anew(other_teacher)
     has_learnt = bool(learns_anew and recipe["finetune.epochs"])
-    allowed, gain = 0.0 if has_learnt else _ROUNDING_KL, metrics.get("float_gain", 0)
+    for_npu = (recipe["export.device"], recipe["compress.group_size"]) == ("npu", -1)
+    rounding, top1 = (_NPU_KL, _NPU_TOP1) if for_npu else (_ROUNDING_KL, _TOP1)
+    allowed, gain = 0.0 if has_learnt else rounding, metrics.get("float_gain", 0)
     kept = 1 - metrics["rounding_cost"] / gain if gain > 0 else None
     closer = better = f"To come closer: {finer}." if finer else "To come closer: lower lr."
     if has_learnt and (kept is None or kept >= _GAIN_KEPT or not finer):
@@ -104,7 +106,7 @@ def _gates(
             f"KL divergence on {worst} text", metrics["worst_kl"], ".4f",
             _WORST_KL, _TO_STRAY_LESS if learns_anew else _to_cover(worst, recipe) + closer,
         ),
-        "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", _TOP1, nearer_to_teacher),
+        "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", top1, nearer_to_teacher),
         "min_similarity": (
             "Similarity", metrics.get("similarity"), ".3f",
             _SIMILARITY - metrics.get("similarity_ci95", 0),  # Noise alone must not fail a model.
