@@ -55,6 +55,9 @@ def use(folder: Path, name: str) -> list[str]:
             k: shipped[k] for k in record[2].split() if start.get(k) == earlier.get(k, _UNSET)
         }
     kept = _users_own(start, shipped) if name in _SHIPPED else set()
+    if any(start.get(key) != shipped.get(key) for key in ("teacher.model", "finetune.objective")):
+        # A shipped preset's limits are on a copy, which such a run is not meant to be.
+        kept |= {key for key in preset if key.startswith("gates.") and name in _SHIPPED}
     asked = shipped | preset if name == "cpu" else preset
     wanted = start | {key: value for key, value in asked.items() if key not in kept}
 
@@ -65,7 +68,7 @@ def use(folder: Path, name: str) -> list[str]:
             section, _, last = key.rpartition(".")
             (params.setdefault(section, {}) if section else params)[last] = value
         elif key in preset and preset[key] != value:
-            lines.append(f"{key}: stays {_shown(value)}, since you chose the model or the data")
+            lines.append(f"{key}: stays {_shown(value)}, to suit your model, data or objective")
 
     header = record[0] if record else ""
     if name in _RECIPES:

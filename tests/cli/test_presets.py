@@ -57,6 +57,14 @@ def test_npu_adds_to_what_is_there():
     assert (p.export.device, p.compress.mode) == ("npu", "int4_sym")
 
 
+@pytest.mark.parametrize("own", ["finetune: {objective: sft}", "teacher: {model: bigger}"])
+def test_limits_on_a_copy_are_not_set_on_a_run_that_learns_something_new(own):
+    assert use("qat").gates != Params().gates
+    Path("presets/mine.yaml").write_text(own)
+    p = use("cpu", "mine", "qat")
+    assert (p.compress.init, p.gates) == ("awq", Params().gates)
+
+
 def test_a_preset_adds_the_parameters_that_an_older_file_lacks(capsys):
     expected = use("gpu")
     use("cpu")
