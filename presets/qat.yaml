@@ -14,8 +14,8 @@ finetune:
   frozen_share: 0.0
   scale_lr: 1.0e-3
   select_by: similarity
-gates:  # Tuning must beat what AWQ alone reaches. It learns from English, and is judged on English.
-  max_kl: 0.18
-  max_worst_kl: null
-  min_top1: 0.80
+gates:  # Tuning must beat AWQ alone, and on the kinds of text that it never sees, plain rounding.
+  max_kl: 0.16
+  max_worst_kl: 0.50
+  min_top1: 0.815
   min_similarity: 0.70
