@@ -97,6 +97,9 @@ def test_short_replies_must_beat_guessing_and_the_original(
     task = {"are_short": True, "commonest_share": commonest}
     assert failed(metrics | {"replies": task}, SFT) == ["min_exact_match"] * (not passes)
     assert failed(metrics | {"replies": {"are_short": False}}, SFT) == []
+    lossy = metrics | {"replies": task, "float_gain": 0.1, "rounding_cost": 0.07}
+    (advice,) = gates.described(applied(lossy, SFT))["advice"]
+    assert ("Rounding costs" in advice) == (passes or tuned > export)
 
 
 def test_the_first_gguf_file_alone_is_held_to_the_gates_too():

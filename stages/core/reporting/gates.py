@@ -88,16 +88,16 @@ def _gates(
     allowed, gain = 0.0 if has_learnt else rounding, metrics.get("float_gain", 0)
     kept = 1 - metrics["rounding_cost"] / gain if gain > 0 else None
     closer = better = f"To come closer: {finer}." if finer else "To come closer: lower lr."
-    if has_learnt and (kept is None or kept >= _GAIN_KEPT or not finer):
+    least = _least_exact_match(metrics)
+    float_fails = least is not None and metrics.get("float", {}).get("exact_match", 1) < least
+    if has_learnt and (kept is None or kept >= _GAIN_KEPT or float_fails or not finer):
         better = _TO_LEARN_MORE
     elif has_learnt:
         better = f"Rounding costs much of what was learnt. To lose less: {finer}. {_TO_LEARN_MORE}"
     nearer_to_teacher = better if aim.needs_teacher else _TO_STRAY_LESS
     worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
     scores = {  # Each has its title, value, form, limit for `auto`, and advice.
-        "min_exact_match": (
-            "Exact match", metrics.get("exact_match"), ".1%", _least_exact_match(metrics), better,
-        ),
+        "min_exact_match": ("Exact match", metrics.get("exact_match"), ".1%", least, better),
         "max_kl": (
             "KL divergence", metrics["kl"], ".4f",
             original.get("kl", 0) + allowed, nearer_to_teacher,
