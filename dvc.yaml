@@ -129,7 +129,7 @@ stages:
     desc: Score plain rounding at the same size, once for a whole sweep
     cmd: python -m stages.baseline
     deps: [out/keys/baseline.json, out/pins/model.json, out/adapter, out/float_evaluation, out/kinds,
-           out/original_evaluation, out/original_model, out/plan/schemes.json, out/preflight, out/teacher_test, out/tokens]
+           out/original_evaluation, out/original_model, out/plan/schemes.json, out/teacher_test, out/tokens]
     outs: [out/baseline]
 
   export_initial:

@@ -8,7 +8,7 @@ from stages.core.export import openvino_graph
 from stages.core.model import devices, loading, tuned_float
 from stages.core.quant import grid, planning
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.scoring import evaluation
+from stages.core.scoring import export_scores
 
 PARAMS = "evaluate"
 
@@ -28,7 +28,7 @@ def main() -> None:
     openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded, floats))
     artifacts.write_manifest(export)
     del model, tuned, weights, rounded, floats
-    evaluation.evaluate(paths.BASELINE, export, None, p.evaluate)
+    export_scores.write(paths.BASELINE, export, p.evaluate)
     shutil.rmtree(export)
 
 

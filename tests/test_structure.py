@@ -103,9 +103,8 @@ def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
         named |= {paths.NOTICES_PIN, paths.CARD_TEMPLATE}
     if name != "baseline":  # It alone depends on the schemes without the rest of the plan.
         named = {paths.PLAN if one == paths.PLAN_SCHEMES else one for one in named}
-    used = {one.parent if one.parent.name in ("templates", "texts") else one for one in named} - {
-        paths.PARAMS
-    }
+    named -= {paths.PARAMS, paths.ROOT}
+    used = {one.parent if one.parent.name in ("templates", "texts") else one for one in named}
     assert stage["cmd"] == f"python -m stages.{name}" and "params" not in stage
     assert stage["deps"][0] == keys.file(name).as_posix()
     assert {*stage["deps"][1:], *outputs(stage)} == {

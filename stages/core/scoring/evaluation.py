@@ -9,14 +9,12 @@ from typing import Any
 from stages.core import paths
 from stages.core.base import artifacts, pins
 from stages.core.data import served, tokenization
-from stages.core.export import openvino_graph, openvino_runtime
 from stages.core.export.settings import Evaluate
 from stages.core.model import generation
 from stages.core.scoring import (
     answers,
-    fidelity,
+    export_scores,
     intervals,
-    predictions,
     replies,
     runaway,
     text_diff,
@@ -25,25 +23,18 @@ from stages.core.scoring import (
 from stages.core.scoring.settings import Wwb
 
 
-def evaluate(folder: Path, export: Path, judging: Wwb | None, settings: Evaluate) -> None:
-    """Writes the scores to `folder`. Without `judging` the export generates nothing."""
-    artifacts.read_manifest(export)
-    is_of_tuned = artifacts.read_manifest(paths.FLOAT_EVALUATION).get("rerounded")
-    tuned_float = paths.FLOAT_EVALUATION if is_of_tuned else None
-    model = openvino_runtime.load(export, settings)
-    predicting = fidelity.of_chunks(partial(openvino_runtime.logit_chunks, model))
-    metrics, details = predictions.score(lambda _: predicting, tuned_float)
-    metrics["size_mb"] = openvino_graph.size_bytes(export) / 1e6
-    if judging and replies.are_asked():
-        metrics |= replies.score(folder, model, judging.batch_size)
-        details |= replies.rights(folder)
+def evaluate(folder: Path, export: Path, judging: Wwb, settings: Evaluate) -> None:
+    """Writes to `folder` the scores of its predictions, and of its replies and answers."""
+    export_scores.write(folder, export, settings, partial(_generated, folder, judging))
+
+
+def _generated(folder: Path, judging: Wwb, model: Any) -> export_scores.Scores:
+    metrics = replies.score(folder, model, judging.batch_size) if replies.are_asked() else {}
     prompts: list[dict[str, Any]] = []
-    if judging and judging.samples:
+    if judging.samples:
         of_answers, prompts = _answers(folder, model, served.tokenizer(), judging)
         metrics |= of_answers
-    artifacts.write_record(folder / paths.DETAILS, prompts=prompts, **details)
-    artifacts.write_manifest(folder, **predictions.beside(metrics, tuned_float))
-    print(f"KL {metrics['kl']:.4f}, and {metrics['worst_kl']:.4f} on the worst kind")
+    return metrics, {"prompts": prompts, **replies.rights(folder)}
 
 
 def _answers(
