@@ -4,6 +4,7 @@ A family that needs another version of Transformers is skipped. `make test-famil
 """
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from runs import STAGES
 from stages.core.export import openvino_runtime
 from stages.core.model import generation, loading
 from stages.core.quant import artifact
-from stages.core.train import tuning
+from stages.core.train import loop, tuning
 
 PROMPTS = ["Hi", "Why is the sky blue? " * 4, "Tell me why", "Ho"]
 FROZEN = {"lr": 3e-4}
@@ -40,7 +41,10 @@ RECIPES = {
 
 @pytest.mark.parametrize("family", families.ALL)
 def test_a_family_goes_through_every_stage(project, tmp_path, monkeypatch, family):
-    monkeypatch.setattr(tuning, "_WORTH_KEEPING", 0)  # so that every tuned state is exported
+    if "finetune.objective" not in RECIPES[family]:
+        # Whether a few steps improve on GPTQ is chance. With no state worse, the last is exported.
+        monkeypatch.setattr(tuning, "_WORTH_KEEPING", -1)
+        monkeypatch.setattr(loop, "merit", lambda _: math.nan)
     model = families.save(tmp_path / "model", families.or_skip(family))
     project.set({"model": str(model), "compress.init": "gptq", "compress.calibration_samples": 24})
     project.set(

@@ -37,8 +37,8 @@ def saved(request, tmp_path_factory):
     return families.save(tmp_path_factory.mktemp("experts"), families.or_skip(request.param))
 
 
-def quantized(checkpoint, work, init, samples=42):
-    settings = Compress(init=init, group_size=32)
+def quantized(checkpoint, work, init, samples=42, keep_8bit=()):
+    settings = Compress(init=init, group_size=32, keep_8bit=keep_8bit)
     data = examples.join(DATA[index] for index in range(min(samples, len(DATA))))
     work.mkdir()
     result = in_memory.compress_in(
@@ -69,13 +69,16 @@ def test_they_give_transformers_logits_and_stay_in_their_files(saved):
 
 
 def test_gptq_beats_plain_rounding_in_the_experts_themselves(saved, tmp_path):
-    errors = {}
-    for init in ("rtn", "gptq"):
-        weights = quantized(saved, tmp_path / init, init)[0].replacements()
-        experts = {n: w for n, w in weights.items() if sum(map(str.isdigit, n.split("."))) == 2}
-        assert len(experts) >= 16
-        errors[init] = forward.relative_error(logits(saved, experts), logits(saved))
-    assert errors["gptq"] < 0.95 * errors["rtn"]
+    plain = quantized(saved, tmp_path / "rtn", "rtn")[0]
+    experts = {name for name in plain.schemes() if sum(map(str.isdigit, name.split("."))) == 2}
+    assert len(experts) >= 16
+    # With 8 bits, the other layers leave the experts no errors to make up for.
+    fitted = quantized(saved, tmp_path / "gptq", "gptq", 42, [*plain.schemes().keys() - experts])[0]
+    errors = [
+        forward.relative_error(logits(saved, {name: own[name] for name in experts}), logits(saved))
+        for own in (fitted.replacements(), plain.replacements())
+    ]
+    assert errors[0] < 0.95 * errors[1]
 
 
 def test_an_expert_that_gets_no_token_is_rounded_well_and_counted(tmp_path):
