@@ -99,7 +99,8 @@ class _Spread(TorchDispatchMode):
             raise RuntimeError(f"{operator} got tensors on two devices, cuda:0 and cpu")
         start, is_moving = time.process_time(), getattr(_inside, "moving", False)
         skipped = self._skips_products and GPU in tags and _skipped(name, *args)
-        tags = tags or ({GPU} if getattr(_inside, "making_on", None) == GPU else tags)
+        if not tags and getattr(_inside, "making_on", None) == GPU:
+            tags = {GPU}
         output = operator(*args, **kwargs) if skipped is False else skipped
         if GPU not in tags:
             _costs["host_seconds"] += time.process_time() - start
