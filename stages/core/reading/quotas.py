@@ -13,6 +13,23 @@ PARTS = (*HELD_OUT, "train")  # in the order of dealing
 SMALL_SHARE = 0.2  # of a small source is held out, or half of that for one part alone
 
 
+def position(key: str, split_seed: int) -> float:
+    """Returns a number from 0 up to 1 that only `key` and the seed decide, whatever the spacing.
+
+    The test part is taken from the low end and the validation part from the high end. So no row
+    passes from one to the other when rows are added. Rows that belong together need one key.
+    """
+    return int.from_bytes(fingerprint(f"{split_seed} {key}")[:6]) / 2**48
+
+
+def part_of(key: str, split_seed: int, test_share: float, validation_share: float) -> str:
+    """Returns the part of a row, which no other row has a say in."""
+    place = position(key, split_seed)
+    return (
+        "test" if place < test_share else "validation" if 1 - place < validation_share else "train"
+    )
+
+
 def shares(sizes: dict[str, int], weights: list[float]) -> list[dict[str, int]]:
     """Returns each part's sequences, divided among the sources by their weights."""
     divided: list[dict[str, int]] = [{} for _ in weights]
