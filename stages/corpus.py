@@ -69,8 +69,10 @@ def main() -> None:
     to_read = tokens if tokens == math.inf else tokens * read_share
     # A score on the task counts whole replies, and so needs more of them than a KL does.
     auto = [part for part in quotas.HELD_OUT if getattr(data, f"{part}_samples") == "auto"]
-    how = size.window, data.split_seed, p.seed, to_read, is_reserved, auto * p.keeps_documents
-    splits.Dealer(tokenize, *how).assign(dealt)
+    by_tokens = auto if p.keeps_documents else []
+    splits.Dealer(
+        tokenize, size.window, data.split_seed, p.seed, to_read, is_reserved, by_tokens, auto
+    ).assign(dealt)
 
     tested = (row for source in dealt if "test" in source.own for row in source.parts["test"])
     reserved |= {
@@ -117,7 +119,7 @@ def _write(dealt: list[splits.SourceSplit], start: list[int], window: int, is_au
     def count(source: splits.SourceSplit, part: str) -> int:
         found = sum(1 for _ in sequences.packed(source.parts[part], window, start))
         is_whole = is_auto if part == "train" else part == "test" and part in source.own
-        return found if is_whole else min(found, source.wanted[part])
+        return found if is_whole or part in source.uncut else min(found, source.wanted[part])
 
     shares = [{part: count(source, part) for part in quotas.PARTS} for source in dealt]
     dropped: Counter[str] = Counter()

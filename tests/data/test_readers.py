@@ -278,3 +278,20 @@ def test_a_fault_in_the_prompts_is_placed_and_named(tmp_path, name, content, mes
     Path(tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         prompt_files.read(tmp_path / name)
+
+
+@pytest.mark.parametrize("word", ["π", "café", "東京", "привет", "مرحبا", "°", "√", "😀", "ḍ"])
+@pytest.mark.parametrize("repeats", [1, 2**19])  # beyond what chardet is shown
+def test_one_foreign_word_in_utf_8_is_read(tmp_path, word, repeats):
+    text = f"{'A plain line, of which there are many. ' * repeats}\n" + f"What does {word} mean?\n"
+    (tmp_path / "d.txt").write_bytes(text.encode())
+    assert "".join(plain_text.lines(tmp_path / "d.txt")) == text
+
+
+@pytest.mark.parametrize("word", ["π", "café", "Größe", "€5"])
+@pytest.mark.parametrize("stray", [b"\x80", b"\x92", b"\xe9"])
+def test_a_stray_byte_does_not_garble_the_rest(tmp_path, word, stray):
+    text = "A plain line, of which there are many.\n" * 30 + f"What does {word} mean?\n"
+    (tmp_path / "d.txt").write_bytes(text.encode() + b"It" + stray + b"s so.\n")
+    with pytest.raises(UserError, match="line 32: this is not text in UTF-8"):
+        read(tmp_path / "d.txt")

@@ -84,7 +84,7 @@ def test_auto_leaves_room_for_the_answer_to_a_long_prompt(project, long):
     answer, tokenizer, text = sizes.of(config()).answer, served.tokenizer(), ""
     while len(tokenizer.encode(text)) <= answer:
         text += "Be brief. "
-    Path("p.txt").write_text("".join(f"{text * (long == 'prompts')}Topic {n}\n" for n in range(9)))
+    Path("p.txt").write_text("".join(f"{text * (long == 'prompts')}Topic {n}\n" for n in range(30)))
     project.set({"chat.system": text if long == "system" else None})
     values = {"data.source": "self", "data.prompts": "p.txt", "data.prose_share": 0}
     for part in dealt(project, GPTQ | values):
@@ -119,7 +119,7 @@ def test_the_mix_does_not_rerun_the_corpus_of_a_users_source():
     assert keys.parameters("corpus", first) == keys.parameters("corpus", second)
 
 
-@pytest.mark.parametrize(("rows", "counts"), [(3, [1, 1, 1]), (20, [16, 2, 2])])
+@pytest.mark.parametrize(("rows", "counts"), [(3, [1, 1, 1]), (20, [15, 3, 2])])
 def test_a_small_file_keeps_most_rows_for_training(project, rows, counts):
     chats("d.jsonl", range(rows))
     assert list(map(len, dealt(project, {"data.samples": 500}))) == counts

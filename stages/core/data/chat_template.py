@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import rendering, reply_spans, spelling_out
+from stages.core.data import rendering, reply_spans, spelling_out, tokenization
 from stages.core.data.examples import Example
 from stages.core.data.rendering import Tools, UnusableError
 from stages.core.data.reply_spans import Span
@@ -73,7 +73,7 @@ def _without_marks(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> Me
     ends = {one.strip() for one in rendering.closings(tokenizer)}
     last = [tokenizer.eos_token, *ends.intersection(rendering.special_tokens(tokenizer))]
     bare = (
-        rendering.without_marks(one["content"], [tokenizer.bos_token], last) for one in messages
+        tokenization.without_marks(one["content"], [tokenizer.bos_token], last) for one in messages
     )
     return [one | {"content": content} for one, content in zip(messages, bare, strict=True)]
 

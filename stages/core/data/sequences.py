@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import chat_template, rendering, tokenization
+from stages.core.data import chat_template, tokenization
 from stages.core.data.corpus import Row
 from stages.core.data.examples import Example
 from stages.core.data.tokenization import encode_text
@@ -68,6 +68,6 @@ def _of_text(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[int]:
     if row.get("ends"):
         opens = tokenization.bos_prefix(tokenizer) or tokenizer.bos_token == tokenizer.eos_token
         first, last = [tokenizer.bos_token] * bool(opens), [tokenizer.eos_token]
-        text = rendering.without_marks(text, first, last) + (tokenizer.eos_token or "\n")
+        text = tokenization.without_marks(text, first, last) + (tokenizer.eos_token or "\n")
     pieces = (encode_text(tokenizer, piece) for piece in tokenization.cut(text, _PIECE_CHARS))
     return tokenization.without_doubled_marks(tokenizer, list(chain.from_iterable(pieces)))

@@ -71,9 +71,9 @@ class Data(Section):
     test: OptionalName = None
     """your own held-out file or folder; a folder's test split is found by itself"""
     validation_samples: AutoCount = "auto"
-    """held-out sequences that choose the best epoch, at most; auto: 16, or more short chats"""
+    """held-out sequences that choose the best epoch, at most; auto: 16 to 32, more short chats"""
     test_samples: AutoCount = "auto"
-    """held-out sequences behind the reported scores, at most; auto: 32, or more short chats"""
+    """held-out sequences behind the reported scores, at most; auto: 32 to 64, more short chats"""
     split_seed: Seed = 0
     """chooses the held-out sequences; keep it fixed to compare runs"""
     config: OptionalName = None

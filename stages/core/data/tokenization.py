@@ -1,6 +1,7 @@
 """From text to tokens."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -41,6 +42,16 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
             "Check chat.options, or mend the model's chat_template.jinja."
         ) from reason
     return encode_text(tokenizer, text)
+
+
+def without_marks(text: str, first: Sequence[str | None], last: Sequence[str | None]) -> str:
+    """Returns `text` without the special tokens at its ends that are about to be added to it."""
+    # The second pass reads backwards, since a search for the end would start anew at each mark.
+    for marks in (first, [mark[::-1] for mark in last if mark]):
+        if present := sorted((mark for mark in marks if mark and mark in text), key=len):
+            text = re.sub(rf"\A(?:\s*(?:{'|'.join(map(re.escape, present[::-1]))}))+", "", text)
+        text = text[::-1]
+    return text
 
 
 def without_doubled_marks(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> list[int]:

@@ -3,12 +3,11 @@
 import codecs
 import io
 import itertools
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import IO
+
+import chardet
 
 from stages.core.errors import UserError
 from stages.core.files.unpacking import COMPRESSIONS, opened
@@ -17,9 +16,13 @@ MAX_ROW_CHARS = 2**24
 MAX_ROW_VALUES = 10**6
 MAX_DEPTH = 32
 _PIECE_CHARS = 2**20
-_BLOCK_BYTES, _SEARCHED_BLOCKS, _SAMPLE_BYTES = 2**20, 256, 2**11
-_UTF_8_LETTER = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2\xe3\xef\xf0][\x80-\xbf]{2}")
-_MAC_QUOTE = re.compile(rb"[a-z][\xd3\xd5]")  # In Windows-1252, a capital at the end of a word.
+_SAMPLE_BYTES = 2**24
+# What people's programs save. With rarer ones, chardet finds too many ties on a few accents.
+_CANDIDATES = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "ascii", "mac-roman"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
+    *("gb18030", "big5hkscs", "euc-jp", "koi8-r"),
+)
 # Bytes that cannot be decoded become a zero, by which their line is found.
 codecs.register_error("zero", lambda error: ("\0", error.end))
 
@@ -54,6 +57,7 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
     """Yields each line with its end, `\\n` unless `newline` is "". A long one comes in pieces."""
     with opened(path) as raw:
         encoding, number = _encoding(raw), 1
+        first_lines: dict[bool, int] = {}
         raw.seek(0)
         file = io.TextIOWrapper(raw, encoding, "zero", newline)
         while line := file.readline(_PIECE_CHARS):
@@ -62,6 +66,15 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
                     f"{path}, line {number}: this is not text in {encoding.upper()}. Mend that "
                     "line, or if the file has another encoding, save it as UTF-8."
                 )
+            if encoding == "windows-1252" and not line.isascii():
+                # Nearly any bytes are Windows-1252, also those of UTF-8 with one that is stray.
+                is_utf_8 = "\0" not in line.encode(encoding).decode("utf-8", "zero")
+                first_lines.setdefault(is_utf_8, number)
+                if len(first_lines) > 1:
+                    raise UserError(
+                        f"{path}, line {first_lines[False]}: this is not text in UTF-8, as line "
+                        f"{first_lines[True]} is. Mend that line, or save the file as UTF-8."
+                    )
             yield line.removeprefix("\ufeff")  # Files that were joined have one in each part.
             number += line.endswith(("\n", "\r"))
 
@@ -87,25 +100,17 @@ def whole_lines(path: Path, newline: str | None = None) -> Iterator[str]:
 
 
 def _encoding(raw: IO[bytes]) -> str:
-    """Judges the first block that is not plain ASCII. As UTF-8, another encoding is refused."""
-    blocks = itertools.islice(iter(partial(raw.read, _BLOCK_BYTES), b""), _SEARCHED_BLOCKS)
-    block = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-    if block.count(0) <= 1 and not block.startswith((codecs.BOM_LE, codecs.BOM_BE)):
-        if block.isascii() or _UTF_8_LETTER.search(block):  # even beside a stray byte
-            return "utf-8"
-        telling = b"\n".join(line for line in block.splitlines() if not line.isascii())
-        first = len(telling) - len(telling.lstrip(bytes(range(128))))
-        # With some plain text before them, one or two accents are judged less wildly.
-        block = block[:64] + telling[max(0, first - 256) :]
-    import chardet  # It takes a while, and few files need it.
-
-    guesses = chardet.detect_all(block[:_SAMPLE_BYTES], True, encoding_era=chardet.EncodingEra.ALL)
-    # On a few accents, several encodings are nearly tied.
-    likely = [guess for guess in guesses if guess["confidence"] >= 0.8 * guesses[0]["confidence"]]
-    for name in (str(guess["encoding"]).lower() for guess in likely):
-        if name.startswith(("utf-16", "utf-32")):
-            return name
-        with suppress(LookupError, UnicodeError):
-            if block.decode(name) == block.decode("cp1252") and not _MAC_QUOTE.search(block):
-                return "windows-1252"
-    return "utf-8"
+    """Returns what chardet finds, if that is read here. As UTF-8, any other encoding is refused."""
+    if chardet.__version__.startswith("6."):  # It takes some UTF-8 for Windows-1252.
+        raise UserError(
+            "reading files needs chardet 7, and installing lm-eval has put an older one in its "
+            "place. Run `pip install --upgrade chardet`. lm-eval works with it, though pip warns."
+        )
+    sample = raw.read(_SAMPLE_BYTES)
+    guess = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_CANDIDATES)
+    name = (guess["encoding"] or "utf-8").lower()
+    if name.startswith(("utf-16", "utf-32")):
+        return name
+    # Code pages share most accents, so one that gives the same text is as good as Windows-1252.
+    is_western = sample.decode(name, "replace") == sample.decode("cp1252", "replace")
+    return "windows-1252" if is_western and not sample.isascii() else "utf-8"

@@ -9,7 +9,8 @@ from stages.core.errors import UserError
 from stages.core.files import plain_text, split_names, unpacking
 from stages.core.files.records import STRUCTURED
 
-_TEXT = (".txt", ".text", ".raw", ".md", ".markdown", ".rst")
+_PAGES = (".md", ".markdown", ".rst")
+_TEXT = (".txt", ".text", ".raw", *_PAGES)
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
 _NAMED_AT_MOST = 20
 
@@ -20,8 +21,8 @@ def held_out_splits(path: Path, split: str) -> list[str]:
         return []
     everything = digests.visible_files(path)
     has_rows = any(plain_text.suffix(file) in STRUCTURED for file in everything)
-    usable = (file for file in everything if not _reason_to_skip(file, has_rows, prose=True))
-    found = split_names.of({file: _names(file.relative_to(path)) for file in usable}, split)
+    usable = [file for file in everything if not _reason_to_skip(file, has_rows, prose=True)]
+    found = split_names.of(_split_names(path, usable, split), split)
     return [name for name in ("test", "validation") if name in found.values()]
 
 
@@ -40,8 +41,7 @@ def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
             f"{', '.join(_TEXT + STRUCTURED)}, with or without "
             f"{', '.join(unpacking.COMPRESSIONS)}."
         )
-    names = {file: _names(file.relative_to(path)) for file in usable}
-    chosen = split_names.choose(names, split, str(path))
+    chosen = split_names.choose(_split_names(path, usable, split), split, str(path))
     elsewhere = f"not of the split {split}"
     skipped = defaultdict(list)
     for file in sorted(set(everything).difference(chosen)):
@@ -63,6 +63,30 @@ def _reason_to_skip(file: Path, has_rows: bool, prose: bool) -> str | None:
     if has_rows and name.partition(".")[0] in _ABOUT_THE_DATA:
         return "only about the data"
     return "plain text" if has_rows and kind in _TEXT and not prose else None
+
+
+def _split_names(folder: Path, usable: list[Path], split: str) -> dict[Path, list[str]]:
+    """Returns the names that may tell each file's split.
+
+    Among documents on other subjects, `training.md` and `dev/` are subjects too. So texts are
+    splits only if every file is one, or if they are laid out as a data set is: with `train/` or
+    `train.txt`, or with `test.txt` beside a single other file.
+    """
+    names = {file: _names(file.relative_to(folder)) for file in usable}
+    others = [
+        file
+        for file, part in split_names.of(names, split).items()
+        if not part and file.name.lower().partition(".")[0] not in _ABOUT_THE_DATA
+    ]
+    terse = {"train", *(("test", "valid", "val", "validation") if len(others) == 1 else ())}
+    for file in usable:
+        is_page = plain_text.suffix(file) in _PAGES
+        words = {re.sub(r"[-_]?\d.*", "", name.casefold()) for name in names[file]}
+        if (terse & words) - ({file.stem.casefold()} if is_page else set()):
+            return names
+    if not others or split not in ("train", "validation", "test"):
+        return names
+    return {file: names[file] if plain_text.suffix(file) in STRUCTURED else [] for file in usable}
 
 
 def _names(file: Path) -> list[str]:

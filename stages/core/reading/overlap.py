@@ -14,7 +14,7 @@ _WORD = re.compile(r"[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+")
 def with_held_out_text(texts: Sequence[str], held_out: Iterable[str]) -> list[bool]:
     """Returns for each text whether it repeats some of the held-out ones.
 
-    It does if it shares a long line or some forty words in a row with them, boilerplate aside, or
+    It does if it shares a long line or thirteen words in a row with them, boilerplate aside, or
     if either is wholly within the other.
     """
     held_lines, held_telling, held_phrases = set[int](), set[int](), set[int]()
@@ -31,10 +31,13 @@ def with_held_out_text(texts: Sequence[str], held_out: Iterable[str]) -> list[bo
         is_copy = bool(lines) and (lines <= held_lines or set() < phrases == shared_phrases)
         matches.append((is_copy, shared_lines, shared_phrases))
         counts.update(shared_lines | shared_phrases)
-    rare = {feature for feature, count in counts.items() if count <= _BOILERPLATE}
-    # One name in a form letter is in as many phrases as a phrase has words.
+    most = max(1, min(_BOILERPLATE, len(texts) // 4))
+    rare = {feature for feature, count in counts.items() if count <= most}
+    # Within boilerplate, a name that two form letters share makes rare phrases too.
     return [
-        is_copy or bool(lines & rare) or len(phrases & rare) > 2 * _PHRASE_WORDS
+        is_copy
+        or bool(lines & rare)
+        or len(phrases & rare) > (0 if phrases <= rare else 2 * _PHRASE_WORDS)
         for is_copy, lines, phrases in matches
     ]
 

@@ -1,28 +1,31 @@
 """Turns a source's lines, documents and conversations into units, and tells which are related."""
 
 import hashlib
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from stages.core.data.corpus import Row
 from stages.core.data.tokenization import cut
+from stages.core.reading.overlap import LONG_LINE
 from stages.core.reading.row_formats import Chat, Document, Item
 
 # A passage is several sequences long, so that few sequences span two of them.
 CHARS_PER_TOKEN = 12
-_LONG_LINE = 32  # Shorter ones (headings, braces) recur by nature.
 _FEW = 8
+_MOST_BRANCHES = 16
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Unit:
     """A passage, a document or a conversation, which goes to one part as a whole."""
 
     kind: str  # passages, documents or conversations
     row: Row
-    # What it may share with others, from the least to all of it. A text has only itself.
-    outline: tuple[str, ...]
+    whole: str  # all that it holds
+    # A digest of its first prompt, then of that with its system prompt, and with each later prompt.
+    openings: tuple[bytes, ...] = ()
     where: str = ""
     fault: str = ""  # why it has to be left out
 
@@ -40,17 +43,25 @@ def fingerprint(text: str) -> bytes:
 
 
 def units(items: Iterable[Item], seqlen: int) -> Iterator[Unit]:
-    """Yields conversations, documents, and passages of consecutive lines."""
+    """Yields conversations, documents, and passages of consecutive lines.
+
+    A line's own hash says whether a passage ends with it, so new lines move no distant cut.
+    """
     length, passage = seqlen * CHARS_PER_TOKEN, ""
     for item in items:
         if isinstance(item, Chat):
             yield _of_chat(item)
         elif isinstance(item, Document):
             text = item.text.rstrip()
-            yield Unit("documents", {"text": text, "ends": True}, (text,), item.where)
+            yield Unit("documents", {"text": text, "ends": True}, text, where=item.where)
         else:
             for piece in cut(item, length):
-                if len(passage := passage + piece) >= length:
+                if len(passage) + len(piece) >= 2 * length:
+                    yield from _of_passage(passage)
+                    passage = ""
+                passage += piece
+                draw = zlib.crc32(piece.encode()) / 2**32
+                if len(passage) >= length / 2 and draw < len(piece) / (length / 2):
                     yield from _of_passage(passage)
                     passage = ""
     yield from _of_passage(passage)
@@ -71,7 +82,7 @@ def finer(sample: list[Unit], length: int, held_out: list[Unit]) -> Iterator[Uni
 
 def _of_passage(text: str) -> Iterator[Unit]:
     if text.strip():
-        yield Unit("passages", {"text": text}, (text,), repr(text[:40]))
+        yield Unit("passages", {"text": text}, text, where=repr(text[:40]))
 
 
 def _of_chat(chat: Chat) -> Unit:
@@ -81,11 +92,13 @@ def _of_chat(chat: Chat) -> Unit:
     row = {"messages": turns} | ({"tools": chat.tools} if chat.tools else {})
     asked = [turn["content"].casefold() for turn in turns if turn["role"] == "user"] or [str(row)]
     system = [turn["content"] for turn in turns if turn["role"] == "system"]
-    outline = asked[0], f"{system} {chat.tools}", "".join(asked[1:2]), " ".join(asked[2:]), str(row)
+    openings = [fingerprint(asked[0])]
+    for step in (f"{system} {chat.tools}", *asked[1:]):
+        openings.append(fingerprint(f"{openings[-1].hex()} {step}"))
     fault = "" if turns else "they have no reply"
     if not "".join(asked + system).strip():
         fault = "their prompt is empty"
-    return Unit("conversations", row, outline, chat.where, chat.fault or fault)
+    return Unit("conversations", row, str(row), tuple(openings), chat.where, chat.fault or fault)
 
 
 class Relations:
@@ -93,35 +106,33 @@ class Relations:
 
     def __init__(self, sample: list[Unit]) -> None:
         self._size = len(sample)
-        self._openings = Counter(
-            fingerprint(opening) for unit in sample for opening in _openings(unit)[:-1]
-        )
+        # An opening with more branches than this is a greeting or a choice from a menu.
+        self._most_branches = max(_FEW, min(_MOST_BRANCHES, self._size // 50))
+        self._replies = Counter(unit.openings[-1] for unit in sample if unit.openings)
+        continued = {opening for unit in sample for opening in unit.openings[:-1]}
+        ends = {unit.openings for unit in sample if not continued.issuperset(unit.openings[-1:])}
+        self._branches = Counter(opening for openings in ends for opening in openings)
         self._lines = Counter(line for unit in sample for line in set(_long_lines(unit)))
 
-    def family(self, unit: Unit) -> str:
-        """Returns the least of the unit's outline that few others share: mostly its first prompt.
+    def family(self, unit: Unit) -> bytes:
+        """Returns what a conversation shares with its other branches: mostly its first prompt.
 
-        Only if a great many have the very same prompts do their replies tell them apart.
+        Where many go on from there, later prompts tell them apart, and at last their replies.
         """
-        *openings, whole = _openings(unit)
-        for opening, share in zip(openings, (0.05, 0.05, 0.05, 0.2), strict=False):
-            if self._openings[fingerprint(opening)] <= max(_FEW, share * self._size):
-                return opening
-        return whole
+        if unit.openings and self._replies[unit.openings[-1]] <= self._most_branches:
+            rare = (key for key in unit.openings if self._branches[key] <= self._most_branches)
+            return next(rare, unit.openings[-1])
+        return fingerprint(unit.whole)
 
     def marks(self, unit: Unit) -> set[bytes]:
         """Returns what no unit of another part may share with this one."""
         lines = _long_lines(unit)
         common = [line for line in lines if self._lines[line] > min(_FEW, self._size / 4)]
-        if sum(map(len, common)) > 0.9 * len(unit.outline[-1]):  # It is a copy, not boilerplate.
+        if sum(map(len, common)) > 0.9 * len(unit.whole):  # It is a copy, not boilerplate.
             common = []
-        return set(map(fingerprint, {self.family(unit), *set(lines).difference(common)}))
-
-
-def _openings(unit: Unit) -> list[str]:
-    return ["\0".join(unit.outline[: end + 1]) for end in range(len(unit.outline))]
+        return {self.family(unit), *map(fingerprint, {unit.whole, *lines}.difference(common))}
 
 
 def _long_lines(unit: Unit) -> list[str]:
     lines = unit.row["text"].splitlines() if unit.kind == "passages" else []
-    return [line for line in map(str.strip, lines) if len(line) >= _LONG_LINE]
+    return [line for line in map(str.strip, lines) if len(line) >= LONG_LINE]

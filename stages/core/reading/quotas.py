@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from typing import TypeVar
 
 from stages.core.errors import UserError
@@ -43,13 +44,24 @@ def shares(sizes: dict[str, int], weights: list[float]) -> list[dict[str, int]]:
 
 
 def held_out(wanted: dict[str, int], available: float, training: float) -> dict[str, float]:
-    """Returns the held-out parts' sequences: what training leaves, or else a share of them all."""
+    """Returns the held-out parts' sequences: what training leaves, if that is more than a share.
+
+    It returns nothing for a small source, whose parts are then those of `small_shares`.
+    """
     total = sum(wanted[part] for part in HELD_OUT)
     left = available - training if training < available else 0
-    share = SMALL_SHARE * sum(bool(wanted[part]) for part in HELD_OUT) / len(HELD_OUT)
-    room = min(total, max(share * available, left))
-    exact = {part: wanted[part] * room / (total or 1) for part in HELD_OUT}
+    room = sum(small_shares(wanted).values()) * available
+    if not total or (room < total and left < room):
+        return {}
+    exact = {part: wanted[part] * min(total, max(room, left)) / total for part in HELD_OUT}
     return {part: round(size) or size for part, size in exact.items()}
+
+
+def small_shares(wanted: dict[str, int]) -> dict[str, float]:
+    """Returns the share of a small source that each held-out part takes."""
+    total = sum(wanted[part] for part in HELD_OUT)
+    share = SMALL_SHARE * sum(bool(wanted[part]) for part in HELD_OUT) / len(HELD_OUT)
+    return {part: share * wanted[part] / (total or 1) for part in HELD_OUT}
 
 
 def split_prompts(
@@ -61,17 +73,27 @@ def split_prompts(
     """
     has_spare = fixed and len(prompts) > wanted["test"] + wanted["validation"]
     sizes = held_out(wanted, len(prompts), 1 if has_spare else len(prompts))
+    sizes = sizes or _within_small_shares(prompts, wanted, split_seed)
     test, validation = (max(int(sizes[part]), bool(wanted[part])) for part in HELD_OUT)
     if len(prompts) <= test + validation:
         raise UserError(
             f"data.prompts has {len(prompts)} usable prompts, and each part needs its own. Add "
             "prompts that wwb.prompts lacks, or raise data.seqlen if prompts were too long for it."
         )
-    order = sorted(prompts, key=lambda prompt: fingerprint(f"{split_seed} {prompt}"))
-    train = shuffled(order[test + validation :], seed)
+    order = sorted(prompts, key=lambda prompt: position(prompt, split_seed))
+    train = shuffled(order[test : len(order) - validation], seed)
     if wanted["train"] >= 0:
         train = list(itertools.islice(itertools.cycle(train), wanted["train"]))
-    return {"test": order[:test], "validation": order[test : test + validation], "train": train}
+    return {"test": order[:test], "validation": order[::-1][:validation], "train": train}
+
+
+def _within_small_shares(
+    prompts: list[str], wanted: dict[str, int], split_seed: int
+) -> dict[str, float]:
+    shares = small_shares(wanted)
+    counts = Counter(part_of(p, split_seed, shares["test"], shares["validation"]) for p in prompts)
+    most = max(1, len(prompts) // len(PARTS))  # Of a few prompts, chance could hold out all.
+    return {part: min(counts[part], wanted[part], most) for part in HELD_OUT}
 
 
 def shuffled(items: list[T], seed: int) -> list[T]:

@@ -1,22 +1,23 @@
 """Deals passages, documents and conversations into train, validation and test parts.
 
-The parts share nothing. The held-out ones are dealt first, in an order that only the content and
-`data.split_seed` decide. So those of a large source stay put when `seed` or `data.samples` changes.
+The parts share nothing. The held-out ones are dealt first, by each unit's `quotas.position`. So
+they stay put when rows are added, and in a large source also when `seed` or `data.samples` changes.
 """
 
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from tqdm import tqdm
 
 from stages.core.data.corpus import Row
 from stages.core.data.rendering import UnusableError
 from stages.core.errors import UserError
-from stages.core.reading import passages, quotas
+from stages.core.reading import overlap, passages, quotas
 from stages.core.reading.passages import Relations, Unit, fingerprint
 from stages.core.reading.quotas import HELD_OUT, PARTS
 from stages.core.reading.row_formats import Item
@@ -42,8 +43,10 @@ class SourceSplit:
     dropped: Counter[str] = field(default_factory=Counter)  # units, by the reason
     first_dropped: dict[str, Unit] = field(default_factory=dict)  # for each reason
     supply: deque[Unit] = field(default_factory=deque)  # what is still to be dealt, in order
+    further: list[Unit] = field(default_factory=list)  # more of it, for training alone
     relations: Relations = field(default_factory=lambda: Relations([]))
-    available: float = 0  # sequences, counted only as far as it takes to tell a small source
+    available: float = 0  # sequences; those of a large source are estimated
+    uncut: set[str] = field(default_factory=set)  # held-out parts that may exceed what is wanted
 
     def drop(self, unit: Unit, reason: str) -> None:
         """Counts a unit that is left out."""
@@ -69,6 +72,7 @@ class Dealer:
     tokens: float = 0  # for training, besides the wanted sequences; infinite for every row
     is_reserved: Callable[[str], bool] = lambda _: False
     by_tokens: Collection[str] = ()  # parts that take as many short chats as fill their windows
+    auto: Collection[str] = ()  # parts whose size may vary, so that their rows need not
     _rows: dict[Unit, Row] = field(default_factory=dict)
     _seen: set[int] = field(default_factory=set)
     _owners: dict[bytes, str] = field(default_factory=dict)  # the part that has each mark
@@ -85,15 +89,22 @@ class Dealer:
         for source, test in zip(sources, tests, strict=True):
             for unit in test:
                 self._deal(source, "test", unit, is_given=True)
-            own = passages.units(source.own.get("validation", ()), self.window)
-            supply = deque(self._ranked(source, own))
+            own = self._ranked(
+                source, passages.units(source.own.get("validation", ()), self.window)
+            )
+            supply = _apart(source, own, [unit.row for unit in given])
             self._fill(source, "validation", supply, source.wanted["validation"])
+        brought = [row for source in sources for row in _held_out(source)]
         lacking = [{part: s.wanted[part] * (not s.parts[part]) for part in PARTS} for s in sources]
-        for index, part in enumerate(HELD_OUT):
+        for source in sources:
+            source.supply = _apart(source, source.supply, brought)
+            source.further = list(_apart(source, source.further, brought))
+        for part in HELD_OUT:
             for source, wanted in zip(sources, lacking, strict=True):
-                size = quotas.held_out(wanted, source.available, self._training(source))[part]
-                later = [wanted["validation"], self._training(source)][index:]
-                self._fill(source, part, source.supply, size, spared=sum(map(bool, later)))
+                self._hold_out(source, part, wanted)
+        for source in sources:
+            elsewhere = [row for s in sources if s is not source for row in _held_out(s)]
+            source.supply = _apart(source, [*source.supply, *source.further], elsewhere)
         for source in sources:
             source.supply = deque(quotas.shuffled(list(source.supply), self.seed))
         while sum(source.tokens["train"] for source in sources) < self.tokens:
@@ -106,6 +117,39 @@ class Dealer:
 
     def _training(self, source: SourceSplit) -> float:
         return math.inf if self.tokens else source.wanted["train"]
+
+    def _hold_out(self, source: SourceSplit, part: str, wanted: dict[str, int]) -> None:
+        """Deals a part from its end of the supply: a share of the positions, or else a number."""
+        training, supply = self._training(source), source.supply
+        spared = bool(training) + (part == "test" and bool(wanted["validation"]))
+        if part == "validation":
+            supply.reverse()
+        sizes = quotas.held_out(wanted, math.inf if source.further else source.available, training)
+        share, most = quotas.small_shares(wanted)[part], float(wanted[part])
+        if part in self.auto and wanted[part] and sizes.get(part, most) == most:
+            source.uncut.add(part)
+            # The share is halved each time that the source doubles, and else stays the same.
+            while share * source.available >= 2 * most:
+                share /= 2
+            most = math.inf
+        elif sizes:
+            share, most = 0, sizes[part]
+        if share:
+            # Of a few units, chance could hold out all.
+            limit = len(supply) // len(PARTS)
+            inside = takewhile(lambda unit: self._depth(source, part, unit) < share, supply)
+            self._fill(source, part, supply, most, len(supply) - min(limit, len(list(inside))))
+        # However small, a part needs something. It gets its size if training can spare that.
+        lacks = sizes.get(part, 0) - source.filled[part] / self.window
+        if lacks > 0 and (not share or training < math.inf):
+            self._fill(source, part, supply, lacks, spared)
+        elif wanted[part] and source.tokens[part] < 2:
+            self._fill(source, part, supply, 1 / self.window, spared)
+
+    def _depth(self, source: SourceSplit, part: str, unit: Unit) -> float:
+        """Returns how far the unit lies from the end at which `part` begins."""
+        position = quotas.position(source.relations.family(unit).hex(), self.split_seed)
+        return position if part == "test" else 1 - position
 
     def _fill(
         self, source: SourceSplit, part: str, supply: deque[Unit], more: float, spared: int = 0
@@ -143,24 +187,29 @@ class Dealer:
         return len(row["tokens"]) if "text" in row else self.window
 
     def _read(self, source: SourceSplit, given: list[Unit]) -> None:
-        """Sets the supply: the units that may be held out, then those for training alone."""
+        """Sets the supply, which may be held out, and the further units."""
         sample, further, filled = self._sample(source), [], 0
         self._scale_held_out(source, sample)
         chars, held_out = sum(map(_size, sample)), sum(source.wanted[part] for part in HELD_OUT)
         while self._is_plenty(len(sample), chars, held_out):
             further.append(sample.pop())
             chars -= _size(further[-1])
+        # Only so many units are tokenized as it takes to tell a small source.
+        weights = [self.window if unit.openings else _size(unit) for unit in sample]
+        measured = 0
         for number, unit in enumerate(sample):
             if number >= _FEW_UNITS and quotas.SMALL_SHARE * filled > held_out * self.window:
                 break
             with suppress(UnusableError):
                 filled += self._fills(self._row(unit))
-        source.available = math.inf if further else filled / self.window
+            measured += weights[number]
+        source.available = filled / self.window * (sum(weights) / (measured or 1))
         is_short = len(sample) < len(PARTS) or source.available < held_out + self._training(source)
         if len(sample) < _FEW_UNITS and is_short and held_out:
             sample = list(passages.finer(sample, chars // (2 * _FEW_UNITS), given))
         source.relations = Relations(sample)
-        source.supply = deque(self._ranked(source, sample) + further)
+        source.supply = deque(self._ranked(source, sample))
+        source.further = further
 
     def _scale_held_out(self, source: SourceSplit, sample: list[Unit]) -> None:
         lengths = []
@@ -175,9 +224,8 @@ class Dealer:
     def _ranked(self, source: SourceSplit, units: Iterable[Unit]) -> list[Unit]:
         """Keeps a family together, in an order that owes nothing to the file's."""
 
-        def rank(unit: Unit) -> tuple[bytes, bytes]:
-            family = source.relations.family(unit)
-            return fingerprint(f"{self.split_seed} {family}"), fingerprint(str(unit.row))
+        def rank(unit: Unit) -> tuple[float, bytes]:
+            return self._depth(source, "test", unit), fingerprint(unit.whole)
 
         return sorted(units, key=rank)
 
@@ -187,7 +235,7 @@ class Dealer:
         chars, floor, wanted = 0, -1, sum(source.wanted.values()) + self.tokens / self.window
         units = passages.units(source.items, self.window)
         for unit in tqdm(units, desc=source.name, delay=10, disable=None):
-            key = int.from_bytes(fingerprint(f"{self.split_seed} {unit.outline[-1]}"))
+            key = int.from_bytes(fingerprint(f"{self.split_seed} {unit.whole}"))
             if unit.fault or key in self._seen:
                 source.drop(unit, unit.fault or "they repeat an earlier one")
             elif key > floor:
@@ -205,8 +253,25 @@ class Dealer:
         return chars > max(_SAMPLE_CHARS, needed) and units > 4 * sequences
 
 
+def _held_out(source: SourceSplit) -> list[Row]:
+    return [row for part in HELD_OUT for row in source.parts[part]]
+
+
+def _apart(source: SourceSplit, units: Sequence[Unit], held_out: list[Row]) -> deque[Unit]:
+    """Returns the units, without those that repeat text of the held-out rows."""
+    texts = [unit.row.get("text", "") for unit in units]
+    repeats = overlap.with_held_out_text(texts, (row["text"] for row in held_out if "text" in row))
+    kept: deque[Unit] = deque()
+    for unit, is_repeat in zip(units, repeats, strict=True):
+        if is_repeat:
+            source.drop(unit, "a held-out one has the same text")
+        else:
+            kept.append(unit)
+    return kept
+
+
 def _size(unit: Unit) -> int:
-    return len(unit.outline[-1])
+    return len(unit.whole)
 
 
 def require_every_part(sources: list[SourceSplit]) -> None:
