@@ -15,9 +15,9 @@ stages:
     outs: [out/cases, out/interim_cases]
 
   tokenize:
-    desc: Download the model, and turn the triplets into tokens
+    desc: Download and check the model, and turn the triplets into tokens
     cmd: python -m stages.embed.tokenize
-    deps: [out/keys/tokenize.json, out/pins/data.json, out/pins/model.json]
+    deps: [out/keys/tokenize.json, out/pins/data.json, out/pins/model.json, out/cases]
     outs: [out/prompter, out/tokens]
 
   evaluate_initial:

@@ -60,9 +60,9 @@ export:
 gates:  # limits for the verdict; each is auto, a number, or null for none
   max_export_loss: auto  # the adapter's score less the export's; auto: 0.02, or more on few cases
   max_tuning_loss: auto  # the untuned model's score less the export's; auto: no more than noise
-  min_spearman: auto  # of the export; auto: none
-  min_accuracy: auto  # of the export; auto: none
-  min_recall_at_1: auto  # of the export, in every search; auto: none
+  min_spearman: auto  # of the export; auto: better than chance
+  min_accuracy: auto  # of the export; auto: better than chance
+  min_recall_at_1: auto  # of the export, in every search; auto: better than chance
   min_recall_at_10: auto  # of the export, in every search; auto: none
 
 wandb:  # Weights & Biases; needs the wandb extra

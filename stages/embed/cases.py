@@ -13,23 +13,23 @@ def main() -> None:
     p = params.load_as(Params)
     settings = p.evaluate
     pinned = {pin.name: pin for pin in pins.read_all(paths.CASES_PIN)}
-    found = cases.Cases(centre=settings.centre)
+    scored = cases.Cases(centre=settings.centre)
     if settings.pairs:
-        found.pairs.extend(triplets.scored_pairs(pinned[settings.pairs]))
-        if len({score for *_, score in found.pairs}) < 2:
+        scored.pairs.extend(triplets.scored_pairs(pinned[settings.pairs]))
+        if len({score for *_, score in scored.pairs}) < 2:
             raise UserError(f"{settings.pairs} has no two scores that differ. Add pairs to it.")
     if settings.triplets:
-        found.triplets.extend(
-            one for one in triplets.read(pinned[settings.triplets]) if one.negative
+        scored.triplets.extend(
+            row for row in triplets.read(pinned[settings.triplets]) if row.negative
         )
-        if not found.triplets:
+        if not scored.triplets:
             raise UserError(f"{settings.triplets} has no row with a negative. Add some to it.")
     if settings.retrieval:
-        found.searches.extend(retrieval.read(settings.retrieval, settings.fashioniq_split)[0])
-    cases.require_readable(found.images())
+        scored.searches.extend(retrieval.read(settings.retrieval, settings.fashioniq_split)[0])
+    cases.require_readable(scored.images())
     digests = {name: pin.version for name, pin in pinned.items()}
-    cases.write(paths.CASES, found, digests)
-    interim = cases.fewer(found, settings.interim_samples)
+    cases.write(paths.CASES, scored, digests)
+    interim = cases.fewer(scored, settings.interim_samples)
     cases.write(paths.INTERIM_CASES, interim, digests, every_steps=settings.every_steps)
 
 

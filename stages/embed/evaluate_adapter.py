@@ -1,7 +1,7 @@
 """Scores the base with its adapter, in torch."""
 
 from stages.core import params, paths, running
-from stages.core.base import pins
+from stages.core.base import artifacts, pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.settings import Params
 from stages.core.embedding.torch_embedder import TorchEmbedder
@@ -15,7 +15,10 @@ def main() -> None:
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     model = base_models.tuned(checkpoint, paths.ADAPTER, gpus.placement(p.runtime))
     embedder = TorchEmbedder(model, prompt_tokens.read_prompter(paths.PROMPTER))
-    evaluation.evaluate(paths.ADAPTER_EVALUATION, embedder, paths.CASES, p.evaluate.batch_size)
+    step = artifacts.read_manifest(paths.ADAPTER)["step"]
+    evaluation.evaluate(
+        paths.ADAPTER_EVALUATION, embedder, paths.CASES, p.evaluate.batch_size, step
+    )
 
 
 if __name__ == "__main__":

@@ -28,8 +28,8 @@ def main() -> None:
 
     named = [("evaluate.pairs", p.evaluate.pairs), ("evaluate.triplets", p.evaluate.triplets)]
     if p.evaluate.retrieval:
-        found, files = retrieval.read(p.evaluate.retrieval, p.evaluate.fashioniq_split)
-        images = dict.fromkeys(name for search in found for name in search.images())
+        searches, files = retrieval.read(p.evaluate.retrieval, p.evaluate.fashioniq_split)
+        images = dict.fromkeys(name for search in searches for name in search.images())
         named += [("evaluate.retrieval", name) for name in (*files, *images)]
     pins.write_all(paths.CASES_PIN, [pinning.pin_file(key, name) for key, name in named if name])
     keys.write_all("embed.resolve", p)

@@ -2,7 +2,14 @@
 
 from stages.core import params, paths, running
 from stages.core.base import pins
-from stages.core.embedding import base_models, prompt_tokens, triplets
+from stages.core.embedding import (
+    base_models,
+    cases,
+    openvino_export,
+    prompt_tokens,
+    splitting,
+    triplets,
+)
 from stages.core.embedding.settings import Params
 from stages.core.model import loading, weight_files
 
@@ -20,10 +27,10 @@ def main() -> None:
     data = p.data
     prompt_tokens.write_prompter(paths.PROMPTER, checkpoint, config, p.prompts)
     sources = pins.read_all(paths.DATA_PIN)
-    parts = triplets.split(
-        (row for source in sources for row in triplets.read(source, data.config, data.split)), data
-    )
+    rows = (row for source in sources for row in triplets.read(source, data.config, data.split))
+    parts = splitting.split(rows, data, cases.read(paths.CASES))
     prompter = prompt_tokens.read_prompter(paths.PROMPTER)
+    openvino_export.require_exportable(checkpoint, prompter)
     prompt_tokens.write_triplets(paths.TOKENS, prompter, parts, data.seqlen)
     print(", ".join(f"{len(rows):,} triplets for {part}" for part, rows in parts.items()))
 

@@ -15,7 +15,7 @@ from tiny_embedding import STAGES
 from quantmill import cli
 from stages.core import params
 from stages.core.base import pins
-from stages.core.embedding import cases, evaluation, retrieval, triplets
+from stages.core.embedding import cases, evaluation, retrieval, splitting, triplets
 from stages.core.embedding.settings import Data, Params
 from stages.core.embedding.triplets import Triplet
 
@@ -50,8 +50,8 @@ def test_pairs_in_every_spelling_and_with_no_header(tmp_path):
 
 def test_held_out_anchors_stay_put_and_are_not_trained_on():
     rows = [Triplet(f"a{n // 3}", f"p{n}", "") for n in range(60)]
-    parts = triplets.split(rows, Data(validation_samples=4))
-    fewer = triplets.split(rows[::-1], Data(validation_samples=4, samples=5))
+    parts = splitting.split(rows, Data(validation_samples=4), cases.Cases())
+    fewer = splitting.split(rows[::-1], Data(validation_samples=4, samples=5), cases.Cases())
     assert parts["validation"] == fewer["validation"] and len(fewer["train"]) == 5
     assert not {row.anchor for row in parts["train"]} & {row.anchor for row in parts["validation"]}
 
@@ -178,6 +178,9 @@ def test_an_edited_image_changes_the_cases(embedding):
         ({"prompts.text": "One word:"}, {}, "prompts.text .* must hold <text>"),
         ({"lora.target_modules": ["query"]}, {}, "has no query. Use all-linear, or some of down"),
         ({"lora.rnak": 1}, {}, "did you mean lora.rank"),
+        ({"gates.min_accuracy": 0.9, "evaluate.triplets": None}, {}, "never measured"),
+        ({"evaluate.triplets": "data/triplets.csv"}, {}, "80 rows are left out.*score other cases"),
+        ({}, {"data/triplets.csv": "sent0,sent1\na,x\nb,x\nc,x"}, "nothing to tell apart"),
         ({"finetune.sharding": "fsdp"}, {}, "NF4 weights cannot be sharded"),
     ],
 )

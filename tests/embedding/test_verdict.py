@@ -1,8 +1,10 @@
 """The embedding pipeline's gates."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from tiny_embedding import STAGES
 
 from stages.core import paths
 from stages.core.base import artifacts
-from stages.core.embedding import evaluation, report
+from stages.core.embedding import cases, evaluation, report
 from stages.core.embedding.cases import Cases
 from stages.core.embedding.settings import Gates
 from stages.core.reporting import embedding_gates, gates
@@ -23,14 +25,20 @@ def verdict(tmp_path, monkeypatch):
     """Gives the verdict on the untuned model's, the adapter's and the export's outcomes."""
     monkeypatch.chdir(tmp_path)
 
-    def of(*models, weights="int4", **limits):
+    def of(*models, weights="int4", step=5, epochs=1, **limits):
         folders = paths.INITIAL_EVALUATION, paths.ADAPTER_EVALUATION, paths.EVALUATION
         for folder, model in zip(folders, models, strict=True):
-            details = {"cosines": [], "scores": [], "margins": [], "ranks": {}} | model
+            details = {
+                "cosines": [],
+                "scores": [],
+                "margins": [],
+                "ranks": {},
+                "chance": {},
+            } | model
             found = evaluation.summary(details, Cases(details["scores"], details["margins"]))
             artifacts.write_record(folder / paths.DETAILS, **details)
-            artifacts.write_manifest(folder, metrics=found)
-        recipe = {"export.weights": weights}
+            artifacts.write_manifest(folder, metrics=found, step=step)
+        recipe = {"export.weights": weights, "finetune.epochs": epochs}
         return gates.described(embedding_gates.apply(Gates(**limits), report.gather(), recipe))
 
     return of
@@ -77,6 +85,62 @@ def test_every_kind_of_score_is_guarded(verdict):
     assert "export.weights" not in found["advice"][0]
 
 
+def guessing(**scores):
+    """Takes for each kind its hits and cases. A search has one right answer in ten."""
+    details = {"chance": {}, "ranks": {}}
+    for kind, (hits, count) in scores.items():
+        if kind == "accuracy":
+            details |= right(hits, count)
+            details["chance"][kind] = 0.5, count
+        else:
+            details["ranks"][kind] = [1] * hits + [2] * (count - hits)
+            details["chance"][f"{kind}_recall_at_1"] = 0.1, count
+    return details
+
+
+@pytest.mark.parametrize(
+    ("scores", "advice"),
+    [
+        ({"accuracy": (13, 16)}, None),
+        ({"accuracy": (12, 16)}, "could be luck"),
+        ({"accuracy": (2, 2)}, "it takes about 6 cases"),
+        ({"accuracy": (500, 1000)}, "no better than that of random vectors"),
+        ({"accuracy": (16, 16), "composed": (0, 3)}, None),  # Three cases say nothing,
+        ({"accuracy": (16, 16), "composed": (10, 100)}, "random vectors"),  # and a hundred do.
+    ],
+)
+def test_a_pass_must_beat_chance(verdict, scores, advice):
+    result = verdict(*[guessing(**scores)] * 3)
+    assert result["passed"] == (advice is None)
+    assert all(advice in line for line in result["advice"])
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_equal_or_random_vectors_do_not_pass(embedding, verdict, spread):
+    os.chdir(embedding.folder)
+    embedding.run(*STAGES[:2])
+    scored, draw = cases.read(paths.CASES), np.random.default_rng(0)
+    embedder = SimpleNamespace(
+        prompter=SimpleNamespace(sees=False),
+        texts=lambda texts, _: 0.25 + spread * draw.normal(size=(len(texts), 16)),
+        images=lambda _: np.zeros((0, 16)),
+    )
+    details = evaluation.outcomes(embedder, scored, 8)
+    assert details["chance"] == {
+        "spearman": (0, 24),
+        "accuracy": (0.5, 16),
+        "text_to_text_recall_at_1": (pytest.approx(1 / 12), 12),
+    }
+    result = verdict(details, details, details, min_accuracy=0)
+    assert not result["passed"] and result["sentence"].count("against chance") == 3
+
+
+def test_tuning_that_is_thrown_away_does_not_pass(verdict):
+    models = [guessing(accuracy=(90, 100))] * 3
+    assert "Tuned states that were kept is 0" in verdict(*models, step=0)["sentence"]
+    assert verdict(*models, step=0, epochs=0)["passed"]
+
+
 def test_a_run_that_scored_nothing_fails_even_without_gates(verdict):
     found = verdict({}, {}, {}, **dict.fromkeys(Gates.model_fields))
     assert not found["passed"] and "evaluate.pairs" in found["advice"][0]
@@ -98,6 +162,9 @@ def test_the_verdict_leads_and_check_follows_it(embedding, monkeypatch, capsys):
         embedding.run("embed.resolve")
         return {file.stem: file.read_bytes() for file in paths.KEYS.iterdir()}
 
+    # A random model beats chance only by words that two texts share.
+    rows = [f"Item {n} of {n * n}.,Item {n} of {n * n},Nothing like it at all" for n in range(16)]
+    Path("data/test_triplets.csv").write_text("\n".join(["sent0,sent1,hard_neg", *rows]))
     older = yaml.safe_load(embedding.read("params.yaml"))
     del older["gates"]
     Path("params.yaml").write_text(yaml.safe_dump(older))

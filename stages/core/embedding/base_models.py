@@ -8,18 +8,20 @@ import peft
 import torch
 from torch import Tensor, nn
 from transformers import (
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import artifacts, pins
 from stages.core.embedding.settings import Lora
 from stages.core.errors import UserError
-from stages.core.model import devices, loading
+from stages.core.model import devices, loading, weight_files
 
 # Each kind of vision-language model, and its language model.
 _LANGUAGE_MODELS = {"llava": "language_model", "idefics3": "text_model", "smolvlm": "text_model"}
@@ -35,8 +37,7 @@ def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
             f"{config.model_type} models cannot be tuned here. "
             "Set `model` to a causal language model, a LLaVA or a SmolVLM."
         )
-    with torch.device("meta"):
-        return _kind(config).from_config(config, trust_remote_code=pins.may_run_code())
+    return _on_meta(_kind(config), config)
 
 
 def language_model(model: PreTrainedModel) -> PreTrainedModel:
@@ -47,9 +48,10 @@ def language_model(model: PreTrainedModel) -> PreTrainedModel:
 def load(checkpoint: Path, base: str, where: devices.Placement) -> PreTrainedModel:
     """Returns a float model on the host, or on the device one whose language layers are NF4."""
     config = loading.load_config(checkpoint)
+    kind = AutoModel if _lacks_head(checkpoint, config) else _kind(config)
     if base == "float":
-        return loading.load_as_saved(checkpoint, where.dtype, _kind(config))
-    empty = skeleton(config)
+        return loading.load_as_saved(checkpoint, where.dtype, kind)
+    empty = _on_meta(kind, config)
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -58,7 +60,7 @@ def load(checkpoint: Path, base: str, where: devices.Placement) -> PreTrainedMod
         llm_int8_skip_modules=sorted(_linear(empty, empty).keys() - _language_layers(empty).keys()),
     )
     options = {"quantization_config": quantization, "device_map": {"": where.device}}
-    model = loading.load_as_saved(checkpoint, where.dtype, _kind(config), **options)
+    model = loading.load_as_saved(checkpoint, where.dtype, kind, **options)
     for layer in _language_layers(model).values():
         # On some CPUs it would repack its weight for inference, in a form that has no gradient.
         layer.support_avx512bf16_for_cpu = False
@@ -86,7 +88,8 @@ def targets(model: PreTrainedModel, wanted: tuple[str, ...]) -> str:
             f"Use all-linear, or some of {', '.join(known)}."
         )
     prefix = next(name for name, part in model.named_modules() if part is language_model(model))
-    return rf"{re.escape(prefix)}\.(.*\.)?({'|'.join(known if 'all-linear' in wanted else wanted)})"
+    names = "|".join(known if "all-linear" in wanted else wanted)
+    return rf"{re.escape(prefix and f'{prefix}.')}(.*\.)?({names})"
 
 
 def write_adapter(
@@ -125,6 +128,22 @@ def merged(checkpoint: Path, adapter: Path) -> PreTrainedModel:
 def _kind(config: PreTrainedConfig) -> Any:
     sees = config.model_type in _LANGUAGE_MODELS
     return AutoModelForImageTextToText if sees else AutoModelForCausalLM
+
+
+def _on_meta(kind: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    with torch.device("meta"):
+        return kind.from_config(config, trust_remote_code=pins.may_run_code())
+
+
+def _lacks_head(checkpoint: Path, config: PreTrainedConfig) -> bool:
+    """Whether it is saved as embedding models are: without the head, which no embedding needs."""
+    model = skeleton(config)
+    model.tie_weights()
+    if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        return False
+    heads = loading.head_name(model), "embed_out.weight"  # GPT-NeoX's is renamed as it loads.
+    files = weight_files.find(checkpoint)
+    return not any(name.endswith(heads) for file in files for name in load_state_dict(file, "meta"))
 
 
 def _language_layers(model: PreTrainedModel) -> dict[str, Any]:

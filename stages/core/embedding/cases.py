@@ -4,10 +4,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from PIL import Image
 from pydantic import TypeAdapter
 
 from stages.core import paths
 from stages.core.base import artifacts
+from stages.core.embedding.embedder import as_rgb
 from stages.core.embedding.retrieval import Search
 from stages.core.embedding.triplets import Triplet
 from stages.core.errors import UserError, first_line
@@ -43,13 +45,11 @@ def read(folder: Path) -> Cases:
 
 
 def require_readable(images: list[str]) -> None:
-    """Refuses the first image that Pillow cannot decode."""
-    from PIL import Image
-
+    """Refuses the first image that cannot be embedded."""
     for name in images:
         try:
             with Image.open(paths.locate(name)) as image:
-                image.load()
+                as_rgb(image)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise UserError(
                 f"the image {name} is broken ({first_line(error)}). Replace it, or remove its rows."

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 SETTINGS, LANGUAGE, VISION = "embedding.json", "language_model.xml", "vision_model.xml"
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
@@ -28,6 +27,8 @@ class Prompter:
     """Wraps texts and images in the prompts that ask for one word. It cuts no text."""
 
     def __init__(self, folder: str | Path, trust_remote_code: bool = False) -> None:
+        from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+
         self.settings = json.loads(Path(folder, SETTINGS).read_text(encoding="utf-8"))
         self.sees = self.settings["image_token_id"] is not None
         loader = AutoProcessor if self.sees else AutoTokenizer
@@ -35,6 +36,7 @@ class Prompter:
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         self.context = _context(config.get_text_config())
+        self._encoded("")  # The first call changes the tokenizer, which threads could not share.
 
     def text(self, text: str) -> list[int]:
         """Returns the tokens of the prompt for `text`."""
@@ -48,12 +50,9 @@ class Prompter:
         prompt = self.settings["image" if text is None else "composed"]
         prompt = prompt.replace("<image>", str(self.processor.image_token))
         prompt = prompt.replace("<subject>", subject).replace("<text>", self.plain(text or ""))
-        opened = image if isinstance(image, Image.Image) else Image.open(image)
-        upright = ImageOps.exif_transpose(opened).convert("RGBA")
-        flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
         made = self.processor(
             text=[prompt],
-            images=[flat.convert("RGB")],
+            images=[as_rgb(image)],
             add_special_tokens=False,
             return_tensors="pt",
         )
@@ -81,7 +80,10 @@ class Prompter:
 
 
 class Embedder:
-    """Each method returns one unit vector for each item, so that a product is a cosine."""
+    """Each method returns one unit vector for each item, so that a product is a cosine.
+
+    Threads may share one.
+    """
 
     def __init__(
         self, folder: str | Path, device: str = "CPU", trust_remote_code: bool = False
@@ -95,21 +97,21 @@ class Embedder:
     def texts(self, texts: Sequence[str], batch_size: int = 32) -> Vectors:
         """Returns [texts, width]. A text beyond the model's context raises a `ValueError`."""
         rows = [self.prompter.text(text) for text in _listed(texts)]
-        found = np.empty((len(rows), self.prompter.settings["width"]), np.float32)
+        vectors = np.empty((len(rows), self.prompter.settings["width"]), np.float32)
         for chosen in _batches([len(row) for row in rows], batch_size):
-            found[chosen] = self._embed([rows[index] for index in chosen], None)
-        return _unit(found)
+            vectors[chosen] = self._embed([rows[index] for index in chosen], None)
+        return _unit(vectors)
 
     def images(
         self, images: Sequence[Picture], texts: Sequence[str] | None = None, subject: str = "image"
     ) -> Vectors:
         """Returns [images, width]. With `texts`, each image is embedded as its text changes it."""
-        found = np.empty((len(images), self.prompter.settings["width"]), np.float32)
+        vectors = np.empty((len(images), self.prompter.settings["width"]), np.float32)
         changes = _listed(texts) if texts else [None] * len(images)
         for index, (image, text) in enumerate(zip(_listed(images), changes, strict=True)):
             tokens, pixels = self.prompter.image(image, text, subject)
-            found[index] = self._embed([tokens], pixels)[0]
-        return _unit(found)
+            vectors[index] = self._embed([tokens], pixels)[0]
+        return _unit(vectors)
 
     def _embed(self, rows: list[list[int]], pixels: Vectors | None) -> Any:
         mask = np.arange(max(map(len, rows))) < np.array([len(row) for row in rows])[:, None]
@@ -117,8 +119,31 @@ class Embedder:
         tokens[mask] = np.concatenate(rows)
         features = np.zeros((1, self.prompter.settings["width"]), np.float32)
         if pixels is not None:
-            features = self._parts[VISION](pixels)[0]
-        return self._parts[LANGUAGE]([tokens, mask.astype(np.int64), features])[0]
+            features = self._parts[VISION].infer_new_request(pixels)[0]
+        # Calling a compiled model would use the one request that it keeps for all threads.
+        return self._parts[LANGUAGE].infer_new_request([tokens, mask.astype(np.int64), features])[0]
+
+
+def as_rgb(image: Picture) -> Image.Image:
+    """Returns the picture as a viewer shows it: upright, on white, and with 8 bits a colour."""
+    opened = image if isinstance(image, Image.Image) else Image.open(image)
+    upright = ImageOps.exif_transpose(opened)
+    if upright.mode.startswith(("I", "F")):
+        upright = _in_8_bits(upright)
+    white = Image.new("RGBA", upright.size, "white")
+    return Image.alpha_composite(white, upright.convert("RGBA")).convert("RGB")
+
+
+def _in_8_bits(grey: Image.Image) -> Image.Image:
+    """Scales the levels, which Pillow would clip. In 32 bits, white is the first that fits."""
+    levels = np.asarray(grey, np.float32)
+    whites = [65535] if grey.mode.startswith("I;16") else [1, 255, 65535]
+    white = next((level for level in whites if levels.max() <= level), None)
+    if white is None or levels.min() < 0:
+        raise ValueError("its grey levels are not from 0 to 65,535, so save it with 8 or 16 bits")
+    is_opaque = levels != grey.info.get("transparency", -1)
+    channels = np.dstack([np.rint(levels * (255 / white)), 255 * is_opaque])
+    return Image.fromarray(channels.astype(np.uint8))
 
 
 def _context(config: Any) -> int | None:

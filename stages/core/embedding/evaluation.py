@@ -20,14 +20,22 @@ DEPTHS = (1, 10, 50)
 
 
 def evaluate(
-    folder: Path, embedder: Embedder, source: Path, batch_size: int, **more: float
+    folder: Path,
+    embedder: Embedder,
+    source: Path,
+    batch_size: int,
+    step: int | None = None,
+    **more: float,
 ) -> None:
-    """Scores `embedder` on the cases in `source`, and writes the outcomes to `folder`."""
+    """Scores `embedder` on the cases in `source`, and writes the outcomes to `folder`.
+
+    `step` is the one after which its adapter was kept.
+    """
     cases = read(source)
     details = outcomes(embedder, cases, batch_size)
     metrics = {key: round(value, 6) for key, value in (summary(details, cases) | more).items()}
     artifacts.write_record(folder / paths.DETAILS, **details)
-    artifacts.write_manifest(folder, metrics=metrics)
+    artifacts.write_manifest(folder, metrics=metrics, step=step)
     print(", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
 
 
@@ -54,40 +62,67 @@ def outcomes(embedder: Embedder, cases: Cases, batch_size: int) -> Details:
         queries = _queries(embedder, search, said)
         if cases.centre and search.of_images:
             queries, gallery = centred(queries), centred(gallery)
-        ranks[search.name] = target_ranks(queries, gallery, [q.targets for q in search.queries])
+        targets = [query.targets for query in search.queries]
+        ranks[search.name] = target_ranks(queries, gallery, targets, search.skipped())
     return {
         "cosines": [cosine(first, second) for first, second, _ in cases.pairs],
         "scores": [score for *_, score in cases.pairs],
         "margins": [round(cosine(a, p) - cosine(a, n), 7) for a, p, n in cases.triplets],
         "ranks": ranks,
+        "chance": _chance(cases, searches),
     }
+
+
+def _chance(cases: Cases, searches: list[Search]) -> dict[str, tuple[float, int]]:
+    """Returns what random vectors would score, and on how many cases that differ."""
+    chance = {}
+    if cases.pairs:
+        chance["spearman"] = 0.0, len({frozenset(pair[:2]) for pair in cases.pairs})
+    if cases.triplets:
+        chance["accuracy"] = 0.5, len({row[:2] for row in cases.triplets})
+    for search in searches:
+        shares = [
+            len(query.targets) / (len(search.gallery) - len(skipped))
+            for query, skipped in zip(search.queries, search.skipped(), strict=True)
+        ]
+        chance[f"{search.name}_recall_at_1"] = statistics.fmean(shares), len(shares)
+    return chance
 
 
 def summary(details: Details, cases: Cases) -> dict[str, float]:
     """Returns Spearman, accuracy and recalls, for the kinds of case that there are."""
-    found = {}
+    scores = {}
     if cases.pairs:
-        found["spearman"] = spearman(details["cosines"], details["scores"])
+        scores["spearman"] = spearman(details["cosines"], details["scores"])
     if cases.triplets:
-        found["accuracy"] = statistics.fmean(margin > 0 for margin in details["margins"])
+        scores["accuracy"] = statistics.fmean(margin > 0 for margin in details["margins"])
     for name, ranks in details["ranks"].items():
-        found |= {f"{name}_recall_at_{k}": statistics.fmean(r <= k for r in ranks) for k in DEPTHS}
+        scores |= {f"{name}_recall_at_{k}": statistics.fmean(r <= k for r in ranks) for k in DEPTHS}
     # FashionIQ is reported as the mean of its categories.
     categories = [s.name for s in cases.searches if s.subject == s.name]
     categories = [name for name in categories if name in details["ranks"]]
     for k in DEPTHS if categories else ():
-        each = (found[f"{name}_recall_at_{k}"] for name in categories)
-        found[f"composed_recall_at_{k}"] = statistics.fmean(each)
-    return found
+        each = (scores[f"{name}_recall_at_{k}"] for name in categories)
+        scores[f"composed_recall_at_{k}"] = statistics.fmean(each)
+    return scores
 
 
-def target_ranks(queries: Vectors, gallery: Vectors, targets: list[list[int]]) -> list[int]:
+def target_ranks(
+    queries: Vectors,
+    gallery: Vectors,
+    targets: list[list[int]],
+    skipped: list[list[int]] | None = None,
+) -> list[int]:
     """Returns where each query ranks its best target, from 1. A tie counts against it."""
-    found = []
-    for query, right in zip(queries, targets, strict=True):
+    ranks = []
+    for query, right, unranked in zip(
+        queries, targets, skipped or [[]] * len(targets), strict=True
+    ):
         products = gallery @ query
-        found.append(1 + int((np.delete(products, right) >= products[right].max()).sum()))
-    return found
+        ranks.append(
+            1 + int((np.delete(products, right + unranked) >= products[right].max()).sum())
+        )
+    return ranks
 
 
 def centred(vectors: Vectors) -> Vectors:

@@ -59,11 +59,11 @@ class InfoNCE:
         with _dropout_in_adapters(model):
             if fits:
                 vectors = [embed(number) for number in range(len(share))]
-                yield self._own_loss(vectors, share, rows, ranks) / len(rows)
+                yield self._rank_loss(vectors, share, rows, ranks) / len(rows)
                 return
             with torch.no_grad():
                 cached = [embed(number).requires_grad_() for number in range(len(share))]
-            loss = self._own_loss(cached, share, rows, ranks) / len(rows)
+            loss = self._rank_loss(cached, share, rows, ranks) / len(rows)
             for number, gradient in enumerate(torch.autograd.grad(loss, cached)):
                 carrier = (embed(number) * gradient).sum()
                 yield carrier - carrier.detach() + loss.detach() / len(share)
@@ -74,8 +74,8 @@ class InfoNCE:
         total = torch.zeros((), device=model.device)
         for rows in np.split(self.rows, range(self.batch_size, len(self), self.batch_size)):
             share = self._dealt(model, rows, size, ranks)
-            vectors = [fsdp.run(model, forward.hidden_states, one).float() for one, _ in share]
-            total += self._own_loss(vectors, share, rows, ranks)
+            vectors = [fsdp.run(model, forward.hidden_states, batch).float() for batch, _ in share]
+            total += self._rank_loss(vectors, share, rows, ranks)
         watched = fsdp.run(model, self.watch) if self.watch else {}
         return {"loss": float(ranks.all_reduce(total)) / len(self), **watched}
 
@@ -87,7 +87,7 @@ class InfoNCE:
             batches.for_rank(self.sentences, numbers, size, model.device, ranks.index, ranks.count)
         )
 
-    def _own_loss(
+    def _rank_loss(
         self, vectors: list[Tensor], share: Share, rows: NDArray[np.int64], ranks: Ranks
     ) -> Tensor:
         """Summed over this rank's anchors, each against the sentences of all ranks."""
@@ -96,10 +96,10 @@ class InfoNCE:
         def places(wanted: Any) -> Tensor:
             return batches.to_device(np.searchsorted(numbers, wanted), device)
 
-        own = torch.cat([one * counts for one, (_, counts) in zip(vectors, share, strict=True)])
+        local = torch.cat([part * counts for part, (_, counts) in zip(vectors, share, strict=True)])
         slots = places([number for batch, _ in share for number in batch.indices])
         everyone = _Gathered.apply(
-            own.new_zeros(len(numbers), own.shape[1]).index_add(0, slots, own), ranks
+            local.new_zeros(len(numbers), local.shape[1]).index_add(0, slots, local), ranks
         )
         unit = functional.normalize(everyone, dim=1)
 
@@ -130,7 +130,7 @@ class _Gathered(torch.autograd.Function):
 
 @contextmanager
 def _dropout_in_adapters(model: nn.Module) -> Iterator[None]:
-    layers = [one for name, one in model.named_modules() if name.endswith("lora_dropout")]
+    layers = [layer for name, layer in model.named_modules() if name.endswith("lora_dropout")]
     try:
         for layer in layers:
             layer.train()

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,15 @@ from transformers import PreTrainedModel
 
 from stages.core.embedding import base_models, embedder
 from stages.core.embedding.embedder import Prompter
-from stages.core.embedding.settings import Export
+from stages.core.embedding.settings import Export, Lora
 from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.errors import UserError, first_line
+from stages.core.model import devices, loading, structure
 from stages.core.quant import grid, planning
 
+# The tests export these. Any other architecture is tried before it is tuned.
+_TESTED = {"llama", "qwen3", "mistral", "phi3", "gemma2", "gpt2"}
+_TESTED |= {"llava", "clip_vision_model", "idefics3", "idefics3_vision"}
 _LEAST_COSINE = 0.999
 _LONG_TEXT_TOKENS = 600
 _TEXTS = ["A kite.", "Three swimmers wait on their blocks for the start of the race."]
@@ -50,6 +55,8 @@ class _Language(nn.Module):
 
     def _masks(self, counts: Tensor, attention_mask: Tensor) -> Tensor | dict[str, Tensor]:
         """A model with several kinds of layer takes one mask for each kind."""
+        if self.body.config.model_type == "bloom":  # It counts its positions in the plain mask.
+            return attention_mask
         distance = counts[:, :, None] - counts[:, None, :]
         visible = (distance >= 0) & (attention_mask[:, None, :] > 0)
         full = torch.where(visible, 0.0, -1e9)[:, None]
@@ -95,12 +102,23 @@ class _Checked(embedder.Embedder):
         }
 
 
+def require_exportable(checkpoint: Path, prompter: Prompter) -> None:
+    """Refuses a model that would be tuned in vain."""
+    config = loading.load_config(checkpoint)
+    parts = config, config.get_text_config(), getattr(config, "vision_config", config)
+    if {part.model_type for part in parts} <= _TESTED:
+        return
+    if structure.has_experts(loading.skeleton(config)):
+        raise _refusal("it has experts, and a trace would keep only those that one text chooses")
+    model = base_models.load(checkpoint, "float", devices.CPU)
+    with _refusing():
+        model = base_models.with_adapters(model, Lora(rank=1)).merge_and_unload()
+    _graphs(loading.with_linear_layers(model), prompter)
+
+
 @torch.no_grad()
-def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Export) -> None:
-    """Exports `model`, which is in fp32 on the host. Vision tower and embeddings get 8 bits."""
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            grid.require_storable(weight, f"with the adapter merged in, {name}")
+def _graphs(model: PreTrainedModel, prompter: Prompter) -> dict[str, Any]:
+    """Returns the float graphs by their files' names, once they have given torch's embeddings."""
     width, tokens = prompter.settings["width"], torch.tensor([prompter.text(_TEXTS[1])] * 2)
     example = tokens, torch.ones_like(tokens), torch.zeros(3, width)
     language = _Language(model, prompter.settings["image_token_id"])
@@ -113,15 +131,24 @@ def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Ex
     # The trace has seen only a short text.
     length = min(_LONG_TEXT_TOKENS, (prompter.context or _LONG_TEXT_TOKENS) - tokens.shape[1])
     texts = [*_TEXTS, prompter.plain(" ".join(_TEXTS * length), length)]
-    ours, theirs = (
-        np.concatenate([side.texts(texts), side.images([picture] * prompter.sees)])
-        for side in (_Checked(graphs, prompter), TorchEmbedder(model, prompter))
-    )
+    with _refusing():
+        ours, theirs = (
+            np.concatenate([side.texts(texts), side.images([picture] * prompter.sees)])
+            for side in (_Checked(graphs, prompter), TorchEmbedder(model, prompter))
+        )
     if not (cosine := (ours * theirs).sum(1).min()) >= _LEAST_COSINE:
         raise _refusal(f"its embeddings have a cosine of only {cosine:.4f} with torch's")
+    return graphs
 
+
+@torch.no_grad()
+def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Export) -> None:
+    """Exports `model`, which is in fp32 on the host. Vision tower and embeddings get 8 bits."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            grid.require_storable(weight, f"with the adapter merged in, {name}")
     nncf.set_log_level(logging.WARNING)
-    for name, graph in graphs.items():
+    for name, graph in _graphs(model, prompter).items():
         options = {}
         if name == embedder.LANGUAGE and settings.weights == "int4":
             fallback = nncf.AdvancedCompressionParameters(
@@ -138,16 +165,24 @@ def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Ex
 
 
 def _traced(module: nn.Module, example: Sequence[Tensor], shapes: list[list[int]]) -> Any:
+    with _refusing(), warnings.catch_warnings(action="ignore"):  # The tracer warns of every branch.
+        script = torch.jit.trace(module.eval(), tuple(example), check_trace=False)
+        return openvino.convert_model(script, example_input=tuple(example), input=shapes)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """A model's own code may raise anything at inputs that it was not written for."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # The tracer warns of every branch.
-            script = torch.jit.trace(module.eval(), tuple(example), check_trace=False)
-            return openvino.convert_model(script, example_input=tuple(example), input=shapes)
-    except (RuntimeError, openvino.frontend.OpConversionFailure) as error:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError | OSError) or "alloc" in str(error):
+            raise
         raise _refusal(first_line(error)) from error
 
 
 def _refusal(reason: str) -> UserError:
     return UserError(
-        f"this model does not convert to OpenVINO ({reason}). The adapter in out/adapter is whole. "
-        "To export one, set `model` to another architecture, such as a Llama or a Qwen."
+        f"this model does not convert to OpenVINO ({reason}). "
+        "Set `model` to another architecture, such as a Llama or a Qwen3 with no experts."
     )

@@ -32,11 +32,11 @@ def write_prompter(
         if not (prompts.chat and (processor.chat_template or tokenizer.chat_template)):
             return str(tokenizer.decode(tokenization.bos_prefix(tokenizer))) + prompt
         in_parts = sees and processor.chat_template
-        own = processor if in_parts else tokenizer
+        renderer = processor if in_parts else tokenizer
         turn = [
             {"role": "user", "content": [{"type": "text", "text": prompt}] if in_parts else prompt}
         ]
-        return str(own.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
+        return str(renderer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
 
     artifacts.clear(folder)
     processor.save_pretrained(folder)
@@ -44,7 +44,8 @@ def write_prompter(
     artifacts.write_record(
         folder / embedder.SETTINGS,
         **{kind: whole(getattr(prompts, kind)) for kind in ("text", "image", "composed")},
-        width=config.get_text_config().hidden_size,
+        # OPT may project its last states down.
+        width=getattr(config, "word_embed_proj_dim", config.get_text_config().hidden_size),
         image_token_id=config.image_token_id if sees else None,
     )
     artifacts.write_manifest(folder)

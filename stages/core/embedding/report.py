@@ -19,18 +19,20 @@ _SENTENCES = {
 
 def gather() -> dict[str, Any]:
     """Returns the scores of metrics/eval.json, with the noise in the export's differences."""
-    found = artifacts.read_manifest(paths.EVALUATION)["metrics"]
+    metrics = artifacts.read_manifest(paths.EVALUATION)["metrics"]
     noise = {}
     for name, folder in [
         ("torch", paths.ADAPTER_EVALUATION),
         ("initial", paths.INITIAL_EVALUATION),
     ]:
-        found[name], changes = artifacts.read_manifest(folder)["metrics"], _changes(folder)
+        metrics[name], changes = artifacts.read_manifest(folder)["metrics"], _changes(folder)
         # A single case has no interval: its score could be anything.
         halves = {key: change["interval"] for key, change in changes.items()}
         noise[name] = {key: 1.0 if half is None else round(half, 6) for key, half in halves.items()}
     counts = {key: change["count"] for key, change in changes.items()}
-    return {**found, "cases": counts, "noise": noise}
+    chance = artifacts.read_record(paths.EVALUATION / paths.DETAILS)["chance"]
+    tuning = {"kept_step": artifacts.read_manifest(paths.ADAPTER_EVALUATION)["step"]}
+    return {**metrics, "cases": counts, "noise": noise, "chance": chance, "tuning": tuning}
 
 
 def _changes(folder: Path) -> dict[str, dict[str, Any]]:

@@ -1,7 +1,5 @@
 """Reads retrieval cases: from a manifest, or from a folder laid out as FashionIQ is."""
 
-import contextlib
-import json
 import os
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.core import paths
-from stages.core.embedding import triplets
+from stages.core.embedding import columns
 from stages.core.errors import UserError
 from stages.core.files import json_rows, plain_text, records
 from stages.core.reading import cells
@@ -46,6 +44,14 @@ class Search:
         asked = [query.image for query in self.queries if query.image]
         return [*(self.gallery if self.of_images else ()), *asked]
 
+    def skipped(self) -> list[list[int]]:
+        """Returns where the gallery has each query's own text, unless that is a right answer."""
+        numbers = {} if self.of_images else {text: n for n, text in enumerate(self.gallery)}
+        return [
+            sorted({numbers[text] for text in query.captions if text in numbers} - {*query.targets})
+            for query in self.queries
+        ]
+
 
 def read(name: str, split: str) -> tuple[list[Search], list[str]]:
     """Returns the searches, and the files that describe them."""
@@ -61,30 +67,37 @@ def read(name: str, split: str) -> tuple[list[Search], list[str]]:
 
 
 def _manifest(file: Path) -> list[Search]:
-    """A row without a query only adds to a gallery."""
+    """A row without a query only adds to a gallery, and so does one that is not relevant."""
     galleries: dict[bool, dict[str, int]] = {False: {}, True: {}}
     asked: defaultdict[tuple[str, bool], dict[Any, list[int]]] = defaultdict(dict)
+    note = cells.once(str(file))
     for where, value in records.read(paths.locate(str(file)), _has_target, _NAME_COLUMNS):
-        if not (row := triplets.filled(value, where, _NAME_COLUMNS)):
+        if not (row := columns.filled(value, where, _NAME_COLUMNS)):
             continue
-        text, picture, image = (cells.text(row.get(k), where).strip() for k in (*_TARGETS, "image"))
-        captions = _captions(row.get("query"), where)
-        if bool(text) == bool(picture) or (image and not (captions and picture)):
+        captions, texts, pictures = (columns.texts(row.get(k), where) for k in ("query", *_TARGETS))
+        image = columns.text(row.get("image"), "image", where)
+        if bool(texts) == bool(pictures) or (image and not (captions and pictures)):
             raise UserError(f"{where}: the row fits no kind of query. {_NAME_COLUMNS}")
-        gallery = galleries[bool(picture)]
-        target = gallery.setdefault(text or _image(file.parent, [picture], where), len(gallery))
-        kind = "composed" if image else "text_to_image" if picture else "text_to_text"
-        if captions:
+        is_relevant = columns.take_relevance(row, (*columns.RELEVANCE, *columns.SCORES), where)
+        cells.note_unused(row, ("query", "image", *_TARGETS), note)
+        gallery = galleries[bool(pictures)]
+        items = texts or [_image(file.parent, [picture], where) for picture in pictures]
+        targets = [gallery.setdefault(item, len(gallery)) for item in items]
+        kind = "composed" if image else "text_to_image" if pictures else "text_to_text"
+        if captions and is_relevant:
             key = tuple(captions), _image(file.parent, [image], where) if image else None
-            asked[kind, bool(picture)].setdefault(key, []).append(target)
+            asked[kind, bool(pictures)].setdefault(key, []).extend(targets)
     if not asked:
-        raise UserError(f"{file} holds no query. {_NAME_COLUMNS}")
+        raise UserError(f"{file} holds no query with a right answer. {_NAME_COLUMNS}")
     return [
         Search(
             kind,
             of_images,
             list(galleries[of_images]),
-            [Query(list(c), i, t) for (c, i), t in queries.items()],
+            [
+                Query(list(captions), image, list(dict.fromkeys(targets)))
+                for (captions, image), targets in queries.items()
+            ],
         )
         for (kind, of_images), queries in asked.items()
     ]
@@ -95,7 +108,7 @@ def _has_target(names: set[str]) -> bool:
 
 
 def _fashioniq(folder: Path, split: str) -> tuple[list[Search], list[str]]:
-    found, files = [], []
+    searches, files = [], []
     for captions in sorted(paths.locate(str(folder)).glob(f"captions/cap.*.{split}.json")):
         category = captions.name.split(".")[1]
         listing = folder / f"image_splits/split.{category}.{split}.json"
@@ -108,11 +121,12 @@ def _fashioniq(folder: Path, split: str) -> tuple[list[Search], list[str]]:
             return _image(folder / "images", endings, where)
 
         listed = json_rows.rows(paths.locate(str(listing)))
-        gallery = {one: n for n, one in enumerate(dict.fromkeys(image(v, w) for w, v in listed))}
+        names = dict.fromkeys(image(name, where) for where, name in listed)
+        gallery = {name: number for number, name in enumerate(names)}
         queries = []
         for where, row in json_rows.rows(captions):
             whole = isinstance(row, dict) and row.keys() >= {"target", "candidate", "captions"}
-            if not whole or not (texts := _captions(row["captions"], where)):
+            if not whole or not (texts := columns.texts(row["captions"], where)):
                 raise UserError(
                     f"{where}: the row needs a target, a candidate and captions. FashionIQ's test "
                     "split has no targets: set evaluate.fashioniq_split to val."
@@ -120,26 +134,17 @@ def _fashioniq(folder: Path, split: str) -> tuple[list[Search], list[str]]:
             target = gallery.setdefault(image(row["target"], where), len(gallery))
             queries.append(Query(texts, image(row["candidate"], where), [target]))
         if queries:
-            found.append(Search(category, True, list(gallery), queries, category))
-    if not found:
+            searches.append(Search(category, True, list(gallery), queries, category))
+    if not searches:
         raise UserError(
             f"evaluate.retrieval: {folder} has no query in captions/cap.*.{split}.json. "
             "Name FashionIQ's folder, or a manifest."
         )
-    return found, files
-
-
-def _captions(cell: Any, where: str) -> list[str]:
-    """In a table, a list of them is a cell of JSON."""
-    if isinstance(cell, str) and cell.lstrip().startswith('["'):
-        with contextlib.suppress(ValueError):
-            cell = json.loads(cell)
-    texts = (cells.text(one, where).strip() for one in (cell if isinstance(cell, list) else [cell]))
-    return list(filter(None, texts))
+    return searches, files
 
 
 def _image(folder: Path, choices: list[str], where: str) -> str:
     names = [os.path.normpath(folder / choice.replace("\\", "/")) for choice in choices]
-    if found := next((name for name in names if paths.locate(name).is_file()), None):
-        return found
+    if existing := next((name for name in names if paths.locate(name).is_file()), None):
+        return existing
     raise UserError(f"{where}: the image {names[0]} is missing. Add it, or delete the row.")

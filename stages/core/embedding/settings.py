@@ -38,6 +38,12 @@ Names = Annotated[
 ]
 _Limit = Annotated[Literal["auto"] | Share | None, one_fault("use auto, null, or from 0 to 1")]
 _PLACES = {"text": ["<text>"], "image": ["<image>"], "composed": ["<image>", "<text>"]}
+_CASES_OF_FLOORS = {
+    "min_spearman": "pairs",
+    "min_accuracy": "triplets",
+    "min_recall_at_1": "retrieval",
+    "min_recall_at_10": "retrieval",
+}
 
 
 class Data(Section):
@@ -154,11 +160,11 @@ class Gates(Section):
     max_tuning_loss: _Limit = "auto"
     """the untuned model's score less the export's; auto: no more than noise"""
     min_spearman: _Limit = "auto"
-    """of the export; auto: none"""
+    """of the export; auto: better than chance"""
     min_accuracy: _Limit = "auto"
-    """of the export; auto: none"""
+    """of the export; auto: better than chance"""
     min_recall_at_1: _Limit = "auto"
-    """of the export, in every search; auto: none"""
+    """of the export, in every search; auto: better than chance"""
     min_recall_at_10: _Limit = "auto"
     """of the export, in every search; auto: none"""
 
@@ -183,6 +189,18 @@ class Params(Section):
     """limits for the verdict; each is auto, a number, or null for none"""
     wandb: Wandb = Wandb()
     """Weights & Biases; needs the wandb extra"""
+
+    @model_validator(mode="after")
+    def _floors_have_cases(self) -> Self:
+        for floor, cases in _CASES_OF_FLOORS.items():
+            if getattr(self.gates, floor) not in ("auto", None) and not getattr(
+                self.evaluate, cases
+            ):
+                raise ValueError(
+                    f"gates.{floor} is set, but evaluate.{cases} is empty, so that score is never "
+                    "measured: name cases there, or set the gate to auto"
+                )
+        return self
 
     @model_validator(mode="after")
     def _can_be_sharded(self) -> Self:

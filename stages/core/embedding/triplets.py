@@ -1,22 +1,20 @@
-"""Reads triplets and scored pairs of sentences, and holds some triplets out."""
+"""Reads triplets and scored pairs of sentences."""
 
-import hashlib
-import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 from stages.core.base import pins
 from stages.core.data.settings import Source
-from stages.core.embedding.settings import Data
+from stages.core.embedding import columns
 from stages.core.errors import UserError
 from stages.core.files import records
 from stages.core.reading import cells, sources
 
-_TRIPLETS = [("sent0", "sent1"), ("anchor", "positive"), ("query", "positive")]
+_TRIPLETS = [("sent0", "sent1"), *product(("anchor", "query"), ("positive", "positives", "pos"))]
 _NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(_?\d+)?")
 _PAIRS = [("sentence1", "sentence2"), ("sent0", "sent1"), ("text1", "text2")]
-_SCORES = ("score", "similarity", "label")
 _NAME_TRIPLETS = (
     "Name the columns sent0, sent1 and hard_neg, or anchor, positive and negative. "
     "The third may be left out."
@@ -33,90 +31,66 @@ class Triplet(NamedTuple):
 
 
 def read(pin: pins.Pin, config: str | None = None, split: str = "train") -> Iterator[Triplet]:
-    """Yields the triplets of a file, a folder or a data set on the hub: one for each negative."""
+    """Yields the triplets of a file, a folder or a data set on the hub.
+
+    A row gives one for each of its positives with each of its negatives.
+    """
     source, note = Source(source=pin.name, config=config, split=split), cells.once(pin.name)
     for where, value in sources.named_rows(pin, source, _is_triplet, _NAME_TRIPLETS):
-        if row := filled(value, where, _NAME_TRIPLETS):
-            first, second = _both(row, _TRIPLETS, where, _NAME_TRIPLETS)
-            columns = [name for name in row if _NEGATIVE.fullmatch(name)]
-            negatives = [one for name in columns for one in _texts(row.pop(name), where) if one]
-            cells.note_unused(row, (), note)
-            yield from (Triplet(first, second, negative) for negative in negatives or [""])
-
-
-def _texts(cell: Any, where: str) -> list[str]:
-    """Returns the one text in a cell, or those of its list, which a table spells as text."""
-    listed = (
-        cells.parsed(cell, where) if str(cell).lstrip().startswith(("['", '["', "[]")) else None
-    )
-    return [
-        cells.text(one, where).strip() for one in (listed if isinstance(listed, list) else [cell])
-    ]
+        if not (row := columns.filled(value, where, _NAME_TRIPLETS)):
+            continue
+        first, second = _names(row, _TRIPLETS, where, _NAME_TRIPLETS)
+        anchor = columns.text(row.pop(first), first, where)
+        positives = columns.texts(row.pop(second), where)
+        names = [name for name in row if _NEGATIVE.fullmatch(name)]
+        negatives = [text for name in names for text in columns.texts(row.pop(name), where)]
+        if not columns.take_relevance(row, columns.RELEVANCE, where):
+            note("rows whose positive is marked as not relevant are left out")
+            continue
+        for name in columns.SCORES if not negatives else ():
+            if columns.number(row.get(name)) == 0:  # In NLI, the label 0 means that it follows.
+                raise UserError(
+                    f"{where}: {name} is 0, so {second} may be a wrong answer. If it is, rename "
+                    f"{name} to relevance, which leaves such rows out. If not, delete that column."
+                )
+        cells.note_unused(row, (), note)
+        yield from (Triplet(anchor, *texts) for texts in product(positives, negatives or [""]))
 
 
 def scored_pairs(pin: pins.Pin) -> Iterator[tuple[str, str, float]]:
     """Yields two sentences and their score. A table of just those needs no header."""
 
     def is_known(names: set[str]) -> bool:
-        return any(map(names.issuperset, _PAIRS)) and not names.isdisjoint(_SCORES)
+        return any(map(names.issuperset, _PAIRS)) and not names.isdisjoint(columns.SCORES)
 
-    def unnamed(cells: list[str]) -> list[str] | None:
-        return [*_PAIRS[0], _SCORES[0]] if len(cells) == 3 and _is_number(cells[2]) else None
+    def unnamed(row: list[str]) -> list[str] | None:
+        fits = len(row) == 3 and columns.number(row[2]) is not None
+        return [*_PAIRS[0], columns.SCORES[0]] if fits else None
 
     note = cells.once(pin.name)
     for where, value in records.read(pins.fetch(pin), is_known, _NAME_PAIRS, unnamed):
-        if row := filled(value, where, _NAME_PAIRS):
-            first, second = _both(row, _PAIRS, where, _NAME_PAIRS)
-            score = str(next((row.pop(name) for name in _SCORES if name in row), ""))
+        if row := columns.filled(value, where, _NAME_PAIRS):
+            names = _names(row, _PAIRS, where, _NAME_PAIRS)
+            first, second = (columns.text(row.pop(name), name, where) for name in names)
+            cell = str(next((row.pop(name) for name in columns.SCORES if name in row), ""))
             cells.note_unused(row, (), note)
-            if not _is_number(score):
-                raise UserError(f"{where}: the score, {score[:40]!r}, is no number. Mend the row.")
-            yield first, second, float(score.replace(",", "."))
-
-
-def filled(value: Any, where: str, advice: str) -> dict[str, Any] | None:
-    """Returns the row with plain column names, or None if it is empty."""
-    if not isinstance(value, dict):
-        raise UserError(f"{where}: the row has no named columns. {advice}")
-    row = records.fields(value, where)
-    return None if all(map(cells.is_empty, row.values())) else row
+            if (score := columns.number(cell)) is None:
+                raise UserError(f"{where}: the score, {cell[:40]!r}, is no number. Mend the row.")
+            yield first, second, score
 
 
 def _is_triplet(names: set[str]) -> bool:
     return any(map(names.issuperset, _TRIPLETS))
 
 
-def _is_number(cell: str) -> bool:
-    try:
-        return math.isfinite(float(cell.replace(",", ".")))
-    except ValueError:
-        return False
-
-
-def _both(row: dict[str, Any], known: list[tuple[str, str]], where: str, advice: str) -> list[str]:
-    """Takes the first known pair of columns out of `row`, and returns their texts."""
+def _names(
+    row: dict[str, Any], known: list[tuple[str, str]], where: str, advice: str
+) -> tuple[str, str]:
+    """Returns the first known pair of columns that `row` has. Both must be filled."""
     names = next((pair for pair in known if row.keys() >= set(pair)), None)
     if names is None:
-        raise UserError(f"{where}: the row has {', '.join(row)[:200]}. {advice}")
-    texts = [cells.text(row.pop(name), where).strip() for name in names]
-    if not all(texts):
-        raise UserError(f"{where}: {names[texts.index('')]} is empty. Fill it, or delete the row.")
-    return texts
-
-
-def split(rows: Iterable[Triplet], data: Data) -> dict[str, list[Triplet]]:
-    """Returns the train and validation parts, by `split_seed`. No held-out anchor is trained on."""
-
-    def place(row: Triplet) -> tuple[bytes, Triplet]:
-        return hashlib.sha256(f"{data.split_seed} {row.anchor}".encode()).digest(), row
-
-    ordered = sorted(set(rows), key=place)
-    validation = ordered[: data.validation_samples]
-    held_out = {row.anchor for row in validation}
-    train = [row for row in ordered if row.anchor not in held_out]
-    if len(train) < 2:
-        raise UserError(
-            f"data.source has {len(ordered)} distinct rows, which leaves {len(train)} to train on "
-            f"beside {data.validation_samples} held out. Add rows or lower data.validation_samples."
-        )
-    return {"train": train[: data.samples], "validation": validation}
+        raise UserError(f"{where}: the row has {records.column_list(row)}. {advice}")
+    for name in names:
+        if not columns.texts(row[name], where):
+            raise UserError(f"{where}: {name} is empty. Fill it, or delete the row.")
+    return names

@@ -39,6 +39,15 @@ def change(key: str, before: Details, after: Details) -> dict[str, Any]:
     return intervals.verdict(gain(slice(None)), half, count, higher_is_better=True)
 
 
+def beyond_chance(key: str, chance: float, count: int, risk: float) -> float:
+    """Returns the least score on `count` cases that luck reaches with no more than this `risk`."""
+    from scipy import stats
+
+    if key == "spearman":  # Over all orders of the pairs, its variance is 1 / (count - 1).
+        return round(float(stats.norm.isf(risk)) / max(1, count - 1) ** 0.5, 6)
+    return round((float(stats.binom.isf(risk, count, chance)) + 1) / count, 6)
+
+
 def _hits(key: str, details: Details) -> list[float]:
     if key == "accuracy":
         return [float(margin > 0) for margin in details["margins"]]
