@@ -30,11 +30,12 @@ def split(rows: Iterable[Triplet], data: Data, scored: Cases) -> dict[str, list[
     if len(unseen) < len(distinct):
         print(f"data.source: {overlap}")
 
-    by_rank = defaultdict(list)
+    by_key = defaultdict(list)
     for row in unseen:
         family = row[:2] if _mark(row.anchor) in classes else row[:1]
-        by_rank[_mark(" \0 ".join([str(data.split_seed), *family]))].append(row)
-    families = [by_rank[rank] for rank in sorted(by_rank)]
+        by_key[" ".join(_mark(text).hex() for text in family)].append(row)
+    keys = sorted(by_key, key=lambda key: quotas.position(key, data.split_seed))
+    families = [by_key[key] for key in keys]
     count, validation = _validation(families, data.validation_samples)
     held_out = [(row.anchor, row.positive) for row in chain(*families[:count])]
     train = _without(chain(*families[count:]), held_out, classes)[: data.samples]
