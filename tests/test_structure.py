@@ -32,9 +32,10 @@ MAY_IMPORT = {
     "export": "data model quant",
     "scoring": "files data model calibration teacher export",
     "llama_cpp": "data model quant rotation scoring",
-    "reporting": "scoring train.objective",
+    "reporting": "scoring train.objective embedding.scores",
     "embedding": "files data reading model distributed quant train scoring reporting",
-    "runner": "files model calibration distributed quant settings params reporting",
+    "runner": "files model calibration distributed quant settings params reporting "
+    "embedding.verdict",
 }
 
 

@@ -2,9 +2,9 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts
-from stages.core.embedding import cases, report
+from stages.core.embedding import cases, report, verdict
 from stages.core.embedding.settings import Params
-from stages.core.reporting import embedding_gates, gates, pages
+from stages.core.reporting import gates, pages
 from stages.core.train import wandb_logging
 
 PARAMS = "gates"
@@ -13,10 +13,10 @@ PARAMS = "gates"
 def main() -> None:
     p, metrics = params.load_as(Params), report.gather()
     model = artifacts.read_manifest(paths.MODEL)
-    verdict = gates.described(embedding_gates.apply(p.gates, metrics, model["recipe"]))
-    metrics = {"passed": verdict["passed"], **metrics}
+    outcome = gates.described(verdict.apply(p.gates, metrics, model["recipe"]))
+    metrics = {"passed": outcome["passed"], **metrics}
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
-    content = report.content(metrics, cases.read(paths.CASES).triplets, curves) | {"gates": verdict}
+    content = report.content(metrics, cases.read(paths.CASES).triplets, curves) | {"gates": outcome}
     pages.write(paths.REPORT, paths.EMBEDDING_REPORT_TEMPLATE, model=model, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
     wandb_logging.conclude(params.wandb(Params), curves, metrics)

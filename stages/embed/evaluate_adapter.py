@@ -3,8 +3,8 @@
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
+from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.settings import Params
-from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.runner import gpus
 
 PARAMS = "runtime evaluate.batch_size"

@@ -2,9 +2,9 @@
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, pins
-from stages.core.embedding import report
+from stages.core.embedding import report, verdict
 from stages.core.embedding.settings import Params
-from stages.core.reporting import embedding_gates, gates, model_card
+from stages.core.reporting import gates, model_card
 
 PARAMS = "model lr seed data prompts lora finetune evaluate export gates"
 
@@ -13,11 +13,11 @@ def main() -> None:
     p = params.load_as(Params)
     recipe = model_card.recipe(**{n: getattr(p, n) for n in PARAMS.split() if n != "gates"})
     metrics = report.gather()
-    verdict = gates.described(embedding_gates.apply(p.gates, metrics, recipe))
+    outcome = gates.described(verdict.apply(p.gates, metrics, recipe))
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
     pin, template = pins.read(paths.MODEL_PIN), paths.EMBEDDING_CARD_TEMPLATE
     base = model_card.write(
-        paths.MODEL, template, pin, recipe, gates=verdict, table=report.table(metrics), **facts
+        paths.MODEL, template, pin, recipe, gates=outcome, table=report.table(metrics), **facts
     )
     artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)
 

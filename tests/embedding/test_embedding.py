@@ -25,16 +25,16 @@ from stages.core.base import pins
 from stages.core.data import examples
 from stages.core.distributed.ranks import ALONE
 from stages.core.embedding import base_models, embedder, openvino_export, prompt_tokens, triplets
+from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.infonce import InfoNCE
 from stages.core.embedding.settings import Data, Export, Lora, Prompts
-from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.model import devices, forward, loading
 from stages.core.runner import failures
 from stages.core.train import loop
 from stages.core.train.trainable import peft_lora
 
 SENTENCES = examples.join(
-    prompt_tokens.example(one.tokens.tolist()) for one in tiny.random_examples(range(5, 19))
+    prompt_tokens.example(row.tokens.tolist()) for row in tiny.random_examples(range(5, 19))
 )
 # One row lacks a negative, two share an anchor, and one's negative is another's positive.
 ROWS = np.array([[0, 1, 2], [3, 4, -1], [5, 6, 7], [5, 8, 9], [10, 11, 1], [12, 13, 0]])
@@ -51,14 +51,14 @@ def learner(dropout=0.0):
 
 
 def gradient(student):
-    tuned = [one for group in student.parameter_groups(1, 1) for one in group["params"]]
-    return torch.cat([one.grad.flatten() for one in tuned])
+    tuned = [weight for group in student.parameter_groups(1, 1) for weight in group["params"]]
+    return torch.cat([weight.grad.flatten() for weight in tuned])
 
 
 def plain_loss(model):
     """A sentence at a time, with no padding."""
-    tokens = (torch.tensor(one.tokens)[None].long() for one in SENTENCES)
-    vectors = [model.model(one).last_hidden_state[0, -1] for one in tokens]
+    tokens = (torch.tensor(row.tokens)[None].long() for row in SENTENCES)
+    vectors = [model.model(ids).last_hidden_state[0, -1] for ids in tokens]
     total = 0
     for anchor, positive, _ in ROWS:
         false_negatives = {anchor, *(row[1] for row in ROWS if row[0] == anchor)}
@@ -80,9 +80,9 @@ def test_gradient_caching_gives_the_gradient_of_one_large_batch(size, checkpoint
     plain.backpropagate()
     if checkpointing:
         student.enable_gradient_checkpointing()
-    found = loop.accumulate(student, TASK, range(6), size)
-    assert float(found) == pytest.approx(expected.item(), rel=1e-5)
-    assert TASK.scores(student.model, size, ALONE)["loss"] == pytest.approx(float(found), rel=1e-5)
+    loss = loop.accumulate(student, TASK, range(6), size)
+    assert float(loss) == pytest.approx(expected.item(), rel=1e-5)
+    assert TASK.scores(student.model, size, ALONE)["loss"] == pytest.approx(float(loss), rel=1e-5)
     assert (gradient(student) - gradient(plain)).norm() < 1e-4 * gradient(plain).norm()
 
 
@@ -98,11 +98,11 @@ def test_both_passes_drop_the_same_inputs_and_validation_none(monkeypatch):
 
 
 def result():
-    found = column("loss", "loss") + column("loss", "grad_norm") + column("validation", "loss")
+    curves = column("loss", "loss") + column("loss", "grad_norm") + column("validation", "loss")
     adapter = load_file("out/adapter/adapter_model.safetensors")
     for folder in ("out/adapter", "metrics"):
         shutil.rmtree(folder)
-    return found, torch.cat([adapter[name].flatten() for name in sorted(adapter)])
+    return curves, torch.cat([adapter[name].flatten() for name in sorted(adapter)])
 
 
 @pytest.mark.parametrize(
@@ -116,9 +116,9 @@ def test_two_ranks_give_the_gradient_of_one_large_batch(embedding, base, shardin
     curves, adapter = result()
     embedding.set({"finetune.microbatch_size": size})
     assert loopback.run("embed.finetune") is None
-    found = result()
-    assert found[0] == pytest.approx(curves, rel=1e-3, abs=1e-5)
-    assert (found[1] - adapter).norm() < 2e-3 * adapter.norm()
+    other_curves, other_adapter = result()
+    assert other_curves == pytest.approx(curves, rel=1e-3, abs=1e-5)
+    assert (other_adapter - adapter).norm() < 2e-3 * adapter.norm()
 
 
 def test_a_stopped_run_ends_as_an_unbroken_one(embedding, steps):
@@ -129,8 +129,8 @@ def test_a_stopped_run_ends_as_an_unbroken_one(embedding, steps):
     with pytest.raises(SystemExit, match="crash"):
         embedding.run("embed.finetune")
     embedding.run("embed.finetune")
-    found = result()
-    assert steps.taken == 5 and found[0] == curves and torch.equal(found[1], adapter)
+    other_curves, other_adapter = result()
+    assert steps.taken == 5 and other_curves == curves and torch.equal(other_adapter, adapter)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_a_model_goes_through_the_whole_pipeline(embedding, tmp_path, kind, base
     assert names and not any(re.search("vision|connector|projector|head", name) for name in names)
     loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     opened = peft.PeftModel.from_pretrained(loader.from_pretrained(checkpoint), "out/adapter")
-    assert all(one.any() for name, one in opened.named_parameters() if "lora_B" in name)
+    assert all(weight.any() for name, weight in opened.named_parameters() if "lora_B" in name)
 
     for file in (*Path("out/tuned_model").iterdir(), *Path("out/adapter").iterdir()):
         for local in (tmp_path, tiny.ROOT, sys.prefix):
@@ -178,7 +178,7 @@ def test_a_model_goes_through_the_whole_pipeline(embedding, tmp_path, kind, base
     if sees:
         pictures = ["data/images/red-circle.png", "data/images/blue-square.png"]
         ours, theirs = (
-            one.images(pictures, ["<image> a", "b"]) for one in (scope["embedder"], twin)
+            side.images(pictures, ["<image> a", "b"]) for side in (scope["embedder"], twin)
         )
         assert (ours * theirs).sum(1).min() > least
         # Of two equal captions, only one can find its own picture first.
@@ -248,9 +248,9 @@ def test_an_export_embeds_whole_texts_up_to_the_context(tmp_path, monkeypatch, k
     exported, room = embedder.Embedder(folder), context - len(prompter.text(""))
 
     texts = ["~" * room, "A kite.", "~" * (room - 1) + "^"]
-    found = exported.texts(texts)
-    assert len(prompter.text(texts[0])) == context and not np.allclose(found[0], found[2])
-    for text, vector in zip(texts, found, strict=True):
+    vectors = exported.texts(texts)
+    assert len(prompter.text(texts[0])) == context and not np.allclose(vectors[0], vectors[2])
+    for text, vector in zip(texts, vectors, strict=True):
         hidden = model.model(torch.tensor([prompter.text(text)])).last_hidden_state[0, -1]
         assert torch.cosine_similarity(hidden, torch.from_numpy(vector), 0) > 0.995
     with pytest.raises(ValueError, match=f"has {context + 1} tokens.*takes {context}"):

@@ -61,14 +61,14 @@ def test_recall_equals_a_count_by_brute_force(seed, size):
     draw = np.random.default_rng(seed)
     queries, gallery = draw.integers(-2, 3, (9, 3)), draw.integers(-2, 3, (size, 3))  # many ties
     targets = [draw.choice(size, draw.integers(1, 3), replace=False).tolist() for _ in queries]
-    details = {"ranks": {"one": evaluation.target_ranks(queries, gallery, targets)}}
-    found = evaluation.summary(details, cases.Cases())
+    details = {"ranks": {"text": evaluation.target_ranks(queries, gallery, targets)}}
+    scores = evaluation.summary(details, cases.Cases())
     for depth in (1, 10, 50):
         hits = 0
         for query, right in zip(queries, targets, strict=True):
             order = sorted(range(size), key=lambda n: (-query @ gallery[n], n in right))
             hits += bool(set(order[:depth]) & set(right))
-        assert found[f"one_recall_at_{depth}"] == pytest.approx(hits / 9)
+        assert scores[f"text_recall_at_{depth}"] == pytest.approx(hits / 9)
 
 
 def fashioniq(folder):
@@ -76,17 +76,17 @@ def fashioniq(folder):
     names = sorted(file.stem for file in (folder / "images").iterdir())
     for part in ("captions", "image_splits"):
         (folder / part).mkdir()
-    for category, own in {"dress": names[:4], "shirt": names[4:]}.items():
+    for category, items in {"dress": names[:4], "shirt": names[4:]}.items():
         rows = [
             {
-                "candidate": own[n],
-                "target": own[n + 1],
+                "candidate": items[n],
+                "target": items[n + 1],
                 "captions": ["is red", "", "longer", "x"][: n + 2],
             }
             for n in range(3)
         ]
         (folder / f"captions/cap.{category}.val.json").write_text(json.dumps(rows, indent=4))
-        (folder / f"image_splits/split.{category}.val.json").write_text(json.dumps(own, indent=4))
+        (folder / f"image_splits/split.{category}.val.json").write_text(json.dumps(items, indent=4))
 
 
 class Scripted:
@@ -100,14 +100,14 @@ class Scripted:
 
     def images(self, images, texts=None, subject=None):
         names = sorted(file.name for file in Path("data/images").iterdir())
-        own = np.eye(10)[[names.index(image.name) for image in images]]
+        axes = np.eye(10)[[names.index(image.name) for image in images]]
         if texts is None:
-            return own
+            return axes
         assert subject in ("dress", "shirt")
         return np.array(
             [
                 0.4 * np.roll(v, 1) + (0.6 * v if t == "is red" else 0)
-                for v, t in zip(own, texts, strict=True)
+                for v, t in zip(axes, texts, strict=True)
             ]
         )
 
@@ -116,12 +116,15 @@ def test_fashioniqs_layout_with_any_number_of_captions(embedding):
     fashioniq(Path("fiq"))
     embedding.set({"evaluate.retrieval": "fiq", "evaluate.pairs": None, "evaluate.triplets": None})
     embedding.run(*STAGES[:2])
-    found = cases.read(Path("out/cases"))
-    assert [(one.name, len(one.gallery)) for one in found.searches] == [("dress", 4), ("shirt", 5)]
-    assert [len(query.captions) for query in found.searches[0].queries] == [1, 2, 3]
-    details = evaluation.outcomes(Scripted(), found, 8)
+    scored = cases.read(Path("out/cases"))
+    assert [(search.name, len(search.gallery)) for search in scored.searches] == [
+        ("dress", 4),
+        ("shirt", 5),
+    ]
+    assert [len(query.captions) for query in scored.searches[0].queries] == [1, 2, 3]
+    details = evaluation.outcomes(Scripted(), scored, 8)
     assert details["ranks"] == {"dress": [2, 1, 1], "shirt": [2, 1, 1]}
-    assert evaluation.summary(details, found)["composed_recall_at_1"] == pytest.approx(2 / 3)
+    assert evaluation.summary(details, scored)["composed_recall_at_1"] == pytest.approx(2 / 3)
 
 
 def test_a_manifest_in_every_spelling(embedding):

@@ -16,7 +16,8 @@ from stages.core.base import artifacts
 from stages.core.embedding import cases, evaluation, report
 from stages.core.embedding.cases import Cases
 from stages.core.embedding.settings import Gates
-from stages.core.reporting import embedding_gates, gates
+from stages.core.embedding.verdict import apply
+from stages.core.reporting import gates
 from stages.core.runner import check
 
 
@@ -35,11 +36,11 @@ def verdict(tmp_path, monkeypatch):
                 "ranks": {},
                 "chance": {},
             } | model
-            found = evaluation.summary(details, Cases(details["scores"], details["margins"]))
+            scores = evaluation.summary(details, Cases(details["scores"], details["margins"]))
             artifacts.write_record(folder / paths.DETAILS, **details)
-            artifacts.write_manifest(folder, metrics=found, step=step)
+            artifacts.write_manifest(folder, metrics=scores, step=step)
         recipe = {"export.weights": weights, "finetune.epochs": epochs}
-        return gates.described(embedding_gates.apply(Gates(**limits), report.gather(), recipe))
+        return gates.described(apply(Gates(**limits), report.gather(), recipe))
 
     return of
 
@@ -68,9 +69,11 @@ def right(count, of):
     ],
 )
 def test_a_real_loss_fails_and_noise_does_not(verdict, counts, of, limits, failed, advice):
-    found = verdict(*(right(count, of) for count in counts), **limits)
-    assert [row[3] for row in found["table"] if row[4] == "FAILS"] == [f"gates.{n}" for n in failed]
-    assert found["passed"] == (not failed) and all(advice in line for line in found["advice"])
+    result = verdict(*(right(count, of) for count in counts), **limits)
+    assert [row[3] for row in result["table"] if row[4] == "FAILS"] == [
+        f"gates.{n}" for n in failed
+    ]
+    assert result["passed"] == (not failed) and all(advice in line for line in result["advice"])
 
 
 def test_every_kind_of_score_is_guarded(verdict):
@@ -79,10 +82,10 @@ def test_every_kind_of_score_is_guarded(verdict):
     assert verdict(good, good, good, min_recall_at_1=1)["passed"]
     assert "Spearman lost in the" in verdict(good, good, good | {"cosines": noise})["sentence"]
     blind = good | {"ranks": {"text_to_image": list(range(1, 10))}}
-    found = verdict(good, good, blind, weights="int8", min_recall_at_10=1)
-    assert found["sentence"].startswith("FAILED: Text to image, recall at 1 lost in the export")
-    assert found["table"][-1][3:] == ["gates.min_recall_at_10", "holds"]
-    assert "export.weights" not in found["advice"][0]
+    result = verdict(good, good, blind, weights="int8", min_recall_at_10=1)
+    assert result["sentence"].startswith("FAILED: Text to image, recall at 1 lost in the export")
+    assert result["table"][-1][3:] == ["gates.min_recall_at_10", "holds"]
+    assert "export.weights" not in result["advice"][0]
 
 
 def guessing(**scores):
@@ -142,8 +145,8 @@ def test_tuning_that_is_thrown_away_does_not_pass(verdict):
 
 
 def test_a_run_that_scored_nothing_fails_even_without_gates(verdict):
-    found = verdict({}, {}, {}, **dict.fromkeys(Gates.model_fields))
-    assert not found["passed"] and "evaluate.pairs" in found["advice"][0]
+    result = verdict({}, {}, {}, **dict.fromkeys(Gates.model_fields))
+    assert not result["passed"] and "evaluate.pairs" in result["advice"][0]
 
 
 def test_the_verdict_leads_and_check_follows_it(embedding, monkeypatch, capsys):

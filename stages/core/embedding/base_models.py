@@ -1,4 +1,4 @@
-"""Loads the model that embeds, in NF4 or in float, and gives its language model adapters."""
+"""Loads the model that embeds, in NF4 or in float, gives it adapters, and runs it in torch."""
 
 import re
 from pathlib import Path
@@ -19,12 +19,31 @@ from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.base import artifacts, pins
+from stages.core.data import batches, examples
+from stages.core.embedding import prompt_tokens
+from stages.core.embedding.embedder import Embedder, Prompter, Vectors
 from stages.core.embedding.settings import Lora
 from stages.core.errors import UserError
-from stages.core.model import devices, loading, weight_files
+from stages.core.model import devices, forward, loading, weight_files
 
 # Each kind of vision-language model, and its language model.
 _LANGUAGE_MODELS = {"llava": "language_model", "idefics3": "text_model", "smolvlm": "text_model"}
+
+
+class TorchEmbedder(Embedder):
+    """The exported `Embedder`'s twin, which runs a torch model."""
+
+    def __init__(self, model: PreTrainedModel, prompter: Prompter) -> None:
+        self._model, self.prompter = model, prompter
+
+    @torch.no_grad()
+    def _embed(self, rows: list[list[int]], pixels: Vectors | None) -> Any:
+        model, joined = self._model, examples.join(map(prompt_tokens.example, rows))
+        batch = batches.collate(joined, range(len(rows)), model.device)
+        seen = {}
+        if pixels is not None:
+            seen["pixel_values"] = torch.from_numpy(pixels).to(model.device, model.dtype)
+        return forward.hidden_states(model, batch, **seen).float().cpu().numpy()
 
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:

@@ -13,8 +13,8 @@ from stages.core.embedding.cases import Cases, read
 from stages.core.embedding.embedder import Embedder, Vectors
 from stages.core.embedding.prompt_tokens import refusing_long_texts
 from stages.core.embedding.retrieval import Search
+from stages.core.embedding.scores import Details, spearman
 from stages.core.errors import UserError
-from stages.core.reporting.embedding_scores import Details, spearman
 
 DEPTHS = (1, 10, 50)
 

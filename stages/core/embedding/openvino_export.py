@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.embedding import base_models, embedder
+from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.embedder import Prompter
 from stages.core.embedding.settings import Export, Lora
-from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.errors import UserError, first_line
 from stages.core.model import devices, loading, structure
 from stages.core.quant import grid, planning

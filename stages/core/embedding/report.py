@@ -5,8 +5,9 @@ from typing import Any
 
 from stages.core import paths
 from stages.core.base import artifacts
-from stages.core.reporting import charts, embedding_scores
-from stages.core.reporting.embedding_scores import title
+from stages.core.embedding import scores
+from stages.core.embedding.scores import title
+from stages.core.reporting import charts
 
 _WORST = 8
 _SENTENCES = {
@@ -40,7 +41,7 @@ def _changes(folder: Path) -> dict[str, dict[str, Any]]:
     before, after = (artifacts.read_record(f / paths.DETAILS) for f in (folder, paths.EVALUATION))
     keys = ["spearman"] * bool(after["cosines"]) + ["accuracy"] * bool(after["margins"])
     keys += [f"{name}_recall_at_1" for name in after["ranks"]]
-    return {key: embedding_scores.change(key, before, after) for key in keys}
+    return {key: scores.change(key, before, after) for key in keys}
 
 
 def table(metrics: dict[str, Any]) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stages.core.reporting.embedding_scores import beyond_chance, title
+from stages.core.embedding.scores import beyond_chance, title
 from stages.core.reporting.gates import Gate
 
 # An export in 8 bits loses 0.005 at most in docs/benchmarks.md. On few cases even a broken one may
