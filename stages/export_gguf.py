@@ -48,7 +48,7 @@ def main() -> None:
         inputs.require_unchanged()
 
     config = loading.load_config(pins.fetch(pins.read(paths.MODEL_PIN))).get_text_config()
-    text = ollama.modelfile(served.tokenizer(), served.generation(), config)
+    text = ollama.modelfile(served.exported_tokenizer(), served.generation(), config)
     (paths.GGUF / ollama.FILE).write_text(text, encoding="utf-8")
     first = next(iter(scores.values()))
     if (epoch := artifacts.read_manifest(paths.ADAPTER).get("epoch")) is not None:

@@ -1,7 +1,9 @@
 """Downloads the models, and refuses one that would fail in a later, costlier stage."""
 
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from stages.core.data.settings import Data
 from stages.core.export import families, genai_template, limits
 from stages.core.model import generation_config, loading, vocabulary, weight_files
 from stages.core.quant import schemes
-from stages.core.reading import sources
+from stages.core.reading import prompt_files, row_formats, sources
 from stages.core.rotation import residual_roles
 from stages.core.runner import capacity, checks, recipes
 from stages.core.runner.settings import Params
@@ -26,6 +28,7 @@ PARAMS = (
     "rotate.method compress "
     "finetune.aim finetune.sharding export.device export.formats gguf gguf_limit_mb lm_eval.tasks"
 )
+_ROWS_FROM_HUB = 10_000
 _DECODER_ONLY = "Set `{}` to a decoder-only language model."
 
 
@@ -37,7 +40,7 @@ def main() -> None:
         artifacts.read_manifest(paths.MERGED)
     no_openvino = _why_not_for_openvino(pins.fetch_config(model), p.export.formats)
     config = _float_config("model", pins.fetch_config(model), p.data.seqlen)
-    contexts = {loading.context_length(config)}
+    configs = {"model": config}
     if no_openvino:
         print(no_openvino)
     skeleton = _skeleton("model", config)
@@ -50,7 +53,7 @@ def main() -> None:
     if teacher != model:
         config = _float_config("teacher.model", pins.fetch_config(teacher), p.data.seqlen)
         _skeleton("teacher.model", config)
-        contexts.add(loading.context_length(config))
+        configs["teacher.model"] = config
     capacity.warn()
 
     described = pins.fetch_tokenizer(model)
@@ -64,7 +67,12 @@ def main() -> None:
         print(f"chat.system is that of all your conversations: {shared[:200]!r}")
         chat = chat.model_copy(update={"system": shared})
     tokenizer = tokenization.load_tokenizer(described, chat)
-    template = genai_template.to_export(described, chat, p.data.source != "self", not no_openvino)
+    for key, config in configs.items():
+        vocabulary.require_rows(key, config.get_text_config().vocab_size, tokenizer, _texts(p.data))
+    conversations = (item.tools for item in _items(p.data) if isinstance(item, row_formats.Chat))
+    template = genai_template.to_export(
+        described, chat, p.data.source != "self", not no_openvino, conversations
+    )
     generation = generation_config.with_stops(
         generation_config.read(described), tokenizer, p.finetune.aim.learns_anew(teacher != model)
     )
@@ -95,7 +103,7 @@ def main() -> None:
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
         length = sizes.of(skeleton.config).answer if length == "auto" else length
         checks.require_room_for_teacher(pins.fetch(teacher), count * length // 2)
-    context = min(filter(None, contexts), default=None)
+    context = min(filter(None, map(loading.context_length, configs.values())), default=None)
     settled: dict[str, Any] = {
         "generation": generation,
         "chat_template": template,
@@ -108,6 +116,27 @@ def main() -> None:
 def _shared_system(data: Data) -> str | None:
     pairs = zip(pins.read_all(paths.DATA_PIN), Data.sources(data), strict=True)
     return sources.shared_system([(pin, entry) for pin, entry in pairs if entry.source != "self"])
+
+
+def _items(data: Data) -> Iterator[row_formats.Item]:
+    """Yields what the sources hold, and the first rows of those on the hub."""
+    for pin, entry in zip(pins.read_all(paths.DATA_PIN), Data.sources(data), strict=True):
+        if entry.source == "self":
+            yield from prompt_files.read(pins.fetch(pin))
+            continue
+        with closing(sources.read(pin, entry)) as items:
+            yield from islice(items, _ROWS_FROM_HUB if pin.kind == "hub" else None)
+        for split in sources.held_out(pin, entry, documents=False).values():
+            yield from split
+
+
+def _texts(data: Data) -> Iterator[str]:
+    for item in _items(data):
+        if isinstance(item, row_formats.Chat):
+            yield from (str(value) for turn in item.messages for value in turn.values())
+            yield str(item.tools)
+        else:
+            yield item if isinstance(item, str) else item.text
 
 
 def _why_not_for_openvino(checkpoint: Path, formats: tuple[str, ...]) -> str | None:

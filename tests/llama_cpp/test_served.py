@@ -30,6 +30,16 @@ TWO_ROLES = (
     "{% for turn in messages %}{% if turn.role in ['system', 'tool'] %}"
     "{{ raise_exception('No such role') }}{% endif %}{% endfor %}"
 )
+SKIPS_SYSTEM = tiny.TEMPLATE.replace("in messages", "in messages if message.role != 'system'")
+TOOL_USE = (
+    "{% macro listed(tool) %}{{ tool | tojson }};{% endmacro %}\n"
+    "Tools: {% for tool in tools %}{{ listed(tool) }}{% endfor %}"
+    "{% for turn in messages %}<s>{{ turn.role }}: {{ turn.content }}"
+    "{% for call in turn.tool_calls or [] %}<tool_call>{{ call.function | tojson }}{% endfor %}"
+    "</s>{% endfor %}{{ '<s>assistant: ' if add_generation_prompt else '' }}\n"
+)
+SPACES = "\u3000Sois bref\xa0: merci\u202f!\u3000\u0645\u06cc\u200c\u0631\u0648\u0645 "
+SPACES += "\U0001f469\u200d\U0001f373\U000e0067\x0c\xad\xa0\n"
 TOOL = {"name": "weather", "description": "Tells it, in °C", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": TOOL}]
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"in": "Köln", "day": 1}}}
@@ -46,7 +56,9 @@ def in_ascii(kind="llama"):
     """A model that prefers letters, since llama-server fails on an answer that is not UTF-8."""
     model, tokenizer = tiny.model(kind, tie_word_embeddings=False), tiny.tokenizer()
     for token in range(tiny.VOCABULARY):
-        model.lm_head.weight[token] *= tokenizer.decode([token]).isascii()
+        model.lm_head.weight[token] *= (
+            token < len(tokenizer) and tokenizer.decode([token]).isascii()
+        )
     return model
 
 
@@ -157,6 +169,26 @@ def test_a_request_without_a_system_prompt_gets_the_runs_in_every_engine(tmp_pat
     if llama_cpp.is_installed():
         with llama_server(tmp_path) as post:
             assert [post("/apply-template", messages=chat)["prompt"] for chat in chats] == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [tiny.TEMPLATE, tiny.TEMPLATE.replace("['content']", ".content | trim"), SKIPS_SYSTEM],
+    ids=["plain", "trims", "skips system turns"],
+)
+def test_unusual_spaces_in_the_system_prompt_give_every_engine_the_same_tokens(tmp_path, template):
+    original = exported(tmp_path, tiny.tokenizer(template), Chat(system=SPACES))
+    expected = tokenization.encode_prompt(original, ASKED[0]["content"])
+    assert SPACES.strip() in original.decode(expected)
+    tokenizer = tokenization.load_tokenizer(tmp_path)
+    assert tokenization.encode_prompt(tokenizer, ASKED[0]["content"]) == expected
+    openvino_ir.write_tokenizer(tmp_path, tokenizer)
+    converted = openvino_genai.Tokenizer(tmp_path)
+    encoded = converted.encode(converted.apply_chat_template(ASKED, True), add_special_tokens=False)
+    assert encoded.input_ids.data[0].tolist() == expected
+    if llama_cpp.is_installed():
+        with llama_server(tmp_path) as post:
+            assert prompt_tokens(post, messages=ASKED) == expected
 
 
 @needs_llama_cpp

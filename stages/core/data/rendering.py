@@ -22,6 +22,16 @@ _TURN_AFTER_TURN = (
     "{% for turn in messages %}{{ turn.content }}"
     "{{ eos_token if turn.role == 'assistant' else '\\n' }}{% endfor %}"
 )
+# What `chat_template.encode` and `tokenization.encode_prompt` write where there is no template.
+_PLAIN = (
+    "{% set plain = namespace(text='', joined=true) %}{% for turn in messages %}"
+    "{% set content = turn.content or '' %}"
+    "{% if not plain.joined and plain.text.rstrip() == plain.text "
+    "and content.lstrip() == content %}{% set plain.text = plain.text ~ '\\n' %}{% endif %}"
+    "{% set plain.joined = turn.role == 'assistant' %}"
+    "{% set plain.text = plain.text ~ content ~ ((eos_token or '\\n') if plain.joined else '') %}"
+    "{% endfor %}{{ plain.text }}"
+)
 
 
 class UnusableError(Exception):
@@ -37,13 +47,21 @@ def configure(
     """
     tokenizer.default_system = chat.system
     if chat.system and not tokenizer.chat_template:  # Only a template can carry it to a server.
-        opens = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        tokenizer.chat_template = "{{ bos_token }}" * opens + _TURN_AFTER_TURN
+        tokenizer.chat_template = _bos(tokenizer) + _TURN_AFTER_TURN
     clock = clock or datetime.datetime.fromisoformat(chat.date).strftime
     tokenizer.apply_chat_template = partial(
         type(tokenizer).apply_chat_template, tokenizer, strftime_now=clock, **chat.options
     )
     return tokenizer
+
+
+def plain_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Returns the template with which a server prompts a model that was tuned without one."""
+    return _bos(tokenizer) + _PLAIN
+
+
+def _bos(tokenizer: PreTrainedTokenizerBase) -> str:
+    return "{{ bos_token }}" * (tokenizer.encode("a")[0] == tokenizer.bos_token_id)
 
 
 def source(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -81,18 +99,33 @@ def render(
     """Returns the conversation as text, or raises `UnusableError`.
 
     If it is `to_answer`, the text ends with the opening of a reply. If `strict`, a template that
-    knows no system role refuses one, which otherwise opens the user's turn.
+    refuses or skips a system turn refuses the conversation. Otherwise it opens the user's turn.
     """
+    keeps_system = strict and messages[0]["role"] == "system"
+    messages = with_system(tokenizer, messages)
+    if messages[0]["role"] == "system" and skips_system(tokenizer):
+        messages = _without_system(messages)
+        if keeps_system or messages[0]["role"] == "system":
+            raise UnusableError("the chat template leaves out their system turn")
+    return _rendered(tokenizer, messages, tools, to_answer, keeps_system)
+
+
+def _rendered(
+    tokenizer: PreTrainedTokenizerBase,
+    messages: list[Message],
+    tools: Tools,
+    to_answer: bool,
+    keeps_system: bool,
+) -> str:
     options = {"tools": list(tools)} if tools else {}
     refusals, text = [], source(tokenizer)
-    brought, messages = messages[0]["role"] == "system", with_system(tokenizer, messages)
     if re.search(r"""[.'"]type\b""", text) and "image" in text and "string" not in text:
         # A multimodal model's template may take only lists of parts.
         messages = [
             one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages
         ]
     # Some templates know no system role, and some take a call's arguments as text.
-    for turns in [messages] if strict and brought else [messages, _without_system(messages)]:
+    for turns in [messages] if keeps_system else [messages, _without_system(messages)]:
         for spelled in (False, True):
             given = [_for_template(one, spelled) for one in turns]
             try:
@@ -157,6 +190,16 @@ def once_per_template(
         return remembered(tokenizer, source(tokenizer), tokenizer.apply_chat_template)
 
     return lookup
+
+
+@once_per_template
+def skips_system(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether the template takes a system turn, and then writes nothing of it."""
+    chat = [{"role": "system", "content": STAND_IN}, {"role": "user", "content": "Hello"}]
+    try:
+        return STAND_IN not in _rendered(tokenizer, chat, (), to_answer=True, keeps_system=True)
+    except UnusableError:
+        return False
 
 
 @once_per_template

@@ -1,11 +1,12 @@
 """Loads the tokenizer that a checkpoint's files describe.
 
 Transformers picks a class by the model's type, and some classes build their own rules in place of
-those in the files. So each is held against the library that wrote the file.
+those in the files. So each is held against the library that wrote the file, in both directions.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from os.path import commonprefix
 from pathlib import Path
 
 import tokenizers
@@ -19,7 +20,12 @@ _PLAIN = "Why is it so? The 12345 of them"
 _VARIED = f"{_PLAIN} DON'T (x_1+=0.50);\n\n\t  e\u0301tait  \ufb01n… 日本語 camelCase://a.b\r\n  "
 # A rule that splits off digits or signs shows where it parts them from a run of white space.
 _SPACED = "".join(f"a{gap}{start}" for gap in ("\n\n", "   ", "\n    ") for start in "1.-(語")
+CODE = "\ndef f(x):\n    if x , y:\n        return 'a' .b\n\t\tpass  # it 's\n"
 _SAVE = "Save it beside the model with `tokenizer.save_pretrained`."
+_AS_ITS_JSON = (
+    "In a copy of the model, set `tokenizer_class` in tokenizer_config.json to "
+    "PreTrainedTokenizerFast."
+)
 
 
 def load(folder: Path) -> PreTrainedTokenizerBase:
@@ -52,8 +58,40 @@ def require_as_its_json(
     if (text := _first_differing(folder, tokenizer, texts)) is not None:
         raise UserError(
             f"Transformers' {type(tokenizer).__name__} splits {text[:60]!r} otherwise than the "
-            "model's tokenizer.json does. In a copy of the model, set `tokenizer_class` in "
-            "tokenizer_config.json to PreTrainedTokenizerFast."
+            f"model's tokenizer.json does. {_AS_ITS_JSON}"
+        )
+
+
+def misspelt(
+    tokenizer: PreTrainedTokenizerBase,
+    decode: Callable[[list[int]], str],
+    texts: Iterable[str] | None = None,
+) -> str | None:
+    """Returns the first place where a runtime's `decode` gets the tokens of a text wrong, if any.
+
+    It may give Transformers' text or the text itself, without special tokens. Runtimes differ on
+    the space that opens an answer. The usual `texts` hold code, and every token that was added.
+    """
+    if texts is None:
+        added = (t.content for t in tokenizer.added_tokens_decoder.values() if not t.special)
+        texts = [_VARIED, CODE, *(f"a{token}b" for token in added)]
+    for text in texts:
+        tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        written = decode(tokens).lstrip(" ")
+        expected = tokenizer.decode(tokens, skip_special_tokens=True).lstrip(" ")
+        if written not in (expected, text.lstrip(" ")):
+            start = max(0, len(commonprefix([written, expected])) - 10)
+            return f"{written[start : start + 30]!r} for {expected[start : start + 30]!r}"
+    return None
+
+
+def require_same_text(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuses an export from whose files Transformers and vLLM would write other text."""
+    saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=pins.may_run_code())
+    if fault := misspelt(tokenizer, lambda tokens: saved.decode(tokens, skip_special_tokens=True)):
+        raise UserError(
+            f"Transformers opens {folder} with a {type(saved).__name__}, which would write "
+            f"{fault}. {_AS_ITS_JSON}"
         )
 
 
@@ -68,8 +106,14 @@ def _first_differing(
     own.no_padding()
     own.add_special_tokens([t for t in found.get_added_vocab() if own.token_to_id(t) is None])
     options = {"add_special_tokens": False}
-    differing = (t for t in texts if own.encode(t, **options).ids != found.encode(t, **options))
-    return next(differing, None)
+    for text in texts:
+        tokens = found.encode(text, **options)
+        if own.encode(text, **options).ids != tokens:
+            return text
+        written = found.decode(tokens, clean_up_tokenization_spaces=False).lstrip(" ")
+        if written not in (text.lstrip(" "), own.decode(tokens, False).lstrip(" ")):
+            return text
+    return None
 
 
 def _is_built_in(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -4,6 +4,7 @@ import datetime
 import difflib
 import json
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from transformers import PreTrainedTokenizerBase
 
 from stages.core.data import rendering, spelling_out, tokenization
 from stages.core.data.settings import Chat
+from stages.core.data.turns import Message
 from stages.core.errors import UserError
-from stages.core.export import openvino_ir
+from stages.core.export import openvino_ir, token_check
 
 PROMPT = "What is the capital of France?"
 _ASKED = [{"role": "user", "content": PROMPT}]
@@ -26,6 +28,12 @@ _CHATS = [
     ],
     [{"role": "system", "content": "Be brief."}, *_ASKED],
 ]
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "weather", "description": "Tells it", "parameters": _PARAMETERS},
+}
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 # GenAI's engine lacks these filters, but takes any macro for one. Jinja keeps to its own.
 _FILTERS = (
     "{%- macro capitalize(s) %}{{ s[:1].upper() ~ s[1:].lower() }}{% endmacro -%}"
@@ -90,12 +98,17 @@ _NO_SYSTEM = r"""
 
 
 def to_export(
-    checkpoint: Path, chat: Chat, with_tools: bool = False, for_genai: bool = True
+    checkpoint: Path,
+    chat: Chat,
+    with_tools: bool = False,
+    for_genai: bool = True,
+    conversations: Iterable[rendering.Tools] = (),
 ) -> str | dict[str, str] | None:
     """Returns the chat template, with `chat.system` and `chat.options` as its defaults.
 
     `with_tools`, it also takes tools as tuning wrote them, where the original has no place for
     them. `for_genai`, it refuses a model to which GenAI would give other tokens than Transformers.
+    `conversations` yields the tools of each one in the data, and is read only as far as needed.
     """
     expected = today(checkpoint, chat)
     known = rendering.variables(rendering.source(expected))
@@ -105,25 +118,32 @@ def to_export(
             f"chat.options has {name}, which the model's chat template does not read. "
             + (f"Write {nearest[0]}, or remove it." if nearest else "Remove it.")
         )
-    template, defaults = expected.chat_template, _defaults(expected, chat, with_tools)
-    several = template if isinstance(template, dict) else {"default": template}
-    if not for_genai:
-        return template and _as_given(
-            template, {n: rendering.opened(defaults, t) for n, t in several.items()}
-        )
-    with tempfile.TemporaryDirectory() as folder:
-        openvino_ir.write_tokenizer(Path(folder), expected)
-        converted = openvino_genai.Tokenizer(folder)
-    if not template:
-        require_same_tokens(converted, expected)
+    converted = _converted(expected) if for_genai else None
+    if expected.chat_template:
+        defaults = _defaults(expected, chat, with_tools)
+    elif any(True for _ in conversations):
+        defaults = _statements(_CALLS + _RESULTS + _TOOLS)
+        expected.chat_template = rendering.plain_template(expected)
+    else:
+        if converted:
+            require_same_tokens(converted, expected)
         return None
-    for opening in (defaults, defaults + _FILTERS):
-        changed = {name: rendering.opened(opening, text) for name, text in several.items()}
-        if fault := _fault(converted, changed["default"], expected):
-            continue
-        converted.set_chat_template(changed["default"])
-        require_same_tokens(converted, expected)
-        return _as_given(template, changed)
+    template = expected.chat_template
+    several = template if isinstance(template, dict) else {"default": template}
+    if "default" not in several:
+        raise UserError(
+            f"the model has the chat templates {', '.join(several)}, and none to use by default. "
+            "In a copy of the model, save one of them as chat_template.jinja."
+        )
+    for templates, tools in _ways_to_serve(several, conversations):
+        for opening in (defaults, defaults + _FILTERS):
+            changed = {name: rendering.opened(opening, text) for name, text in templates.items()}
+            if converted:
+                if fault := _fault(converted, changed["default"], expected, tools):
+                    continue
+                converted.set_chat_template(changed["default"])
+                require_same_tokens(converted, expected)
+            return changed if isinstance(template, dict) else changed["default"]
     raise UserError(
         f"OpenVINO GenAI cannot run the model's chat template as Transformers does ({fault}). "
         "Its engine lacks `.format`, `%`, `splitlines` and adjacent string literals, among others. "
@@ -132,30 +152,73 @@ def to_export(
     )
 
 
-def _as_given(template: object, several: dict[str, str]) -> str | dict[str, str]:
-    return several if isinstance(template, dict) else several["default"]
+def _converted(tokenizer: PreTrainedTokenizerBase) -> Any:
+    """Returns the tokenizer as GenAI opens it, once that is seen to write the same text."""
+    with tempfile.TemporaryDirectory() as folder:
+        openvino_ir.write_tokenizer(Path(folder), tokenizer)
+        converted = openvino_genai.Tokenizer(folder)
+    token_check.require_same_text(converted, tokenizer)
+    return converted
+
+
+def _ways_to_serve(
+    templates: dict[str, str], conversations: Iterable[rendering.Tools]
+) -> Iterator[tuple[dict[str, str], rendering.Tools]]:
+    """Yields the templates to try, best first, with the tools that they must take.
+
+    Given tools, Transformers changes to the template named `tool_use`. GenAI and Ollama know only
+    the default one, so that gets both. Only a model that is not tuned on tools can do without.
+    """
+    if "tool_use" in templates:
+        # Jinja drops the last line break of a template, and the spaces before a statement.
+        tool_use, default = (
+            rendering.opened(statement, templates[name].removesuffix("\n")) + "{{ '' }}"
+            for statement, name in [("{% if tools %}", "tool_use"), ("{% else %}", "default")]
+        )
+        yield templates | {"default": tool_use + default + "{% endif %}"}, [_TOOL]
+        if any(conversations):
+            return
+    yield templates, ()
 
 
 def _defaults(tokenizer: PreTrainedTokenizerBase, chat: Chat, with_tools: bool) -> str:
     """Returns the statements that go before the model's own template."""
-    if not tokenizer.chat_template:
-        return ""
     opening = "".join(
         f"{{%- if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif -%}}"
         for name, value in chat.options.items()
     )
     if chat.system:
-        turn = _literal({"role": "system", "content": chat.system})
+        # Where a template trims it, only Jinja would take off a wide or a no-break space.
+        turns = [{"role": "system", "content": text} for text in (chat.system.strip(), chat.system)]
+        trimmed, whole = (_prompt(tokenizer, [turn, *_ASKED]) for turn in turns)
+        turn = _literal(turns[trimmed != whole])
         opening += (
             f"{{%- if messages[0].role != 'system' %}}{{% set messages = [{turn}] + messages %}}"
             "{% endif -%}"
         )
     needed = _spelling(tokenizer) if with_tools else ""
+    # Each server has its own way with a system turn that the template would skip.
+    if with_tools or chat.system or rendering.skips_system(tokenizer):
+        needed += _NO_SYSTEM * (_prompt(tokenizer, _CHATS[-1], strict=True) is None)
+    return opening + _statements(needed)
+
+
+def _statements(lines: str) -> str:
+    return "".join(f"{{%- {line.strip()} -%}}\n" for line in lines.splitlines() if line)
+
+
+def _prompt(
+    tokenizer: PreTrainedTokenizerBase,
+    chat: list[Message],
+    tools: rendering.Tools = (),
+    strict: bool = False,
+) -> str | None:
+    """Returns the text before the answer to a chat as it is tuned, if the template takes it."""
+    chat, tools = spelling_out.fitted(tokenizer, chat, tools, lambda _: None)
     try:
-        rendering.render(tokenizer, _CHATS[-1], to_answer=True, strict=True)
+        return rendering.render(tokenizer, chat, tools, to_answer=True, strict=strict)
     except rendering.UnusableError:
-        needed += _NO_SYSTEM * bool(with_tools or chat.system)
-    return opening + "".join(f"{{%- {line.strip()} -%}}\n" for line in needed.splitlines() if line)
+        return None
 
 
 def _spelling(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -190,23 +253,22 @@ def require_same_tokens(converted: Any, tokenizer: PreTrainedTokenizerBase) -> l
     )
 
 
-def _fault(converted: Any, template: str, tokenizer: PreTrainedTokenizerBase) -> str | None:
+def _fault(
+    converted: Any, template: str, tokenizer: PreTrainedTokenizerBase, tools: rendering.Tools
+) -> str | None:
     """Returns how GenAI fails on a chat that the original template takes, if it does."""
-    for number, chat in enumerate(_CHATS):
-        try:
-            expected = [rendering.render(tokenizer, chat, to_answer=True, strict=True)]
-        except rendering.UnusableError:
-            if not number:
-                tokenization.encode_prompt(tokenizer, PROMPT)  # It raises the error for that.
+    tokenization.encode_prompt(tokenizer, PROMPT)  # It refuses a template that takes none at all.
+    requests: list[tuple[list[Message], rendering.Tools]] = [(chat, ()) for chat in _CHATS]
+    for chat, given in requests + [(_ASKED, tools)] * bool(tools):
+        if (before := _prompt(tokenizer, chat, given, strict=True)) is None:
             continue
         try:
-            found = converted.apply_chat_template(chat, True, template)
+            found = converted.apply_chat_template(chat, True, template, list(given) or None)
         except RuntimeError as error:
             lines = str(error).rpartition("Minja's error: ")[2].strip().splitlines()
             return " ".join(one.strip()[:200] for one in lines[:2])
-        expected.append(rendering.render(tokenizer, chat, to_answer=True))  # The clock may tick.
-        if found not in expected:
-            return f"it gives {found[-200:]!r} for {expected[0][-200:]!r}"
+        if found not in (before, _prompt(tokenizer, chat, given)):  # The clock may tick.
+            return f"it gives {found[-200:]!r} for {before[-200:]!r}"
     return None
 
 
@@ -216,4 +278,6 @@ def _literal(value: Any) -> str:
         return "{" + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):
         return "[" + ", ".join(map(_literal, value)) + "]"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):  # Only Jinja reads a character by its number.
+        return f'"{value.translate(_ESCAPES)}"'
+    return "none" if value is None else json.dumps(value)

@@ -1,5 +1,6 @@
 """Traces a torch model into OpenVINO IR, through optimum-intel."""
 
+import copy
 import logging
 import warnings
 from pathlib import Path
@@ -9,6 +10,7 @@ import openvino
 from openvino import opset13
 from openvino_tokenizers.tokenizer_pipeline import RegexSplitStep
 from optimum.exporters.openvino import convert, utils
+from tokenizers import decoders
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.core.base import pins
@@ -51,7 +53,7 @@ def write(
 def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Writes the tokenizer's own files, and the IRs of it and of its detokenizer."""
     tokenizer.save_pretrained(folder)
-    convert.export_tokenizer(tokenizer, folder, task=families.TEXT)
+    convert.export_tokenizer(_with_known_decoder(tokenizer), folder, task=families.TEXT)
     # The exporter passes over a tokenizer that it cannot convert.
     if not all((folder / f"openvino_{part}.xml").exists() for part in ("tokenizer", "detokenizer")):
         raise UserError(
@@ -59,6 +61,18 @@ def write_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
             "GenAI could not open the model. Give the model a tokenizer.json, or choose another."
         )
     _mend_digit_splitting(folder / "openvino_tokenizer.xml")
+
+
+def _with_known_decoder(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Spells out a Metaspace decoder, which the converter passes over, leaving signs for spaces."""
+    decoder = getattr(getattr(tokenizer, "backend_tokenizer", None), "decoder", None)
+    if not isinstance(decoder, decoders.Metaspace):
+        return tokenizer
+    steps = [decoders.Replace(decoder.replacement, " "), decoders.Fuse()]
+    steps += [decoders.Strip(" ", left=1)] * (decoder.prepend_scheme != "never")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
 
 
 def _mend_digit_splitting(file: Path) -> None:

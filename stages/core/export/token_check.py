@@ -1,14 +1,27 @@
-"""Holds an export's tokenizer against the pipeline's, on the user's own text."""
+"""Holds an export's tokenizer against the pipeline's, from text to tokens and back."""
 
 from collections.abc import Iterable
 from os.path import commonprefix
 from pathlib import Path
+from typing import Any
 
 import openvino_genai
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import tokenization
+from stages.core.data import tokenization, tokenizer_files
 from stages.core.errors import UserError
+
+
+def require_same_text(
+    converted: Any, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str] | None = None
+) -> None:
+    """Refuses a tokenizer of GenAI's that writes other text for the same tokens."""
+    if fault := tokenizer_files.misspelt(tokenizer, converted.decode, texts):
+        raise UserError(
+            f"OpenVINO GenAI would write {fault}, since openvino-tokenizers does not follow the "
+            "`decoder` in the model's tokenizer.json. In a copy of the model, make that a "
+            "ByteLevel, or a Sequence of Replace, ByteFallback, Fuse and Strip."
+        )
 
 
 def require_same(
@@ -16,9 +29,10 @@ def require_same(
 ) -> None:
     """Refuses the export in `folder` unless its tokenizer splits `texts` as `tokenizer` does.
 
-    The share `allowed` may differ.
+    The share `allowed` may differ. All of them must come back from their tokens.
     """
     converted, texts = openvino_genai.Tokenizer(folder), [one for one in texts if one]
+    require_same_text(converted, tokenizer, texts)
     differing = []
     for text in texts:
         found = converted.encode(text, add_special_tokens=False).input_ids.data[0].tolist()

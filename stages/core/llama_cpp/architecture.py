@@ -150,7 +150,11 @@ def context_length(config: PreTrainedConfig) -> int:
     """
     window = config.model_type != "gemma3_text" and getattr(config, "sliding_window", None)
     short = _rope(config)["rope_type"] == "longrope" and _short_context(config)
-    return int(min(filter(None, (window, short, config.max_position_embeddings))))
+    # A config often keeps the length from before its positions were stretched.
+    rope, longest = _rope(config), config.max_position_embeddings
+    if rope["rope_type"] in ("linear", "yarn") and rope.get("original_max_position_embeddings"):
+        longest = max(longest, _stretch(config) * _short_context(config))
+    return int(min(filter(None, (window, short, longest))))
 
 
 def head_size(config: PreTrainedConfig) -> int:
@@ -176,12 +180,11 @@ def _describe_positions(writer: Any, config: PreTrainedConfig) -> None:
     writer.add_rope_freq_base(float(rope["rope_theta"]))
     if rope["rope_type"] in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(float(rope["factor"]))
+        writer.add_rope_scaling_factor(_stretch(config))
     if rope["rope_type"] in ("yarn", "longrope"):
         writer.add_rope_scaling_orig_ctx_len(_short_context(config))
     if rope["rope_type"] == "longrope":
-        factor = rope.get("factor") or config.max_position_embeddings / _short_context(config)
-        usual = math.sqrt(1 + math.log(max(1, factor)) / math.log(_short_context(config)))
+        usual = math.sqrt(1 + math.log(max(1, _stretch(config))) / math.log(_short_context(config)))
         writer.add_rope_scaling_attn_factors(float(rope.get("attention_factor") or usual))
     if config.model_type == "qwen3_5_text":
         writer.add_rope_dimension_sections([*rope.get("mrope_section", (11, 11, 10)), 0][:4])
@@ -196,6 +199,12 @@ def _rope(config: PreTrainedConfig) -> dict[str, Any]:
 def _short_context(config: PreTrainedConfig) -> int:
     key = "original_max_position_embeddings"
     return int(_rope(config).get(key) or getattr(config, key, config.max_position_embeddings))
+
+
+def _stretch(config: PreTrainedConfig) -> float:
+    """Returns the factor by which the rotary scaling lengthens the context."""
+    implied = config.max_position_embeddings / _short_context(config)
+    return float(_rope(config).get("factor") or implied)
 
 
 def _period(config: PreTrainedConfig) -> int:

@@ -3,7 +3,7 @@
 from transformers import PreTrainedModel
 
 from stages.core.errors import UserError
-from stages.core.llama_cpp import architecture, file, tensors, vocabulary
+from stages.core.llama_cpp import architecture, file, tensors, token_list, vocabulary
 from stages.core.model import generation_config
 from stages.core.quant import schemes
 from stages.core.quant.settings import Compress
@@ -14,7 +14,7 @@ _BLOCK = 32
 def require_known(skeleton: PreTrainedModel, header: file.Header) -> None:
     """Returns if a file can hold the model, its tokenizer and its stop tokens."""
     architecture.require_known(config := skeleton.config.get_text_config())
-    vocabulary.rules(header.tokenizer, config)
+    token_list.require_same_text(header.tokenizer, vocabulary.rules(header.tokenizer, config).kind)
     stops = generation_config.stop_tokens(header.generation.get("eos_token_id"))
     if len(stops) > len(vocabulary.STOPS):
         raise UserError(

@@ -1,7 +1,6 @@
 """Describes a tokenizer in GGUF's terms: its tokens, rules, chat template and stop tokens."""
 
 import json
-import re
 import unicodedata
 from collections.abc import Iterator
 from functools import partial
@@ -11,21 +10,16 @@ import gguf
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from stages.core.data import rendering, tokenization
+from stages.core.data import rendering, tokenization, tokenizer_files
 from stages.core.errors import UserError
-from stages.core.llama_cpp import architecture
+from stages.core.llama_cpp import architecture, token_list
+from stages.core.llama_cpp.token_list import SPACE
 from stages.core.model import generation_config
 
 # llama.cpp ends an answer at each of these, though the last three were meant for filling in code.
 STOPS = ("eos", "eot", "eom", "fim_pad", "fim_sep", "fim_rep")
 # llama-server gives a template these whether or not a request does.
 _ALWAYS_SET = {"enable_thinking": True, "date_string": "today", "datetime": "now"}
-# For a model with no template, in place of ChatML: turn after turn, as it is tuned and scored.
-_PLAIN = (
-    "{% for turn in messages %}{{ turn.content }}{% if turn.role == 'assistant' %}{{ eos_token }}"
-    "{% elif not loop.last %}{{ '\\n' }}{% endif %}{% endfor %}"
-)
-_SPACE = "\u2581"
 _CONTRACTION, _OPENING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SIGNS, _BLANKS = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -89,7 +83,7 @@ def rules(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Rules
             backend, fault = None, f"matches {token} by the text around it, as GGUF cannot"
     if backend and type(backend.model).__name__ == "BPE":
         # llama.cpp does not bring Unicode into its usual form, which nearly all text has.
-        texts = [unicodedata.normalize("NFC", f"{_TELLING}ﬁ …")]
+        texts = [unicodedata.normalize("NFC", f"{_TELLING}ﬁ …{tokenizer_files.CODE}")]
         if tokenizer.chat_template:
             chat = [{"role": role, "content": texts[0]} for role in ("user", "assistant", "user")]
             texts = [rendering.render(tokenizer, chat[:n], to_answer=True) for n in (1, 3)]
@@ -107,7 +101,8 @@ def rules(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Rules
 def _twins(backend: Tokenizer) -> Iterator[tuple[Rules, Tokenizer]]:
     """Yields each set of rules that may fit, with a tokenizer that acts as llama.cpp would."""
     described = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
-    described["added_tokens"] = [t | {"normalized": False} for t in described["added_tokens"]]
+    for token in described["added_tokens"]:
+        token["normalized"] &= token_list.stands_for_spaces(backend, token["content"])
     described["model"] = {key: described["model"][key] for key in ("type", "vocab", "merges")}
     twin = Tokenizer.from_str(json.dumps(described | {"normalizer": None}))
     own = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(_TELLING)
@@ -119,7 +114,7 @@ def _twins(backend: Tokenizer) -> Iterator[tuple[Rules, Tokenizer]]:
     if all(twin.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256)):
         twin.pre_tokenizer, twin.model.ignore_merges, twin.model.byte_fallback = None, False, True
         for prefix, opening in [(True, ""), (False, ""), (False, " ")]:
-            steps = [normalizers.Prepend(_SPACE * prefix), normalizers.Replace(" ", _SPACE)]
+            steps = [normalizers.Prepend(SPACE * prefix), normalizers.Replace(" ", SPACE)]
             twin.normalizer = normalizers.Sequence(steps[not prefix :])
             yield Rules("llama", space_prefix=prefix, opening=opening), twin
 
@@ -132,7 +127,11 @@ def describe(
 ) -> None:
     """Adds all that a request with no settings needs to be answered as in Transformers."""
     found = rules(tokenizer, config)
-    _describe_tokens(writer, tokenizer, found, config.vocab_size)
+    writer.add_tokenizer_model(found.kind)
+    writer.add_tokenizer_pre(found.splitter)
+    token_list.describe(writer, tokenizer, found.kind, config.vocab_size)
+    if found.kind == "llama":
+        writer.add_add_space_prefix(found.space_prefix)
     stops = generation_config.stop_tokens(settings.get("eos_token_id", tokenizer.eos_token_id))
     stops = sorted(set(stops), key=lambda number: (number != tokenizer.eos_token_id, number))
     numbers = dict(zip(STOPS, stops, strict=False))
@@ -148,7 +147,7 @@ def describe(
     writer.add_add_bos_token(tokenization.encode_prompt(tokenizer, "a")[:1] == bos)
     roles = numbers.keys() & {"bos", "eos"}
     served = {f"{role}_token": tokenizer.convert_ids_to_tokens(numbers[role]) for role in roles}
-    template = tokenizer.chat_template or _PLAIN
+    template = tokenizer.chat_template or rendering.plain_template(tokenizer)
     several = template if isinstance(template, dict) else {"default": template}
     pinned = {k: _pinned(text, tokenizer, served, found.opening) for k, text in several.items()}
     writer.add_chat_template([{"name": name, "template": text} for name, text in pinned.items()])
@@ -158,7 +157,7 @@ def describe(
     writer.add_sampling_sequence("penalties;temperature;top_k;top_p;min_p")  # Transformers' order
     if (penalty := settings.get("repetition_penalty", 1)) != 1:
         writer.add_sampling_penalty_repeat(penalty)
-        writer.add_sampling_penalty_last_n(config.max_position_embeddings)
+        writer.add_sampling_penalty_last_n(architecture.context_length(config))
 
 
 def _pinned(
@@ -198,35 +197,3 @@ def _stripping(template: str, tokenizer: PreTrainedTokenizerBase) -> str:
         rendering.opened("{%- set whole %}", template.removesuffix("\n"))
         + f"{{{{ '' }}}}{{% endset %}}{steps}{{{{ whole }}}}"
     )
-
-
-def _describe_tokens(
-    writer: Any, tokenizer: PreTrainedTokenizerBase, found: Rules, size: int
-) -> None:
-    """Adds the tokenizer, with unused tokens up to the `size` of the model's embedding."""
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    by_id = {number: token for token, number in tokenizer.get_vocab().items()}
-    tokens = [by_id.get(number, f"[PAD{number}]") for number in range(size)]
-    added = tokenizer.added_tokens_decoder
-
-    def type_of(number: int, token: str) -> Any:
-        if number not in by_id:
-            return gguf.TokenType.UNUSED
-        if found.kind == "llama" and number == tokenizer.unk_token_id:
-            return gguf.TokenType.UNKNOWN
-        if found.kind == "llama" and re.fullmatch("<0x[0-9A-F]{2}>", token):
-            return gguf.TokenType.BYTE
-        if number in added:
-            return gguf.TokenType.CONTROL if added[number].special else gguf.TokenType.USER_DEFINED
-        return gguf.TokenType.NORMAL
-
-    writer.add_tokenizer_model(found.kind)
-    writer.add_tokenizer_pre(found.splitter)
-    writer.add_token_list(tokens)
-    writer.add_token_types([int(type_of(*pair)) for pair in enumerate(tokens)])
-    if found.kind == "gpt2":
-        writer.add_token_merges([" ".join(pair) for pair in merges])
-    else:  # SentencePiece first makes the piece with the highest score.
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(found.space_prefix)
