@@ -18,4 +18,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    running.run(main, "Merging holds the whole model in memory, so use a machine with more.")
+    running.run(main, "Merging holds the whole model in fp32, so use a machine with more.")

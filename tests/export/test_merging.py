@@ -9,42 +9,137 @@ import peft
 import pytest
 import tiny
 import torch
-from runs import STAGES
+import transformers
+from runs import BEFORE, STAGES
 
 from stages.core import paths
 from stages.core.base import pins
 from stages.core.data import served
-from stages.core.model import forward, loading
+from stages.core.model import devices, forward, loading, streaming, tuned_float
 from stages.core.runner import pinning
 
 TOKENS = torch.arange(5, 45)[None]
+GROWN = tiny.VOCABULARY + 8
+TABLES = ["embed_tokens", "lm_head"]
 
 
-def adapter(project, base, named="base", **options):
+def adapter(project, base, named="base", step=0.05, **options):
     tiny.tokenizer().save_pretrained("base")
     base.save_pretrained("base")
     if grown := options.pop("tokens", 0):
         base.resize_token_embeddings(grown)
-    config = peft.LoraConfig(r=4, lora_alpha=8, init_lora_weights=False, **options)
+    config = options.pop("config", None) or peft.LoraConfig(r=4, lora_alpha=8, **options)
     tuned = peft.get_peft_model(base, config).eval()
+    for weight in tuned.parameters():
+        weight.data += step * weight.requires_grad * torch.randn_like(weight)
     tuned.peft_config["default"].base_model_name_or_path = named
     tuned.save_pretrained("adapter", save_embedding_layers=bool(grown))
     project.set({"model": "adapter"})
-    return tuned(TOKENS).logits.detach()
+    return tuned(input_ids=TOKENS).logits.detach()
+
+
+def model(name):
+    if name in families.TEXT:
+        return families.model(name)
+    return families.varied(tiny.model(name))
+
+
+def merged_error(project, expected):
+    project.run("resolve", "merge")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(
+        paths.MERGED, dtype=torch.float32, attn_implementation="eager"
+    )
+    return forward.relative_error(merged(TOKENS).logits.detach(), expected)
+
+
+Q = {"target_modules": ["q_proj"]}
+EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+IA3 = {"target_modules": ["k_proj", "down_proj"], "feedforward_modules": ["down_proj"]}
+# Each with its base, of which llama and gpt2 are tied, and whether the result is.
+KINDS = {
+    "dora": ("llama", {"target_modules": "all-linear", "use_dora": True}, True),
+    "rslora": ("llama", Q | {"use_rslora": True, "rank_pattern": {"1.self_attn.q_proj": 2}}, True),
+    "pissa": ("llama", Q | {"init_lora_weights": "pissa"}, True),
+    "head": ("llama", {"target_modules": ["lm_head"]}, False),
+    "embeddings": ("llama", {"target_modules": ["embed_tokens"]}, False),
+    "both": ("llama", {"target_modules": TABLES}, False),
+    "both, tied": ("llama", {"target_modules": TABLES, "ensure_weight_tying": True}, True),
+    "both, grown": ("llama", {"target_modules": TABLES, "tokens": GROWN}, False),
+    "both, scaled": ("gemma2", {"target_modules": TABLES}, False),
+    "saved head": ("llama", Q | {"modules_to_save": ["lm_head"]}, False),
+    "grown": ("llama", Q | {"tokens": GROWN}, True),
+    "new tokens": ("llama", Q | {"modules_to_save": TABLES, "tokens": GROWN}, False),
+    "new tokens, untied": ("qwen2", Q | {"modules_to_save": TABLES, "tokens": GROWN}, False),
+    "rows": ("llama", Q | {"trainable_token_indices": [7, GROWN - 1], "tokens": GROWN}, True),
+    "biases": ("qwen2", Q | {"lora_bias": True, "bias": "all"}, False),
+    "new biases": ("llama", {"target_modules": ["q_proj", "up_proj"], "lora_bias": True}, True),
+    "replicated": ("llama", Q | {"layer_replication": [(0, 2), (1, 2)]}, True),
+    "conv1d": ("gpt2", {"target_modules": ["c_attn", "wte"], "fan_in_fan_out": True}, False),
+    "experts": ("qwen3_moe", Q | EXPERTS, False),
+    "ia3": ("llama", {"config": peft.IA3Config(**IA3)}, True),
+    "lokr": ("llama", {"config": peft.LoKrConfig(**Q)}, True),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_merged_model_is_the_adapters(project, kind):
+    base, options, tied = KINDS[kind]
+    assert merged_error(project, adapter(project, model(base), **options)) < 1e-4
+    merged = loading.load(paths.MERGED)
+    assert (merged.get_output_embeddings().weight is merged.get_input_embeddings().weight) == tied
+
+
+def test_a_small_update_of_a_16_bit_model_is_kept(project):
+    base = tiny.model().bfloat16().float()
+    base.model.rotary_emb = tiny.model().model.rotary_emb
+    expected = adapter(project, base, step=1e-3, target_modules="all-linear")
+    tiny.model().bfloat16().save_pretrained("base")
+    assert merged_error(project, expected) < 1e-4
+
+
+def test_a_config_beside_the_adapter_changes_nothing(project):
+    expected = adapter(project, tiny.model(), **Q)
+    config = json.loads(project.read("base/config.json"))
+    config["quantization_config"] = {"quant_method": "bitsandbytes"}
+    Path("adapter/config.json").write_text(json.dumps(config))
+    assert merged_error(project, expected) < 1e-4
+    project.run("preflight")
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "reason"),
     [
-        {"target_modules": "all-linear", "use_dora": True},
-        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
-        {"target_modules": ["v_proj"], "tokens": tiny.VOCABULARY + 8},
+        (
+            {"config": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)},
+            "learnt prompt",
+        ),
+        (Q | {"alora_invocation_tokens": [7], "task_type": "CAUSAL_LM"}, "invocation tokens"),
+        ({"target_modules": ["lm_head"], "lora_bias": True}, "no bias"),
+        ({"config": peft.LoraConfig(**Q), "step": float("inf")}, "NaN"),
     ],
 )
-def test_the_merged_model_is_the_adapters(project, options):
-    expected = adapter(project, families.varied(tiny.model()), **options)
-    project.run("resolve", "merge")
-    assert forward.relative_error(loading.load(paths.MERGED)(TOKENS).logits, expected) < 1e-4
+def test_what_no_weights_can_hold_is_refused(project, options, reason):
+    adapter(project, tiny.model(), **options)
+    with pytest.raises(SystemExit, match=rf"cannot be merged.*{reason}.*plain LoRA"):
+        project.run("resolve", "merge")
+
+
+def test_a_merge_that_peft_gets_wrong_is_refused(project, monkeypatch):
+    adapter(project, tiny.model(), **Q)
+    monkeypatch.setattr(peft.tuners.lora.Linear, "merge", lambda *_, **__: None)
+    with pytest.raises(SystemExit, match="logits differ from PEFT's"):
+        project.run("resolve", "merge")
+
+
+def test_an_adapter_tuned_on_top_of_another_loads_with_both(project):
+    adapter(project, tiny.model(), target_modules="all-linear", use_dora=True)
+    project.set({"finetune.objective": "sft", "finetune.epochs": 1})
+    project.run("resolve", "merge", *BEFORE[1 : BEFORE.index("tune_float") + 1])
+    merged = loading.load_mapped(paths.MERGED)
+    tuned = tuned_float.replacements(paths.ADAPTER, merged, devices.CPU.device)
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter")
+    expected = streaming.stream(merged, tuned)(TOKENS).logits
+    assert tuned and forward.relative_error(loaded(TOKENS).logits, expected) < 1e-4
 
 
 def test_a_run_takes_its_template_and_pins_its_base(project):

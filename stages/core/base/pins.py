@@ -89,6 +89,15 @@ def fetch(pin: Pin) -> Path:
     return _folder(pin)
 
 
+def is_adapter(pin: Pin) -> bool:
+    """Whether it is a PEFT adapter, with or without a config.json.
+
+    Whole weights beside a local one may hold it already, so `preflight` has the user choose.
+    """
+    folder = fetch_config(pin)
+    return (folder / ADAPTER_CONFIG).exists() and not (pin.kind == "local" and _has_weights(folder))
+
+
 def fetch_adapter(pin: Pin) -> Path:
     """Returns the folder of the adapter itself, with the tokenizer that was saved beside it."""
     wanted = ["adapter_model.*", "*.json", "*.txt", "*.model", "*.jinja"]

@@ -4,7 +4,6 @@ Its `pack-quantized` layout is ours, read as 32-bit words. The embeddings and th
 their levels in fp16, since those programs expect floats there.
 """
 
-import json
 from collections import defaultdict
 from importlib import metadata
 from operator import itemgetter
@@ -52,7 +51,7 @@ def write(
 
     artifacts.clear(folder)
     _save(folder, state)
-    config = json.loads((checkpoint / "config.json").read_bytes())
+    config = huggingface.config_of(float_model, checkpoint)
     config["tie_word_embeddings"] = loading.head_name(float_model) not in state
     left = [name for name in blocks.linear_layers(float_model) if name not in packed]
     artifacts.write_json(

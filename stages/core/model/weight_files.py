@@ -53,9 +53,9 @@ def require_no_adapter(folder: Path) -> None:
     """Refuses a PEFT adapter, which Transformers would apply and an export would not."""
     if (folder / "adapter_config.json").exists():
         raise UserError(
-            f"{folder} holds a PEFT adapter, which only `model` can be, and only in a folder with "
-            "no config.json. To take the adapter, move it to a folder of its own. To take the "
-            "weights beside it, move adapter_config.json away."
+            f"{folder} holds a PEFT adapter, which only `model` can be, and only in a folder "
+            "without a whole model's weights. To take the adapter, move it to a folder of its own. "
+            "To take the weights beside it, move adapter_config.json away."
         )
 
 

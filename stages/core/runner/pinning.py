@@ -73,9 +73,9 @@ def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:
 
 def pin_with_base(key: str, name: str, remote_code: bool = False) -> Pin:
     """Does as `pin_model`, and of a PEFT adapter also pins the model that it was tuned on."""
-    folder = pins.fetch_config(pin := pin_model(key, name, remote_code))
-    if (folder / "config.json").exists() or not (folder / pins.ADAPTER_CONFIG).exists():
+    if not pins.is_adapter(pin := pin_model(key, name, remote_code)):
         return pin
+    folder = pins.fetch_config(pin)
     mend = f"in its {pins.ADAPTER_CONFIG}; for one from the hub, in a copy from `hf download`."
     try:
         config = json.loads((folder / pins.ADAPTER_CONFIG).read_bytes())
