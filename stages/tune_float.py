@@ -5,6 +5,7 @@ from typing import Any
 
 from stages.core import params, paths, running
 from stages.core.base import artifacts, curve_files, pins
+from stages.core.errors import UserError
 from stages.core.runner.settings import Params
 
 PARAMS = "lr seed runtime finetune compress.lora_rank selection.batch_size route tunes_in_float"
@@ -13,6 +14,10 @@ PARAMS = "lr seed runtime finetune compress.lora_rank selection.batch_size route
 def main() -> None:
     inputs = running.inputs("tune_float")
     p = params.load()
+    teaches_data = p.finetune.epochs and not p.finetune.aim.needs_teacher
+    tunes_all_rows = p.finetune.trainable == "full" and p.route.frozen_share < 1
+    if teaches_data and not p.route.in_float and not tunes_all_rows:
+        _require_stops_are_learnt()
     if not p.tunes_in_float:
         artifacts.clear(paths.ADAPTER)
         artifacts.write_manifest(paths.ADAPTER, enabled=False)
@@ -23,8 +28,34 @@ def main() -> None:
     torchrun.run("tune_float", work, p.finetune.processes, sharded, p.runtime)
 
 
+def _untrained_tokens() -> list[int]:
+    from stages.core.data import examples, served
+    from stages.core.model import loading
+    from stages.core.train import untrained_tokens
+
+    model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
+    marks = served.tokenizer().added_tokens_decoder
+    return untrained_tokens.find(model, examples.read(paths.TOKENS, "train"), marks)
+
+
+def _require_stops_are_learnt() -> None:
+    from stages.core.data import served
+    from stages.core.model import generation_config
+
+    stops = generation_config.stop_tokens(served.generation().get("eos_token_id"))
+    if untrained := sorted(set(stops) & set(_untrained_tokens())):
+        raise UserError(
+            f"the model has never learnt {served.tokenizer().decode(untrained[0])}, which ends a "
+            "turn, and tuning the rounded model cannot teach it, so no answer would stop. Set "
+            "finetune.absorb to reround, and finetune.frozen_share to auto."
+        )
+
+
 def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
+    from stages.core.data import served
     from stages.core.distributed import world_size
+    from stages.core.export import huggingface
+    from stages.core.model import generation_config
     from stages.core.scoring import selection
     from stages.core.train import float_tuning, session
     from stages.core.train.phases import Phases
@@ -32,6 +63,7 @@ def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
     settings, base, folder = p.finetune, pins.read(paths.MODEL_PIN), paths.ADAPTER
     world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
     rank = p.compress.lora_rank if settings.trainable == "adapters" else None
+    tokens = _untrained_tokens() if rank else []
     measure = selection.similarity_measure(paths.SELECTION, p.selection.batch_size)
     frozen_share, tracker = p.route.frozen_share * p.route.in_float, params.wandb(Params)
     ranks.on_leader(partial(artifacts.clear, folder))
@@ -39,10 +71,15 @@ def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
     with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
         history.labels = {"rounded": 0}
         phases = Phases(settings, p.lr, p.seed, frozen_share, 0, measure, history)
-        best = phases.first(float_tuning.learner(base, rank, p.seed, where, ranks), saved)
+        best = phases.first(float_tuning.learner(base, rank, tokens, p.seed, where, ranks), saved)
         if ranks.leads:
             if kept := bool(best.epoch):
-                float_tuning.save(folder, base, rank, best.state.weights)
+                if rank:  # It has learnt its chats as this template renders them.
+                    tokenizer, checkpoint = served.exported_tokenizer(), pins.fetch(base)
+                    huggingface.save_tokenizer(folder, checkpoint, tokenizer)
+                    huggingface.make_portable(folder, checkpoint)
+                    artifacts.write_json(folder / generation_config.FILE, served.generation())
+                float_tuning.save(folder, base, rank, tokens, best.state.weights)
             notes = {"epoch": best.epoch, "rerounded": kept and p.route.in_float}
             artifacts.write_manifest(folder, enabled=kept, aim=settings.aim.metric, **notes)
     print(history.outcome(best.epoch))

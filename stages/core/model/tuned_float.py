@@ -41,7 +41,7 @@ def replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> 
     # no config, by which PEFT would rename the layers of some architectures.
     shared = {id(weight): weight for weight in model.parameters()}
     twin = nn.ModuleDict(copy.deepcopy(dict(model.named_children()), shared))
-    wrapped = peft.PeftModel(twin, peft.LoraConfig.from_pretrained(str(folder)))
+    wrapped = peft.PeftModel(twin, config := peft.LoraConfig.from_pretrained(str(folder)))
     wrapped.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="error")
 
     def merged(layer: Any) -> Tensor:
@@ -49,7 +49,12 @@ def replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> 
         own.merge()
         return torch.as_tensor(own.weight.data)
 
-    return {
+    tables = {  # with the rows of tokens that the model had never learnt
+        f"{name}.weight": copy.deepcopy(twin.get_submodule(name)).float().weight.detach()
+        for name in config.trainable_token_indices or ()
+    }
+    loading.apply_weights(model, tables)  # A tied head reads its weight from the model itself.
+    return {name: table.detach for name, table in tables.items()} | {
         f"{name}.weight": partial(merged, layer)
         for name, layer in twin.named_modules()
         if isinstance(layer, peft.tuners.lora.LoraLayer)

@@ -12,18 +12,25 @@ from stages.core.train.trainable import full_weights
 
 
 def learner(
-    base: pins.Pin, rank: int | None, seed: int, where: devices.Placement, ranks: Ranks
+    base: pins.Pin,
+    rank: int | None,
+    tokens: list[int],
+    seed: int,
+    where: devices.Placement,
+    ranks: Ranks,
 ) -> Learner:
-    """Returns a learner of adapters of that rank, or with None of all weights."""
+    """Returns a learner of adapters and of the rows of `tokens`, or with no rank of all weights."""
     if rank is None:
         return full_weights.of_all(loading.load_mapped(pins.fetch(base)), where, ranks)
     from stages.core.train.trainable import peft_lora
 
     model = loading.load_on_host(pins.fetch(base), where.dtype)
-    return peft_lora.learner(model, rank, seed, where, ranks)
+    return peft_lora.learner(model, rank, seed, where, ranks, tokens)
 
 
-def save(folder: Path, base: pins.Pin, rank: int | None, tuned: dict[str, Tensor]) -> None:
+def save(
+    folder: Path, base: pins.Pin, rank: int | None, tokens: list[int], tuned: dict[str, Tensor]
+) -> None:
     """Stores what such a learner has learnt, as `tuned_float` reads it."""
     if rank is None:
         spilling.write(folder / tuned_float.WEIGHTS, tuned)
@@ -31,4 +38,4 @@ def save(folder: Path, base: pins.Pin, rank: int | None, tuned: dict[str, Tensor
     from stages.core.train.trainable import peft_lora
 
     skeleton = loading.skeleton(loading.load_config(pins.fetch(base)))
-    peft_lora.save(folder, skeleton, rank, tuned, base)
+    peft_lora.save(folder, skeleton, rank, tuned, base, tokens)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import peft
@@ -18,11 +19,21 @@ from stages.core.train.trainable import full_weights
 
 
 def learner(
-    model: PreTrainedModel, rank: int, seed: int, where: devices.Placement, ranks: Ranks
+    model: PreTrainedModel,
+    rank: int,
+    seed: int,
+    where: devices.Placement,
+    ranks: Ranks,
+    tokens: Sequence[int] = (),
 ) -> Learner:
-    """Takes over `model`. It tunes adapters on each linear layer but head, experts and gates."""
+    """Takes over `model`. It tunes adapters on each linear layer but head, experts and gates.
+
+    It also tunes the rows of `tokens` in the embeddings and the head.
+    """
     torch.manual_seed(seed)
-    _with_adapters(model, rank)
+    bias = model.get_output_embeddings().bias
+    _with_adapters(model, rank, tokens)
+    model.get_output_embeddings().bias = bias  # The loss reads it, and a wrapped head hides it.
     return of_adapters(model, where, ranks)
 
 
@@ -32,13 +43,20 @@ def of_adapters(model: PreTrainedModel, where: devices.Placement, ranks: Ranks) 
 
 
 def save(
-    folder: Path, skeleton: PreTrainedModel, rank: int, adapters: dict[str, Tensor], base: pins.Pin
+    folder: Path,
+    skeleton: PreTrainedModel,
+    rank: int,
+    adapters: dict[str, Tensor],
+    base: pins.Pin,
+    tokens: Sequence[int] = (),
 ) -> None:
     """Stores `adapters`, the state of a `learner` of the model `base`, in PEFT's format."""
-    wrapped = _with_adapters(skeleton, rank)
+    wrapped = _with_adapters(skeleton, rank, tokens)
     config = wrapped.peft_config["default"]
     config.target_modules = sorted(wrapped.base_model.targeted_module_names)
-    if base.kind == "hub":
+    if base.base:  # It has learnt on top of another adapter, which PEFT would replace with it.
+        config.base_model_name_or_path = paths.MERGED.as_posix()
+    elif base.kind == "hub":
         config.base_model_name_or_path, config.revision = base.name, base.version
     else:  # A path from outside the pipeline's folder could name the user.
         inside = os.path.relpath(paths.locate(base.name), paths.workspace())
@@ -49,7 +67,7 @@ def save(
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form
 
 
-def _with_adapters(model: PreTrainedModel, rank: int) -> peft.PeftModel:
+def _with_adapters(model: PreTrainedModel, rank: int, tokens: Sequence[int]) -> peft.PeftModel:
     """Changes `model` in place. With alpha equal to the rank, a weight is `W + B·A`."""
     spared = {name.removesuffix(".weight") for name in structure.gates(model)}
     spared |= {
@@ -60,4 +78,10 @@ def _with_adapters(model: PreTrainedModel, rank: int) -> peft.PeftModel:
     # As a pattern, the names are taken as they are, and are not shortened to endings.
     pattern = "|".join(map(re.escape, names))
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=rank, target_modules=pattern)
+    if tokens:
+        embedding = model.get_input_embeddings()
+        tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+        config.trainable_token_indices = {
+            name: list(tokens) for name, layer in model.named_modules() if layer in tables
+        }
     return peft.get_peft_model(model, config).eval()
