@@ -112,11 +112,13 @@ gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null s
   max_kl: auto  # auto: 0.10; with a teacher, the original's; none after sft
   max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.20, if the model teaches itself
   min_top1: auto  # auto: 0.83, if the model teaches itself
-  min_similarity: auto  # auto: 0.80 less its 95% interval, if the model teaches itself
+  min_similarity: auto  # auto: 0.75, if the model teaches itself
+  max_runaway: auto  # answers that loop or fail to stop, unlike the original's; auto: 0.20, if it teaches itself
   max_size_mb: auto  # auto: compress.size_mb
   max_loss_increase: auto  # held-out loss less the original's; auto: 0 after sft
   min_exact_match: auto  # after sft with short replies; auto: above guessing and the original, near the float model
   min_gain_kept: auto  # the share of tuning's gain in float that survives the rounding; auto: 0.5
+  preset: auto  # auto | qat | benchmark: whose limits auto stands for, as long as the model teaches itself
 
 speed:  # tokens per second and time to first token, in metrics/speed.json
   enabled: true  # false skips the timing

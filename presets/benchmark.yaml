@@ -11,6 +11,5 @@ compress:
 finetune:
   epochs: 1
   skip_calibrated: false
-gates:  # It calibrates on one kind of text, and is judged on that kind.
-  max_worst_kl: null
-  min_similarity: null
+gates:
+  preset: benchmark  # It calibrates on one kind of text, and is judged on that kind.

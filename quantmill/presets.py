@@ -55,9 +55,6 @@ def use(folder: Path, name: str) -> list[str]:
             k: shipped[k] for k in record[2].split() if start.get(k) == earlier.get(k, _UNSET)
         }
     kept = _users_own(start, shipped) if name in _SHIPPED else set()
-    is_copy = all(start.get(k) == shipped.get(k) for k in ("teacher.model", "finetune.objective"))
-    if name in _SHIPPED and not is_copy:  # A shipped preset's limits are those on a copy.
-        kept |= {key for key in preset if key.startswith("gates.")}
     asked = shipped | preset if name == "cpu" else preset
     wanted = start | {key: value for key, value in asked.items() if key not in kept}
 

@@ -8,6 +8,7 @@ from tiny import ROOT
 
 from quantmill import cli
 from stages.core import params
+from stages.core.reporting import gates
 from stages.core.runner.settings import Params
 
 PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "npu", "qat", "quick", "spinquant"]
@@ -57,12 +58,31 @@ def test_npu_adds_to_what_is_there():
     assert (p.export.device, p.compress.mode) == ("npu", "int4_sym")
 
 
-@pytest.mark.parametrize("own", ["finetune: {objective: sft}", "teacher: {model: bigger}"])
-def test_limits_on_a_copy_are_not_set_on_a_run_that_learns_something_new(own):
-    assert use("qat").gates != Params().gates
-    Path("presets/mine.yaml").write_text(own)
-    p = use("cpu", "mine", "qat")
-    assert (p.compress.init, p.gates) == ("awq", Params().gates)
+def limits(p, **more):
+    scores = {"kl": 0.1, "top1": 0.9, "worst_kl": 0.1, "kl_by_kind": {"chat": 0.1}, "loss": 1}
+    scores |= {"similarity": 0.8, "runaway": 0.1, "prompts": 48, "test_sequences": 32}
+    scores |= {"size_mb": 1, "original": {"loss": 1}, "tuning": {"kept_epoch": 1}}
+    applied = gates.apply(p.gates, scores | more, p.result_values(), {})
+    return {gate.name.removeprefix("gates."): gate.limit for gate in applied}
+
+
+def test_a_preset_brings_its_limits_on_a_copy_and_leaves_the_users():
+    looser = {"max_kl": 0.16, "max_worst_kl": 0.5, "min_top1": 0.815, "min_similarity": 0.7}
+    assert looser.items() <= limits(use("qat")).items()
+    assert limits(use("benchmark")) == {"max_kl": 0.1, "min_top1": 0.83}
+    assert limits(use("benchmark", "npu")) == {"max_kl": 0.2, "min_top1": 0.8}
+    Path("presets/mine.yaml").write_text("gates: {max_worst_kl: 0.3}")
+    assert limits(use("mine", "qat"))["max_worst_kl"] == 0.3
+
+
+@pytest.mark.parametrize("name", ["qat", "benchmark", "gpu", "npu", "quick"])
+def test_no_presets_limits_on_a_copy_outlast_a_switch_to_learning_something_new(name):
+    use(name)
+    copy = Path("params.yaml").read_text()  # It is edited as by hand, or by `dvc exp run -S`.
+    sft = params.parse(copy.replace("objective: distill", "objective: sft"), "params.yaml")
+    assert limits(sft) == {"max_loss_increase": 0.1 if name == "quick" else 0}
+    taught = params.parse(copy.replace("model: null", "model: bigger"), "params.yaml")
+    assert limits(taught, kl_to_original=0.1) == {"max_kl": 0.1 if name == "quick" else 0}
 
 
 def test_a_preset_adds_the_parameters_that_an_older_file_lacks(capsys):

@@ -1,5 +1,8 @@
 """The gates' limits, defaults and advice. tests/runner/test_dvc.py runs them in DVC."""
 
+import itertools
+import math
+
 import pytest
 
 from stages.core import params
@@ -11,9 +14,10 @@ from stages.core.scoring import intervals
 
 GOOD = {"kl": 0.05, "top1": 0.9, "similarity": 0.86, "size_mb": 86.0, "loss": 1.02}
 GOOD |= {"original": {"loss": 0.96}, "kl_by_kind": {"chat": 0.05, "german": 0.1}, "worst_kl": 0.1}
-GOOD |= {"tuning": {"kept_epoch": 1}}
+GOOD |= {"tuning": {"kept_epoch": 1}, "runaway": 0.08, "prompts": 48, "test_sequences": 32}
 FAR = GOOD | {"kl": 0.9, "top1": 0.5, "similarity": 0.4}
 SFT = {"finetune.objective": "sft"}
+TASK = "finetune: {objective: sft}\ndata: {source: a.csv}"
 
 
 def applied(metrics, recipe=None, gguf=None, **limits):
@@ -46,16 +50,130 @@ def test_only_the_export_that_an_npu_needs_may_be_coarser():
     assert failed(GOOD | {"kl": 0.25, "top1": 0.77}, rows | npu) == ["max_kl", "min_top1"]
 
 
-def test_the_noise_of_the_similarity_fails_no_model_by_default():
-    noisy = GOOD | {"similarity": 0.76, "similarity_ci95": 0.06}
-    assert failed(noisy) == [] and failed(noisy, min_similarity=0.8) == ["min_similarity"]
-    assert failed(noisy | {"similarity_ci95": 0.02}) == ["min_similarity"]
+def test_the_limit_on_the_similarity_is_the_same_however_noisy_that_is():
+    for interval in (0.02, 0.06, 0.3):
+        noisy = GOOD | {"similarity_ci95": interval}
+        assert failed(noisy | {"similarity": 0.76}) == []
+        assert failed(noisy | {"similarity": 0.74}) == ["min_similarity"]
 
 
-def test_a_gate_on_answers_needs_answers():
-    assert failed({key: value for key, value in GOOD.items() if key != "similarity"}) == []
-    with pytest.raises(UserError, match=r"wwb\.samples is 0"):
-        params.parse("wwb: {samples: 0}\ngates: {min_similarity: 0.8}", "f")
+def answered(prompts, similarity, runaways=0):
+    """The answers' similarities spread by 0.2, as real ones do."""
+    interval = intervals.half_width([0.2 * (-1) ** n for n in range(prompts)])
+    share = runaways / prompts
+    scores = {"similarity": similarity, "similarity_ci95": interval, "prompts": prompts}
+    return GOOD | scores | {"runaway": share, "runaway_ci95": intervals.of_share(share, prompts)}
+
+
+@pytest.mark.parametrize(
+    ("similarity", "fewest"), [(0.70, None), (0.78, 48), (0.86, 17), (1.0, 16)]
+)
+def test_fewer_prompts_never_make_passing_easier(similarity, fewest):
+    passing = [count for count in range(1, 60) if not failed(answered(count, similarity))]
+    assert passing == list(range(fewest or 60, 60))
+
+
+def test_too_few_prompts_fail_with_the_number_that_is_needed():
+    verdict = gates.described(applied(answered(4, 0.9)))
+    assert verdict["sentence"] == "FAILED: The number of prompts is 4, and should be at least 48."
+    assert failed(answered(4, 0.9), max_runaway=None) == ["wwb.samples"]
+    assert failed(answered(4, 0.9), max_runaway=1, min_similarity=0.1) == []
+
+
+def test_a_copy_whose_answers_run_away_fails():
+    assert failed(answered(48, 0.8, runaways=5)) == []
+    assert failed(answered(48, 0.8, runaways=12)) == ["max_runaway"]
+    assert failed(answered(48, 0.8, runaways=5), max_runaway=0.1) == ["max_runaway"]
+    longer = answered(48, 0.8, runaways=12) | {"loss": 0.5}  # as a task's replies may be
+    assert failed(longer, SFT) == [] and failed(longer, SFT, max_runaway=0.2) == ["max_runaway"]
+
+
+@pytest.mark.parametrize(
+    ("gate", "others", "cause", "mended"),
+    [
+        ("min_similarity", "wwb: {samples: 0}", "wwb.samples is 0", ""),
+        ("max_runaway", "wwb: {samples: 0}", "wwb.samples is 0", ""),
+        ("min_exact_match", "data: {source: a.csv}", "objective to sft", TASK),
+        ("min_exact_match", "finetune: {objective: sft}", "data.source is self", TASK),
+        ("min_gain_kept", "", "absorb to reround", "finetune: {absorb: reround}"),
+        ("min_gain_kept", "finetune: {objective: sft, absorb: quantizer}", "in float", TASK),
+        ("min_gain_kept", "finetune: {objective: sft, epochs: 0}", "in float", TASK),
+        ("min_gain_kept", "finetune: {objective: sft, frozen_share: 1}", "in float", TASK),
+    ],
+)
+def test_a_limit_on_a_score_that_will_not_be_measured_is_refused(gate, others, cause, mended):
+    with pytest.raises(UserError, match=f"gates.{gate} is set, but .*{cause}"):
+        params.parse(f"gates: {{{gate}: 0}}\n{others}", "f")
+    assert getattr(params.parse(f"gates: {{{gate}: 0}}\n{mended}", "f").gates, gate) == 0
+    assert getattr(params.parse(f"gates: {{{gate}: null}}\n{others}", "f").gates, gate) is None
+
+
+@pytest.mark.parametrize(
+    "gate", ["min_similarity", "max_runaway", "min_exact_match", "min_gain_kept"]
+)
+def test_a_limit_of_the_users_without_its_score_fails(gate):
+    metrics = {key: value for key, value in GOOD.items() if key not in ("similarity", "runaway")}
+    metrics |= {"float_gain": -0.1, "rounding_cost": 0.01}
+    assert failed(metrics) == [] and failed(metrics, **{gate: 0.5}) == [gate]
+    assert "is not measured" in gates.described(applied(metrics, **{gate: 0.5}))["sentence"]
+
+
+def replied(count, right, commonest, in_float=None):
+    def scores(matches):
+        share = matches / count
+        return {"exact_match": share, "exact_match_ci95": intervals.of_share(share, count)}
+
+    task = {"count": count, "are_short": True, "commonest_share": commonest / count}
+    others = {"original": scores(0) | {"loss": 1}, "float": scores(in_float or right)}
+    return GOOD | scores(right) | others | {"loss": 0.5, "replies": task, "test_sequences": count}
+
+
+@pytest.mark.parametrize(
+    ("count", "right", "commonest", "needed"),
+    [(2, 2, 1, 10), (2, 2, 2, 10), (12, 9, 6, 16), (20, 20, 18, 35)],
+)
+def test_a_score_that_may_be_luck_fails_with_the_rows_that_it_needs(
+    count, right, commonest, needed
+):
+    verdict = gates.described(applied(replied(count, right, commonest), SFT))
+    said = f"FAILED: The number of held-out replies is {count}, and should be at least {needed}."
+    assert verdict["sentence"] == said and f"{needed} rows or more" in verdict["advice"][0]
+    if commonest < count:
+        assert (
+            failed(replied(needed, needed * right / count, needed * commonest / count), SFT) == []
+        )
+
+
+def test_a_clear_result_on_a_small_task_passes_and_a_single_label_does_not():
+    assert failed(replied(26, 21, 7), SFT) == failed(replied(15, 11, 5), SFT) == []
+    assert failed(replied(30, 30, 30), SFT) == ["data.test"]
+    assert failed(replied(30, 30, 30), SFT, min_exact_match=0.9) == []
+    assert failed(replied(2, 2, 1), SFT, min_exact_match=0.9) == ["data.test_samples"]
+
+
+@pytest.mark.parametrize("count", [2, 5, 10, 11, 14, 20, 26, 40])
+def test_tossing_a_coin_between_two_labels_hardly_ever_passes(count):
+    chances = [math.comb(count, heads) / 2**count for heads in range(count + 1)]
+    passing = sum(
+        chances[right] * chances[heads]
+        for right, heads in itertools.product(range(count + 1), repeat=2)
+        if not failed(replied(count, right, max(heads, count - heads)), SFT)
+    )
+    assert passing < 0.02
+
+
+@pytest.mark.parametrize("scale", [1, 10])
+def test_fewer_rows_excuse_no_loss_against_the_float_model(scale):
+    metrics = replied(20 * scale, 15 * scale, 4 * scale, in_float=20 * scale)
+    assert failed(metrics, SFT) == ["min_exact_match"]
+
+
+def test_a_verdict_that_rests_on_the_test_data_needs_ten_sequences():
+    few = GOOD | {"test_sequences": 9, "loss": 0.5}
+    taught = few | {"kl_to_original": 0.2, "original": {"loss": 0.96, "kl": 0.85}}
+    assert failed(few, SFT) == failed(taught) == ["data.test_samples"]
+    assert failed(few | {"test_sequences": 10}, SFT) == []
+    assert failed(few) == [] and failed(few, max_worst_kl=None) == ["data.test_samples"]
 
 
 def test_after_sft_the_export_must_beat_the_original_and_keep_what_was_learnt():
@@ -94,7 +212,7 @@ def test_short_replies_must_beat_guessing_and_the_original(
     metrics = (
         FAR | scores(export) | {"loss": 0.5, "original": scores(original), "float": scores(tuned)}
     )
-    task = {"are_short": True, "commonest_share": commonest}
+    task = {"count": 200, "are_short": True} | ({"commonest_share": commonest} if commonest else {})
     assert failed(metrics | {"replies": task}, SFT) == ["min_exact_match"] * (not passes)
     assert failed(metrics | {"replies": {"are_short": False}}, SFT) == []
     lossy = metrics | {"replies": task, "float_gain": 0.1, "rounding_cost": 0.07}

@@ -18,10 +18,10 @@ SYSTEM = "Name the colour."
 WORDS = {"sky": "blue", "grass": "green", "rose": "red"}
 
 
-def task(project, system=SYSTEM):
+def task(project, system=SYSTEM, held_out=12):
     draw = random.Random(0)
     rows = [(system, f"{draw.randrange(10**4)} {word}", WORDS[word]) for word in list(WORDS) * 36]
-    for name, own in {"train.csv": rows[12:], "test.csv": rows[:12]}.items():
+    for name, own in {"train.csv": rows[12:], "test.csv": rows[:held_out]}.items():
         with Path(name).open("w", newline="") as file:
             csv.writer(file).writerows([("system", "question", "answer"), *own])
     project.set({"data.source": "train.csv", "data.test": "test.csv", "finetune.objective": "sft"})
@@ -58,12 +58,14 @@ def test_a_model_that_has_learnt_passes_and_is_served_as_it_was_scored(project, 
 
 
 def test_a_model_that_has_hardly_moved_fails_with_the_reason(project):
-    task(project)
+    task(project, held_out=6)
     project.set({"lr": 1e-6, "finetune.epochs": 1})
     project.run(*STAGES)
     assert not json.loads(project.read("metrics/eval.json"))["passed"]
     page = project.read("out/report.html").decode()
     assert "Exact match is 0.0%, and should be at least 50.0%" in page and "raise lr" in page
+    thin = "The number of held-out replies is 6, and should be at least 10"
+    assert thin in page and thin in project.read("out/model/README.md").decode()
 
 
 @pytest.mark.parametrize(("given", "settled"), [(None, SYSTEM), ("Mine.", "Mine."), ("", "")])

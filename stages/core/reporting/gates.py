@@ -1,14 +1,34 @@
 """The verdict: whether the export's scores are within the limits, and what would help if not."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from stages.core.reporting import evidence
 from stages.core.reporting.settings import Gates
 from stages.core.train import objective
 
-# The defaults lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
-_ROUNDING_KL, _WORST_KL, _TOP1, _SIMILARITY = 0.10, 0.20, 0.83, 0.80
-_NPU_KL, _NPU_TOP1 = 0.20, 0.80  # One scale for a whole row doubles GPTQ's KL.
+
+class Limits(NamedTuple):
+    """What `auto` stands for in the gates of these names, for a model that teaches itself."""
+
+    max_kl: float
+    max_worst_kl: float | None
+    min_top1: float
+    min_similarity: float | None
+    max_runaway: float | None
+
+
+# They lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
+LIMITS = {
+    "default": Limits(0.10, 0.20, 0.83, 0.75, 0.20),
+    "npu": Limits(0.20, 0.20, 0.80, 0.75, 0.20),  # One scale for a whole row doubles GPTQ's KL.
+}
+_CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
+    # Tuning must beat AWQ alone, and on the kinds of text that it never sees, plain rounding.
+    "qat": Limits(0.16, 0.50, 0.815, 0.70, 0.30)._asdict(),
+    "benchmark": dict.fromkeys(("max_worst_kl", "min_similarity", "max_runaway")),
+}
 _GAIN_KEPT, _MATCHES_KEPT = 0.5, 0.9  # of the tuned float model's
 _BEYOND_GUESSING = 0.25  # of the way from always giving the commonest reply to being always right
 _TO_LEARN_MORE = "To learn more: raise lr, set finetune.epochs to auto, or add data."
@@ -16,6 +36,11 @@ _NONE_KEPT = (
     "No step lowered the validation loss, so this is the untuned model. If that loss rose, lower "
     "lr; if it stood still, raise lr; and check that the replies follow from the prompts."
 )
+_NO_GAIN = (
+    "Tuning in float gained nothing on the test data, so there is no share of a gain to keep. "
+    f"{_TO_LEARN_MORE}"
+)
+_NOT_MEASURED = "This run did not measure the score that gates.{} limits. Set that gate to auto."
 _TO_STRAY_LESS = (
     "This run learns something new, and so moves away from the original. To move less, lower "
     "lr or finetune.epochs; or set the gates on that distance to auto."
@@ -28,7 +53,7 @@ class Gate:
 
     name: str  # of its parameter
     title: str
-    value: float
+    value: float  # NaN if it was not measured, which no limit lets pass
     limit: float
     form: str  # in which to show both
     advice: str
@@ -41,7 +66,8 @@ class Gate:
     def cells(self) -> list[str]:
         """Returns its row of `table`."""
         side = "at most" if ".max_" in self.name else "at least"
-        shown = format(self.value, self.form), f"{side} {self.limit:{self.form}}"
+        value = "not measured" if math.isnan(self.value) else format(self.value, self.form)
+        shown = value, f"{side} {self.limit:{self.form}}"
         return [self.title, *shown, self.name, "holds" if self.holds else "FAILS"]
 
 
@@ -52,11 +78,19 @@ def apply(
 
     `recipe` has the run's parameters by their dotted names.
     """
-    shrink = _to_shrink(recipe, settings)
-    own = _gates(
-        settings, metrics, recipe, _to_round_finer(recipe), recipe["compress.size_mb"], shrink
-    )
-    return own + of_gguf(settings, gguf, recipe)
+    finer, shrink = _to_round_finer(recipe), _to_shrink(recipe, settings)
+    limits, budget = _limits(settings, metrics, recipe), recipe["compress.size_mb"]
+    gates = _gates(settings, limits, metrics, recipe, finer, budget, shrink)
+    measured = {
+        gate.name.removeprefix("gates."): gate.limit for gate in gates if not math.isnan(gate.value)
+    }
+    must_beat_guessing = settings.min_exact_match == "auto"
+    shortages = evidence.shortages(measured, metrics, _is_copy(metrics, recipe), must_beat_guessing)
+    too_thin = [
+        Gate(parameter, f"The number of {items}", count, needed, ",d", advice)
+        for parameter, items, count, needed, advice in shortages
+    ]
+    return too_thin + gates + of_gguf(settings, gguf, recipe)
 
 
 def of_gguf(settings: Gates, files: dict[str, Any], recipe: dict[str, Any]) -> list[Gate]:
@@ -67,12 +101,29 @@ def of_gguf(settings: Gates, files: dict[str, Any], recipe: dict[str, Any]) -> l
     return [
         replace(gate, title=f"{name}.gguf: {gate.title}")
         for name in list(files)[:1]
-        for gate in _gates(settings, files[name], own, finer, None, shrink)
+        for gate in _gates(
+            settings, _limits(settings, files[name], own), files[name], own, finer, None, shrink
+        )
+        if not math.isnan(gate.value)  # A GGUF file answers no prompts.
     ]
+
+
+def _is_copy(metrics: dict[str, Any], recipe: dict[str, Any]) -> bool:
+    aim = objective.BY_NAME[recipe["finetune.objective"]]
+    return not aim.learns_anew("kl_to_original" in metrics)
+
+
+def _limits(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> Limits:
+    for_npu = (recipe["export.device"], recipe["compress.group_size"]) == ("npu", -1)
+    limits = LIMITS["npu" if for_npu else "default"]
+    if settings.preset in _CHANGED_BY_PRESET and _is_copy(metrics, recipe):
+        return limits._replace(**_CHANGED_BY_PRESET[settings.preset])
+    return limits
 
 
 def _gates(
     settings: Gates,
+    limits: Limits,
     metrics: dict[str, Any],
     recipe: dict[str, Any],
     finer: str,
@@ -83,9 +134,7 @@ def _gates(
     other_teacher = "kl_to_original" in metrics
     learns_anew = aim.learns_anew(other_teacher)
     has_learnt = bool(learns_anew and recipe["finetune.epochs"])
-    for_npu = (recipe["export.device"], recipe["compress.group_size"]) == ("npu", -1)
-    rounding, top1 = (_NPU_KL, _NPU_TOP1) if for_npu else (_ROUNDING_KL, _TOP1)
-    allowed, gain = 0.0 if has_learnt else rounding, metrics.get("float_gain", 0)
+    allowed, gain = 0.0 if has_learnt else limits.max_kl, metrics.get("float_gain", 0)
     kept = 1 - metrics["rounding_cost"] / gain if gain > 0 else None
     closer = better = f"To come closer: {finer}." if finer else "To come closer: lower lr."
     least = _least_exact_match(metrics)
@@ -95,6 +144,7 @@ def _gates(
     elif has_learnt:
         better = f"Rounding costs much of what was learnt. To lose less: {finer}. {_TO_LEARN_MORE}"
     nearer_to_teacher = better if aim.needs_teacher else _TO_STRAY_LESS
+    nearer_to_original = _TO_STRAY_LESS if learns_anew else closer
     worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
     scores = {  # Each has its title, value, form, limit for `auto`, and advice.
         "min_exact_match": ("Exact match", metrics.get("exact_match"), ".1%", least, better),
@@ -104,13 +154,17 @@ def _gates(
         ),
         "max_worst_kl": (
             f"KL divergence on {worst} text", metrics["worst_kl"], ".4f",
-            _WORST_KL, _TO_STRAY_LESS if learns_anew else _to_cover(worst, recipe) + closer,
+            limits.max_worst_kl,
+            _TO_STRAY_LESS if learns_anew else _to_cover(worst, recipe) + closer,
         ),
-        "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", top1, nearer_to_teacher),
+        "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", limits.min_top1, nearer_to_teacher),
         "min_similarity": (
             "Similarity", metrics.get("similarity"), ".3f",
-            _SIMILARITY - metrics.get("similarity_ci95", 0),  # Noise alone must not fail a model.
-            _TO_STRAY_LESS if learns_anew else closer,
+            limits.min_similarity, nearer_to_original,
+        ),
+        "max_runaway": (
+            "Share of answers that run away", metrics.get("runaway"), ".1%",
+            limits.max_runaway, nearer_to_original,
         ),
         "max_size_mb": ("Size, MB", metrics["size_mb"], ",.3f", budget, shrink),
         "max_loss_increase": (
@@ -120,13 +174,17 @@ def _gates(
     }  # fmt: skip
     suited = {*aim.gates(other_teacher), "max_size_mb"}
     suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
+    suited |= set() if learns_anew else {"max_runaway"}
     found = []
     if has_learnt and not metrics["tuning"]["kept_epoch"]:
         found.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
     for key, (title, value, form, automatic, advice) in scores.items():
         if (limit := getattr(settings, key)) == "auto":
-            limit = automatic if key in suited else None
-        if limit is not None and value is not None:
+            limit = automatic if key in suited and value is not None else None
+        if value is None:
+            value = math.nan
+            advice = _NO_GAIN if key == "min_gain_kept" else _NOT_MEASURED.format(key)
+        if limit is not None:
             found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
     return found
 
@@ -140,7 +198,7 @@ def _least_exact_match(metrics: dict[str, Any]) -> float | None:
     if floor := task.get("commonest_share"):
         limits.append(floor + _BEYOND_GUESSING * (1 - floor))
     if tuned := metrics.get("float"):
-        limits.append(_MATCHES_KEPT * tuned["exact_match"] - tuned["exact_match_ci95"])
+        limits.append(_MATCHES_KEPT * tuned["exact_match"])
     return float(max(limits))
 
 

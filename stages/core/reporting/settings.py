@@ -20,7 +20,11 @@ class Gates(Section):
     min_top1: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = "auto"
     """auto: 0.83, if the model teaches itself"""
     min_similarity: Annotated[Auto | _Cosine, one_fault("use auto, null, or from -1 to 1")] = "auto"
-    """auto: 0.80 less its 95% interval, if the model teaches itself"""
+    """auto: 0.75, if the model teaches itself"""
+    max_runaway: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = (
+        "auto"
+    )
+    """answers that loop or fail to stop, unlike the original's; auto: 0.20, if it teaches itself"""
     max_size_mb: Annotated[Auto | PositiveFloat, one_fault("use auto, null, or above 0")] = "auto"
     """auto: compress.size_mb"""
     max_loss_increase: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
@@ -31,3 +35,11 @@ class Gates(Section):
     """after sft with short replies; auto: above guessing and the original, near the float model"""
     min_gain_kept: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
     """the share of tuning's gain in float that survives the rounding; auto: 0.5"""
+    preset: Annotated[
+        Auto | Literal["qat", "benchmark"], one_fault("use auto, qat or benchmark")
+    ] = "auto"
+    """auto | qat | benchmark: whose limits auto stands for, as long as the model teaches itself"""
+
+    def is_number(self, gate: str) -> bool:
+        """Whether the user has given that gate a limit."""
+        return getattr(self, gate) not in ("auto", None)

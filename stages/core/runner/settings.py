@@ -107,14 +107,43 @@ class Params(Section):
             return tuning
         return Need(tuning.sequences, tuning.calibrations + 1, self.compress.calibration_samples)
 
+    @property
+    def needs_replies(self) -> bool:
+        """Whether the user's gates need held-out conversations, which only the data can show."""
+        return self.gates.is_number("min_exact_match")
+
     @model_validator(mode="after")
     def _gates_have_their_scores(self) -> Self:
-        if not self.wwb.samples and self.gates.min_similarity not in ("auto", None):
-            raise ValueError(
-                "gates.min_similarity is set, but wwb.samples is 0, so there are no answers to "
-                "hold against it: raise that, or set the gate to auto"
-            )
+        faults = [
+            f"gates.{gate} is set, but {reason}, or set the gate to auto"
+            for gate, reason in self._unmeasured().items()
+            if self.gates.is_number(gate)
+        ]
+        if faults:
+            raise ValueError("; ".join(faults))
         return self
+
+    def _unmeasured(self) -> dict[str, str]:
+        """Returns the gates whose scores this run will not measure, each with cause and fix."""
+        reasons = {}
+        if not self.wwb.samples:
+            no_answers = "wwb.samples is 0, so there are no answers to hold against it: raise that"
+            reasons |= dict.fromkeys(("min_similarity", "max_runaway"), no_answers)
+        if self.finetune.aim.needs_teacher:
+            reasons["min_exact_match"] = (
+                f"{self.finetune.objective} scores no replies: set finetune.objective to sft"
+            )
+        elif not self.keeps_documents and not self.data.test:
+            reasons["min_exact_match"] = (
+                "data.source is self, which has no expected replies: name conversations there"
+            )
+        if not self.route.in_float:
+            reasons["min_gain_kept"] = (
+                "this run does not tune the model in float before it rounds it: set "
+                "finetune.absorb to reround, with finetune.epochs above 0 and "
+                "finetune.frozen_share below 1"
+            )
+        return reasons
 
     @model_validator(mode="after")
     def _the_teacher_is_used(self) -> Self:

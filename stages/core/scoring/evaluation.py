@@ -64,6 +64,8 @@ def _answers(
         for texts in (references.answers, given)
     )
     means["runaway"] = runaway.share(expected, found, length)
+    means["runaway_ci95"] = intervals.of_share(means["runaway"], len(prompts))
+    means["prompts"] = len(prompts)
     rows = zip(prompts, references.answers, given, scored["similarity"], strict=True)
     return means, [_described(tokenizer, *row) for row in rows]
 

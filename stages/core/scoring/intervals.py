@@ -3,6 +3,8 @@
 import statistics
 from typing import Any
 
+_Z = 1.96  # standard errors, for 95%
+
 
 def half_width(values: list[float]) -> float:
     """Returns half the width of the mean's 95% confidence interval, by Student's t."""
@@ -16,9 +18,14 @@ def half_width(values: list[float]) -> float:
 
 def of_share(share: float, count: int) -> float:
     """Returns how far Wilson's 95% interval for a share of so many reaches, on its longer side."""
-    pull = 1.96**2 / count
+    pull = _Z**2 / count
     half = (pull * share * (1 - share) + pull**2 / 4) ** 0.5
     return float((half + pull * abs(0.5 - share)) / (1 + pull))
+
+
+def count_to_tell(share: float, other: float) -> int:
+    """Returns the fewest items on which Wilson's 95% interval for `share` leaves out `other`."""
+    return int(_Z**2 * other * (1 - other) / (share - other) ** 2) + 1
 
 
 def paired_change(

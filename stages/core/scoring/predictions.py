@@ -74,7 +74,8 @@ def beside(metrics: Metrics, tuned_float: Path | None) -> Metrics:
         metrics["float_gain"] = original.get(aim, 0.0) - found["float"][aim]
         metrics["rounding_cost"] = metrics[aim] - found["float"][aim]
     task = requests.read(paths.TOKENS)[1]
-    return rounded(found) | ({"replies": task} if task else {})
+    counts = {"test_sequences": len(parts()["test"])}
+    return rounded(found) | counts | ({"replies": task} if task else {})
 
 
 def likelihood(losses: Tensor) -> Metrics:
