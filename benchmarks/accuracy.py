@@ -19,8 +19,8 @@ import numpy as np
 from benchmarks import contenders, llama_cpp, protocol
 from benchmarks.protocol import Results
 from stages.core import errors, paths
-from stages.core.export import openvino_runtime
-from stages.core.runner import failures
+from stages.core.formats.openvino import runtime
+from stages.core.pipeline import failures
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,7 @@ def _relative_speed(export: Path, other: Path) -> float:
     """Returns the median ratio of tokens per second in GenAI, with the two taking turns."""
     prompt, ratios = np.arange(100, 228)[None], []
     for _ in range(_TIMED_ROUNDS):
-        own, theirs = (
-            openvino_runtime.timed(one, prompt, _TIMED_TOKENS, 2) for one in (export, other)
-        )
+        own, theirs = (runtime.timed(one, prompt, _TIMED_TOKENS, 2) for one in (export, other))
         ratios.append(theirs[-1][1] / own[-1][1])
     return statistics.median(ratios)
 

@@ -17,19 +17,15 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks import in_memory, llama_cpp, peers, whole_logits
 from stages.core import params, paths
-from stages.core.base import artifacts, pins
 from stages.core.data import builtin_texts, examples, served, tokenization
-from stages.core.export import (
-    compressed_tensors_files,
-    openvino_graph,
-    openvino_ir,
-    openvino_runtime,
-)
-from stages.core.llama_cpp import file
+from stages.core.formats.compressed_tensors import writer
+from stages.core.formats.gguf import file
+from stages.core.formats.openvino import exporter, ir, runtime
 from stages.core.model import loading, onednn
+from stages.core.pipeline import artifacts, pins
+from stages.core.pipeline.settings import Params
 from stages.core.quant import artifact, footprint, schemes
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner.settings import Params
 
 _TEST_WINDOW = 256
 _PEERS = Path("out/peers")
@@ -77,10 +73,8 @@ def _ours(stage: str) -> tuple[Any, Found]:
         run_stages("resolve", "calibration", "sizes")
         measuring = 0.0 if paths.SENSITIVITY.exists() else run_stages("sensitivity")
         notes = {"seconds": measuring + run_stages("plan", "compress"), "measuring": measuring}
-        openvino_graph.write(
-            paths.INITIAL_MODEL, paths.ORIGINAL_MODEL, artifact.read(paths.COMPRESSED)
-        )
-    notes["size_mb"] = openvino_graph.size_bytes(paths.INITIAL_MODEL) / 1e6
+        ir.write(paths.INITIAL_MODEL, paths.ORIGINAL_MODEL, artifact.read(paths.COMPRESSED))
+    notes["size_mb"] = ir.size_bytes(paths.INITIAL_MODEL) / 1e6
     return in_memory.dequantized(tuned=stage == "finetune"), notes
 
 
@@ -89,14 +83,14 @@ def _written(name: str, checkpoint: Path) -> tuple[Any, Found]:
     codes, like = artifact.read(paths.COMPRESSED), paths.INITIAL_MODEL
     if name == "openvino":
         model, size = (
-            openvino_runtime.load(like, openvino_runtime.EXACT),
-            openvino_graph.size_bytes(like),
+            runtime.load(like, runtime.EXACT),
+            ir.size_bytes(like),
         )
     elif name == "gguf":
         model = as_gguf(checkpoint, codes)
         size = model.stat().st_size
     else:
-        compressed_tensors_files.write(
+        writer.write(
             paths.COMPRESSED_TENSORS,
             checkpoint,
             codes,
@@ -117,7 +111,7 @@ def peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Found]:
     windows = tokens[: len(tokens) // length * length].view(-1, length)
     source = checkpoint
     if method == "nncf_on_ir":
-        openvino_ir.write(source := _PEERS / "float", loading.load(checkpoint), tokenizer)
+        exporter.write(source := _PEERS / "float", loading.load(checkpoint), tokenizer)
     elif not hasattr(peers, method):
         source = as_gguf(checkpoint, QuantizedModel())
     start = time.perf_counter()
@@ -149,7 +143,7 @@ def _size_as_ours(checkpoint: Path, p: Params) -> int:
 
 def logits(model: Any, tokens: Tensor) -> Tensor:
     if not isinstance(model, PreTrainedModel):
-        return openvino_runtime.logits(model, tokens)
+        return runtime.logits(model, tokens)
     output: Tensor = model(input_ids=tokens.to(model.device), use_cache=False).logits
     return output[0].cpu()
 

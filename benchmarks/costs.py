@@ -19,14 +19,13 @@ import transformers
 from safetensors.torch import save_file
 
 from benchmarks import in_memory
-from stages.core.calibration import sizes
-from stages.core.data import builtin_texts, examples
+from stages.core.data import builtin_texts, examples, sizes
 from stages.core.model import loading, spilling
+from stages.core.pipeline import failures
 from stages.core.quant import footprint
 from stages.core.quant.gptq import ldlq, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.settings import Compress
-from stages.core.runner import failures
 from tests import emulated_gpu
 
 Costs = Any  # a Counter, of numbers and of seconds

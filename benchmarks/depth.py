@@ -10,10 +10,9 @@ import yaml
 
 from benchmarks import peaks, protocol, random_models
 from stages.core import paths
-from stages.core.base import disk, pins
 from stages.core.data import tokenization
-from stages.core.export import openvino_graph
-from stages.core.runner import failures, pinning
+from stages.core.formats.openvino import ir
+from stages.core.pipeline import disk, failures, pinning, pins
 
 _STAGES = (
     "resolve",
@@ -54,7 +53,7 @@ def main() -> None:
             )
             tokenizer.save_pretrained("model")
             found = {stage: peaks.of_stage(stage)[1] for stage in (*_STAGES, *_ROUNDING)}
-            stored = disk.used(paths.COMPRESSED) / openvino_graph.size_bytes(paths.INITIAL_MODEL)
+            stored = disk.used(paths.COMPRESSED) / ir.size_bytes(paths.INITIAL_MODEL)
             rows.append(
                 (count, disk.used(Path("model")), *map(found.__getitem__, _MEASURED), stored)
             )

@@ -23,12 +23,12 @@ import numpy as np
 import torch
 
 from benchmarks import in_memory, peaks, random_models
-from stages.core.base.settings import Runtime
 from stages.core.data import batches, examples
 from stages.core.model import devices, forward, loading, streaming
+from stages.core.pipeline import failures
+from stages.core.pipeline.sections import Runtime
 from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
-from stages.core.runner import failures
 
 _LIBRARIES = ("quantmill", "torch", "transformers", "nncf", "openvino", "optimum-intel", "dvc")
 _TINY: dict[str, Any] = {"width": 64, "blocks": 2, "vocabulary": 512}

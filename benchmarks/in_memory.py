@@ -10,11 +10,11 @@ import torch
 from transformers import PreTrainedModel
 
 from stages.core import paths
-from stages.core.base import pins
 from stages.core.data.examples import Examples
-from stages.core.distributed.ranks import ALONE, Ranks
 from stages.core.model import devices, loading, streaming
-from stages.core.quant import artifact, compression, formats, schemes, sensitivity
+from stages.core.model.ranks import ALONE, Ranks
+from stages.core.pipeline import pins
+from stages.core.quant import artifact, compression, migration, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 from stages.core.train.student import Student
@@ -86,6 +86,6 @@ def through_quantizers(
 def dequantized(tuned: bool = False) -> PreTrainedModel:
     """Returns the untuned or the tuned model of the current folder, whole and in fp32."""
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    quantized = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED if tuned else None)
+    quantized = migration.read(checkpoint, paths.COMPRESSED, paths.TUNED if tuned else None)
     model = loading.load_mapped(checkpoint)
     return streaming.stream(model, quantized.replacements(), resident_bytes=streaming.ALL)

@@ -15,12 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import contenders, whole_logits
 from stages.core import params, paths
-from stages.core.base import pins
 from stages.core.data import examples
-from stages.core.export import openvino_graph, openvino_runtime
+from stages.core.evaluation import kinds
+from stages.core.formats.openvino import ir, runtime
 from stages.core.model import loading
-from stages.core.runner import failures
-from stages.core.scoring import kinds
+from stages.core.pipeline import failures, pins
 
 PEERS = ("Q4_0", "IQ4_NL", "Q4_K_M", "nncf_on_ir", "auto_round")
 
@@ -43,8 +42,8 @@ def main() -> None:
         summary = {"Mean": fmean(by_kind.values()), "Worst": max(by_kind.values())}
         return {"MB": size_mb, **summary, **by_kind}
 
-    ours = openvino_runtime.load(paths.MODEL, openvino_runtime.EXACT)
-    results = {"Quantmill": scored(ours, openvino_graph.size_bytes(paths.MODEL) / 1e6)}
+    ours = runtime.load(paths.MODEL, runtime.EXACT)
+    results = {"Quantmill": scored(ours, ir.size_bytes(paths.MODEL) / 1e6)}
     for name in chosen:
         model, notes = contenders.peer(name, checkpoint, p)
         results[name] = scored(model, notes["size_mb"])

@@ -14,12 +14,11 @@ import torch
 
 from benchmarks import contenders, llama_cpp
 from stages.core import paths
-from stages.core.base import artifacts, pins
 from stages.core.data import examples, served
+from stages.core.evaluation import kinds
 from stages.core.model import loading, onednn
+from stages.core.pipeline import artifacts, failures, pins
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import failures
-from stages.core.scoring import kinds
 
 Results = dict[str, dict[str, dict[str, list[float]]]]  # by model, type and maker: MB, KL, speed
 _MAKERS = {"Quantmill": "#123f85", "llama.cpp": "dimgray"}

@@ -16,10 +16,9 @@ import yaml
 
 from benchmarks import contenders, protocol
 from stages.core import params, paths
-from stages.core.base import artifacts
-from stages.core.export import openvino_runtime
-from stages.core.runner import failures
-from stages.core.scoring import fidelity, predictions
+from stages.core.evaluation import fidelity, predictions
+from stages.core.formats.openvino import runtime
+from stages.core.pipeline import artifacts, failures
 from stages.core.train.objective import BY_NAME
 
 _SHARED = (
@@ -83,8 +82,8 @@ def measure(values: dict[str, Any]) -> dict[str, Row]:
 
 
 def _score(export: Path) -> predictions.Metrics:
-    model = openvino_runtime.load(export, params.load().evaluate)
-    predicting = fidelity.of_chunks(partial(openvino_runtime.logit_chunks, model))
+    model = runtime.load(export, params.load().evaluate)
+    predicting = fidelity.of_chunks(partial(runtime.logit_chunks, model))
     return predictions.score(lambda _: predicting)[0]
 
 

@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 
 from benchmarks import stock
 from stages.core.data import tokenization
-from stages.core.export import openvino_runtime
+from stages.core.formats.openvino import runtime
 from stages.core.model import devices, loading
-from stages.core.runner.settings import Params
+from stages.core.pipeline.settings import Params
 
 _STOCK_LR = 1e-4
 _AUTO_ROUND = {"iters": 200, "batch_size": 4}
@@ -47,7 +47,7 @@ auto_round_in_bf16 = partial(auto_round, bf16=True)
 
 def nncf_on_ir(float_export: Path, windows: Tensor, p: Params) -> OVModelForCausalLM:
     """AWQ, scale estimation and GPTQ, which NNCF offers together only for an OpenVINO model."""
-    model = openvino_runtime.load(float_export, openvino_runtime.EXACT)
+    model = runtime.load(float_export, runtime.EXACT)
     inputs = [
         {
             "input_ids": tokens,

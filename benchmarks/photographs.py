@@ -10,14 +10,14 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+from stages.core.embedding.torch_embedder import TorchEmbedder
+
 from stages.core import errors, paths
-from stages.core.base import artifacts, pins
-from stages.core.base.settings import Runtime
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.embedder import Embedder
-from stages.core.embedding.torch_embedder import TorchEmbedder
 from stages.core.model import devices
-from stages.core.runner import failures
+from stages.core.pipeline import artifacts, failures, pins
+from stages.core.pipeline.sections import Runtime
 
 CAPTIONS = {
     "astronaut.png": "An astronaut in an orange suit smiles in front of a flag.",

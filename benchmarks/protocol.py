@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from stages.core import errors, params, paths
-from stages.core.runner.settings import Params
+from stages.core.pipeline.settings import Params
 
 ROOT = Path(__file__).resolve().parents[1]
 Results = dict[str, dict[str, float]]

@@ -14,13 +14,12 @@ from torch import Tensor
 from benchmarks import contenders, in_memory, protocol, whole_logits
 from benchmarks.protocol import Results, Work
 from stages.core import paths
-from stages.core.base import pins
-from stages.core.export import openvino_graph, openvino_runtime
-from stages.core.export.settings import Evaluate
+from stages.core.formats.openvino import ir, runtime
+from stages.core.formats.settings import Evaluate
 from stages.core.model import loading
+from stages.core.pipeline import failures, pins
 from stages.core.quant import fake_quant
-from stages.core.rotation import low_bit_forward
-from stages.core.runner import failures
+from stages.core.quant.rotation import low_bit_forward
 
 METHODS = ("none", "hadamard", "learned")
 ROWS = {f"{method}-{init}": (method, init) for init in ("rtn", "gptq") for method in METHODS}
@@ -72,11 +71,11 @@ def score(text: Path, windows: int) -> dict[str, float]:
     def compare(model: object) -> whole_logits.Scores:
         return whole_logits.compare(functools.partial(contenders.logits, model), original, test)
 
-    exact = compare(openvino_runtime.load(paths.INITIAL_MODEL, openvino_runtime.EXACT))
+    exact = compare(runtime.load(paths.INITIAL_MODEL, runtime.EXACT))
     found = {"kl": exact.kl, "perplexity": exact.perplexity}
-    found["size_mb"] = openvino_graph.size_bytes(paths.INITIAL_MODEL) / 1e6
+    found["size_mb"] = ir.size_bytes(paths.INITIAL_MODEL) / 1e6
     for column, settings in DEPLOYED.items():
-        found[column] = compare(openvino_runtime.load(paths.INITIAL_MODEL, settings)).kl
+        found[column] = compare(runtime.load(paths.INITIAL_MODEL, settings)).kl
     student = in_memory.dequantized()
     for column, bits in SIMULATED.items():
         with low_bit_forward.low_bits(student, bits, fake_quant.FLOAT_BITS):

@@ -13,10 +13,9 @@ import yaml
 
 from benchmarks import peaks, protocol
 from stages.core import paths
-from stages.core.base import pins
 from stages.core.data import tokenization
 from stages.core.model import loading
-from stages.core.runner import failures, pinning
+from stages.core.pipeline import failures, pinning, pins
 
 ROOT = Path(__file__).resolve().parents[1]
 MEASURED = ("tokenize", "teacher", "finetune")

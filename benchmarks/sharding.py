@@ -18,16 +18,14 @@ from torch import Tensor
 from torch.multiprocessing.spawn import spawn
 
 from benchmarks import in_memory
-from stages.core.base import pins
-from stages.core.base.settings import Runtime
 from stages.core.data import examples
-from stages.core.distributed import fsdp, world_size
-from stages.core.distributed.ranks import Ranks
-from stages.core.model import devices, loading
+from stages.core.model import devices, fsdp, loading
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline import failures, pinning, pins, world_size
+from stages.core.pipeline.sections import Runtime
+from stages.core.pipeline.settings import Params
 from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
-from stages.core.runner import failures, pinning
-from stages.core.runner.settings import Params
 from stages.core.train import loop, optimizers
 from stages.core.train.learner import Learner
 from stages.core.train.objectives import CrossEntropy, TokenObjective

@@ -22,18 +22,17 @@ import torch
 from torch import Tensor
 
 from benchmarks import in_memory, stock
-from stages.core.base import pins
-from stages.core.base.settings import Runtime
 from stages.core.data import batches, examples, tokenization
 from stages.core.model import devices, forward, heads, loading
+from stages.core.pipeline import failures, pinning, pins
+from stages.core.pipeline.sections import Runtime
+from stages.core.pipeline.settings import Params
 from stages.core.quant.settings import Compress
-from stages.core.runner import failures, pinning
-from stages.core.runner.settings import Params
-from stages.core.teacher.cache import HiddenStates
 from stages.core.train import loop, optimizers
 from stages.core.train.objectives import Distillation, TokenObjective
 from stages.core.train.settings import Finetune
 from stages.core.train.student import Student
+from stages.core.train.teacher_cache import HiddenStates
 
 CONTENDERS = {
     "shipped": "Stock NNCF loop, as shipped",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
-from stages.core.scoring import fidelity
+from stages.core.evaluation import fidelity
 
 Logits = Callable[[Tensor], Tensor]  # tokens [1, length] to logits [length, vocabulary]
 

@@ -40,7 +40,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _in_the_pipeline(module: str, options: list[str]) -> int:
     """Runs a module of the folder's own pipeline code, or of this package's if it has none."""
     root = Path() if Path("stages/core").is_dir() else template.source()
-    command = [sys.executable, "-P", "-m", f"stages.core.runner.{module}", *options]
+    command = [sys.executable, "-P", "-m", f"stages.core.pipeline.{module}", *options]
     search_path = os.pathsep.join(filter(None, [str(root.resolve()), os.getenv("PYTHONPATH")]))
     return subprocess.call(command, env=os.environ | {"PYTHONPATH": search_path})
 

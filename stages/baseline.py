@@ -3,12 +3,12 @@
 import shutil
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.export import openvino_graph
+from stages.core.evaluation import export_scores
+from stages.core.formats.openvino import ir
 from stages.core.model import devices, loading, tuned_float
+from stages.core.pipeline import artifacts, pins
 from stages.core.quant import grid, planning
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.scoring import export_scores
 
 PARAMS = "evaluate"
 
@@ -25,7 +25,7 @@ def main() -> None:
     rounded = {name: grid.round_to_nearest(weights[name](), s) for name, s in schemes.items()}
     floats = {name: make() for name, make in tuned.items() if name not in schemes}
     export = paths.BASELINE / "plain_rounding"
-    openvino_graph.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded, floats))
+    ir.write(export, paths.ORIGINAL_MODEL, QuantizedModel(rounded, floats))
     artifacts.write_manifest(export)
     del model, tuned, weights, rounded, floats
     export_scores.write(paths.BASELINE, export, p.evaluate)

@@ -4,11 +4,9 @@ import functools
 from itertools import islice
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.calibration import mix, sizes
-from stages.core.data import builtin_texts, examples, served, tokenization
+from stages.core.data import builtin_texts, examples, mix, served, sizes, tokenization
 from stages.core.model import generation, loading, original_model
-from stages.core.runner import gpus
+from stages.core.pipeline import artifacts, gpus, pins
 
 PARAMS = (
     "seed runtime calibrates data.seqlen data.mix data.is_shipped_self data.batch_size "

@@ -1,12 +1,11 @@
 """Quantizes the float model, one block at a time. After an interruption it goes on where it was."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
 from stages.core.model import devices, loading, tuned_float
+from stages.core.pipeline import artifacts, gpus, pins, resuming
 from stages.core.quant import artifact, compression, planning
-from stages.core.rotation import fusion
-from stages.core.runner import gpus
+from stages.core.quant.rotation import fusion
 
 PARAMS = "seed runtime compress"
 

@@ -9,14 +9,12 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.calibration import sizes
-from stages.core.data import corpus, sequences, served, tokenization
+from stages.core.data import corpus, sequences, served, sizes, tokenization
+from stages.core.data.readers import passages, prompt_files, quotas, sources, splits
 from stages.core.data.settings import Data, Need, held_out, source_of_test
 from stages.core.errors import UserError
 from stages.core.model import generation, loading, original_model
-from stages.core.reading import passages, prompt_files, quotas, sources, splits
-from stages.core.runner import gpus
+from stages.core.pipeline import artifacts, gpus, pins
 
 PARAMS = (
     "seed runtime keeps_documents training_need data.source data.samples data.seqlen "

@@ -3,9 +3,10 @@
 import json
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts
-from stages.core.reporting import gates, language_model, pages, results
-from stages.core.runner.settings import Params
+from stages.core.evaluation import gates
+from stages.core.pipeline import artifacts
+from stages.core.pipeline.settings import Params
+from stages.core.report import language_model, pages, results
 from stages.core.train import wandb_logging
 
 PARAMS = "gates"

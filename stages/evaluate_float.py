@@ -3,7 +3,7 @@
 from functools import partial
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts
+from stages.core.pipeline import artifacts
 
 PARAMS = "runtime wwb.batch_size"
 
@@ -16,9 +16,9 @@ def main() -> None:
         artifacts.write_manifest(folder, enabled=False)
         return
 
+    from stages.core.evaluation import in_torch, predictions
     from stages.core.model import tuned_float
-    from stages.core.runner import gpus
-    from stages.core.scoring import in_torch, predictions
+    from stages.core.pipeline import gpus
 
     where = gpus.placement(p.runtime)
     tuned = partial(tuned_float.replacements, paths.ADAPTER, device=where.device)

@@ -1,7 +1,7 @@
 """Scores the export as it was rounded, before `finetune`."""
 
 from stages.core import params, paths, running
-from stages.core.scoring import evaluation
+from stages.core.evaluation import evaluation
 
 PARAMS = "wwb evaluate"
 

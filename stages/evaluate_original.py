@@ -1,11 +1,10 @@
 """Runs the float model on the test data and the built-in test text, once for a whole sweep."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
 from stages.core.data import served
+from stages.core.evaluation import fidelity, in_torch, kinds, predictions, replies
 from stages.core.model import loading, weight_files
-from stages.core.runner import gpus
-from stages.core.scoring import fidelity, in_torch, kinds, predictions, replies
+from stages.core.pipeline import artifacts, gpus, pins
 
 PARAMS = "runtime wwb.batch_size"
 

@@ -1,7 +1,7 @@
 """Scores the tuned export, unless `finetune` left it as it was, and it has its scores."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts
+from stages.core.pipeline import artifacts
 
 PARAMS = "wwb evaluate"
 
@@ -13,7 +13,7 @@ def main() -> None:
         artifacts.write_manifest(paths.EVALUATION, **scores)
         return
 
-    from stages.core.scoring import evaluation
+    from stages.core.evaluation import evaluation
 
     evaluation.evaluate(paths.EVALUATION, paths.TUNED_MODEL, p.wwb, p.evaluate)
 

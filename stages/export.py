@@ -1,8 +1,9 @@
 """Puts the deliverable together: the tuned export and its model card."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.reporting import diagnosis, gates, model_card, results, summary
+from stages.core.evaluation import gates
+from stages.core.pipeline import artifacts, pins
+from stages.core.report import diagnosis, model_card, results, summary
 
 PARAMS = "model lr seed data chat teacher rotate compress finetune export.device gates"
 _RECIPE = "model lr seed data chat teacher rotate compress finetune"

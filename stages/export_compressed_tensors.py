@@ -1,7 +1,7 @@
 """Writes the tuned model's codes for Transformers and vLLM, or a marker."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "export.compressed_tensors"
 
@@ -13,14 +13,14 @@ def main() -> None:
         return
 
     from stages.core.data import served
-    from stages.core.export import compressed_tensors_files
-    from stages.core.quant import formats
-    from stages.core.reporting import model_card
+    from stages.core.formats.compressed_tensors import writer
+    from stages.core.quant import migration
+    from stages.core.report import model_card
 
     checkpoint = pins.fetch(model := pins.read(paths.MODEL_PIN))
-    tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
+    tuned = migration.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     settled = served.exported_tokenizer(), served.generation()
-    compressed_tensors_files.write(paths.COMPRESSED_TENSORS, checkpoint, tuned, *settled)
+    writer.write(paths.COMPRESSED_TENSORS, checkpoint, tuned, *settled)
     model_card.add(paths.COMPRESSED_TENSORS, model, "Transformers or vLLM", served.chat().system)
 
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, curve_files, pins
-from stages.core.llama_cpp import settings, shelf
-from stages.core.reporting import gates, pages, summary
+from stages.core.evaluation import gates
+from stages.core.formats.gguf import settings, shelf
+from stages.core.pipeline import artifacts, curve_files, pins
+from stages.core.report import pages, summary
 
 PARAMS = (
     "runtime export.gguf gguf gguf_limit_mb compress.device wwb.batch_size gates "
@@ -25,10 +26,10 @@ def main() -> None:
         return
 
     from stages.core.data import served
-    from stages.core.llama_cpp import file, ladder, ollama
+    from stages.core.formats.gguf import file, ladder, ollama
     from stages.core.model import devices, loading
-    from stages.core.reporting import model_card, sizing
-    from stages.core.runner import gpus
+    from stages.core.pipeline import gpus
+    from stages.core.report import model_card, sizing
 
     where, scores = gpus.placement(p.runtime), dict[str, Any]()
     rounding = devices.CPU if p.compress.device == "cpu" else where

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "export.gguf_codes"
 
@@ -15,13 +15,13 @@ def main() -> None:
         return
 
     from stages.core.data import served
-    from stages.core.llama_cpp import file
+    from stages.core.formats.gguf import file
     from stages.core.model import loading
-    from stages.core.quant import formats
-    from stages.core.reporting import model_card
+    from stages.core.quant import migration
+    from stages.core.report import model_card
 
     checkpoint = pins.fetch(model := pins.read(paths.MODEL_PIN))
-    tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
+    tuned = migration.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     header = file.Header(Path(model.name).name, served.exported_tokenizer(), served.generation())
     file.write(folder / file.FIRST, loading.load_mapped(checkpoint), tuned, header)
     artifacts.write_manifest(folder, enabled=True)

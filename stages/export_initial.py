@@ -1,10 +1,10 @@
 """Exports the model as it was rounded, before `finetune`."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, digests, pins
 from stages.core.data import examples, served
-from stages.core.export import verification
-from stages.core.quant import formats
+from stages.core.formats.openvino import writer
+from stages.core.pipeline import artifacts, digests, pins
+from stages.core.quant import migration
 
 PARAMS = "export.max_token_mismatch"
 
@@ -12,10 +12,10 @@ PARAMS = "export.max_token_mismatch"
 def main() -> None:
     p = params.load()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    untuned = formats.read(checkpoint, paths.COMPRESSED)
+    untuned = migration.read(checkpoint, paths.COMPRESSED)
     validation = examples.read(paths.TOKENS, "validation")
     traced, allowed = paths.ORIGINAL_MODEL, p.export.max_token_mismatch
-    verification.export(
+    writer.export(
         paths.INITIAL_MODEL, traced, checkpoint, untuned, validation, served.chat(), allowed
     )
     made_of = [digests.of(path) for path in (paths.COMPRESSED, traced)]

@@ -1,7 +1,7 @@
 """Exports the tuned student as OpenVINO IR, and a float one as a Hugging Face checkpoint too."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, digests, pins
+from stages.core.pipeline import artifacts, digests, pins
 
 PARAMS = "export.max_token_mismatch"
 
@@ -17,16 +17,16 @@ def main() -> None:
         return
 
     from stages.core.data import examples, served
-    from stages.core.export import huggingface, verification
-    from stages.core.model import tuned_float
-    from stages.core.quant import formats
-    from stages.core.reporting import model_card
+    from stages.core.formats.openvino import writer
+    from stages.core.model import huggingface, tuned_float
+    from stages.core.quant import migration
+    from stages.core.report import model_card
 
     checkpoint = pins.fetch(model := pins.read(paths.MODEL_PIN))
-    tuned = formats.read(checkpoint, paths.COMPRESSED, paths.TUNED)
+    tuned = migration.read(checkpoint, paths.COMPRESSED, paths.TUNED)
     if not is_initial:
         validation, traced = examples.read(paths.TOKENS, "validation"), paths.ORIGINAL_MODEL
-        verification.export(folder, traced, checkpoint, tuned, validation, served.chat(), allowed)
+        writer.export(folder, traced, checkpoint, tuned, validation, served.chat(), allowed)
     unrounded = tuned_float.full_weights(paths.ADAPTER) if tuned.tensors else tuned.weights
     if unrounded or not tuned.tensors:
         settled = served.exported_tokenizer(), served.generation()

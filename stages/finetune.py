@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, curve_files, pins
-from stages.core.runner.settings import Params
+from stages.core.pipeline import artifacts, curve_files, pins
+from stages.core.pipeline.settings import Params
 
 PARAMS = "lr seed runtime compress.lora_rank finetune selection.batch_size route has_other_teacher"
 _CURVES = paths.LOSS_CURVE, paths.VALIDATION_CURVE
@@ -23,24 +23,24 @@ def main() -> None:
         for curve, copy in zip(curve_files.within(paths.ADAPTER), _CURVES, strict=True):
             shutil.copyfile(curve, copy)
         return
-    from stages.core.runner import torchrun
+    from stages.core.pipeline import torchrun
 
     work, sharded = partial(_tune, inputs, p), p.finetune.sharding == "fsdp"
     torchrun.run("finetune", work, p.finetune.processes, sharded, p.runtime)
 
 
 def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
-    from stages.core.distributed import world_size
+    from stages.core.evaluation import selection
     from stages.core.model import loading
-    from stages.core.quant import artifact, formats, layouts
-    from stages.core.rotation import fusion
-    from stages.core.scoring import selection
+    from stages.core.pipeline import world_size
+    from stages.core.quant import artifact, layouts, migration
+    from stages.core.quant.rotation import fusion
     from stages.core.train import session, tuning
     from stages.core.train.phases import Phases
 
     settings, checkpoint = p.finetune, pins.fetch(pins.read(paths.MODEL_PIN))
     world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
-    codes = formats.read(checkpoint, paths.COMPRESSED)
+    codes = migration.read(checkpoint, paths.COMPRESSED)
     init = artifacts.read_manifest(paths.COMPRESSED).get("init", "")
     mapped = partial(loading.load_mapped, checkpoint)
     rotate = partial(fusion.stored_replacements, paths.ROTATION)

@@ -4,12 +4,12 @@ It also lists each weight's scheme, and what is not in 4 bits.
 """
 
 from stages.core import paths, running
-from stages.core.base import artifacts, pins
 from stages.core.data import batches, examples
+from stages.core.evaluation import layer_error
 from stages.core.model import devices, loading, streaming
-from stages.core.quant import footprint, formats
-from stages.core.rotation import fusion
-from stages.core.scoring import layer_error
+from stages.core.pipeline import artifacts, pins
+from stages.core.quant import footprint, migration
+from stages.core.quant.rotation import fusion
 
 PARAMS = ""
 _SEQUENCES, _TOKENS = 4, 256
@@ -28,7 +28,7 @@ def main() -> None:
     if not artifacts.read_manifest(paths.TUNED)["epoch"]:
         del states["untuned"]
     for name, tuned in states.items():
-        kept = formats.read(checkpoint, paths.COMPRESSED, tuned)
+        kept = migration.read(checkpoint, paths.COMPRESSED, tuned)
         student = streaming.stream(loading.load_mapped(checkpoint), kept.replacements())
         found[name] = layer_error.errors(student, sequences, expected)
         del student

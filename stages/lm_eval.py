@@ -1,8 +1,8 @@
 """Scores the tuned export on tasks of lm-evaluation-harness, or writes a marker."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.scoring import lm_eval_harness
+from stages.core.evaluation import lm_eval_harness
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "evaluate lm_eval"
 
@@ -13,10 +13,10 @@ def main() -> None:
     found = {}
     if settings.tasks:
         from stages.core.data import served
-        from stages.core.export import openvino_runtime
+        from stages.core.formats.openvino import runtime
 
         artifacts.read_manifest(paths.TUNED_MODEL)
-        model = openvino_runtime.load(paths.TUNED_MODEL, p.evaluate)
+        model = runtime.load(paths.TUNED_MODEL, p.evaluate)
         tokenizer = served.exported_tokenizer()
         own = lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN))
         found = lm_eval_harness.score(model, tokenizer, settings, own)

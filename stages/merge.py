@@ -1,7 +1,7 @@
 """Merges a PEFT adapter into its base model, if `model` is one, or writes a marker."""
 
 from stages.core import paths, running
-from stages.core.base import artifacts, pins
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = ""
 
@@ -10,7 +10,7 @@ def main() -> None:
     model = pins.read(paths.MODEL_PIN)
     artifacts.clear(paths.MERGED)
     if model.base:
-        from stages.core.export import merging
+        from stages.core.model import merging
 
         merging.write(paths.MERGED, pins.fetch_adapter(model), model.base)
         print(f"merged {model.name} into {model.base.name}")

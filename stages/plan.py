@@ -3,7 +3,7 @@
 from collections import Counter
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts
+from stages.core.pipeline import artifacts
 from stages.core.quant import inventory, planning
 
 PARAMS = "compress export.compressed_tensors"

@@ -10,18 +10,16 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core import errors, params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.calibration import sizes
-from stages.core.data import tokenization
+from stages.core.data import sizes, tokenization
+from stages.core.data.readers import prompt_files, row_formats, sources
 from stages.core.data.settings import Data
-from stages.core.export import families, genai_template, limits
+from stages.core.evaluation import lm_eval_harness
+from stages.core.formats.openvino import families, genai_template, limits
 from stages.core.model import generation_config, loading, vocabulary, weight_files
+from stages.core.pipeline import artifacts, capacity, checks, pins, recipes
+from stages.core.pipeline.settings import Params
 from stages.core.quant import schemes
-from stages.core.reading import prompt_files, row_formats, sources
-from stages.core.rotation import residual_roles
-from stages.core.runner import capacity, checks, recipes
-from stages.core.runner.settings import Params
-from stages.core.scoring import lm_eval_harness
+from stages.core.quant.rotation import residual_roles
 
 PARAMS = (
     "data.source data.samples data.seqlen data.config data.split data.format data.column chat "
@@ -162,7 +160,7 @@ def _why_not_for_openvino(checkpoint: Path, formats: tuple[str, ...]) -> str | N
 def _require_for_llama_cpp(
     skeleton: PreTrainedModel, tokenizer: Any, generation: Any, p: Params
 ) -> None:
-    from stages.core.llama_cpp import file, limits, planning
+    from stages.core.formats.gguf import file, limits, planning
 
     limits.require_known(skeleton, header := file.Header("", tokenizer, generation))
     if p.rotate.method != "none":

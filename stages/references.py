@@ -1,8 +1,8 @@
 """Records the float model's greedy answers to the evaluation prompts."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.scoring import answers, wwb_package
+from stages.core.evaluation import answers, wwb_package
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "runtime wwb"
 
@@ -14,11 +14,10 @@ def main() -> None:
         artifacts.write_manifest(paths.REFERENCES, enabled=False)
         return
 
-    from stages.core.calibration import sizes
-    from stages.core.data import served
+    from stages.core.data import served, sizes
+    from stages.core.data.readers import prompt_files
     from stages.core.model import generation, original_model
-    from stages.core.reading import prompt_files
-    from stages.core.runner import gpus
+    from stages.core.pipeline import gpus
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)

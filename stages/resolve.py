@@ -7,13 +7,11 @@ from itertools import islice
 from pathlib import Path
 
 from stages.core import errors, params, paths, running
-from stages.core.base import pins
+from stages.core.data.readers import prompt_files, sources
 from stages.core.data.settings import Data, Source, source_of_test
-from stages.core.distributed import world_size
-from stages.core.reading import prompt_files, sources
-from stages.core.runner import checks, keys, pinning
-from stages.core.scoring import lm_eval_harness, wwb_package
-from stages.core.scoring.settings import LmEval
+from stages.core.evaluation import lm_eval_harness, wwb_package
+from stages.core.evaluation.settings import LmEval
+from stages.core.pipeline import checks, keys, pinning, pins, world_size
 
 
 def main() -> None:

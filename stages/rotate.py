@@ -3,7 +3,7 @@
 from functools import partial
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = (
     "seed runtime rotate compress.mode "
@@ -19,8 +19,8 @@ def main() -> None:
         artifacts.write_manifest(paths.ROTATION, method=settings.method)
         return
 
-    from stages.core.rotation import spinquant
-    from stages.core.runner import gpus, torchrun
+    from stages.core.pipeline import gpus, torchrun
+    from stages.core.quant.rotation import spinquant
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     grouping = p.compress.group_size, p.compress.mode == "int4_sym"

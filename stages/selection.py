@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.reading import prompt_files
-from stages.core.scoring import answers
+from stages.core.data.readers import prompt_files
+from stages.core.evaluation import answers
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "runtime selection.samples selection.max_new_tokens selection.batch_size"
 
@@ -19,7 +19,7 @@ def main() -> None:
 
     from stages.core.data import served
     from stages.core.model import generation, original_model
-    from stages.core.runner import gpus
+    from stages.core.pipeline import gpus
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     prompts = prompt_files.read(pins.fetch(source), p.selection.samples)

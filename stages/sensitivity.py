@@ -1,12 +1,11 @@
 """Measures how much each weight matters, once for every size and scheme. It can resume."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins, resuming
 from stages.core.data import examples
 from stages.core.model import devices, loading, spilling, streaming, tuned_float
+from stages.core.pipeline import artifacts, gpus, pins, resuming
 from stages.core.quant import footprint, inventory, schemes, sensitivity
-from stages.core.rotation import fusion
-from stages.core.runner import gpus
+from stages.core.quant.rotation import fusion
 
 PARAMS = "seed runtime needs_sensitivity compress.device"
 

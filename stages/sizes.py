@@ -1,7 +1,7 @@
 """Counts the bytes of an export besides its matrices, if a size budget needs them exactly."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "compress.has_budget"
 
@@ -13,11 +13,11 @@ def main() -> None:
         params.load().compress.has_budget
         and not artifacts.read_manifest(paths.PREFLIGHT)["no_openvino"]
     ):
-        from stages.core.export import openvino_trace
+        from stages.core.formats.openvino import tracing
 
         # It has a trace of its own, so that a run for another format alone needs none.
-        openvino_trace.write(draft := paths.SIZES / "trace", pins.fetch(pins.read(paths.MODEL_PIN)))
-        traced = openvino_trace.count_bytes(draft, artifacts.read_manifest(draft))
+        tracing.write(draft := paths.SIZES / "trace", pins.fetch(pins.read(paths.MODEL_PIN)))
+        traced = tracing.count_bytes(draft, artifacts.read_manifest(draft))
         artifacts.clear(paths.SIZES)
     artifacts.write_manifest(paths.SIZES, traced=traced)
 

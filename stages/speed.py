@@ -3,8 +3,8 @@
 from typing import Any
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts
 from stages.core.data import examples
+from stages.core.pipeline import artifacts
 
 PARAMS = "speed"
 
@@ -15,7 +15,7 @@ def main() -> None:
     found: dict[str, Any] = {}
     notes: dict[str, Any] = {}
     if settings.enabled:
-        from stages.core.scoring import throughput
+        from stages.core.formats.openvino import throughput
 
         text = examples.read(paths.TOKENS, "test").tokens
         found, notes = throughput.compare(paths.TUNED_MODEL, paths.ORIGINAL_MODEL, text, settings)

@@ -3,9 +3,8 @@
 from functools import partial
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, disk, pins
 from stages.core.data import examples
-from stages.core.runner import checks
+from stages.core.pipeline import artifacts, checks, disk, pins
 
 PARAMS = "runtime teacher finetune.aim finetune.processes"
 
@@ -27,10 +26,10 @@ def main() -> None:
     written = disk.used(paths.checkpoints() / inputs.fingerprint())
     checks.require_room_for_teacher(checkpoint, positions, written)
 
-    from stages.core.runner import torchrun
-    from stages.core.teacher import inference
+    from stages.core.pipeline import torchrun
+    from stages.core.train import teacher_pass
 
-    work = partial(inference.run, checkpoint, folders, p.teacher, inputs=inputs)
+    work = partial(teacher_pass.run, checkpoint, folders, p.teacher, inputs=inputs)
     torchrun.run("teacher", work, p.finetune.processes, False, p.runtime)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
 from stages.core.data import (
     corpus,
     examples,
@@ -16,7 +15,7 @@ from stages.core.data import (
     tokenization,
     tokenizer_files,
 )
-from stages.core.runner import checks
+from stages.core.pipeline import artifacts, checks, pins
 
 PARAMS = "finetune.aim"
 _CHECKED_ROWS = 100

@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, curve_files, pins
 from stages.core.errors import UserError
-from stages.core.runner.settings import Params
+from stages.core.pipeline import artifacts, curve_files, pins
+from stages.core.pipeline.settings import Params
 
 PARAMS = "lr seed runtime finetune compress.lora_rank selection.batch_size route tunes_in_float"
 
@@ -22,7 +22,7 @@ def main() -> None:
         artifacts.clear(paths.ADAPTER)
         artifacts.write_manifest(paths.ADAPTER, enabled=False)
         return
-    from stages.core.runner import torchrun
+    from stages.core.pipeline import torchrun
 
     work, sharded = partial(_tune, inputs, p), p.finetune.sharding == "fsdp"
     torchrun.run("tune_float", work, p.finetune.processes, sharded, p.runtime)
@@ -53,10 +53,9 @@ def _require_stops_are_learnt() -> None:
 
 def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
     from stages.core.data import served
-    from stages.core.distributed import world_size
-    from stages.core.export import huggingface
-    from stages.core.model import generation_config
-    from stages.core.scoring import selection
+    from stages.core.evaluation import selection
+    from stages.core.model import generation_config, huggingface
+    from stages.core.pipeline import world_size
     from stages.core.train import float_tuning, session
     from stages.core.train.phases import Phases
 

@@ -12,9 +12,9 @@ import yaml
 from nncf.torch.quantization import quantize_functions
 from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 
-from stages.core.export import openvino_trace
-from stages.core.files import yaml_files
-from stages.core.runner.settings import Params
+from stages.core.data.readers import yaml_files
+from stages.core.formats.openvino import tracing
+from stages.core.pipeline.settings import Params
 from stages.core.train import loop
 
 hypothesis.settings.register_profile(
@@ -57,7 +57,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def traced(tmp_path_factory, checkpoint):
-    openvino_trace.write(folder := tmp_path_factory.mktemp("traced"), checkpoint)
+    tracing.write(folder := tmp_path_factory.mktemp("traced"), checkpoint)
     return folder
 
 

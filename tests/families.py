@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from stages.core.errors import UserError
-from stages.core.export import families
+from stages.core.formats.openvino import families
 
 _WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 32}
 _TEXT = tiny.COMMON | _WIDE | {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from stages.core import errors
-from stages.core.runner import failures
+from stages.core.pipeline import failures
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _TRAINING = "tuning", "float_tuning", "session", "trainable.peft_lora", "trainable.quantizers"

@@ -6,9 +6,9 @@ from pathlib import Path
 import yaml
 
 from stages.core import params
-from stages.core.base.settings import Section
 from stages.core.embedding import settings as embedding
-from stages.core.runner import settings
+from stages.core.pipeline import settings
+from stages.core.pipeline.sections import Section
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/parameters.md"

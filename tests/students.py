@@ -7,9 +7,9 @@ from benchmarks import in_memory
 from stages.core.data import batches
 from stages.core.model import devices, forward, heads
 from stages.core.quant import fq_lora
-from stages.core.teacher.cache import HiddenStates
 from stages.core.train import objectives
 from stages.core.train.objectives import TokenObjective
+from stages.core.train.teacher_cache import HiddenStates
 
 CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ from parameter_page import ROOT
 
 from stages.core import params
 from stages.core.embedding import settings as embedding
-from stages.core.runner.settings import Params
+from stages.core.pipeline.settings import Params
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAMES = {*params.names(Params), *params.names(embedding.Params)}

@@ -13,7 +13,7 @@ import pytest
 import tiny
 from runs import STAGES
 
-from stages.core.export import openvino_runtime
+from stages.core.formats.openvino import runtime
 from stages.core.model import generation, loading
 from stages.core.quant import artifact
 from stages.core.train import loop, tuning
@@ -71,6 +71,6 @@ def test_a_family_goes_through_every_stage(project, tmp_path, monkeypatch, famil
         assert (f"<td>{re.sub(r'[.][0-9]+(?=[.])', '.*', name)}</td>" in page) != (name in four_bit)
 
     tokenizer = tiny.tokenizer()
-    for one in (original, openvino_runtime.load(Path("out/model"), openvino_runtime.EXACT)):
+    for one in (original, runtime.load(Path("out/model"), runtime.EXACT)):
         together, alone = (generation.answer(one, tokenizer, PROMPTS, 6, size) for size in (4, 1))
         assert together == alone

@@ -8,7 +8,7 @@ import pytest
 from tiny import ROOT
 
 from stages.core import paths
-from stages.core.runner import code_digests, keys
+from stages.core.pipeline import code_digests, keys
 
 STAGES = keys.declared("resolve")
 ALL = STAGES | keys.declared("embed.resolve")

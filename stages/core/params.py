@@ -14,12 +14,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from stages.core import paths
-from stages.core.base.settings import Section
+from stages.core.data.readers import yaml_files
 from stages.core.data.settings import Source
 from stages.core.errors import UserError
-from stages.core.files import yaml_files
-from stages.core.runner import failures
-from stages.core.runner.settings import Params
+from stages.core.pipeline import failures
+from stages.core.pipeline.sections import Section
+from stages.core.pipeline.settings import Params
 from stages.core.train.settings import Wandb
 
 Recipe = TypeVar("Recipe", bound=Section)

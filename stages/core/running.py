@@ -16,11 +16,10 @@ from typing import Any
 
 import stages
 from stages.core import errors, params
-from stages.core.base import artifacts, digests, pins, signals
-from stages.core.base.settings import Section
 from stages.core.errors import UserError
-from stages.core.runner import failures, keys, settings
-from stages.core.runner.keys import Key
+from stages.core.pipeline import artifacts, digests, failures, keys, pins, settings, signals
+from stages.core.pipeline.keys import Key
+from stages.core.pipeline.sections import Section
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Reads all that the model is scored on, and picks a part to score while it trains."""
 
 from stages.core import params, paths, running
-from stages.core.base import pins
 from stages.core.embedding import cases, retrieval, triplets
 from stages.core.embedding.settings import Params
 from stages.core.errors import UserError
+from stages.core.pipeline import pins
 
 PARAMS = "evaluate"
 

@@ -1,10 +1,11 @@
 """Gives the verdict, and all scores: in the metrics file, in the report and in the terminal."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts
 from stages.core.embedding import cases, report, verdict
 from stages.core.embedding.settings import Params
-from stages.core.reporting import gates, pages
+from stages.core.evaluation import gates
+from stages.core.pipeline import artifacts
+from stages.core.report import pages
 from stages.core.train import wandb_logging
 
 PARAMS = "gates"

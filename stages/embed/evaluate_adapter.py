@@ -1,11 +1,10 @@
 """Scores the base with its adapter, in torch."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.settings import Params
-from stages.core.runner import gpus
+from stages.core.pipeline import artifacts, gpus, pins
 
 PARAMS = "runtime evaluate.batch_size"
 

@@ -1,11 +1,10 @@
 """Scores the untuned base in torch, once for a whole sweep."""
 
 from stages.core import params, paths, running
-from stages.core.base import pins
 from stages.core.embedding import base_models, evaluation, prompt_tokens
 from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.settings import Params
-from stages.core.runner import gpus
+from stages.core.pipeline import gpus, pins
 
 PARAMS = "runtime lora.base evaluate.batch_size"
 

@@ -1,10 +1,10 @@
 """Scores the export."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
 from stages.core.embedding import evaluation
 from stages.core.embedding.embedder import Embedder
 from stages.core.embedding.settings import Params
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "evaluate.batch_size"
 

@@ -1,10 +1,11 @@
 """Puts the deliverable together: the export and its model card."""
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
 from stages.core.embedding import report, verdict
 from stages.core.embedding.settings import Params
-from stages.core.reporting import gates, model_card
+from stages.core.evaluation import gates
+from stages.core.pipeline import artifacts, pins
+from stages.core.report import model_card
 
 PARAMS = "model lr seed data prompts lora finetune evaluate export gates"
 

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
 from stages.core.embedding import base_models, embedder, openvino_export, prompt_tokens
 from stages.core.embedding.settings import Params
+from stages.core.pipeline import artifacts, pins
 
 PARAMS = "export"
 

@@ -7,15 +7,14 @@ import torch
 from transformers import PreTrainedModel
 
 from stages.core import params, paths, running
-from stages.core.base import artifacts, pins
-from stages.core.distributed.ranks import Ranks
 from stages.core.embedding import base_models, cases, evaluation, prompt_tokens
 from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.embedder import Prompter
 from stages.core.embedding.infonce import InfoNCE
 from stages.core.embedding.settings import Finetune, Lora, Params
 from stages.core.model import devices
-from stages.core.runner import torchrun
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline import artifacts, pins, torchrun
 from stages.core.train import loop, session
 from stages.core.train.trainable import peft_lora
 

@@ -6,11 +6,9 @@ It always runs, so it imports no torch.
 from itertools import islice
 
 from stages.core import params, paths, running
-from stages.core.base import pins
-from stages.core.distributed import world_size
 from stages.core.embedding import retrieval, triplets
 from stages.core.embedding.settings import Params
-from stages.core.runner import checks, keys, pinning
+from stages.core.pipeline import checks, keys, pinning, pins, world_size
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Downloads and checks the model, holds some triplets out, and turns all into tokens."""
 
 from stages.core import params, paths, running
-from stages.core.base import pins
 from stages.core.embedding import (
     base_models,
     cases,
@@ -12,6 +11,7 @@ from stages.core.embedding import (
 )
 from stages.core.embedding.settings import Params
 from stages.core.model import loading, weight_files
+from stages.core.pipeline import pins
 
 PARAMS = "data prompts lora.target_modules"
 

@@ -9,9 +9,8 @@ import tiny
 from runs import BEFORE
 
 from stages.core import paths
-from stages.core.base import artifacts
-from stages.core.calibration import mix
-from stages.core.data import builtin_texts, examples
+from stages.core.data import builtin_texts, examples, mix
+from stages.core.pipeline import artifacts
 
 
 def rows(file):

@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import LlamaConfig, Qwen3MoeConfig
 
-from stages.core.calibration import sizes
+from stages.core.data import sizes
 from stages.core.model.devices import CPU, Placement
-from stages.core.runner import estimate
-from stages.core.runner.settings import Params
+from stages.core.pipeline import estimate
+from stages.core.pipeline.settings import Params
 
 SMALL = LlamaConfig(
     hidden_size=576, num_attention_heads=9, num_hidden_layers=2, max_position_embeddings=8192

@@ -8,8 +8,8 @@ from tiny import ROOT
 
 from quantmill import cli
 from stages.core import params
-from stages.core.reporting import gates
-from stages.core.runner.settings import Params
+from stages.core.evaluation import gates
+from stages.core.pipeline.settings import Params
 
 PRESETS = ["benchmark", "chat", "cpu", "distill", "gpu", "npu", "qat", "quick", "spinquant"]
 RECIPES = [name for name in PRESETS if name not in ("npu", "quick")]

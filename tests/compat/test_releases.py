@@ -14,11 +14,11 @@ import yaml
 from safetensors.torch import load_file
 
 from stages.core import params
-from stages.core.base import artifacts
 from stages.core.errors import UserError
-from stages.core.export import openvino_runtime
+from stages.core.formats.openvino import runtime
 from stages.core.model import devices, forward, loading, tuned_float
-from stages.core.quant import formats
+from stages.core.pipeline import artifacts
+from stages.core.quant import migration
 
 FIRST, SECOND = (Path(__file__).parent / f"format_{number}" for number in (1, 2))
 RUNS = [*sorted(FIRST.glob("runs/*")), *sorted(SECOND.glob("runs/*"))]
@@ -36,9 +36,9 @@ def restore(project, run):
 
 
 def error(run, export):
-    model = openvino_runtime.load(Path("out", export), openvino_runtime.EXACT)
+    model = runtime.load(Path("out", export), runtime.EXACT)
     expected = load_file(run / "logits.safetensors")[export]
-    return forward.relative_error(openvino_runtime.logits(model, TOKENS)[-3:], expected)
+    return forward.relative_error(runtime.logits(model, TOKENS)[-3:], expected)
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parents[1].name}-{run.name}")
@@ -77,7 +77,7 @@ def test_a_tuned_artifact_with_no_weights_file_opens(tmp_path):
     shutil.copy(run / "tuned/quantizers.safetensors", tmp_path)
     artifacts.write_manifest(tmp_path, epoch=2, validation={"loss": 0.1})
     found, expected = (
-        formats.read(FIRST / "llama", run / "compressed", tuned).parts()
+        migration.read(FIRST / "llama", run / "compressed", tuned).parts()
         for tuned in (tmp_path, run / "tuned")
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -86,4 +86,4 @@ def test_a_tuned_artifact_with_no_weights_file_opens(tmp_path):
 @pytest.mark.parametrize("compressed", [FIRST / "runs/awq", SECOND / "runs/gptq"])
 def test_a_tuned_artifact_of_another_run_is_refused(compressed):
     with pytest.raises(UserError, match="Run `dvc repro` to remake it"):
-        formats.read(FIRST / "phi3", compressed / "compressed", FIRST / "runs/rtn/tuned")
+        migration.read(FIRST / "phi3", compressed / "compressed", FIRST / "runs/rtn/tuned")

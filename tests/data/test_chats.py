@@ -14,8 +14,8 @@ from students import CPU, assert_same, gradients, student_and_task
 
 from stages.core.data import batches, chat_template, examples, rendering, reply_spans, tokenization
 from stages.core.data.corpus import read
+from stages.core.data.readers import quotas
 from stages.core.quant.settings import Compress
-from stages.core.reading import quotas
 from stages.core.train import chunked_loss, loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 

@@ -14,12 +14,12 @@ import tiny
 from pyarrow import parquet
 from pyarrow.dataset import ParquetFragmentScanOptions
 
-from stages.core.base import pins
 from stages.core.data import corpus
+from stages.core.data.readers import hub_rows, prompt_files, sources, splits
+from stages.core.data.readers.row_formats import Chat, Document
 from stages.core.data.settings import Source
 from stages.core.errors import UserError
-from stages.core.reading import hub_rows, prompt_files, sources, splits
-from stages.core.reading.row_formats import Chat, Document
+from stages.core.pipeline import pins
 
 HELLOS = {"Hi", "Hello", "Hey"}
 

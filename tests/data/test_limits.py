@@ -15,7 +15,7 @@ from pyarrow import parquet
 READ = """
 import resource, sys, time
 import openpyxl, psutil, pyarrow.parquet
-from stages.core.base.pins import Pin
+from stages.core.pipeline.pins import Pin
 from stages.core.reading import sources
 from stages.core.data.settings import Source
 from stages.core.errors import UserError

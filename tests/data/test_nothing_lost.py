@@ -8,11 +8,11 @@ import pytest
 import spellings
 import tiny
 
-from stages.core.base import pins
+from stages.core.data.readers import prompt_files, sources
 from stages.core.data.settings import Source
 from stages.core.embedding import triplets
 from stages.core.errors import UserError
-from stages.core.reading import prompt_files, sources
+from stages.core.pipeline import pins
 
 
 def items(path, **options):

@@ -9,7 +9,7 @@ import transformers
 
 from stages.core.data import tokenization, tokenizer_files
 from stages.core.errors import UserError
-from stages.core.export import openvino_ir, token_check
+from stages.core.formats.openvino import exporter, token_check
 
 TEXTS = ["Why is it so?", "What is the thing", "How do I", "Explain the"]
 
@@ -45,7 +45,7 @@ def test_the_file_wins_over_the_class_here_and_in_the_export(renamed, tmp_path):
     with pytest.raises(UserError, match=r"GPT2Tokenizer splits 'Why is it so\?' otherwise"):
         tokenizer_files.require_as_its_json(renamed, theirs, TEXTS)
 
-    openvino_ir.write_tokenizer(tmp_path / "export", ours)
+    exporter.write_tokenizer(tmp_path / "export", ours)
     token_check.require_same(tmp_path / "export", ours, TEXTS, 0)
     with pytest.raises(UserError, match="exported tokenizer splits 4 of 4 texts otherwise"):
         token_check.require_same(tmp_path / "export", theirs, TEXTS, 0.05)
@@ -75,7 +75,7 @@ def test_a_class_that_drops_the_rule_for_digits_is_passed_over(tmp_path, monkeyp
 def test_white_space_before_a_digit_is_split_as_the_file_does(tmp_path, capsys):
     tokenizer = with_single_digits()
     assert "ĊĊ" in tokenizer.tokenize("So:\n\n12.")
-    openvino_ir.write_tokenizer(tmp_path, tokenizer)
+    exporter.write_tokenizer(tmp_path, tokenizer)
     token_check.require_same(tmp_path, tokenizer, ["So:\n\n12.", "a\n\nb 3\n\n"], 0)
     assert "warning" not in capsys.readouterr().out
 

@@ -11,8 +11,8 @@ import pytest
 import tiny
 
 from stages.core.data import chat_template, corpus, examples
-from stages.core.reading import quotas, splits
-from stages.core.reading.row_formats import Chat, Document
+from stages.core.data.readers import quotas, splits
+from stages.core.data.readers.row_formats import Chat, Document
 
 AUTO = {f"data.{key}": "auto" for key in ("samples", "test_samples", "validation_samples")}
 

@@ -13,12 +13,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core.base import pins
+from stages.core.data.readers import json_rows, plain_text, prompt_files, sources
 from stages.core.data.settings import Source
 from stages.core.errors import UserError
-from stages.core.files import json_rows, plain_text
-from stages.core.reading import prompt_files, sources
-from stages.core.scoring import answers
+from stages.core.evaluation import answers
+from stages.core.pipeline import pins
 
 SYSTEM = "Be brief; be kind."
 PAIRS = [("Café, or tea?", 'Say "tea" — it\u2019s\n\nbetter.'), ("NA", "null"), ("007", " 1.50")]

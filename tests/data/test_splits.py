@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stages.core.data import corpus, examples, sequences, tokenization
+from stages.core.data.readers import prompt_files, quotas, splits
+from stages.core.data.readers.passages import units
 from stages.core.data.settings import Data
 from stages.core.errors import UserError
-from stages.core.reading import prompt_files, quotas, splits
-from stages.core.reading.passages import units
-from stages.core.runner import pinning
+from stages.core.pipeline import pinning
 
 PARTS = ["train", "validation", "test"]
 SMALL = Data(samples=6, seqlen=8, validation_samples=2, test_samples=2)

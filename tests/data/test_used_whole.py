@@ -6,14 +6,12 @@ from pathlib import Path
 import pytest
 import tiny
 
-from stages.core.base import artifacts, pins
-from stages.core.calibration import sizes
-from stages.core.data import corpus, examples, served
+from stages.core.data import corpus, examples, served, sizes
+from stages.core.data.readers import prompt_files
 from stages.core.data.settings import Need
 from stages.core.model import loading
-from stages.core.reading import prompt_files
-from stages.core.runner import keys
-from stages.core.runner.settings import Params
+from stages.core.pipeline import artifacts, keys, pins
+from stages.core.pipeline.settings import Params
 
 SFT = {"finetune.objective": "sft"}
 GPTQ = {"compress.init": "gptq", "compress.calibration_samples": 8}

@@ -17,12 +17,11 @@ import torch
 from runs import BEFORE, column, stopped_after
 from safetensors.torch import load_file
 
-from stages.core.base import artifacts
-from stages.core.base.settings import Runtime
-from stages.core.distributed import world_size
 from stages.core.errors import UserError
+from stages.core.pipeline import artifacts, world_size
+from stages.core.pipeline.sections import Runtime
 from stages.core.quant import artifact
-from stages.core.teacher import inference
+from stages.core.train import teacher_pass
 
 ENVIRONMENT = {"PYTHONPATH": str(tiny.ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 RECIPES = {
@@ -165,7 +164,9 @@ def test_the_teacher_is_split_or_spread_over_the_ranks(chats, sharding):
 
 def test_a_teacher_is_too_big_before_its_weights_fill_the_device():
     size = sum(weight.nbytes for weight in tiny.model().parameters())
-    assert inference.too_big(tiny.model(), size) and not inference.too_big(tiny.model(), 2 * size)
+    assert teacher_pass.too_big(tiny.model(), size) and not teacher_pass.too_big(
+        tiny.model(), 2 * size
+    )
 
 
 def test_the_stage_starts_its_ranks_and_fails_if_one_dies(chats):

@@ -21,15 +21,14 @@ from safetensors.torch import load_file
 from tiny_embedding import STAGES
 
 from benchmarks import photographs
-from stages.core.base import pins
 from stages.core.data import examples
-from stages.core.distributed.ranks import ALONE
 from stages.core.embedding import base_models, embedder, openvino_export, prompt_tokens, triplets
 from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.infonce import InfoNCE
 from stages.core.embedding.settings import Data, Export, Lora, Prompts
 from stages.core.model import devices, forward, loading
-from stages.core.runner import failures
+from stages.core.model.ranks import ALONE
+from stages.core.pipeline import failures, pins
 from stages.core.train import loop
 from stages.core.train.trainable import peft_lora
 

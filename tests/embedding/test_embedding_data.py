@@ -14,10 +14,10 @@ from tiny_embedding import STAGES
 
 from quantmill import cli
 from stages.core import params
-from stages.core.base import pins
 from stages.core.embedding import cases, evaluation, retrieval, splitting, triplets
 from stages.core.embedding.settings import Data, Params
 from stages.core.embedding.triplets import Triplet
+from stages.core.pipeline import pins
 
 ROWS = [Triplet('A café, "open"', "NA", "1; 2"), Triplet("Two\nlines", "null", "")]
 PAIRS = [("A café, open", "NA", 2.5), ('He said "no"', "3", 0.0), ("a; b", "c", 5.0)]

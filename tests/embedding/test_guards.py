@@ -20,7 +20,6 @@ from runs import column
 from safetensors.torch import load_file, save_file
 from tiny_embedding import STAGES
 
-from stages.core.base import pins
 from stages.core.embedding import (
     base_models,
     cases,
@@ -38,6 +37,7 @@ from stages.core.embedding.settings import Data, Export, Prompts
 from stages.core.embedding.triplets import Triplet
 from stages.core.errors import UserError
 from stages.core.model import devices, loading
+from stages.core.pipeline import pins
 
 TEXTS = ["It's " + "long " * 20 + "enough", 'She said "no", None {left}', "Two\nlines, 'café'"]
 

@@ -12,13 +12,12 @@ import yaml
 from tiny_embedding import STAGES
 
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.embedding import cases, evaluation, report
 from stages.core.embedding.cases import Cases
 from stages.core.embedding.settings import Gates
 from stages.core.embedding.verdict import apply
-from stages.core.reporting import gates
-from stages.core.runner import check
+from stages.core.evaluation import gates
+from stages.core.pipeline import artifacts, check
 
 
 @pytest.fixture

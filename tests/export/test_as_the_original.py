@@ -15,13 +15,7 @@ from runs import BEFORE, STAGES
 from stages.core.data import tokenization
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
-from stages.core.export import (
-    genai_check,
-    genai_template,
-    openvino_graph,
-    openvino_trace,
-    verification,
-)
+from stages.core.formats.openvino import genai_check, genai_template, ir, tracing, writer
 from stages.core.quant.artifact import QuantizedModel
 
 ASKED = [{"role": "user", "content": "Hi"}]
@@ -36,7 +30,7 @@ def with_template(folder, template):
 def trace_with(template, folder, chat=None):
     model = with_template(folder / "m", template)
     served = genai_template.to_export(model, chat or Chat())
-    openvino_trace.write(folder / "out", model, chat_template=served)
+    tracing.write(folder / "out", model, chat_template=served)
 
 
 def test_every_export_keeps_the_generation_config(project, checkpoint, capsys):
@@ -142,7 +136,7 @@ def test_the_run_and_the_card_say_if_batching_cannot_open_it(project, capsys, ar
             "out/model", openvino_genai.SchedulerConfig(), "CPU"
         )
     flag = ["runtime_options", "KV_CACHE_PRECISION"]
-    graphs = [openvino_graph.read(Path("out", name)) for name in ("original_model", "model")]
+    graphs = [ir.read(Path("out", name)) for name in ("original_model", "model")]
     assert [one.has_rt_info(flag) for one in graphs] == [True, False]
     assert graphs[1].has_rt_info(["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
 
@@ -174,7 +168,7 @@ def test_nor_do_those_against_another_teacher(project):
 
 
 def test_the_check_in_genai_finds_each_kind_of_fault(tmp_path, checkpoint, traced):
-    right = verification.torch_logits(checkpoint, QuantizedModel())
+    right = writer.torch_logits(checkpoint, QuantizedModel())
     assert genai_check.check(traced, checkpoint, Chat(), right) == {}
     with pytest.raises(UserError, match="not the greedy answer"):
         genai_check.check(traced, checkpoint, Chat(), lambda tokens: right(tokens).roll(1, 1))

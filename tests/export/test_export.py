@@ -7,22 +7,17 @@ import tiny
 import torch
 
 from benchmarks import whole_logits
-from stages.core.base import artifacts, digests
 from stages.core.data import batches, tokenization
+from stages.core.data.readers import prompt_files
 from stages.core.errors import UserError
-from stages.core.export import (
-    openvino_graph,
-    openvino_runtime,
-    openvino_trace,
-    verification,
-)
-from stages.core.export.settings import Evaluate
+from stages.core.evaluation import fidelity, intervals
+from stages.core.formats.openvino import ir, runtime, tracing, writer
+from stages.core.formats.settings import Evaluate
 from stages.core.model import forward, generation, loading, streaming
+from stages.core.pipeline import artifacts, digests
 from stages.core.quant import grid, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
-from stages.core.reading import prompt_files
-from stages.core.scoring import fidelity, intervals
 
 DATA = tiny.random_examples([40, 25])
 PROMPTS = prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 7)
@@ -39,35 +34,33 @@ def compressed(mode="int4_asym"):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, traced, checkpoint):
     folder = tmp_path_factory.mktemp("export")
-    verification.export(folder, traced, checkpoint, compressed(), DATA)
+    writer.export(folder, traced, checkpoint, compressed(), DATA)
     return folder
 
 
 def test_weights_and_zero_points_are_real_four_bit_constants(exported):
     weights = 2 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 128 * 64)
-    assert openvino_graph.four_bit_elements(exported) == weights + weights // 32
+    assert ir.four_bit_elements(exported) == weights + weights // 32
 
 
 def test_an_export_with_other_codes_fails(tmp_path, traced, checkpoint, monkeypatch):
-    tuned, write = compressed(), openvino_graph.write
+    tuned, write = compressed(), ir.write
     tuned.tensors["model.layers.1.mlp.down_proj.weight"].packed[:, ::4] ^= 1
-    monkeypatch.setattr(openvino_graph, "write", lambda *given: write(*given[:2], compressed()))
+    monkeypatch.setattr(ir, "write", lambda *given: write(*given[:2], compressed()))
     with pytest.raises(UserError, match="logits disagree"):
-        verification.export(tmp_path, traced, checkpoint, tuned, DATA)
+        writer.export(tmp_path, traced, checkpoint, tuned, DATA)
     assert not (tmp_path / "manifest.json").exists()
 
 
 def test_an_export_in_float_fails(tmp_path, traced, checkpoint, monkeypatch):
-    monkeypatch.setattr(openvino_graph, "replace", lambda *_: None)
+    monkeypatch.setattr(ir, "replace", lambda *_: None)
     with pytest.raises(UserError, match="only 0 of 73,728 weights in 4 bits"):
-        verification.export(tmp_path, traced, checkpoint, compressed(), DATA)
+        writer.export(tmp_path, traced, checkpoint, compressed(), DATA)
 
 
 def test_a_weight_that_the_graph_lacks_is_named(tmp_path, traced):
     with pytest.raises(UserError, match=r"no constant for model\.gate"):
-        openvino_graph.write(
-            tmp_path, traced, QuantizedModel(weights={"model.gate": torch.ones(3)})
-        )
+        ir.write(tmp_path, traced, QuantizedModel(weights={"model.gate": torch.ones(3)}))
 
 
 @pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
@@ -76,8 +69,8 @@ def test_the_runtime_keeps_the_weights_in_4_bits_and_nothing_is_traced(
 ):
     before = digests.of(traced)
     monkeypatch.delattr(torch.jit, "trace")
-    verification.export(tmp_path, traced, checkpoint, compressed(mode), DATA)
-    running = openvino_runtime.load(tmp_path, openvino_runtime.EXACT).request.get_compiled_model()
+    writer.export(tmp_path, traced, checkpoint, compressed(mode), DATA)
+    running = runtime.load(tmp_path, runtime.EXACT).request.get_compiled_model()
     kinds = [
         node.input(1).get_element_type().get_type_name()
         for node in running.get_runtime_model().get_ops()
@@ -92,44 +85,41 @@ def test_every_vector_can_be_replaced_though_all_were_equal_when_traced(tmp_path
     model = tiny.model(architecture).bfloat16()
     model.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
-    openvino_trace.write(tmp_path / "traced", tmp_path / "model")
+    tracing.write(tmp_path / "traced", tmp_path / "model")
     model, tokens = loading.load(tmp_path / "model"), torch.arange(5, 45)[None]
-    found = openvino_runtime.exact_logits(tmp_path / "traced", tokens)
+    found = runtime.exact_logits(tmp_path / "traced", tokens)
     assert forward.relative_error(found, model(tokens).logits[0]) < 1e-4
 
     vectors = {
         n: w.add_(0.2 * torch.randn_like(w)) for n, w in model.named_parameters() if w.ndim == 1
     }
-    openvino_graph.write(tmp_path / "tuned", tmp_path / "traced", QuantizedModel(weights=vectors))
-    found = openvino_runtime.exact_logits(tmp_path / "tuned", tokens)
+    ir.write(tmp_path / "tuned", tmp_path / "traced", QuantizedModel(weights=vectors))
+    found = runtime.exact_logits(tmp_path / "tuned", tokens)
     assert forward.relative_error(found, model(tokens).logits[0]) < 1e-4
 
 
 def test_logits_in_chunks_are_those_of_one_call(exported):
     model, tokens = (
-        openvino_runtime.load(exported, openvino_runtime.EXACT),
+        runtime.load(exported, runtime.EXACT),
         torch.arange(5, 45)[None],
     )
-    chunks = list(openvino_runtime.logit_chunks(model, tokens, 16))
+    chunks = list(runtime.logit_chunks(model, tokens, 16))
     assert list(map(len, chunks)) == [16, 16, 8]
-    assert (
-        forward.relative_error(torch.cat(chunks), openvino_runtime.exact_logits(exported, tokens))
-        < 1e-5
-    )
+    assert forward.relative_error(torch.cat(chunks), runtime.exact_logits(exported, tokens)) < 1e-5
 
 
 def test_a_float_export_is_not_faulted_for_storing_fp16(tmp_path, traced, checkpoint):
     """A large part that all tokens share shifts the logits, and leaves fp16 few digits."""
     name = "model.embed_tokens.weight"
     weights = {name: tiny.model().get_parameter(name).data + 20}
-    verification.export(tmp_path, traced, checkpoint, QuantizedModel(weights=weights), DATA)
+    writer.export(tmp_path, traced, checkpoint, QuantizedModel(weights=weights), DATA)
     assert artifacts.read_manifest(tmp_path) == {"four_bit_weights": 0}
 
 
 def test_openvinos_settings_reach_the_runtime(exported):
     settings = Evaluate(kv_cache_precision="u8", dynamic_quantization_group_size=32)
-    for asked, expected in [(settings, ("u8", 32)), (openvino_runtime.EXACT, ("f32", 0))]:
-        running = openvino_runtime.load(exported, asked).request.get_compiled_model()
+    for asked, expected in [(settings, ("u8", 32)), (runtime.EXACT, ("f32", 0))]:
+        running = runtime.load(exported, asked).request.get_compiled_model()
         assert expected == (
             running.get_property("KV_CACHE_PRECISION").get_type_name(),
             running.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
@@ -138,15 +128,15 @@ def test_openvinos_settings_reach_the_runtime(exported):
 
 @pytest.mark.parametrize("precision", ["u8", "u4"])
 def test_logits_pass_through_a_quantized_cache_as_they_do_in_generation(exported, precision):
-    model = openvino_runtime.load(exported, Evaluate(kv_cache_precision=precision))
+    model = runtime.load(exported, Evaluate(kv_cache_precision=precision))
     tokens, past, expected = torch.arange(5, 45)[None], None, []
     for end in range(1, 41):
         output = model(tokens[:, end - 1 : end], torch.ones_like(tokens[:, :end]), past)
         past = output.past_key_values
         expected.append(output.logits[0, 0].clone())
     found, exact = (
-        openvino_runtime.logits(model, tokens),
-        openvino_runtime.logits(openvino_runtime.load(exported, openvino_runtime.EXACT), tokens),
+        runtime.logits(model, tokens),
+        runtime.logits(runtime.load(exported, runtime.EXACT), tokens),
     )
     assert forward.relative_error(found, torch.stack(expected)) < 1e-4
     assert forward.relative_error(found, exact) > 1e-3
@@ -154,11 +144,7 @@ def test_logits_pass_through_a_quantized_cache_as_they_do_in_generation(exported
 
 @pytest.mark.parametrize("engine", ["torch", "openvino"])
 def test_batched_answers_equal_those_generated_one_at_a_time(checkpoint, exported, engine):
-    model = (
-        loading.load(checkpoint)
-        if engine == "torch"
-        else openvino_runtime.load(exported, openvino_runtime.EXACT)
-    )
+    model = loading.load(checkpoint) if engine == "torch" else runtime.load(exported, runtime.EXACT)
     tokenizer = tokenization.load_tokenizer(checkpoint)
     # Many tokens end an answer, so rows finish at different times.
     model.generation_config.update(eos_token_id=list(range(1, 40)), repetition_penalty=1.3)

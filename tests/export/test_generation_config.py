@@ -9,14 +9,11 @@ import tiny
 import torch
 import transformers
 
-from stages.core.base import artifacts
 from stages.core.data import tokenization
-from stages.core.export import (
-    openvino_graph,
-    openvino_runtime,
-)
+from stages.core.data.readers import prompt_files
+from stages.core.formats.openvino import ir, runtime
 from stages.core.model import generation, generation_config, loading
-from stages.core.reading import prompt_files
+from stages.core.pipeline import artifacts
 
 PROMPTS = [*prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 3), "Hi", "Why so? " * 12]
 
@@ -39,7 +36,7 @@ def alone(model, tokenizer, **settings):
 
 @pytest.fixture(scope="module")
 def running(traced):
-    return openvino_runtime.load(traced, openvino_runtime.EXACT)
+    return runtime.load(traced, runtime.EXACT)
 
 
 MANY = list(range(1, 120))
@@ -81,7 +78,7 @@ def test_references_and_scored_answers_are_transformers_own(tmp_path, checkpoint
 
 def fp16_rounded(model):
     for weight in model.parameters():
-        weight.data = openvino_graph.as_stored(weight.data).float()
+        weight.data = ir.as_stored(weight.data).float()
     return model
 
 

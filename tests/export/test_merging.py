@@ -13,10 +13,9 @@ import transformers
 from runs import BEFORE, STAGES
 
 from stages.core import paths
-from stages.core.base import pins
 from stages.core.data import served
 from stages.core.model import devices, forward, loading, streaming, tuned_float
-from stages.core.runner import pinning
+from stages.core.pipeline import pinning, pins
 
 TOKENS = torch.arange(5, 45)[None]
 GROWN = tiny.VOCABULARY + 8

@@ -11,19 +11,19 @@ import transformers
 from codes import TEXT, logits, mixed
 
 from stages.core import params
-from stages.core.export import compressed_tensors_files
+from stages.core.formats.compressed_tensors import writer
 from stages.core.model import forward, loading
+from stages.core.pipeline import keys
 from stages.core.quant import grid, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
-from stages.core.runner import keys
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gemma2"])
 def test_transformers_loads_the_codes_from_compressed_tensors(tmp_path, family):
     families.varied(tiny.model(family)).save_pretrained(checkpoint := tmp_path / "model")
     codes = mixed(checkpoint)
-    compressed_tensors_files.write(tmp_path / "out", checkpoint, codes, tiny.tokenizer(), {})
+    writer.write(tmp_path / "out", checkpoint, codes, tiny.tokenizer(), {})
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "out", dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
@@ -40,9 +40,7 @@ def test_one_scheme_is_one_group(tmp_path, checkpoint):
     model = loading.load_mapped(checkpoint)
     chosen = schemes.assign(model, Compress(group_size=32)).items()
     codes = {n: grid.round_to_nearest(model.get_parameter(n), s) for n, s in chosen}
-    compressed_tensors_files.write(
-        tmp_path, checkpoint, QuantizedModel(codes), tiny.tokenizer(), {}
-    )
+    writer.write(tmp_path, checkpoint, QuantizedModel(codes), tiny.tokenizer(), {})
     found = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert [one["targets"] for one in found["config_groups"].values()] == [["Linear"]]
     assert (found["ignore"], found["quant_method"]) == (["lm_head"], "compressed-tensors")

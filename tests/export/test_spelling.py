@@ -10,7 +10,7 @@ import transformers
 from runs import BEFORE
 
 from stages.core.data import tokenizer_files
-from stages.core.export import huggingface
+from stages.core.model import huggingface
 
 ROPE = {
     "rope_theta": 5e5,

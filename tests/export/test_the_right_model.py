@@ -16,19 +16,12 @@ from stages.core import paths
 from stages.core.data import served
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
-from stages.core.export import (
-    compressed_tensors_files,
-    genai_check,
-    openvino_graph,
-    openvino_ir,
-    openvino_trace,
-    token_check,
-    verification,
-)
-from stages.core.export.settings import Export
+from stages.core.formats.compressed_tensors import writer
+from stages.core.formats.openvino import exporter, genai_check, ir, token_check, tracing, writer
+from stages.core.formats.settings import Export
 from stages.core.model import loading, weight_files
+from stages.core.pipeline import failures
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import failures
 from tests.llama_cpp.test_files import written
 
 WEIGHT = "model.layers.1.mlp.up_proj.weight"
@@ -88,10 +81,10 @@ def test_a_hybrid_is_exported_without_paging_and_the_check_sees_why(tmp_path, mo
     model = families.save(tmp_path / "model", families.or_skip("lfm2"))
     forbidden = []
     with monkeypatch.context() as patch:
-        patch.setattr(openvino_graph, "forbid_paging", forbidden.append)
-        openvino_trace.write(folder := tmp_path / "out", model)
+        patch.setattr(ir, "forbid_paging", forbidden.append)
+        tracing.write(folder := tmp_path / "out", model)
     assert forbidden == [folder]
-    in_torch = verification.torch_logits(model, QuantizedModel())
+    in_torch = writer.torch_logits(model, QuantizedModel())
     assert genai_check.check(folder, model, Chat(), in_torch) == {"continuous_batching": False}
 
 
@@ -111,10 +104,10 @@ def test_a_full_disk_is_named(tmp_path, checkpoint, traced, monkeypatch, writer)
             for name in ("openvino_model.bin", "model.gguf"):
                 (place / name).symlink_to("/dev/full")
 
-    monkeypatch.setattr("stages.core.base.artifacts.clear", clear)
+    monkeypatch.setattr("stages.core.pipeline.artifacts.clear", clear)
     write = {
-        "trace": lambda: openvino_trace.write(tmp_path, checkpoint),
-        "graph": lambda: openvino_graph.write(tmp_path, traced, QuantizedModel()),
+        "trace": lambda: tracing.write(tmp_path, checkpoint),
+        "graph": lambda: ir.write(tmp_path, traced, QuantizedModel()),
         "gguf": lambda: clear(tmp_path) or written(tmp_path, checkpoint, QuantizedModel()),
     }
     with pytest.raises(SystemExit, match=r"^error: the disk is full"):
@@ -127,9 +120,9 @@ def test_a_trace_leaves_nothing_outside_its_output(tmp_path, checkpoint, monkeyp
         assert [file.name for file in tmp_path.iterdir()] == ["out"]
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(openvino_ir, "write", killed)
+    monkeypatch.setattr(exporter, "write", killed)
     with pytest.raises(KeyboardInterrupt):
-        openvino_trace.write(tmp_path / "out", checkpoint)
+        tracing.write(tmp_path / "out", checkpoint)
 
 
 @pytest.mark.parametrize("own_code", [False, True])
@@ -144,11 +137,11 @@ def test_every_export_loads_elsewhere_and_holds_no_path(project, checkpoint, tmp
     project.set({"model": str(model), "runtime.trust_remote_code": own_code})
     project.run("resolve", "preflight", "export_original")
     traced, codes = paths.ORIGINAL_MODEL, mixed(model)
-    verification.export(paths.TUNED_MODEL, traced, model, codes, tiny.random_examples([9]))
+    writer.export(paths.TUNED_MODEL, traced, model, codes, tiny.random_examples([9]))
     paths.GGUF.mkdir()
     written(paths.GGUF, model, codes)
     settled = served.exported_tokenizer(), served.generation()
-    compressed_tensors_files.write(paths.COMPRESSED_TENSORS, model, codes, *settled)
+    writer.write(paths.COMPRESSED_TENSORS, model, codes, *settled)
     for name in ("original_model", "tuned_model", "gguf", "compressed_tensors"):
         for file in Path("out", name).iterdir():
             assert str(tmp_path).encode() not in file.read_bytes() and file.name != "train.py"

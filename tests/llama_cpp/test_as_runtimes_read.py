@@ -14,11 +14,11 @@ from test_served import ASKED, SKIPS_SYSTEM, TOOL_USE, TOOLS, exported, llama_se
 
 from benchmarks import llama_cpp
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.data import chat_template, rendering, served, tokenization, tokenizer_files
 from stages.core.errors import UserError
-from stages.core.export import openvino_ir, token_check
-from stages.core.llama_cpp import token_list
+from stages.core.formats.gguf import token_list
+from stages.core.formats.openvino import exporter, token_check
+from stages.core.pipeline import artifacts
 from stages.core.quant.artifact import QuantizedModel
 
 CODE = "if a:\n    if b:\n        c  = 1\n"
@@ -37,7 +37,7 @@ def like_gemma(merged=True, normalized=False):
 
 
 def in_genai(folder, tokenizer):
-    openvino_ir.write_tokenizer(folder, tokenizer)
+    exporter.write_tokenizer(folder, tokenizer)
     return openvino_genai.Tokenizer(folder)
 
 

@@ -14,7 +14,7 @@ from codes import TEXT, logits, mixed
 
 from benchmarks import llama_cpp
 from stages.core.data import tokenization
-from stages.core.llama_cpp import file, vocabulary
+from stages.core.formats.gguf import file, vocabulary
 from stages.core.model import forward, generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.core.llama_cpp import packing
-from stages.core.llama_cpp.grids import GRIDS
+from stages.core.formats.gguf import packing
+from stages.core.formats.gguf.grids import GRIDS
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.grid import round_to_nearest
 from stages.core.quant.tensor import Scheme

@@ -15,12 +15,12 @@ from test_files import needs_llama_cpp, written
 
 from benchmarks import llama_cpp
 from stages.core.data import examples
-from stages.core.export import families as exportable
-from stages.core.llama_cpp import file, planning, settings, stock_types, tensors
+from stages.core.formats.gguf import file, planning, settings, stock_types, tensors
+from stages.core.formats.openvino import families as exportable
 from stages.core.model import loading
+from stages.core.pipeline import keys
 from stages.core.quant import compression, schemes
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.runner import keys
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_attention_heads": 8}
 WIDE |= {"initializer_range": 0.04}

@@ -27,7 +27,7 @@ from test_served import (
 
 from stages.core.data import rendering, spelling_out, tokenization
 from stages.core.data.settings import Chat
-from stages.core.llama_cpp import ollama
+from stages.core.formats.gguf import ollama
 from stages.core.model import generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 

@@ -19,8 +19,8 @@ from benchmarks import llama_cpp
 from stages.core.data import rendering, spelling_out, tokenization
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
-from stages.core.export import genai_template, openvino_ir
-from stages.core.llama_cpp import vocabulary
+from stages.core.formats.gguf import vocabulary
+from stages.core.formats.openvino import exporter, genai_template
 from stages.core.quant.artifact import QuantizedModel
 
 ASKED = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -163,7 +163,7 @@ def test_a_request_without_a_system_prompt_gets_the_runs_in_every_engine(tmp_pat
     assert (
         tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False) == expected
     )
-    openvino_ir.write_tokenizer(tmp_path, tokenizer)
+    exporter.write_tokenizer(tmp_path, tokenizer)
     converted = openvino_genai.Tokenizer(tmp_path)
     assert [converted.apply_chat_template(chat, True) for chat in chats] == expected
     if llama_cpp.is_installed():
@@ -182,7 +182,7 @@ def test_unusual_spaces_in_the_system_prompt_give_every_engine_the_same_tokens(t
     assert SPACES.strip() in original.decode(expected)
     tokenizer = tokenization.load_tokenizer(tmp_path)
     assert tokenization.encode_prompt(tokenizer, ASKED[0]["content"]) == expected
-    openvino_ir.write_tokenizer(tmp_path, tokenizer)
+    exporter.write_tokenizer(tmp_path, tokenizer)
     converted = openvino_genai.Tokenizer(tmp_path)
     encoded = converted.encode(converted.apply_chat_template(ASKED, True), add_special_tokens=False)
     assert encoded.input_ids.data[0].tolist() == expected
@@ -244,7 +244,7 @@ def test_tools_are_served_in_the_tags_that_were_tuned(tmp_path, refusal, engine)
     options = {"tools": TOOLS, "add_generation_prompt": True}
     assert tokenizer.apply_chat_template(chats, **options, tokenize=False) == expected
     if engine == "genai":
-        openvino_ir.write_tokenizer(tmp_path, tokenizer)
+        exporter.write_tokenizer(tmp_path, tokenizer)
         converted = openvino_genai.Tokenizer(tmp_path)
         assert [converted.apply_chat_template(chat, **options) for chat in chats] == expected
         return

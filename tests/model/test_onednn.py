@@ -2,8 +2,8 @@ import pytest
 import tiny
 import torch
 
+from stages.core.data.readers import prompt_files
 from stages.core.model import generation, loading, onednn
-from stages.core.reading import prompt_files
 
 PROMPTS = prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 5)
 

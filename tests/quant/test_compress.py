@@ -4,10 +4,10 @@ import torch
 from runs import BEFORE
 
 from benchmarks import in_memory
-from stages.core.base import artifacts
 from stages.core.data import batches
 from stages.core.errors import UserError
 from stages.core.model import forward, loading, streaming
+from stages.core.pipeline import artifacts
 from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
 from stages.core.train.trainable import quantizers

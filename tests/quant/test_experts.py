@@ -12,16 +12,10 @@ import transformers
 from runs import BEFORE, column
 
 from benchmarks import in_memory
-from stages.core.base import artifacts
 from stages.core.data import batches, examples
-from stages.core.export import (
-    openvino_graph,
-    openvino_ir,
-    openvino_runtime,
-    openvino_trace,
-    verification,
-)
+from stages.core.formats.openvino import exporter, ir, runtime, tracing, writer
 from stages.core.model import forward, loading, streaming
+from stages.core.pipeline import artifacts
 from stages.core.quant import artifact
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
@@ -101,25 +95,22 @@ def test_an_expert_that_gets_no_token_is_rounded_well_and_counted(tmp_path):
 def test_the_export_runs_them_from_4_bits_and_tracing_never_holds_them(
     saved, tmp_path, monkeypatch
 ):
-    traced_sizes, write = [], openvino_ir.write
+    traced_sizes, write = [], exporter.write
 
     def counting(folder, model, *args, **options):
         traced_sizes.append(sum(w.numel() for w in model.parameters() if w.ndim == 3))
         write(folder, model, *args, **options)
 
-    monkeypatch.setattr(openvino_ir, "write", counting)
-    openvino_trace.write(tmp_path / "traced", saved)
+    monkeypatch.setattr(exporter, "write", counting)
+    tracing.write(tmp_path / "traced", saved)
     if "granite" not in json.loads((saved / "config.json").read_text())["model_type"]:
         assert traced_sizes == [2 * 4 * 3 * 16 * 128]
-    verification.export(tmp_path / "float", tmp_path / "traced", saved, QuantizedModel(), DATA)
-    assert (
-        openvino_graph.size_bytes(tmp_path / "float")
-        < 1.05 * (saved / "model.safetensors").stat().st_size
-    )
+    writer.export(tmp_path / "float", tmp_path / "traced", saved, QuantizedModel(), DATA)
+    assert ir.size_bytes(tmp_path / "float") < 1.05 * (saved / "model.safetensors").stat().st_size
 
     rounded = quantized(saved, tmp_path / "work", "rtn")[0]
-    verification.export(tmp_path / "export", tmp_path / "traced", saved, rounded, DATA)
-    running = openvino_runtime.load(tmp_path / "export", openvino_runtime.EXACT).request
+    writer.export(tmp_path / "export", tmp_path / "traced", saved, rounded, DATA)
+    running = runtime.load(tmp_path / "export", runtime.EXACT).request
     read = {
         (
             node.get_rt_info()["layerType"].astype(str),

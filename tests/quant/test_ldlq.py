@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stages.core.llama_cpp.grids import GRIDS
+from stages.core.formats.gguf.grids import GRIDS
 from stages.core.model import heads
 from stages.core.quant.gptq import hessian, ldlq
 from stages.core.quant.gptq.fisher import fisher_gradient

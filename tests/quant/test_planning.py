@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from runs import BEFORE, STAGES
 
 from stages.core import params, paths
-from stages.core.base import artifacts
 from stages.core.data import batches, examples
 from stages.core.errors import UserError
-from stages.core.export import openvino_graph
+from stages.core.formats.openvino import ir
 from stages.core.model import loading, streaming
+from stages.core.pipeline import artifacts, keys
 from stages.core.quant import (
     artifact,
     compression,
@@ -32,7 +32,6 @@ from stages.core.quant.gptq import fisher
 from stages.core.quant.knapsack import Knapsack
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
-from stages.core.runner import keys
 
 CPU = torch.device("cpu")
 MEASURED = BEFORE[:-2]
@@ -169,8 +168,8 @@ def exported_bytes(project):
     project.run("compress")
     model = artifact.read(paths.COMPRESSED)
     assert model.schemes() == planning.read_schemes(paths.PLAN_SCHEMES)
-    openvino_graph.write(paths.INITIAL_MODEL, paths.ORIGINAL_MODEL, model)
-    return openvino_graph.size_bytes(paths.INITIAL_MODEL)
+    ir.write(paths.INITIAL_MODEL, paths.ORIGINAL_MODEL, model)
+    return ir.size_bytes(paths.INITIAL_MODEL)
 
 
 def test_a_sweep_over_budgets_measures_once_and_fills_each(project, monkeypatch):

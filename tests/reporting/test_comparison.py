@@ -1,7 +1,9 @@
 """The table of `quantmill compare`. tests/runner/test_dvc.py reads it from DVC."""
 
-from stages.core.reporting import comparison, embedding_scores
-from stages.core.reporting.experiments import Experiment
+from stages.core.reporting import embedding_scores
+
+from stages.core.report import comparison
+from stages.core.report.experiments import Experiment
 
 NOISE = [0.004, -0.004, 0.003, -0.003]
 BASE = {"lr": 2e-4, "seed": 0, "data.samples": 9, "wwb.samples": 9, "compress.size_mb": None}

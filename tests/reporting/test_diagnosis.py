@@ -1,6 +1,6 @@
 import pytest
 
-from stages.core.reporting import diagnosis, summary
+from stages.core.report import diagnosis, summary
 
 RECIPE = {"lr": 2e-4, "compress.init": "gptq"}
 

@@ -7,10 +7,9 @@ import pytest
 
 from stages.core import params
 from stages.core.errors import UserError
-from stages.core.reporting import gates
-from stages.core.reporting.settings import Gates
-from stages.core.runner.settings import Params
-from stages.core.scoring import intervals
+from stages.core.evaluation import gates, intervals
+from stages.core.evaluation.gate_settings import Gates
+from stages.core.pipeline.settings import Params
 
 GOOD = {"kl": 0.05, "top1": 0.9, "similarity": 0.86, "size_mb": 86.0, "loss": 1.02}
 GOOD |= {"original": {"loss": 0.96}, "kl_by_kind": {"chat": 0.05, "german": 0.1}, "worst_kl": 0.1}

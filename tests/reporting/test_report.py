@@ -15,10 +15,10 @@ from huggingface_hub import ModelCard
 from runs import STAGES
 from scipy import stats
 
-from stages.core.base import pins
-from stages.core.reporting import model_card
-from stages.core.rotation import fusion, residual_roles
-from stages.core.scoring import intervals, layer_error, text_diff
+from stages.core.evaluation import intervals, layer_error, text_diff
+from stages.core.pipeline import pins
+from stages.core.quant.rotation import fusion, residual_roles
+from stages.core.report import model_card
 
 MARKUP = ["<script>alert(1)</script> & </td>", '<img src=x onerror="f()">', "{{ 7 * 7 }} <!-- *a*"]
 TASK = """
@@ -147,20 +147,16 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
 
 
 def accuracy_by_hand():
-    from stages.core.export import openvino_runtime
+    from stages.core.formats.openvino import runtime
 
     model, tokenizer = (
-        openvino_runtime.load(Path("out/model"), openvino_runtime.EXACT),
+        runtime.load(Path("out/model"), runtime.EXACT),
         tiny.tokenizer(),
     )
 
     def likelihood(question, choice):
         tokens = torch.tensor([tokenizer.encode(f"{question} {choice}")])
-        each = (
-            openvino_runtime.logits(model, tokens)
-            .log_softmax(-1)[:-1]
-            .gather(1, tokens[0, 1:, None])
-        )
+        each = runtime.logits(model, tokens).log_softmax(-1)[:-1].gather(1, tokens[0, 1:, None])
         return each[len(tokenizer.encode(question)) - 1 :].sum()
 
     chosen = [

@@ -14,12 +14,12 @@ from students import assert_same
 
 from benchmarks import in_memory
 from stages.core.data import batches
-from stages.core.distributed.ranks import ALONE
 from stages.core.errors import UserError
 from stages.core.model import devices, forward, loading
+from stages.core.model.ranks import ALONE
 from stages.core.quant import fake_quant
+from stages.core.quant.rotation import cayley, fusion, hadamard, low_bit_forward, residual_roles
 from stages.core.quant.settings import Compress
-from stages.core.rotation import cayley, fusion, hadamard, low_bit_forward, residual_roles
 from stages.core.train import loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 

@@ -150,7 +150,7 @@ def assert_the_rules_of_keys(repository, monkeypatch):
     assert ran("dvc repro") == {"resolve", "export_gguf", "evaluate"}
 
     Path("../cpuinfo").write_text("model name\t: Another processor\n")
-    edit("stages/core/runner/keys.py", "/proc/cpuinfo", "../cpuinfo")
+    edit("stages/core/pipeline/keys.py", "/proc/cpuinfo", "../cpuinfo")
     assert ran("dvc repro") == {"resolve", "speed"}
 
 

@@ -14,11 +14,10 @@ from runs import BEFORE
 from benchmarks import in_memory, sharding
 from quantmill import cli
 from stages.core import params
-from stages.core.base import disk, pins
-from stages.core.export import openvino_graph
+from stages.core.formats.openvino import ir
 from stages.core.model import devices
-from stages.core.runner import capacity, estimate, model_sizes, tuning_memory
-from stages.core.runner.settings import Params
+from stages.core.pipeline import capacity, disk, estimate, model_sizes, pins, tuning_memory
+from stages.core.pipeline.settings import Params
 from stages.core.train import loop, optimizers
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 
@@ -114,7 +113,7 @@ def test_the_export_is_as_large_as_estimated_and_the_artifacts_hardly_larger(
     capacity.main(["--json"])
     estimated = json.loads(capfd.readouterr().out)["export"]
     project.run(*BEFORE, "finetune", "export_tuned")
-    size = openvino_graph.size_bytes(Path("out/tuned_model"))
+    size = ir.size_bytes(Path("out/tuned_model"))
     assert estimated == pytest.approx(size, rel=0.01)
     for folder in ("out/compressed", "out/tuned"):
         assert 0.8 * size < sum(f.stat().st_size for f in Path(folder).iterdir()) < 1.15 * size

@@ -20,12 +20,10 @@ import torch
 from huggingface_hub.errors import GatedRepoError
 from runs import BEFORE
 
-from stages.core.base import resuming
 from stages.core.data import examples
 from stages.core.model import loading
-from stages.core.runner import failures, pinning
-from stages.core.teacher import cache
-from stages.core.train import loop
+from stages.core.pipeline import failures, pinning, resuming
+from stages.core.train import loop, teacher_cache
 
 TOKEN = "hf_" + "x" * 34
 
@@ -94,7 +92,7 @@ def allocate_too_much(*_):
         ("finetune", loop, "accumulate", allocate_too_much, "Lower finetune.microbatch_size"),
         (
             "teacher",
-            cache,
+            teacher_cache,
             "write",
             raising(torch.OutOfMemoryError("CUDA out of memory")),
             "Lower teacher.batch_size",
@@ -147,7 +145,7 @@ def test_tokens_reach_no_message_and_no_parameter(project, monkeypatch):
 
 
 def test_a_closed_pipe_ends_a_command_quietly():
-    script = "from stages.core.runner import failures; failures.run(lambda: print(input()))"
+    script = "from stages.core.pipeline import failures; failures.run(lambda: print(input()))"
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = subprocess.Popen([sys.executable, "-c", script], cwd=tiny.ROOT, **pipes)
     command.stdout.close()

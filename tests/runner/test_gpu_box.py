@@ -20,14 +20,12 @@ from runs import BEFORE
 from torch.distributed import run as torch_run
 
 from stages.core import params
-from stages.core.base import signals
-from stages.core.base.settings import Runtime
 from stages.core.errors import UserError
 from stages.core.model import devices
+from stages.core.pipeline import failures, gpus, keys, signals, torchrun
+from stages.core.pipeline.sections import Runtime
 from stages.core.quant import compression
-from stages.core.runner import failures, gpus, keys, torchrun
-from stages.core.teacher import cache
-from stages.core.train import wandb_logging
+from stages.core.train import teacher_cache, wandb_logging
 from stages.core.train.settings import Wandb
 
 
@@ -154,7 +152,7 @@ def test_a_mount_without_locks_draws_a_warning(project, monkeypatch, capsys, cod
     monkeypatch.setattr(fcntl, "lockf", refuse)
     project.run("teacher")
     with Path("out/teacher/train.npy").open("r+b") as file:
-        assert not cache._lock(file)
+        assert not teacher_cache._lock(file)
     assert capsys.readouterr().out.count("has no locks") == 2
 
 

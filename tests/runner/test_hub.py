@@ -9,9 +9,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import HfHubHTTPError
 
-from stages.core.base import pins
 from stages.core.errors import UserError
-from stages.core.runner import pinning
+from stages.core.pipeline import pinning, pins
 
 PIN = pins.Pin("hub", "a/m", "a" * 40)
 

@@ -7,11 +7,10 @@ import pytest
 import tiny
 
 from stages.core import params
-from stages.core.base import artifacts
 from stages.core.embedding import settings as embedding_settings
 from stages.core.errors import UserError
-from stages.core.runner import code_digests, keys
-from stages.core.runner.settings import Params
+from stages.core.pipeline import artifacts, code_digests, keys
+from stages.core.pipeline.settings import Params
 
 STAGES = list(keys.declared("resolve"))[1:]
 EMBED = list(keys.declared("embed.resolve"))[1:]
@@ -61,7 +60,9 @@ def test_a_digest_changes_with_logic_and_not_with_prose(old, new, counts):
 
 def test_a_key_holds_no_code_that_its_stage_cannot_use():
     having = {stage: keys.of(stage, Params())["code"] for stage in STAGES}
-    excel = {stage for stage, code in having.items() if "stages.core.files.sheet_rows" in code}
+    excel = {
+        stage for stage, code in having.items() if "stages.core.data.readers.sheet_rows" in code
+    }
     assert excel <= {"preflight", "corpus", "references", "selection"}
     assert not any("stages.core.paths" in code for code in having.values())
     assert "stages.core.quant.settings" in having["sensitivity"]

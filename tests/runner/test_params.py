@@ -8,7 +8,7 @@ from tiny import ROOT
 from stages.core import params
 from stages.core.embedding import settings as embedding
 from stages.core.errors import UserError
-from stages.core.runner.settings import Params
+from stages.core.pipeline.settings import Params
 
 
 @pytest.mark.parametrize(("folder", "schema"), [(".", Params), ("embed", embedding.Params)])

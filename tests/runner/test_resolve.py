@@ -13,10 +13,9 @@ import pytest
 import tiny
 import transformers
 
-from stages.core.base import digests
 from stages.core.errors import UserError
-from stages.core.export import families
-from stages.core.runner import pinning
+from stages.core.formats.openvino import families
+from stages.core.pipeline import digests, pinning
 
 
 def all_pins(project):
@@ -101,7 +100,7 @@ def hub(monkeypatch):
 
 
 def test_a_hub_revision_moves_only_on_request(project, hub, checkpoint, monkeypatch):
-    monkeypatch.setattr("stages.core.base.pins.fetch_config", lambda _: checkpoint)
+    monkeypatch.setattr("stages.core.pipeline.pins.fetch_config", lambda _: checkpoint)
     project.set({"model": "maker/model", "data.source": "maker/text"})
     first = all_pins(project)
     for hub.sha in ["2" * 40, None]:
@@ -208,7 +207,7 @@ def test_a_checkpoint_that_lacks_weights_is_not_filled_with_noise(project):
 def test_preflight_names_the_command_for_the_right_transformers(
     project, monkeypatch, config, version
 ):
-    monkeypatch.setattr("stages.core.export.families.transformers.__version__", "5.1.0")
+    monkeypatch.setattr("stages.core.formats.openvino.families.transformers.__version__", "5.1.0")
     Path("model").mkdir()
     Path("model/config.json").write_text(json.dumps(config))
     project.set({"model": "model"})

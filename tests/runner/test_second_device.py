@@ -10,8 +10,8 @@ import torch
 from runs import BEFORE, STAGES
 
 from stages.core.model import devices
+from stages.core.pipeline import gpus
 from stages.core.quant.gptq import hessian
-from stages.core.runner import gpus
 
 
 def run(project, monkeypatch, stages, dtype=torch.bfloat16):

@@ -9,10 +9,10 @@ import torch
 from runs import STAGES
 
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.data import examples
-from stages.core.export import openvino_runtime
-from stages.core.scoring import evaluation, kinds, runaway
+from stages.core.evaluation import evaluation, kinds, runaway
+from stages.core.formats.openvino import runtime
+from stages.core.pipeline import artifacts
 
 
 def test_the_kl_by_kind_equals_its_definition_and_decides_the_verdict(project, monkeypatch, capsys):
@@ -24,11 +24,11 @@ def test_the_kl_by_kind_equals_its_definition_and_decides_the_verdict(project, m
     assert paths.EVALUATION not in scored  # The tuned export is the untuned one.
     metrics = json.loads(project.read("metrics/eval.json"))
 
-    export, original = openvino_runtime.load(paths.MODEL, openvino_runtime.EXACT), tiny.model()
+    export, original = runtime.load(paths.MODEL, runtime.EXACT), tiny.model()
     names, kl = artifacts.read_manifest(paths.KINDS)["kinds"], {}
     for name, text in zip(names, examples.read(paths.KINDS, kinds.PART), strict=True):
         tokens = torch.tensor(text.tokens[None].astype(np.int64))
-        logits = original(tokens).logits[0], openvino_runtime.logits(export, tokens)
+        logits = original(tokens).logits[0], runtime.logits(export, tokens)
         p, q = (torch.distributions.Categorical(logits=each) for each in logits)
         kl.setdefault(name, []).extend(torch.distributions.kl_divergence(p, q).numpy()[text.scored])
     means = {name: np.mean(values) for name, values in kl.items()}

@@ -10,9 +10,9 @@ import pytest
 import tiny
 from runs import BEFORE, STAGES
 
-from stages.core.base import artifacts
 from stages.core.data import requests, served
-from stages.core.scoring import intervals
+from stages.core.evaluation import intervals
+from stages.core.pipeline import artifacts
 
 SYSTEM = "Name the colour."
 WORDS = {"sky": "blue", "grass": "green", "rose": "red"}

@@ -12,11 +12,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core.base import pins
-from stages.core.files import csv_rows
-from stages.core.runner import pinning
-from stages.core.runner.settings import Params
-from stages.core.scoring import answers, wwb, wwb_package
+from stages.core.data.readers import csv_rows
+from stages.core.evaluation import answers, wwb, wwb_package
+from stages.core.pipeline import pinning, pins
+from stages.core.pipeline.settings import Params
 
 RECORDED = tiny.ROOT.parent / "shared/data/wwb"
 

@@ -10,8 +10,8 @@ from runs import STAGES
 
 from stages.core.data import batches, examples
 from stages.core.model import devices, forward, heads, loading
-from stages.core.teacher.cache import HiddenStates
 from stages.core.train import chunked_loss, objectives
+from stages.core.train.teacher_cache import HiddenStates
 
 WIDER = {"hidden_size": 96, "vocab_size": tiny.VOCABULARY + 64}
 

@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks import in_memory
-from stages.core.base import artifacts
-from stages.core.base.settings import Runtime
 from stages.core.errors import UserError
+from stages.core.evaluation import wwb
 from stages.core.model import devices, forward, heads
-from stages.core.scoring import wwb
+from stages.core.pipeline import artifacts
+from stages.core.pipeline.sections import Runtime
 from stages.core.train import objectives
 from stages.core.train.objectives import TokenObjective
 from stages.core.train.schedule import rate_factor

@@ -13,11 +13,11 @@ from runs import BEFORE, STAGES
 from students import assert_same
 
 from benchmarks import in_memory
-from stages.core.base import artifacts, pins
 from stages.core.data import batches, examples
-from stages.core.distributed.ranks import ALONE
-from stages.core.export import openvino_runtime
+from stages.core.formats.openvino import runtime
 from stages.core.model import devices, forward, loading, streaming, tuned_float
+from stages.core.model.ranks import ALONE
+from stages.core.pipeline import artifacts, pins
 from stages.core.quant import artifact
 from stages.core.quant.settings import Compress
 from stages.core.train import loop
@@ -99,9 +99,7 @@ def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architec
     test = batches.collate(
         examples.read(Path("out/tokens"), "test"), [0], devices.CPU.device
     ).tokens
-    exported = openvino_runtime.logits(
-        openvino_runtime.load(Path("out/model"), openvino_runtime.EXACT), test
-    )
+    exported = runtime.logits(runtime.load(Path("out/model"), runtime.EXACT), test)
     assert forward.relative_error(exported, saved(test).logits[0].detach()) < 5e-3
 
     project.set({"model": "out/float_model", "compress.mode": "int4_asym"})

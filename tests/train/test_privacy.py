@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from stages.core.base import pins
-from stages.core.distributed.ranks import ALONE
 from stages.core.model import devices, loading
+from stages.core.model.ranks import ALONE
+from stages.core.pipeline import pins
 from stages.core.train import wandb_logging
 from stages.core.train.settings import Wandb
 from stages.core.train.trainable import peft_lora

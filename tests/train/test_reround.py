@@ -14,9 +14,9 @@ from killing import kill
 from runs import BEFORE, STAGES, column
 
 from benchmarks import in_memory
-from stages.core.base import artifacts
 from stages.core.data import batches, examples
 from stages.core.model import devices, forward
+from stages.core.pipeline import artifacts
 from stages.core.train.objectives import TokenObjective
 
 SFT = {"finetune.objective": "sft", "compress.init": "gptq", "compress.calibration_samples": 24}

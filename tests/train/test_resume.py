@@ -16,8 +16,7 @@ from killing import kill
 from runs import BEFORE, stopped_after
 
 from stages.core import running
-from stages.core.base import resuming
-from stages.core.runner import keys
+from stages.core.pipeline import keys, resuming
 from stages.core.train import checkpoints, snapshots
 
 RESULTS = [

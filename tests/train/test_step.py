@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import in_memory, stock
 from stages.core.data import batches
-from stages.core.distributed.ranks import Ranks
 from stages.core.model import devices, forward, heads, loading
+from stages.core.model.ranks import Ranks
 from stages.core.quant import fq_lora
 from stages.core.quant.settings import Compress
 from stages.core.train import chunked_loss, loop, objectives, optimizers

@@ -8,7 +8,7 @@ from runs import BEFORE
 
 from stages.core import paths
 from stages.core.model import devices, forward, loading, streaming, tuned_float
-from stages.core.quant import formats
+from stages.core.quant import migration
 from stages.core.train import untrained_tokens
 
 END, RESERVED = 1, list(range(tiny.VOCABULARY - 8, tiny.VOCABULARY))
@@ -55,7 +55,7 @@ def test_a_tuned_answer_stops(project, tied):
     assert forward.relative_error(loaded(tokens).logits, logits) < 1e-4
 
     project.run(*(stage for stage in BEFORE[len(TO_TUNING) :] if stage != "export_original"))
-    rounded = formats.read(project.folder / "base", paths.COMPRESSED)
+    rounded = migration.read(project.folder / "base", paths.COMPRESSED)
     head = rounded.tensors["model.embed_tokens.weight" if tied else "lm_head.weight"].dequantize()
     assert forward.relative_error(head[END], model.get_output_embeddings().weight[END]) < 0.02
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stages.core.base import artifacts
+from stages.core.pipeline import artifacts
 
 Row = dict[str, Any]
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from stages.core.base import artifacts
+from stages.core.pipeline import artifacts
 
 _ARRAYS = ("tokens", "scored", "offsets")
 

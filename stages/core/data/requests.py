@@ -11,9 +11,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.data import rendering, spelling_out, tokenization
 from stages.core.data.corpus import Row
+from stages.core.pipeline import artifacts
 
 _SHORT = 16  # tokens in the median reply, up to which a right one is the expected one to the letter
 

@@ -5,9 +5,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from stages.core import paths
-from stages.core.base import artifacts, pins
 from stages.core.data import tokenization
 from stages.core.data.settings import Chat
+from stages.core.pipeline import artifacts, pins
 
 
 def chat() -> Chat:

@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from stages.core.base.settings import (
+from stages.core.pipeline.sections import (
     AutoCount,
     AutoShare,
     Name,

@@ -13,8 +13,8 @@ import tokenizers
 import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from stages.core.base import pins
 from stages.core.errors import UserError, first_line, needs_remote_code
+from stages.core.pipeline import pins
 
 _PLAIN = "Why is it so? The 12345 of them"
 _VARIED = f"{_PLAIN} DON'T (x_1+=0.50);\n\n\t  e\u0301tait  \ufb01n… 日本語 camelCase://a.b\r\n  "

@@ -18,13 +18,13 @@ from transformers import (
 from transformers.modeling_utils import load_state_dict
 from transformers.pytorch_utils import Conv1D
 
-from stages.core.base import artifacts, pins
 from stages.core.data import batches, examples
 from stages.core.embedding import prompt_tokens
 from stages.core.embedding.embedder import Embedder, Prompter, Vectors
 from stages.core.embedding.settings import Lora
 from stages.core.errors import UserError
 from stages.core.model import devices, forward, loading, weight_files
+from stages.core.pipeline import artifacts, pins
 
 # Each kind of vision-language model, and its language model.
 _LANGUAGE_MODELS = {"llava": "language_model", "idefics3": "text_model", "smolvlm": "text_model"}

@@ -8,11 +8,11 @@ from PIL import Image
 from pydantic import TypeAdapter
 
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.embedding.embedder import as_rgb
 from stages.core.embedding.retrieval import Search
 from stages.core.embedding.triplets import Triplet
 from stages.core.errors import UserError, first_line
+from stages.core.pipeline import artifacts
 
 T = TypeVar("T")
 _FILE = "cases.json"

@@ -4,9 +4,8 @@ import math
 import re
 from typing import Any
 
+from stages.core.data.readers import cells, records
 from stages.core.errors import UserError
-from stages.core.files import records
-from stages.core.reading import cells
 
 RELEVANCE = ("relevance", "relevant", "is_relevant", "rel", "is_duplicate")
 SCORES = ("score", "similarity", "label")

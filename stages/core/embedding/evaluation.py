@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.embedding.cases import Cases, read
 from stages.core.embedding.embedder import Embedder, Vectors
 from stages.core.embedding.prompt_tokens import refusing_long_texts
 from stages.core.embedding.retrieval import Search
 from stages.core.embedding.scores import Details, spearman
 from stages.core.errors import UserError
+from stages.core.pipeline import artifacts
 
 DEPTHS = (1, 10, 50)
 

@@ -14,10 +14,9 @@ from transformers import PreTrainedModel
 
 from stages.core.data import batches
 from stages.core.data.examples import Examples
-from stages.core.distributed import fsdp
-from stages.core.distributed.ranks import Ranks
 from stages.core.embedding.prompt_tokens import NO_NEGATIVE
-from stages.core.model import forward
+from stages.core.model import forward, fsdp
+from stages.core.model.ranks import Ranks
 
 Share = list[tuple[batches.Batch, bool]]  # a rank's microbatches, and whether each counts
 _CPU_GROUP = 12  # sentences of like length: on a CPU, padding costs more than further passes do

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import AutoProcessor, PreTrainedConfig
 
-from stages.core.base import artifacts, pins
 from stages.core.data import examples, tokenization
 from stages.core.embedding import embedder
 from stages.core.embedding.embedder import Prompter
 from stages.core.embedding.settings import Prompts
 from stages.core.embedding.triplets import Triplet
 from stages.core.errors import UserError, first_line
+from stages.core.pipeline import artifacts, pins
 
 NO_NEGATIVE = -1
 

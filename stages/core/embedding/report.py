@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.embedding import scores
 from stages.core.embedding.scores import title
-from stages.core.reporting import charts
+from stages.core.pipeline import artifacts
+from stages.core.report import charts
 
 _WORST = 8
 _SENTENCES = {

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from stages.core import paths
+from stages.core.data.readers import cells, json_rows, plain_text, records
 from stages.core.embedding import columns
 from stages.core.errors import UserError
-from stages.core.files import json_rows, plain_text, records
-from stages.core.reading import cells
 
 _TARGETS = ("target", "target_image")
 _NAME_COLUMNS = (

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.core.scoring import intervals
+from stages.core.evaluation import intervals
 
 _RESAMPLES = 1000
 Details = dict[str, Any]  # the outcome of each case

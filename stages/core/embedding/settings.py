@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from stages.core.base.settings import (
+from stages.core.pipeline.sections import (
     CheckpointSeconds,
     GradientCheckpointing,
     MicrobatchSize,

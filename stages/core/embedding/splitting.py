@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
 
+from stages.core.data.readers import passages, quotas
 from stages.core.embedding.cases import Cases
 from stages.core.embedding.settings import Data
 from stages.core.embedding.triplets import Triplet
 from stages.core.errors import UserError
-from stages.core.reading import passages, quotas
 
 # An anchor with more positives names a class, which has to be taught. With fewer it is a question.
 _MOST_POSITIVES = 8

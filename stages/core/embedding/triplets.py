@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from stages.core.base import pins
+from stages.core.data.readers import cells, records, sources
 from stages.core.data.settings import Source
 from stages.core.embedding import columns
 from stages.core.errors import UserError
-from stages.core.files import records
-from stages.core.reading import cells, sources
+from stages.core.pipeline import pins
 
 _TRIPLETS = [("sent0", "sent1"), *product(("anchor", "query"), ("positive", "positives", "pos"))]
 _NEGATIVE = re.compile(r"(hard_?)?neg(ative)?s?(_?\d+)?")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stages.core.embedding.scores import beyond_chance, title
-from stages.core.reporting.gates import Gate
+from stages.core.evaluation.gates import Gate
 
 # An export in 8 bits loses 0.005 at most in docs/benchmarks.md. On few cases even a broken one may
 # be within noise, so noise excuses no more than `_MOST_NOISE` and one case.

@@ -12,8 +12,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from stages.core.base.settings import Runtime
 from stages.core.errors import UserError
+from stages.core.pipeline.sections import Runtime
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 _MOST_PINNED = 2**29  # bytes of one tensor, since torch keeps pinned memory for good

@@ -23,11 +23,11 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from stages.core.base import pins
 from stages.core.errors import UserError, first_line, needs_remote_code
 from stages.core.model import experts, generation_config, weight_files
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.weight_files import COPY_AGAIN
+from stages.core.pipeline import pins
 
 
 def load_config(folder: Path) -> PreTrainedConfig:

@@ -8,10 +8,10 @@ from torch.nn.utils import parametrize
 from transformers import GenerationConfig, PreTrainedModel
 
 from stages.core import paths
-from stages.core.base import artifacts
 from stages.core.model import loading, onednn, structure
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.streaming import Changes
+from stages.core.pipeline import artifacts
 
 
 class _Widened(nn.Module):

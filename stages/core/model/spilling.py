@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stages.core.base import artifacts, resuming
 from stages.core.model import devices
+from stages.core.pipeline import artifacts, resuming
 
 GPU_SHARE = 1 / 2  # of its free memory
 HOST_SHARE = 1 / 2  # of its memory may be in use, by whatever process

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts
 from stages.core.model import loading
 from stages.core.model.streaming import Replacements
+from stages.core.pipeline import artifacts
 
 WEIGHTS = "weights.safetensors"
 

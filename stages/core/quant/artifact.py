@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts
 from stages.core.errors import UserError
 from stages.core.model import loading, spilling
 from stages.core.model.streaming import Replacements
+from stages.core.pipeline import artifacts
 from stages.core.quant import grid
 from stages.core.quant.tensor import QuantizedTensor, Scheme
 

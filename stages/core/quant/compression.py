@@ -12,12 +12,12 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core.base import disk
 from stages.core.data import batches
 from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, spilling, streaming
 from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
+from stages.core.pipeline import disk
 from stages.core.quant import artifact, footprint, layouts, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.gptq import folding, head, routed, sequential

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from stages.core.base import artifacts
 from stages.core.errors import UserError
+from stages.core.pipeline import artifacts
 from stages.core.quant.grid import Grid
 from stages.core.quant.inventory import MEASURED_GROUPS, Inventory, Matrix
 from stages.core.quant.knapsack import Knapsack

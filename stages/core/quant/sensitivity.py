@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from stages.core.base import artifacts, disk
 from stages.core.data import batches
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, heads
 from stages.core.model.spilling import Spill
+from stages.core.pipeline import artifacts, disk
 from stages.core.quant import footprint
 from stages.core.quant.gptq import fisher, hessian, prediction, recorder
 from stages.core.quant.inventory import Inventory

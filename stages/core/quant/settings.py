@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from stages.core.base.settings import MEMORY_ONLY, AutoCount, Name, Section, as_list
+from stages.core.pipeline.sections import MEMORY_ONLY, AutoCount, Name, Section, as_list
 
 
 def _as_bits(value: object) -> object:

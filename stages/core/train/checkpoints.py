@@ -15,9 +15,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch import Tensor
 
-from stages.core.base import artifacts, resuming
-from stages.core.distributed.ranks import ALONE, Ranks
 from stages.core.errors import UserError, first_line
+from stages.core.model.ranks import ALONE, Ranks
+from stages.core.pipeline import artifacts, resuming
 from stages.core.quant import artifact
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import Scheme

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from stages.core.base import pins
-from stages.core.distributed.ranks import Ranks
 from stages.core.model import devices, loading, spilling, tuned_float
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline import pins
 from stages.core.train.learner import Learner
 from stages.core.train.trainable import full_weights
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.utils.tensorboard import SummaryWriter
 
 from stages.core import paths
-from stages.core.base import curve_files
+from stages.core.pipeline import curve_files
 from stages.core.train import wandb_logging
 
 

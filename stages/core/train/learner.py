@@ -16,10 +16,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from stages.core.distributed import fsdp
-from stages.core.distributed.ranks import Ranks
 from stages.core.errors import UserError
-from stages.core.model import blocks, onednn
+from stages.core.model import blocks, fsdp, onednn
+from stages.core.model.ranks import Ranks
 from stages.core.model.wrappers import Wrapper
 from stages.core.quant.artifact import QuantizedModel
 

@@ -13,11 +13,10 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from stages.core.base import signals
-from stages.core.distributed import fsdp
-from stages.core.distributed.ranks import Ranks
 from stages.core.errors import UserError
-from stages.core.model import devices
+from stages.core.model import devices, fsdp
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline import signals
 from stages.core.train import optimizers, schedule
 from stages.core.train.checkpoints import Best, Checkpoints, Progress
 from stages.core.train.history import History

@@ -12,15 +12,13 @@ from stages.core import paths
 from stages.core.data import batches, examples
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
-from stages.core.distributed import fsdp
-from stages.core.distributed.ranks import Ranks
-from stages.core.model import forward, heads, vocabulary
+from stages.core.model import forward, fsdp, heads, vocabulary
 from stages.core.model.heads import Head
-from stages.core.teacher import cache
-from stages.core.teacher.cache import HiddenStates
-from stages.core.train import chunked_loss
+from stages.core.model.ranks import Ranks
+from stages.core.train import chunked_loss, teacher_cache
 from stages.core.train.learner import Learner
 from stages.core.train.objective import Objective
+from stages.core.train.teacher_cache import HiddenStates
 
 
 @dataclass(frozen=True)
@@ -154,8 +152,8 @@ def build(
             TokenObjective(replace(one, predicting=True), CrossEntropy(head))
             for one in parts.values()
         ]
-    teacher_head = cache.read_head(paths.TEACHER, device)
-    stored = {part: cache.read(paths.TEACHER, part, one) for part, one in parts.items()}
+    teacher_head = teacher_cache.read_head(paths.TEACHER, device)
+    stored = {part: teacher_cache.read(paths.TEACHER, part, one) for part, one in parts.items()}
     return [
         TokenObjective(one, Distillation(head, teacher_head, stored[part], temperature, ce_weight))
         for part, one in parts.items()

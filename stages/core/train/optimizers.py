@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stages.core.distributed.ranks import Ranks
+from stages.core.model.ranks import Ranks
 from stages.core.train.learner import Learner
 from stages.core.train.settings import Finetune
 

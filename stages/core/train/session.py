@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from stages.core import paths
-from stages.core.base.resuming import RunInputs
-from stages.core.distributed.ranks import Ranks
 from stages.core.model.devices import Placement
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline.resuming import RunInputs
 from stages.core.train import checkpoints, wandb_logging
 from stages.core.train.history import History
 from stages.core.train.settings import Finetune

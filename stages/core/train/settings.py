@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from stages.core.base.settings import (
+from stages.core.pipeline.sections import (
     AutoShare,
     CheckpointSeconds,
     GradientCheckpointing,

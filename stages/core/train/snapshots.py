@@ -14,8 +14,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from stages.core.base import artifacts
-from stages.core.distributed.ranks import Ranks
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline import artifacts
 
 _FILE_BYTES = 2**26  # The writer builds each file in memory.
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.distributed import fsdp
-from stages.core.distributed.ranks import ALONE, Ranks
-from stages.core.model import blocks, devices, structure
+from stages.core.model import blocks, devices, fsdp, structure
+from stages.core.model.ranks import ALONE, Ranks
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.learner import Learner, Parametrization
 from stages.core.train.on_the_fly import install

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 from transformers import PreTrainedModel
 
-from stages.core.distributed.ranks import Ranks
 from stages.core.model import devices
+from stages.core.model.ranks import Ranks
 from stages.core.model.streaming import Replacements
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.checkpoints import Best, Checkpoints

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stages.core import paths
-from stages.core.base import curve_files, digests
 from stages.core.errors import first_line
+from stages.core.pipeline import curve_files, digests
 from stages.core.train.settings import Wandb
 
 Curves = tuple[Path, Path]  # of training and validation

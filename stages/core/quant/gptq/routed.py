@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stages.core.base import artifacts
 from stages.core.model import devices
 from stages.core.model.spilling import Spill
+from stages.core.pipeline import artifacts
 from stages.core.quant.gptq import fisher, hessian, ldlq, recorder
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.grid import Grid, P, require_storable

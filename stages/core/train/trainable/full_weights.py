@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.distributed import fsdp
-from stages.core.distributed.ranks import Ranks
-from stages.core.model import devices, structure
+from stages.core.model import devices, fsdp, structure
+from stages.core.model.ranks import Ranks
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.learner import Learner, Named
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stages.core import paths
-from stages.core.base import pins
-from stages.core.distributed.ranks import Ranks
 from stages.core.model import blocks, devices, structure
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline import pins
 from stages.core.train.learner import Learner
 from stages.core.train.trainable import full_weights
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.distributed.ranks import Ranks, Shared
 from stages.core.model import devices, structure
+from stages.core.model.ranks import Ranks, Shared
 from stages.core.model.streaming import Replacements
 from stages.core.quant import awq, fq_lora, layouts
 from stages.core.quant.artifact import QuantizedModel

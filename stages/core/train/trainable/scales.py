@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.distributed.ranks import Ranks
 from stages.core.model import structure
+from stages.core.model.ranks import Ranks
 from stages.core.quant import layouts
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.learner import Named

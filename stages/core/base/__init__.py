@@ -1,1 +1,0 @@
-"""What every package needs: errors, paths, manifests, pins and the base of the settings."""

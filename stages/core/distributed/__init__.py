@@ -1,1 +1,0 @@
-"""Ranks, their collectives, and FSDP."""

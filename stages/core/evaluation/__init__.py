@@ -1,0 +1,1 @@
+"""Scores, tasks and gates."""

@@ -1,0 +1,250 @@
+"""The verdict: whether the export's scores are within the limits, and what would help if not."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from stages.core.evaluation.gate_settings import Gates
+from stages.core.report import evidence
+from stages.core.train import objective
+
+
+class Limits(NamedTuple):
+    """What `auto` stands for in the gates of these names, for a model that teaches itself."""
+
+    max_kl: float
+    max_worst_kl: float | None
+    min_top1: float
+    min_similarity: float | None
+    max_runaway: float | None
+
+
+# They lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
+LIMITS = {
+    "default": Limits(0.10, 0.20, 0.83, 0.75, 0.20),
+    "npu": Limits(0.20, 0.20, 0.80, 0.75, 0.20),  # One scale for a whole row doubles GPTQ's KL.
+}
+_CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
+    # Tuning must beat AWQ alone, and on the kinds of text that it never sees, plain rounding.
+    "qat": Limits(0.16, 0.50, 0.815, 0.70, 0.30)._asdict(),
+    "benchmark": dict.fromkeys(("max_worst_kl", "min_similarity", "max_runaway")),
+}
+_GAIN_KEPT, _MATCHES_KEPT = 0.5, 0.9  # of the tuned float model's
+_BEYOND_GUESSING = 0.25  # of the way from always giving the commonest reply to being always right
+_TO_LEARN_MORE = "To learn more: raise lr, set finetune.epochs to auto, or add data."
+_NONE_KEPT = (
+    "No step lowered the validation loss, so this is the untuned model. If that loss rose, lower "
+    "lr; if it stood still, raise lr; and check that the replies follow from the prompts."
+)
+_NO_GAIN = (
+    "Tuning in float gained nothing on the test data, so there is no share of a gain to keep. "
+    f"{_TO_LEARN_MORE}"
+)
+_NOT_MEASURED = "This run did not measure the score that gates.{} limits. Set that gate to auto."
+_TO_STRAY_LESS = (
+    "This run learns something new, and so moves away from the original. To move less, lower "
+    "lr or finetune.epochs; or set the gates on that distance to auto."
+)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """One limit, and the score that is held against it."""
+
+    name: str  # of its parameter
+    title: str
+    value: float  # NaN if it was not measured, which no limit lets pass
+    limit: float
+    form: str  # in which to show both
+    advice: str
+
+    @property
+    def holds(self) -> bool:
+        """Whether the score is within the limit."""
+        return self.value <= self.limit if ".max_" in self.name else self.value >= self.limit
+
+    def cells(self) -> list[str]:
+        """Returns its row of `table`."""
+        side = "at most" if ".max_" in self.name else "at least"
+        value = "not measured" if math.isnan(self.value) else format(self.value, self.form)
+        shown = value, f"{side} {self.limit:{self.form}}"
+        return [self.title, *shown, self.name, "holds" if self.holds else "FAILS"]
+
+
+def apply(
+    settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any], gguf: dict[str, Any]
+) -> list[Gate]:
+    """Returns each gate that is on, for the export and for the first of the `gguf` files.
+
+    `recipe` has the run's parameters by their dotted names.
+    """
+    finer, shrink = _to_round_finer(recipe), _to_shrink(recipe, settings)
+    limits, budget = _limits(settings, metrics, recipe), recipe["compress.size_mb"]
+    gates = _gates(settings, limits, metrics, recipe, finer, budget, shrink)
+    measured = {
+        gate.name.removeprefix("gates."): gate.limit for gate in gates if not math.isnan(gate.value)
+    }
+    must_beat_guessing = settings.min_exact_match == "auto"
+    shortages = evidence.shortages(measured, metrics, _is_copy(metrics, recipe), must_beat_guessing)
+    too_thin = [
+        Gate(parameter, f"The number of {items}", count, needed, ",d", advice)
+        for parameter, items, count, needed, advice in shortages
+    ]
+    return too_thin + gates + of_gguf(settings, gguf, recipe)
+
+
+def of_gguf(settings: Gates, files: dict[str, Any], recipe: dict[str, Any]) -> list[Gate]:
+    """Returns the gates on the first of the files, given the content of metrics/gguf.json."""
+    finer = "put a larger type first in gguf.types; raise compress.calibration_samples"
+    shrink = f"To make it smaller: put {settings.max_size_mb} first in gguf.types."
+    own = recipe | {"compress.init": "gptq", "compress.group_size": None, "export.device": None}
+    return [
+        replace(gate, title=f"{name}.gguf: {gate.title}")
+        for name in list(files)[:1]
+        for gate in _gates(
+            settings, _limits(settings, files[name], own), files[name], own, finer, None, shrink
+        )
+        if not math.isnan(gate.value)  # A GGUF file answers no prompts.
+    ]
+
+
+def _is_copy(metrics: dict[str, Any], recipe: dict[str, Any]) -> bool:
+    aim = objective.BY_NAME[recipe["finetune.objective"]]
+    return not aim.learns_anew("kl_to_original" in metrics)
+
+
+def _limits(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> Limits:
+    for_npu = (recipe["export.device"], recipe["compress.group_size"]) == ("npu", -1)
+    limits = LIMITS["npu" if for_npu else "default"]
+    if settings.preset in _CHANGED_BY_PRESET and _is_copy(metrics, recipe):
+        return limits._replace(**_CHANGED_BY_PRESET[settings.preset])
+    return limits
+
+
+def _gates(
+    settings: Gates,
+    limits: Limits,
+    metrics: dict[str, Any],
+    recipe: dict[str, Any],
+    finer: str,
+    budget: float | None,
+    shrink: str,
+) -> list[Gate]:
+    aim, original = objective.BY_NAME[recipe["finetune.objective"]], metrics["original"]
+    other_teacher = "kl_to_original" in metrics
+    learns_anew = aim.learns_anew(other_teacher)
+    has_learnt = bool(learns_anew and recipe["finetune.epochs"])
+    allowed, gain = 0.0 if has_learnt else limits.max_kl, metrics.get("float_gain", 0)
+    kept = 1 - metrics["rounding_cost"] / gain if gain > 0 else None
+    closer = better = f"To come closer: {finer}." if finer else "To come closer: lower lr."
+    least = _least_exact_match(metrics)
+    float_fails = least is not None and metrics.get("float", {}).get("exact_match", 1) < least
+    if has_learnt and (kept is None or kept >= _GAIN_KEPT or float_fails or not finer):
+        better = _TO_LEARN_MORE
+    elif has_learnt:
+        better = f"Rounding costs much of what was learnt. To lose less: {finer}. {_TO_LEARN_MORE}"
+    nearer_to_teacher = better if aim.needs_teacher else _TO_STRAY_LESS
+    nearer_to_original = _TO_STRAY_LESS if learns_anew else closer
+    worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
+    scores = {  # Each has its title, value, form, limit for `auto`, and advice.
+        "min_exact_match": ("Exact match", metrics.get("exact_match"), ".1%", least, better),
+        "max_kl": (
+            "KL divergence", metrics["kl"], ".4f",
+            original.get("kl", 0) + allowed, nearer_to_teacher,
+        ),
+        "max_worst_kl": (
+            f"KL divergence on {worst} text", metrics["worst_kl"], ".4f",
+            limits.max_worst_kl,
+            _TO_STRAY_LESS if learns_anew else _to_cover(worst, recipe) + closer,
+        ),
+        "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", limits.min_top1, nearer_to_teacher),
+        "min_similarity": (
+            "Similarity", metrics.get("similarity"), ".3f",
+            limits.min_similarity, nearer_to_original,
+        ),
+        "max_runaway": (
+            "Share of answers that run away", metrics.get("runaway"), ".1%",
+            limits.max_runaway, nearer_to_original,
+        ),
+        "max_size_mb": ("Size, MB", metrics["size_mb"], ",.3f", budget, shrink),
+        "max_loss_increase": (
+            "Loss over the original's", metrics["loss"] - original["loss"], "+.4f", allowed, better,
+        ),
+        "min_gain_kept": ("Share of tuning's gain that is kept", kept, ".0%", _GAIN_KEPT, better),
+    }  # fmt: skip
+    suited = {*aim.gates(other_teacher), "max_size_mb"}
+    suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
+    suited |= set() if learns_anew else {"max_runaway"}
+    found = []
+    if has_learnt and not metrics["tuning"]["kept_epoch"]:
+        found.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
+    for key, (title, value, form, automatic, advice) in scores.items():
+        if (limit := getattr(settings, key)) == "auto":
+            limit = automatic if key in suited and value is not None else None
+        if value is None:
+            value = math.nan
+            advice = _NO_GAIN if key == "min_gain_kept" else _NOT_MEASURED.format(key)
+        if limit is not None:
+            found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
+    return found
+
+
+def _least_exact_match(metrics: dict[str, Any]) -> float | None:
+    """It must beat the original beyond noise, and guessing clearly, and keep what was learnt."""
+    if not (task := metrics.get("replies", {})).get("are_short"):
+        return None
+    original, limits = metrics["original"], []
+    limits.append(min(1.0, original["exact_match"] + original["exact_match_ci95"]))
+    if floor := task.get("commonest_share"):
+        limits.append(floor + _BEYOND_GUESSING * (1 - floor))
+    if tuned := metrics.get("float"):
+        limits.append(_MATCHES_KEPT * tuned["exact_match"])
+    return float(max(limits))
+
+
+def described(gates: list[Gate]) -> dict[str, Any]:
+    """Returns `passed`, a `sentence` that says so, the `table`, and `advice` on the failures."""
+    failed = [one for one in gates if not one.holds]
+    advice = dict.fromkeys(gate.advice for gate in failed).keys()
+    if failed:
+        rows = map(Gate.cells, failed)
+        sentence = "FAILED: " + "; ".join(f"{r[0]} is {r[1]}, and should be {r[2]}" for r in rows)
+    else:
+        sentence = "PASSED: " + ("every gate holds" if gates else "no gate is switched on")
+    return {
+        "passed": not failed,
+        "sentence": f"{sentence}.",
+        "table": [["Gate", "Value", "Limit", "Parameter", ""], *map(Gate.cells, gates)],
+        "advice": [text for text in advice if not any(text in other for other in advice - {text})],
+    }
+
+
+def _to_cover(kind: str, recipe: dict[str, Any]) -> str:
+    if kind == "long":
+        return "For long texts, raise data.seqlen, or deploy and score with a finer KV cache. "
+    if recipe["compress.init"] == "rtn":
+        return ""
+    fix = "add some to data.source" if recipe["data.mix"] == "auto" else "set data.mix to auto"
+    return f"The calibration has too little {kind} text: {fix}. "
+
+
+def _to_round_finer(recipe: dict[str, Any]) -> str:
+    steps = []
+    if recipe["compress.mode"] != "none" and recipe["compress.init"] != "gptq":
+        steps.append("set compress.init to gptq")
+    elif recipe["compress.mode"] != "none":
+        steps.append("raise compress.calibration_samples")
+    if recipe["compress.mode"].startswith("int4"):
+        budget = recipe.get("compress.size_mb")
+        steps.append("raise compress.size_mb" if budget else "allow more bytes in compress.size_mb")
+    if recipe.get("compress.embedding_bits") == 4:
+        steps.append("set compress.embedding_bits to 8")
+    return "; ".join(steps)
+
+
+def _to_shrink(recipe: dict[str, Any], settings: Gates) -> str:
+    mode = "" if recipe["compress.mode"].startswith("int4") else "compress.mode to int4_asym, "
+    return (
+        f"To make it smaller: set {mode}compress.size_mb to {settings.max_size_mb}, and "
+        "compress.embedding_bits to auto."
+    )

@@ -1,0 +1,51 @@
+"""The built-in test text: a few pieces of each kind of text, and one long document."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from stages.core.data import builtin_texts, examples
+from stages.core.data.examples import Example
+from stages.core.pipeline import artifacts
+
+PART = "kinds"
+_LONG = "long"
+_SCORED = 256  # positions of a piece, at most
+_LONG_SCORED, _LONG_LEAST = 512, 2048
+
+
+def write(
+    folder: Path, texts: Path, tokenizer: PreTrainedTokenizerBase, window: int, context: int | None
+) -> None:
+    """Stores the tokens. The long text is scored at its end, beyond any calibration `window`."""
+    kinds, pieces = [], []
+    for kind, whole in builtin_texts.read(texts, tokenizer).items():
+        for text in whole:
+            length = int(np.flatnonzero(text.scored)[:_SCORED][-1]) + 1
+            if kind == _LONG:
+                length = max(_LONG_LEAST, 2 * window)
+            length = min(length, context or length)
+            piece = Example(text.tokens[:length], text.scored[:length].copy())
+            if kind == _LONG:
+                piece.scored[: max(len(piece.tokens) - _LONG_SCORED, len(piece.tokens) // 2)] = (
+                    False
+                )
+            if piece.scored.any():  # A short context may end before a chat's first reply.
+                kinds.append(kind)
+                pieces.append(piece)
+    artifacts.write_manifest(folder, parts=examples.write(folder, {PART: pieces}), kinds=kinds)
+
+
+def metrics(folder: Path, kl_by_position: list[float]) -> dict[str, Any]:
+    """Returns the KL on each kind, the highest of those, and the 99th percentile of all."""
+    counts = np.diff(examples.read(folder, PART).scored_offsets())
+    kinds = np.repeat(artifacts.read_manifest(folder)["kinds"], counts)
+    kl = np.array(kl_by_position)
+    by_kind = {kind: float(kl[kinds == kind].mean()) for kind in dict.fromkeys(kinds.tolist())}
+    return {
+        "kl_by_kind": by_kind,
+        "worst_kl": max(by_kind.values()),
+        "kl_p99": float(np.percentile(kl, 99)),
+    }

@@ -1,1 +1,0 @@
-"""Readers for users' files: text, CSV, JSON, YAML and Parquet."""

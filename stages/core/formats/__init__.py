@@ -1,0 +1,1 @@
+"""Each format's grids, limits, writer and runtime."""

@@ -1,0 +1,1 @@
+"""compressed-tensors checkpoints, for vLLM and Transformers."""

@@ -1,0 +1,132 @@
+"""Writes a model as a GGUF file for llama.cpp, one tensor at a time."""
+
+import math
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as Type
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from stages.core.formats.gguf import architecture, packing, tensors, vocabulary
+from stages.core.formats.gguf.grids import Blocks
+from stages.core.formats.gguf.tensors import Entry
+from stages.core.model import generation_config
+from stages.core.quant.artifact import QuantizedModel
+
+FIRST = "model.gguf"
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_EXACT = (
+    "ffn_gate_inp",
+    "ssm_conv1d",
+)  # llama.cpp wants these matrices in fp32, as it does vectors.
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file says besides its model's weights and architecture."""
+
+    name: str
+    tokenizer: PreTrainedTokenizerBase
+    generation: generation_config.Settings
+
+
+def write(
+    file: Path, model: PreTrainedModel, changes: QuantizedModel, header: Header, kind: str = ""
+) -> None:
+    """Writes the mapped `model` with its `changes`. `kind` is llama.cpp's name for the whole."""
+    entries = tensors.of(changes.applied_to(model))
+    rounded: dict[str, Any] = changes.tensors
+
+    def blocks(name: str) -> Blocks:
+        weight = rounded[name]
+        return weight if isinstance(weight, Blocks) else packing.of_even_codes(weight)
+
+    types = {
+        name: blocks(first).scheme.name
+        if first in rounded
+        else float_type(name, entry, model.get_parameter(first))
+        for name, entry in entries.items()
+        for first in entry.sources[:1]
+    }
+    writer = _opened(file, model, header, types, kind)
+    for name, entry in entries.items():
+        parts = [
+            packing.rows(blocks(source))
+            if source in rounded
+            else entry.of_floats(model.get_parameter(source).data).to(_FLOATS[types[name]])
+            for source in entry.sources
+        ]
+        writer.write_tensor_data(
+            torch.cat(list(map(entry.arranged, parts))).view(torch.uint8).numpy()
+        )
+    for values in architecture.constants(model.config.get_text_config()).values():
+        writer.write_tensor_data(values.numpy())
+    writer.close()
+
+
+def float_type(name: str, entry: Entry, weight: Tensor) -> str:
+    """Returns the type of a tensor that is not quantized."""
+    if not is_matrix(name, entry):
+        return "F32"
+    return "BF16" if weight.dtype == torch.bfloat16 else "F16"
+
+
+def is_matrix(name: str, entry: Entry) -> bool:
+    """Whether llama.cpp takes the tensor in another type than fp32."""
+    return len(entry.shape) > 1 and not any(part in name for part in _EXACT)
+
+
+def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
+    """Returns what a tensor of that type takes in a file, with its padding."""
+    block, size = gguf.GGML_QUANT_SIZES[Type[kind]]
+    return int(
+        gguf.GGUFWriter.ggml_pad(math.prod(shape) // block * size, gguf.GGUF_DEFAULT_ALIGNMENT)
+    )
+
+
+def header_bytes(model: PreTrainedModel, header: Header) -> int:
+    """Returns what a file takes besides the tensors of `tensors.of`."""
+    with tempfile.TemporaryDirectory() as folder:
+        types = dict.fromkeys(tensors.of(model), "F32")
+        _opened(file := Path(folder, FIRST), model, header, types, "").close()
+        constants = architecture.constants(model.config.get_text_config()).values()
+        padded = file.stat().st_size + gguf.GGUF_DEFAULT_ALIGNMENT
+        return int(padded + sum(tensor_bytes(values.shape, "F32") for values in constants))
+
+
+def _opened(
+    file: Path, model: PreTrainedModel, header: Header, types: Mapping[str, str], kind: str
+) -> Any:
+    """Returns a writer that has written all but the tensors' data."""
+    config = model.config.get_text_config()
+    writer = gguf.GGUFWriter(
+        file, gguf.MODEL_ARCH_NAMES[architecture.ARCHITECTURES[config.model_type]]
+    )
+    # llama.cpp changes the tokenizer of any model that has "phi3" or "phi-3" in its name.
+    writer.add_name(re.sub(r"(?i)(?<=phi)-?(?=3)", " ", header.name))
+    architecture.describe(writer, config)
+    vocabulary.describe(writer, header.tokenizer, header.generation, config)
+    shapes = {name: entry.shape for name, entry in tensors.of(model).items()}
+    shapes |= {name: values.shape for name, values in architecture.constants(config).items()}
+    counts: Counter[str] = Counter()
+    for name, shape in shapes.items():
+        own = Type[types.get(name, "F32")]
+        block, size = gguf.GGML_QUANT_SIZES[own]
+        writer.add_tensor_info(name, shape, None, math.prod(shape) // block * size, own)
+        counts[own.name] += math.prod(shape)
+    kind = kind or counts.most_common(1)[0][0]
+    known = gguf.LlamaFileType.__members__
+    writer.add_file_type(known.get(f"MOSTLY_{kind}") or known.get(f"MOSTLY_{kind}_M") or 0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer

@@ -1,0 +1,39 @@
+"""Refuses a model that llama.cpp cannot be given, before any costly stage."""
+
+from transformers import PreTrainedModel
+
+from stages.core.errors import UserError
+from stages.core.formats.gguf import architecture, file, tensors, token_list, vocabulary
+from stages.core.model import generation_config
+from stages.core.quant import schemes
+from stages.core.quant.settings import Compress
+
+_BLOCK = 32
+
+
+def require_known(skeleton: PreTrainedModel, header: file.Header) -> None:
+    """Returns if a file can hold the model, its tokenizer and its stop tokens."""
+    architecture.require_known(config := skeleton.config.get_text_config())
+    token_list.require_same_text(header.tokenizer, vocabulary.rules(header.tokenizer, config).kind)
+    stops = generation_config.stop_tokens(header.generation.get("eos_token_id"))
+    if len(stops) > len(vocabulary.STOPS):
+        raise UserError(
+            f"GGUF holds {len(vocabulary.STOPS)} stop tokens, and the model has {len(stops)}. "
+            f"{architecture.WITHOUT} Or name fewer in its {generation_config.FILE}."
+        )
+
+
+def require_codes_fit(skeleton: PreTrainedModel, settings: Compress) -> None:
+    """Returns if a file can hold the codes of the OpenVINO export as they are."""
+    runs = {name: entry.run for entry in tensors.of(skeleton).values() for name in entry.sources}
+    for name, scheme in schemes.assign(skeleton, settings).items():
+        if scheme.group_size % _BLOCK or runs[name] % _BLOCK:
+            fix = (
+                "Set compress.group_size to 32, 64 or 128, or take"
+                if runs[name] % _BLOCK == 0
+                else "Take"
+            )
+            raise UserError(
+                f"GGUF holds blocks of {_BLOCK} weights, and {name} would get groups of "
+                f"{scheme.group_size}. {fix} gguf-codes out of export.formats."
+            )

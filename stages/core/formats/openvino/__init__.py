@@ -1,0 +1,1 @@
+"""OpenVINO IR, for GenAI and OpenVINO Model Server."""

@@ -1,1 +1,0 @@
-"""GGUF files for llama.cpp: their grids, the choice among those, and the files themselves."""

@@ -1,0 +1,1 @@
+"""Parameters, keys, pins, artifacts, the kind of run, failures and the estimate."""

@@ -1,0 +1,183 @@
+"""A pin names one exact version of an input: a content hash, or a commit on the hub."""
+
+import errno
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from stages.core import paths
+from stages.core.errors import UserError, first_line
+from stages.core.pipeline import artifacts, digests
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One version of a model or of data. `off` stands for an input that is not used."""
+
+    kind: Literal["local", "hub", "off"]
+    name: str = ""
+    version: str = ""
+    remote_code: bool = False  # A model's own Python files may run.
+    is_model: bool = False  # Its card, licence and pictures are then no part of a local version.
+    base: "Pin | None" = None  # of a PEFT adapter, which `merge` turns into a checkpoint
+
+
+OFF = Pin("off")
+_HUB_SECONDS = 10
+LICENCE = re.compile(
+    r"(licen[cs]e|notice|copying|use_policy)([-_.](model|code|weights|apache|mit))?(\.(txt|md|rst))?",
+    re.IGNORECASE,
+)
+_DESCRIPTIVE = re.compile(rf"{LICENCE.pattern}|readme.*|.*\.(md|png|jpe?g|svg|gif|pdf)", re.I)
+ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = ["config.json", ADAPTER_CONFIG]
+# Many repositories also hold the weights in other layouts.
+_COPIES = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
+
+
+def write(path: Path, pin: Pin) -> None:
+    """Stores one pin."""
+    artifacts.write_record(path, **asdict(pin))
+
+
+def read(path: Path) -> Pin:
+    """Returns the pin that `write` stored."""
+    return _parsed(artifacts.read_record(path))
+
+
+def write_all(path: Path, blend: list[Pin]) -> None:
+    """Stores the pins of a blend of sources."""
+    if len(blend) == 1:
+        write(path, blend[0])
+    else:
+        artifacts.write_record(path, blend=[asdict(pin) for pin in blend])
+
+
+def read_all(path: Path) -> list[Pin]:
+    """Returns the pins that `write_all` or `write` stored, and then any adapter's base."""
+    record = artifacts.read_record(path)
+    found = [_parsed(fields) for fields in record.get("blend", [record])]
+    return found + [pin.base for pin in found if pin.base]
+
+
+def _parsed(fields: dict[str, Any]) -> Pin:
+    return replace(Pin(**fields), base=Pin(**fields["base"]) if fields.get("base") else None)
+
+
+def may_run_code() -> bool:
+    """Whether the user has allowed the models' own code, in `runtime.trust_remote_code`."""
+    return paths.MODEL_PIN.exists() and read(paths.MODEL_PIN).remote_code
+
+
+def digest(pin: Pin) -> str:
+    """Returns the version that a local pin's file or folder has now."""
+    return digests.of(paths.locate(pin.name), _DESCRIPTIVE if pin.is_model else None)
+
+
+def fetch(pin: Pin) -> Path:
+    """Returns the pinned file or model folder on this machine, downloading it if need be."""
+    if pin.base or pin.kind == "local" or _has_weights(_folder(pin)):
+        return _folder(pin)
+    fetch_tokenizer(pin)  # The weights come last, so that they show the rest to be whole.
+    if not _has_weights(_download(pin, ["*.safetensors"])):
+        _download(pin, ["pytorch_model*.bin"])
+    return _folder(pin)
+
+
+def is_adapter(pin: Pin) -> bool:
+    """Whether it is a PEFT adapter, with or without a config.json.
+
+    Whole weights beside a local one may hold it already, so `preflight` has the user choose.
+    """
+    folder = fetch_config(pin)
+    return (folder / ADAPTER_CONFIG).exists() and not (pin.kind == "local" and _has_weights(folder))
+
+
+def fetch_adapter(pin: Pin) -> Path:
+    """Returns the folder of the adapter itself, with the tokenizer that was saved beside it."""
+    wanted = ["adapter_model.*", "*.json", "*.txt", "*.model", "*.jinja"]
+    return _download(replace(pin, base=None), wanted, lambda folder: any(folder.glob(wanted[0])))
+
+
+def fetch_config(pin: Pin) -> Path:
+    """Returns a folder with the model's config, without downloading its weights."""
+    if pin.remote_code:
+        return fetch_tokenizer(pin)
+    is_there = any((_folder(pin) / name).exists() for name in _CONFIGS)
+    return _folder(pin) if is_there else _download(pin, _CONFIGS)
+
+
+def fetch_tokenizer(pin: Pin) -> Path:
+    """Returns a folder with the model's tokenizer and configs, without downloading its weights."""
+    code = ["*.py", "*.tiktoken"] if pin.remote_code else []
+    return _download(pin, ["*.json", "*.txt", "*.model", "*.jinja", *code], _has_weights)
+
+
+def notices(pin: Pin) -> list[Path]:
+    """Returns the model's card and licence files, as far as they can be had."""
+    folder = _folder(pin := pin.base or pin)
+    if not (folder / "README.md").exists():
+        _download(pin, ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*"], Path.exists)
+        _download(pin, ["README.md"], Path.exists)
+    files = sorted(file for file in folder.glob("*") if file.is_file())
+    return [f for f in files if f.name.lower() == "readme.md" or LICENCE.fullmatch(f.name)]
+
+
+def _folder(pin: Pin) -> Path:
+    if pin.base:
+        return paths.MERGED
+    if pin.kind == "local":
+        return paths.locate(pin.name)
+    from huggingface_hub import constants, file_download
+
+    repository = file_download.repo_folder_name(repo_id=pin.name, repo_type="model")
+    return Path(constants.HF_HUB_CACHE, repository, "snapshots", pin.version)
+
+
+def _has_weights(folder: Path) -> bool:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        shards = {name}
+        if (index := folder / f"{name}.index.json").exists():
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        if all((folder / shard).exists() for shard in shards):
+            return True
+    return False
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | None = None) -> Path:
+    """Downloads what the cache lacks. Without the hub, it takes the cache if that `will_do`.
+
+    `snapshot_download` would return whatever the cache holds whenever the hub fails.
+    """
+    if pin.base or pin.kind == "local":
+        return _folder(pin)
+    import httpx
+    from huggingface_hub import HfApi, hf_hub_download
+    from tqdm.contrib.concurrent import thread_map
+
+    try:
+        listed = HfApi().repo_info(pin.name, revision=pin.version, timeout=_HUB_SECONDS)
+        names = (file.rfilename for file in getattr(listed, "siblings", None) or ())
+        wanted = [
+            name for name in names if _matches(name, patterns) and not _matches(name, _COPIES)
+        ]
+        download = partial(hf_hub_download, pin.name, revision=pin.version)
+        thread_map(download, wanted, max_workers=8, disable=True)
+    except (OSError, httpx.HTTPError) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        if not (will_do and will_do(_folder(pin))):
+            raise UserError(
+                f"cannot download {pin.name} at {pin.version} ({first_line(error)}). Check the "
+                "connection; for a gated model, accept its terms and run `hf auth login`."
+            ) from error
+    return _folder(pin)

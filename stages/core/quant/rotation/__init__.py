@@ -1,0 +1,1 @@
+"""Rotations that precede the rounding: random ones, and SpinQuant's."""

@@ -1,1 +1,0 @@
-"""Reads users' sources and prompts, and deals them into parts."""

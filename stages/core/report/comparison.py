@@ -1,0 +1,150 @@
+"""`quantmill compare`: the experiments side by side, the best first, in 100 columns."""
+
+import json
+import math
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from stages.core import paths
+from stages.core.evaluation import intervals
+from stages.core.report import experiments, pages
+from stages.core.report.experiments import Experiment
+from stages.core.reporting import embedding_scores
+from stages.core.train import objective
+
+WIDTH = 100
+_LONGEST_CELL = 24
+# Each score's title, its form, and the output that is the same where it had the same items.
+# Runs are ordered by them, from the first.
+_SCORES: dict[str, tuple[str, str, Path | None]] = {
+    "exact_match": ("Exact", ".1%", paths.ORIGINAL_EVALUATION),
+    "reply_similarity": ("Replies", ".3f", None),
+    "lm_eval": ("lm-eval", ".3f", None),
+    "loss": ("Loss", ".4f", paths.ORIGINAL_EVALUATION),
+    "kl": ("KL", ".4f", paths.ORIGINAL_EVALUATION),
+    "worst_kl": ("Worst KL", ".4f", None),
+    "similarity": ("Similarity", ".3f", paths.REFERENCES),
+    "spearman": ("Spearman", ".3f", paths.CASES),
+    "accuracy": ("Accuracy", ".3f", paths.CASES),
+    "text_to_text_recall_at_1": ("Text@1", ".3f", paths.CASES),
+    "text_to_image_recall_at_1": ("Image@1", ".3f", paths.CASES),
+    "composed_recall_at_1": ("Composed@1", ".3f", paths.CASES),
+}
+_MARKS: dict[str, str] = {
+    "~": "~ is within noise of the first row: the 95% interval of their difference includes 0.",
+    "!": "! was scored on other data or against another model than the first row.",
+    "?": "? cannot be tested for noise, as DVC's cache lacks its scores. Run `dvc exp pull`.",
+}
+
+
+def table(found: list[Experiment]) -> str:
+    """Returns the table. Runs that pass their gates come first, and among them the best.
+
+    The task's score leads, and then lm-eval's. If any ran `sft`, the loss is shown too.
+    """
+    aims = {run.params.get("finetune.objective") for run in found}
+    lowered = {aim.metric for name, aim in objective.BY_NAME.items() if name in aims}
+    measured = {key for run in found for key in run.metrics} - ({"loss"} - lowered)
+    if "reply_similarity" in measured:  # Long replies are hardly ever right to the letter.
+        measured.remove("exact_match")
+    scores = [key for key in _SCORES if key in measured]
+
+    def rank(run: Experiment) -> tuple[bool, bool, list[float]]:
+        signs = {key: 1 if key in ("loss", "kl", "worst_kl") else -1 for key in scores}
+        values = [sign * run.metrics.get(key, sign * math.inf) for key, sign in signs.items()]
+        return not run.metrics, not run.metrics.get("passed", True), values
+
+    found = sorted(found, key=rank)
+    results = [
+        [_SCORES[key][0] + " ", *(_score(one, found[0], key) for one in found)] for key in scores
+    ]
+    results.append(
+        ["MB", *(f"{one.metrics['size_mb']:,.1f}" if one.metrics else "" for one in found)]
+    )
+    results.append(["Verdict", *map(_verdict, found)])
+    names = ["Experiment", *(_cut(one.name) for one in found)]
+
+    # Parameters that find no room as columns go on a line under each row.
+    columns: list[list[str]] = []
+    below = []
+    for key, title in _differing(found).items():
+        column = [_cut(title), *(_cut(_shown(one.params, key)) for one in found)]
+        fits = max(map(len, _aligned([names, *columns, column], results).splitlines())) <= WIDTH
+        if fits and len(set(column[1:])) == len({_shown(one.params, key) for one in found}):
+            columns.append(column)
+        else:
+            below.append(key)
+    header, *rows = _aligned([names, *columns], results).splitlines()
+    lines = [header]
+    for row, experiment in zip(rows, found, strict=True):
+        more = " ".join(f"{key}={_shown(experiment.params, key)}" for key in below)
+        lines += [row, *textwrap.wrap(more, WIDTH, initial_indent="    ", subsequent_indent="    ")]
+    marks = {cell[-1:] for column in results[: len(scores)] for cell in column}
+    legend = [text for mark, text in _MARKS.items() if mark in marks]
+    return "\n".join([*lines, *[""] * bool(legend), *legend])
+
+
+def _differing(found: list[Experiment]) -> dict[str, str]:
+    """Returns the parameters that differ, each with its last part as its title if that is clear."""
+    every = list(dict.fromkeys(key for one in found for key in one.params))
+    # A run from before a parameter existed does not make it differ.
+    differ = [k for k in every if len({_shown(o.params, k) for o in found if k in o.params}) > 1]
+    lasts = [key.rpartition(".")[2] for key in every]
+    return {k: last if lasts.count(last := k.rpartition(".")[2]) == 1 else k for k in differ}
+
+
+def _shown(params: dict[str, Any], key: str) -> str:
+    value = params.get(key, "-")
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return (
+        value.replace("\n", " ")
+        if isinstance(value, str)
+        else json.dumps(value, separators=(",", ":"))
+    )
+
+
+def _cut(text: str) -> str:
+    """Keeps the end, which tells most paths and names apart."""
+    return text if len(text) <= _LONGEST_CELL else "..." + text[3 - _LONGEST_CELL :]
+
+
+def _aligned(labels: list[list[str]], results: list[list[str]]) -> str:
+    return pages.aligned([list(row) for row in zip(*labels, *results, strict=True)], len(labels))
+
+
+def _score(run: Experiment, best: Experiment, key: str) -> str:
+    if key not in run.metrics:
+        return ""
+    return f"{run.metrics[key]:{_SCORES[key][1]}}{_mark(run, best, key)}"
+
+
+def _mark(run: Experiment, best: Experiment, key: str) -> str:
+    if not (items := _SCORES[key][2]) or run is best or key not in best.metrics:
+        return " "
+    shared = [items, paths.TEACHER_TEST] if key == "kl" else [items]
+    other_name = key == "kl" and run.metrics["kl_against"] != best.metrics["kl_against"]
+    if other_name or any(run.outputs.get(str(f)) != best.outputs.get(str(f)) for f in shared):
+        return "!"
+    if not run.details or not best.details:
+        return "?"
+    if items != paths.CASES:
+        change = intervals.paired_change(best.details[key], run.details[key], True)
+    elif key == "spearman" and "scores" not in best.details | run.details:
+        return "?"
+    else:  # Both had the same pairs, so either's record of their scores will do.
+        change = embedding_scores.change(key, best.details, best.details | run.details)
+    return " " if change["outcome"] in ("better", "worse") else "~"
+
+
+def _verdict(one: Experiment) -> str:
+    if one.state:
+        return "crashed" if one.state == "failed" else one.state
+    return {True: "passed", False: "FAILED", None: "-"}[one.metrics.get("passed")]
+
+
+def main(options: list[str]) -> None:
+    """Prints the table. `options` are those of `dvc exp show`."""
+    found = experiments.read(options)
+    print(table(found) if found else "There are no results yet. Run `dvc exp run`.")

@@ -1,1 +1,0 @@
-"""Measures of an export: KL divergence, WhoWhatBench, lm-eval and speed."""
