@@ -6,48 +6,51 @@ from itertools import islice
 from stages.core import params, paths, running
 from stages.core.data import builtin_texts, examples, mix, served, sizes, tokenization
 from stages.core.model import generation, loading, original_model
-from stages.core.pipeline import artifacts, gpus, pins
+from stages.core.pipeline import artifacts, gpus
 
 PARAMS = (
-    "seed runtime calibrates data.seqlen data.mix data.is_shipped_self data.batch_size "
+    "seed runtime compress.is_plain data.seqlen data.mix data.is_shipped_self data.batch_size "
     "compress.calibration_samples"
 )
 
 
 def main() -> None:
     p = params.load()
-    checkpoint, asked = pins.fetch(pins.read(paths.MODEL_PIN)), p.compress.calibration_samples
-    config, train = loading.load_config(checkpoint), examples.read(paths.TOKENS, "train")
+    model, asked = served.read(paths.PREFLIGHT, paths.MODEL_PIN), p.compress.calibration_samples
+    config, train = loading.load_config(model.checkpoint), examples.read(paths.TOKENS, "train")
     suited = sizes.of(config, p.data.seqlen, asked)
-    share = sizes.mix_share(p.data.mix, p.data.is_shipped_self) if p.calibrates else 0.0
+    share = sizes.mix_share(p.data.mix, p.data.is_shipped_self)
     most = None if asked == "auto" else round((1 - share) * asked)
     own = list(mix.up_to(islice(train, most), (1 - share) * suited.calibration))
     own_tokens = sum(len(example.tokens) for example in own)
-    tokenizer = served.tokenizer()
+    tokenizer = model.tokenizer()
 
     @functools.cache
-    def model() -> generation.LanguageModel:  # The written texts are enough for a small one.
-        return original_model.load(checkpoint, gpus.placement(p.runtime))
+    def writer() -> generation.LanguageModel:  # The written texts are enough for a small one.
+        return original_model.load(
+            model.checkpoint, gpus.placement(p.runtime), None, model.generation
+        )
 
     def continued(openings: list[mix.Tokens], round_number: int) -> list[mix.Tokens]:
         how = suited.window, p.data.batch_size, mix.TEMPERATURE, p.seed + round_number
-        rests = generation.sample_tokens(model(), tokenizer, openings, *how)
+        rests = generation.sample_tokens(writer(), tokenizer, openings, *how)
         return [opening + rest for opening, rest in zip(openings, rests, strict=True)]
 
     mixed = []
     if share:
         texts, start = (
-            builtin_texts.read(paths.CALIBRATION_TEXTS, tokenizer),
+            builtin_texts.read(paths.ROOT / paths.CALIBRATION_TEXTS, tokenizer),
             tokenization.bos_prefix(tokenizer),
         )
-        mixed = mix.draw(texts, suited.calibration - own_tokens, suited.window, start, continued)
+        more = None if p.compress.is_plain else continued  # Plain rounding would not read it.
+        mixed = mix.draw(texts, suited.calibration - own_tokens, suited.window, start, more)
     counts = examples.write(paths.CALIBRATION, {"calibration": own + mixed})["calibration"]
     artifacts.write_manifest(
         paths.CALIBRATION,
         own_sequences=len(own),
         own_tokens=own_tokens,
         mix_tokens=counts["tokens"] - own_tokens,
-        suited_tokens=sizes.of(config).calibration if p.calibrates else 0,
+        suited_tokens=sizes.of(config).calibration,
     )
     print(
         f"compress.calibration_samples is {round(counts['tokens'] / suited.window):,}, and "

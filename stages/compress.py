@@ -1,34 +1,47 @@
-"""Quantizes the float model, one block at a time. After an interruption it goes on where it was."""
+"""Plans one format's grids, and rounds the float model to them. It can resume at any block."""
 
 from stages.core import params, paths, running
 from stages.core.data import examples
-from stages.core.model import devices, loading, tuned_float
+from stages.core.model import devices, loading
 from stages.core.pipeline import artifacts, gpus, pins, resuming
-from stages.core.quant import artifact, compression, planning
+from stages.core.quant import artifact, compression, inventory, planning, schemes, sensitivity
 from stages.core.quant.rotation import fusion
 
-PARAMS = "seed runtime compress"
+PARAMS = "seed runtime compress.device"
+PARTS = "grids"
 
 
 def main() -> None:
-    inputs = running.inputs("compress")
-    p = params.load()
+    inputs, entry, p = running.inputs(), running.entry(), params.load()
     device = (devices.CPU if p.compress.device == "cpu" else gpus.placement(p.runtime)).device
-    model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
-    tuned = tuned_float.to_round(paths.ADAPTER, model, device)
-    rotated = fusion.stored_replacements(paths.ROTATION, model, device, tuned)
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    source = fusion.source(paths.ADAPTER, paths.ROTATION, device)
     calibration = examples.read(paths.CALIBRATION, "calibration")
-    planned, measured = planning.read_schemes(paths.PLAN_SCHEMES), paths.SENSITIVITY
-    artifacts.read_manifest(measured)
+    sizes = artifacts.read_record(paths.PREPARED / entry.name / paths.SIZES)
+    measured, shared = paths.SENSITIVITY, artifacts.read_manifest(paths.SENSITIVITY)
+
+    changed = source(model := loading.load_mapped(checkpoint))
+    matrices = (
+        inventory.parse(shared["matrices"]) if shared["enabled"] else schemes.inventory_of(model)
+    )
+    menu = entry.grids.menu(entry, p, model, matrices, sizes)
     devices.keep_freed_memory()
     with resuming.working_folder(inputs) as work:
-        result = compression.quantize(
-            model, rotated, calibration, p.compress, p.seed, device, work, planned, measured
-        )
-        notes = artifacts.link(result, paths.COMPRESSED)
-        artifacts.write_manifest(paths.COMPRESSED, format=artifact.FORMAT, **notes)
-    for outcome, names in notes["report"].items():
-        print(f"{len(names):4} matrices, such as {names[0]}: {outcome}")
+        if menu.needs_sensitivity and not shared["enabled"]:
+            # `compress.*` needs none, and what the formats share may not depend on their list.
+            twin, measured = loading.load_mapped(checkpoint), resuming.reopened(work / "measured")
+            matrices = sensitivity.measured_inventory(
+                twin, source(twin), calibration, p.seed, measured, device
+            )
+            del twin
+        plan = planning.make(menu, matrices)
+        print(planning.summary(plan, menu, matrices))
+        method = compression.Method(menu.init, calibration, measured, p.compress, p.seed)
+        rounding = resuming.reopened(work / "rounding")
+        result = compression.quantize(model, changed, plan.grids, method, device, rounding)
+        notes = artifacts.link(result, folder := paths.COMPRESSED / entry.name)
+        predicted = {"size_bytes": plan.size_bytes, "kl": plan.kl, "curve": plan.curve}
+        artifacts.write_manifest(folder, format=artifact.FORMAT, **notes, plan=predicted)
     if experts := notes.get("experts"):
         print(f"{experts['too_few_tokens']} of {experts['total']} experts saw too few tokens")
 

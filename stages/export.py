@@ -1,36 +1,32 @@
-"""Puts the deliverable together: the tuned export and its model card."""
+"""Writes one format's files from the tuned model, unless tuning has left the first ones right."""
 
 from stages.core import params, paths, running
-from stages.core.evaluation import gates
-from stages.core.pipeline import artifacts, pins
-from stages.core.report import diagnosis, model_card, results, summary
+from stages.core.pipeline import artifacts, digests
 
-PARAMS = "model lr seed data chat teacher rotate compress finetune export.device gates"
-_RECIPE = "model lr seed data chat teacher rotate compress finetune"
+PARAMS = "runtime"
+PARTS = "grids writer"
 
 
 def main() -> None:
-    p = params.load()
-    recipe = model_card.recipe(**{name: getattr(p, name) for name in _RECIPE.split()})
-    recipe["chat.system"] = artifacts.read_manifest(paths.PREFLIGHT)["chat"]["system"]
-    recipe["export.device"] = p.export.device
-    metrics = results.gather()
-    facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
-    base = model_card.write(
-        paths.MODEL,
-        paths.CARD_TEMPLATE,
-        pins.read(paths.MODEL_PIN),
-        recipe,
-        gates=gates.described(gates.apply(p.gates, metrics, recipe, {})),
-        table=summary.table(metrics),
-        kinds=summary.by_kind(metrics),
-        calibration=diagnosis.of_calibration(artifacts.read_manifest(paths.CALIBRATION)),
-        kl_against=metrics["kl_against"],
-        sees="tower_bytes" in facts,
-        continuous_batching=facts.get("continuous_batching", True),
-        task=summary.task(metrics, artifacts.read_manifest(paths.LM_EVAL)["metrics"]),
-    )
-    artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)
+    entry, p = running.entry(), params.load()
+    folder, initial = paths.EXPORTS / entry.name, paths.INITIAL_EXPORTS / entry.name
+    compressed, tuned = paths.COMPRESSED / entry.name, paths.TUNED / entry.name
+    prepared = paths.PREPARED / entry.name
+    if not artifacts.read_manifest(tuned)["epoch"] and (initial / artifacts.MANIFEST).exists():
+        made_of = digests.of_all(compressed, prepared, paths.PREFLIGHT, paths.MODEL_PIN)
+        if artifacts.read_manifest(initial)["made_of"] == made_of:
+            artifacts.write_manifest(folder, **artifacts.link(initial, folder))
+            return
+    from stages.core.data import examples, served
+    from stages.core.formats.format import Export
+    from stages.core.pipeline import gpus
+    from stages.core.quant import migration
+
+    export = Export(entry, folder, prepared, served.read(paths.PREFLIGHT, paths.MODEL_PIN))
+    quantized = migration.read(export.served.checkpoint, compressed, tuned, entry.grids.grid)
+    validation, device = examples.read(paths.TOKENS, "validation"), gpus.placement(p.runtime).device
+    artifacts.clear(folder)
+    artifacts.write_manifest(folder, **entry.writer.write(export, p, quantized, validation, device))
 
 
 if __name__ == "__main__":

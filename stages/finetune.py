@@ -1,72 +1,82 @@
-"""Tunes the rounded model, and keeps the best state. After an interruption it goes on."""
+"""Tunes one format's rounded model, and keeps the best state. After an interruption it goes on."""
 
 import shutil
 from functools import partial
 from typing import Any
 
 from stages.core import params, paths, running
-from stages.core.pipeline import artifacts, curve_files, pins
+from stages.core.formats.format import Format
+from stages.core.pipeline import artifacts, curve_files
 from stages.core.pipeline.settings import Params
 
-PARAMS = "lr seed runtime compress.lora_rank finetune selection.batch_size route has_other_teacher"
-_CURVES = paths.LOSS_CURVE, paths.VALIDATION_CURVE
+PARAMS = "lr seed runtime run compress.lora_rank finetune selection.batch_size"
+PARTS = "grids"
 
 
 def main() -> None:
-    inputs = running.inputs("finetune")
-    p = params.load()
-    if p.route.in_float and not p.route.frozen_share:  # `tune_float` has taken every step.
+    inputs, entry, p = running.inputs(), running.entry(), params.load()
+    if not p.run.tunes_rounded:  # Either `tune_float` has taken every step, or there are none.
         artifacts.read_manifest(paths.ADAPTER)
-        artifacts.clear(paths.TUNED)
-        artifacts.write_manifest(paths.TUNED, format=artifacts.QUANTIZED, epoch=0, schemes={})
-        paths.LOSS_CURVE.parent.mkdir(exist_ok=True)
-        for curve, copy in zip(curve_files.within(paths.ADAPTER), _CURVES, strict=True):
-            shutil.copyfile(curve, copy)
+        artifacts.clear(folder := paths.TUNED / entry.name)
+        curves = zip(curve_files.within(paths.ADAPTER), curve_files.within(folder), strict=True)
+        for curve, copy in curves:
+            shutil.copyfile(curve, copy) if p.run.trains else copy.write_text(curve_files.EMPTY)
+        artifacts.write_manifest(folder, format=artifacts.QUANTIZED, epoch=0, schemes={})
         return
     from stages.core.pipeline import torchrun
 
-    work, sharded = partial(_tune, inputs, p), p.finetune.sharding == "fsdp"
-    torchrun.run("finetune", work, p.finetune.processes, sharded, p.runtime)
+    work, sharded = partial(_tune, inputs, entry, p), p.finetune.sharding == "fsdp"
+    torchrun.run(inputs.stage, work, p.finetune.processes, sharded, p.runtime)
 
 
-def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
+def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: Any) -> None:
+    from stages.core.data import served
     from stages.core.evaluation import selection
     from stages.core.model import loading
     from stages.core.pipeline import world_size
     from stages.core.quant import artifact, layouts, migration
     from stages.core.quant.rotation import fusion
-    from stages.core.train import session, tuning
+    from stages.core.train import objectives, session, tuning
     from stages.core.train.phases import Phases
 
-    settings, checkpoint = p.finetune, pins.fetch(pins.read(paths.MODEL_PIN))
+    settings, run, model = p.finetune, p.run, served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+    compressed, folder = paths.COMPRESSED / entry.name, paths.TUNED / entry.name
     world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
-    codes = migration.read(checkpoint, paths.COMPRESSED)
-    init = artifacts.read_manifest(paths.COMPRESSED).get("init", "")
-    mapped = partial(loading.load_mapped, checkpoint)
-    rotate = partial(fusion.stored_replacements, paths.ROTATION)
-    start = tuning.Start(codes, init, p.compress.lora_rank, mapped, rotate)
-    adaptable = any(map(layouts.is_tuned, codes.schemes().values()))
-    route = settings.route(init, adaptable, p.has_other_teacher)
-    if route.refines and settings.epochs == "auto":
-        settings = settings.model_copy(update={"epochs": 1})
-    skipped = _skipped(settings.batch_size) if route.refines and settings.skip_calibrated else 0
-    measure = selection.similarity_measure(paths.SELECTION, p.selection.batch_size)
+    codes = migration.read(model.checkpoint, compressed, None, entry.grids.grid)
+    init = artifacts.read_manifest(compressed).get("init", "")
+    refines = init == "gptq" and not run.learns and not run.tunes_in_float
+    mapped = partial(loading.load_mapped, model.checkpoint)
+    source = fusion.source(paths.ADAPTER, paths.ROTATION, where.device)
+    rank = p.compress.lora_rank
+    start = tuning.Start(codes, init, rank, run.tunes_in_float, refines, mapped, source)
 
-    tracker = params.wandb(Params)
-    with session.run(inputs, settings, _CURVES, where, ranks, tracker) as (saved, history):
-        if route.in_float:
+    is_adaptable = settings.trainable == "full" or any(
+        map(layouts.is_tuned, codes.schemes().values())
+    )
+    # Where the codes cannot change, only the scales, norms and biases learn.
+    keeps_share = run.tunes_in_float or (entry.follows_compress and is_adaptable)
+    frozen_share = run.frozen_share if keeps_share else 1.0
+    if refines and settings.epochs == "auto":
+        settings = settings.model_copy(update={"epochs": 1})
+    data = objectives.read_data(paths.TOKENS, paths.TEACHER)
+    skips = refines and settings.skip_calibrated
+    skipped = _skipped(len(data.train), settings.batch_size) if skips else 0
+    measure = selection.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
+    ranks.on_leader(partial(artifacts.clear, folder))
+    curves, tracker = curve_files.within(folder), params.wandb(Params)
+    with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
+        if run.tunes_in_float:
             history.replay(*curve_files.within(paths.ADAPTER))
             history.labels = {"rounded": 1}
-        phases = Phases(settings, p.lr, p.seed, route.frozen_share, skipped, measure, history)
-        best = tuning.run(route, start, phases, saved, where, ranks)
+        phases = Phases(data, settings, p.lr, p.seed, frozen_share, skipped, measure, history)
+        best = tuning.run(start, phases, saved, where, ranks)
         if ranks.leads:
-            artifact.write(paths.TUNED, best.state, epoch=best.epoch, validation=best.scores)
+            artifact.write(folder, best.state, epoch=best.epoch, validation=best.scores)
     print(history.outcome(best.epoch))
 
 
-def _skipped(batch_size: int) -> int:
+def _skipped(count: int, batch_size: int) -> int:
     """Returns how many training sequences to leave out: none, unless a whole batch remains."""
-    count = artifacts.read_manifest(paths.TOKENS)["parts"]["train"]["examples"]
     calibrated: int = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"]
     if not calibrated or count - calibrated < batch_size:
         return 0

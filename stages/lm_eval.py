@@ -1,27 +1,47 @@
-"""Scores the tuned export on tasks of lm-evaluation-harness, or writes a marker."""
+"""Scores one format's export on tasks of lm-evaluation-harness, if there are any."""
+
+from functools import partial
+from typing import Any
 
 from stages.core import params, paths, running
 from stages.core.evaluation import lm_eval_harness
+from stages.core.formats.format import Export
 from stages.core.pipeline import artifacts, pins
+from stages.core.pipeline.settings import Params
 
-PARAMS = "evaluate lm_eval"
+PARAMS = "runtime lm_eval"
+PARTS = "reader runtime"
 
 
 def main() -> None:
-    p = params.load()
-    settings = p.lm_eval
-    found = {}
-    if settings.tasks:
+    entry, p = running.entry(), params.load()
+    metrics = {}
+    if p.lm_eval.tasks:
         from stages.core.data import served
-        from stages.core.formats.openvino import runtime
 
-        artifacts.read_manifest(paths.TUNED_MODEL)
-        model = runtime.load(paths.TUNED_MODEL, p.evaluate)
-        tokenizer = served.exported_tokenizer()
-        own = lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN))
-        found = lm_eval_harness.score(model, tokenizer, settings, own)
-    artifacts.write_manifest(paths.LM_EVAL, metrics=found)
-    artifacts.write_json(paths.LM_EVAL_METRICS, found)
+        model = served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+        export = Export(entry, paths.EXPORTS / entry.name, paths.PREPARED / entry.name, model)
+        artifacts.read_manifest(export.folder)
+        tasks = lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN))
+        tokenizer = model.exported_tokenizer()
+        metrics = lm_eval_harness.score(*_opened(export, p), tokenizer, p.lm_eval, tasks)
+    artifacts.write_manifest(paths.LM_EVAL / entry.name, metrics=metrics)
+
+
+def _opened(export: Export, p: Params) -> tuple[Any, Any]:
+    """Returns the model that generates, and what gives its logits."""
+    import torch
+
+    from stages.core.evaluation import scorer
+    from stages.core.pipeline import gpus
+
+    if export.entry.runtime and scorer.is_scored_in_its_runtime(export):
+        opened = export.entry.runtime.load(export, p)
+        # The logits go through the KV cache, so that its precision counts.
+        return opened.model, lambda rows: torch.cat([*opened.logit_chunks(rows, rows.shape[1])], 1)
+    weights = partial(export.entry.reader.weights, export)
+    model = scorer.InTorch(export.served, gpus.placement(p.runtime), weights).generating()
+    return model, torch.no_grad()(lambda rows: model(input_ids=rows, use_cache=False).logits)
 
 
 if __name__ == "__main__":

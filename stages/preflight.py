@@ -1,31 +1,28 @@
 """Downloads the models, and refuses one that would fail in a later, costlier stage."""
 
-import json
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core import errors, params, paths, running
-from stages.core.data import sizes, tokenization
+from stages.core.data import served, served_template, sizes, tokenization
 from stages.core.data.readers import prompt_files, row_formats, sources
 from stages.core.data.settings import Data
 from stages.core.evaluation import lm_eval_harness
-from stages.core.formats.openvino import families, genai_template, limits
+from stages.core.formats import settings as formats
 from stages.core.model import generation_config, loading, vocabulary, weight_files
 from stages.core.pipeline import artifacts, capacity, checks, pins, recipes
-from stages.core.pipeline.settings import Params
-from stages.core.quant import schemes
 from stages.core.quant.rotation import residual_roles
 
 PARAMS = (
     "data.source data.samples data.seqlen data.config data.split data.format data.column chat "
-    "rotate.method compress "
-    "finetune.aim finetune.sharding export.device export.formats gguf gguf_limit_mb lm_eval.tasks"
+    "rotate.method compress.mode compress.init finetune.sharding export.formats lm_eval.tasks "
+    "run.needs_teacher run.has_other_teacher run.learns"
 )
+PARTS = "limits"
 _ROWS_FROM_HUB = 10_000
 _DECODER_ONLY = "Set `{}` to a decoder-only language model."
 
@@ -36,11 +33,11 @@ def main() -> None:
     # All that the configs can show comes before any weights are fetched.
     if model.base:
         artifacts.read_manifest(paths.MERGED)
-    no_openvino = _why_not_for_openvino(pins.fetch_config(model), p.export.formats)
+    entries = list(map(formats.parse, p.export.formats))
+    for entry in entries:
+        entry.limits.require_family(entry, pins.fetch_config(model))
     config = _float_config("model", pins.fetch_config(model), p.data.seqlen)
     configs = {"model": config}
-    if no_openvino:
-        print(no_openvino)
     skeleton = _skeleton("model", config)
     awq = p.compress.init == "awq" and p.compress.mode != "none"
     recipes.require_possible(
@@ -48,7 +45,7 @@ def main() -> None:
     )
     if p.rotate.method != "none":
         residual_roles.find(skeleton)
-    if teacher != model:
+    if p.run.has_other_teacher:
         config = _float_config("teacher.model", pins.fetch_config(teacher), p.data.seqlen)
         _skeleton("teacher.model", config)
         configs["teacher.model"] = config
@@ -68,22 +65,16 @@ def main() -> None:
     for key, config in configs.items():
         vocabulary.require_rows(key, config.get_text_config().vocab_size, tokenizer, _texts(p.data))
     conversations = (item.tools for item in _items(p.data) if isinstance(item, row_formats.Chat))
-    template = genai_template.to_export(
-        described, chat, p.data.source != "self", not no_openvino, conversations
-    )
+    templates = served_template.candidates(described, chat, p.data.source != "self", conversations)
     generation = generation_config.with_stops(
-        generation_config.read(described), tokenizer, p.finetune.aim.learns_anew(teacher != model)
+        generation_config.read(described), tokenizer, p.run.learns
     )
     if names := generation_config.left_out(described):
         print(f"{generation_config.FILE}: neither scored with nor exported: {', '.join(names)}")
-    if p.export.device == "npu":
-        limits.require_for_npu(skeleton, p.compress)
-    for name in p.export.formats:
-        limits.require_held(name, generation, p.compress)
-    if "compressed-tensors" in p.export.formats:
-        limits.require_for_compressed_tensors(skeleton, p.compress)
-    if any("gguf" in name for name in p.export.formats):
-        _require_for_llama_cpp(skeleton, tokenizer, generation, p)
+    context = min(filter(None, map(loading.context_length, configs.values())), default=None)
+    settled = served.Served(Path(model.name).name, described, chat, generation, templates, context)
+    for entry in entries:
+        entry.limits.require(entry, p, skeleton, settled)
     if p.lm_eval.tasks:
         lm_eval_harness.load(p.lm_eval.tasks, lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN)))
 
@@ -93,22 +84,15 @@ def main() -> None:
             pins.fetch(encoder)
     pins.notices(model)
     weight_files.require_sound(pins.fetch(model))
-    if teacher != model:
+    if p.run.has_other_teacher:
         vocabulary.require_same(tokenizer, tokenization.load_tokenizer(pins.fetch(teacher)))
         weight_files.require_sound(pins.fetch(teacher))
     count, length = p.data.samples, p.data.seqlen
-    if p.data.source == "self" and p.finetune.aim.needs_teacher and count != "auto":
+    if p.data.source == "self" and p.run.needs_teacher and count != "auto":
         # Writing the corpus is costly itself. About half its tokens, or more, will be scored.
         length = sizes.of(skeleton.config).answer if length == "auto" else length
         checks.require_room_for_teacher(pins.fetch(teacher), count * length // 2)
-    context = min(filter(None, map(loading.context_length, configs.values())), default=None)
-    settled: dict[str, Any] = {
-        "generation": generation,
-        "chat_template": template,
-        "context": context,
-    }
-    settled["no_openvino"] = no_openvino
-    artifacts.write_manifest(paths.PREFLIGHT, **settled, chat=chat.model_dump(mode="json"))
+    served.write(paths.PREFLIGHT, settled)
 
 
 def _shared_system(data: Data) -> str | None:
@@ -135,40 +119,6 @@ def _texts(data: Data) -> Iterator[str]:
             yield str(item.tools)
         else:
             yield item if isinstance(item, str) else item.text
-
-
-def _why_not_for_openvino(checkpoint: Path, formats: tuple[str, ...]) -> str | None:
-    """Refuses a family that the exporter lacks, unless another format can be had all the same."""
-    try:
-        config = loading.load_config(checkpoint)
-    except errors.UserError:
-        with suppress(OSError, ValueError, KeyError, TypeError):  # It may need another version.
-            raw = json.loads((checkpoint / "config.json").read_bytes())
-            families.require_right_version(raw["model_type"], "vision_config" in raw)
-        raise
-    try:
-        if loading.is_causal(config):
-            families.require_exportable(config.model_type, loading.is_multimodal(config))
-    except errors.UserError as refusal:
-        if not formats:
-            raise
-        stages = " ".join(f"export_{name.replace('-', '_')}" for name in formats)
-        return f"{refusal} For export.formats alone, run `dvc repro {stages}`."
-    return None
-
-
-def _require_for_llama_cpp(
-    skeleton: PreTrainedModel, tokenizer: Any, generation: Any, p: Params
-) -> None:
-    from stages.core.formats.gguf import file, limits, planning
-
-    limits.require_known(skeleton, header := file.Header("", tokenizer, generation))
-    if p.rotate.method != "none":
-        loading.untie(skeleton)
-    if "gguf-codes" in p.export.formats:
-        limits.require_codes_fit(skeleton, p.compress)
-    for kind in p.gguf.types if "gguf" in p.export.formats else ():
-        planning.choose(skeleton, schemes.inventory_of(skeleton), header, kind, p.gguf_limit_mb)
 
 
 def _float_config(key: str, checkpoint: Path, seqlen: int | str) -> PreTrainedConfig:

@@ -1,38 +1,61 @@
-"""Records the float model's greedy answers to the evaluation prompts."""
+"""Records what the original model predicts and answers, once for every later score."""
+
+from dataclasses import asdict
 
 from stages.core import params, paths, running
-from stages.core.evaluation import answers, wwb_package
-from stages.core.pipeline import artifacts, pins
+from stages.core.data import served, sizes
+from stages.core.data.readers import prompt_files
+from stages.core.evaluation import answers, fidelity, kinds, predictions, replies, scorer
+from stages.core.model import loading, weight_files
+from stages.core.pipeline import artifacts, gpus, pins
 
-PARAMS = "runtime wwb"
+PARAMS = "runtime wwb selection.samples selection.max_new_tokens selection.batch_size"
 
 
 def main() -> None:
-    p = params.load()
-    artifacts.read_manifest(paths.PREFLIGHT)
-    if not p.wwb.samples:
-        artifacts.write_manifest(paths.REFERENCES, enabled=False)
-        return
+    p, model = params.load(), served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+    config, folder = loading.load_config(model.checkpoint), paths.ORIGINAL_EVALUATION
+    window, context = (
+        artifacts.read_manifest(paths.TOKENS)["window"],
+        loading.context_length(config),
+    )
+    kinds.write(paths.KINDS, paths.ROOT / paths.TEST_TEXTS, model.tokenizer(), window, context)
+    on = predictions.benchmark(
+        model, gpus.placement(p.runtime), paths.TOKENS, paths.KINDS, paths.WWB_ENCODER_PIN, folder
+    )
+    original = scorer.InTorch(model, on.where)
+    scorer.store_states(folder, original.exact(), on.parts)
+    losses = on.compare(on.of_stored(folder, "test"), {}).loss
+    metrics = predictions.likelihood(losses)
+    print(f"perplexity {metrics['perplexity']:.3f} on the test data")
 
-    from stages.core.data import served, sizes
-    from stages.core.data.readers import prompt_files
-    from stages.core.model import generation, original_model
-    from stages.core.pipeline import gpus
+    selecting = pins.read(paths.SELECTION_PROMPTS_PIN)
+    for marker in (paths.REFERENCES, paths.SELECTION):
+        artifacts.clear(marker)
+        artifacts.write_manifest(marker, enabled=False)
+    answering = original.generating() if on.requests or p.wwb.samples or selecting.name else None
+    if on.requests:
+        metrics |= replies.score(folder, on, answering, p.wwb.batch_size)
+    if p.wwb.samples:
+        prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
+        length = sizes.of(config).answer if p.wwb.max_new_tokens == "auto" else p.wwb.max_new_tokens
+        print(f"answering {len(prompts)} prompts, with wwb.max_new_tokens at {length}")
+        answers.record(
+            paths.REFERENCES, model, answering, prompts, length, p.wwb.batch_size, p.wwb.engine
+        )
+    if selecting != pins.OFF:
+        # Tuning takes its settings from here, so they retrain only while selection is on.
+        prompts = prompt_files.read(pins.fetch(selecting), p.selection.samples)
+        length, size = p.selection.max_new_tokens, p.selection.batch_size
+        encoder = asdict(pins.read(paths.SELECTION_ENCODER_PIN))
+        answers.record(paths.SELECTION, model, answering, prompts, length, size, encoder=encoder)
 
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
-    tokenizer = served.tokenizer()
-    model = original_model.load(checkpoint, gpus.placement(p.runtime))
-    if (length := p.wwb.max_new_tokens) == "auto":
-        length = sizes.of(model.config).answer
-    print(f"answering {len(prompts)} prompts, with wwb.max_new_tokens at {length}")
-    if p.wwb.engine == "whowhatbench":
-        given = wwb_package.answer(model, served.exported_tokenizer(), prompts, length)
-    else:
-        given = generation.answer(model, tokenizer, prompts, length, p.wwb.batch_size)
-    answers.write(paths.REFERENCES / answers.FILE, answers.Answers(prompts, given))
-    artifacts.write_manifest(paths.REFERENCES, prompts=len(prompts), max_new_tokens=length)
+    details = {"loss": fidelity.by_sequence(losses, on.parts["test"]), **replies.rights(folder)}
+    artifacts.write_record(folder / paths.DETAILS, **details)
+    files = weight_files.find(model.checkpoint)
+    metrics["size_mb"] = sum(file.stat().st_size for file in files) / 1e6
+    artifacts.write_manifest(folder, **artifacts.read_manifest(folder), metrics=metrics)
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower wwb.batch_size or wwb.max_new_tokens.")
+    running.run(main, "Lower wwb.batch_size, wwb.max_new_tokens or data.seqlen.")

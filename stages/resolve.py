@@ -21,16 +21,22 @@ def main() -> None:
     if p.wandb.project:
         checks.require_extra("wandb", "wandb.project")
     _pin_tasks(p.lm_eval)
-    for name in p.export.formats:
-        checks.require_extra(name.removesuffix("-codes").replace("-", "_"), "export.formats")
+    for entry in p.formats:
+        if entry.package:
+            checks.require_extra(entry.package.replace("-", "_"), f"{entry.name} in export.formats")
     count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
     world_size.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":
         world_size.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
 
     model = teacher = pinning.pin_with_base("model", p.model, p.runtime.trust_remote_code)
-    if p.teacher.model and p.has_other_teacher:
+    if p.teacher.model and p.run.has_other_teacher:
         teacher = pinning.pin_model("teacher.model", p.teacher.model, model.remote_code)
+        if teacher.version == model.version:
+            raise errors.UserError(
+                "teacher.model has the same files as `model`. Leave it empty to distil from the "
+                "original, unquantized model."
+            )
     pins.write(paths.MODEL_PIN, model)
     pins.write_all(paths.NOTICES_PIN, pinning.pin_notices(model))
     pins.write(paths.TEACHER_PIN, teacher)
@@ -56,6 +62,7 @@ def main() -> None:
         pins.write(paths.SELECTION_PROMPTS_PIN, pins.OFF)
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
     keys.write_all("resolve", p)
+    print(p.run.described())
 
 
 def _pin_tasks(settings: LmEval) -> None:

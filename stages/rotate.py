@@ -6,13 +6,12 @@ from stages.core import params, paths, running
 from stages.core.pipeline import artifacts, pins
 
 PARAMS = (
-    "seed runtime rotate compress.mode "
-    "compress.group_size finetune.aim finetune.processes finetune.sharding"
+    "seed runtime rotate compress.mode compress.group_size finetune.processes finetune.sharding"
 )
 
 
 def main() -> None:
-    inputs = running.inputs("rotate")
+    inputs = running.inputs()
     p = params.load()
     settings = p.rotate
     if settings.method == "none":
@@ -21,10 +20,12 @@ def main() -> None:
 
     from stages.core.pipeline import gpus, torchrun
     from stages.core.quant.rotation import spinquant
+    from stages.core.train import objectives
 
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     grouping = p.compress.group_size, p.compress.mode == "int4_sym"
-    job = spinquant.Job(checkpoint, settings, p.seed, p.finetune.aim, *grouping)
+    data = objectives.read_data(paths.TOKENS, paths.TEACHER)
+    job = spinquant.Job(checkpoint, settings, p.seed, data, *grouping, paths.ROTATION)
     if settings.method == "hadamard":
         spinquant.draw(job, gpus.placement(p.runtime).device)
     else:

@@ -6,23 +6,22 @@ from stages.core import params, paths, running
 from stages.core.data import examples
 from stages.core.pipeline import artifacts, checks, disk, pins
 
-PARAMS = "runtime teacher finetune.aim finetune.processes"
+PARAMS = "runtime teacher run.needs_teacher run.has_other_teacher finetune.processes"
 
 
 def main() -> None:
-    inputs = running.inputs("teacher")
+    inputs = running.inputs()
     p = params.load()
-    if not p.finetune.aim.needs_teacher:
+    if not p.run.needs_teacher:
         artifacts.write_manifest(paths.TEACHER, enabled=False)
         artifacts.write_manifest(paths.TEACHER_TEST, enabled=False)
         return
-    pin = pins.read(paths.TEACHER_PIN)
-    checkpoint = pins.fetch(pin)
+    checkpoint = pins.fetch(pins.read(paths.TEACHER_PIN))
     wanted = {paths.TEACHER: ["train", "validation"], paths.TEACHER_TEST: []}
-    if pin != pins.read(paths.MODEL_PIN):  # `evaluate_original` runs the float `model`.
+    if p.run.has_other_teacher:  # `references` runs the float `model`.
         wanted[paths.TEACHER_TEST] = ["test"]
     folders = {f: {n: examples.read(paths.TOKENS, n) for n in names} for f, names in wanted.items()}
-    positions = sum(int(one.scored.sum()) for parts in folders.values() for one in parts.values())
+    positions = sum(int(part.scored.sum()) for parts in folders.values() for part in parts.values())
     written = disk.used(paths.checkpoints() / inputs.fingerprint())
     checks.require_room_for_teacher(checkpoint, positions, written)
 

@@ -1,5 +1,6 @@
-"""Packs the corpus into examples: token sequences, and the positions that are scored."""
+"""Splits the data into train, validation and test sets, and turns each into token sequences."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -7,6 +8,7 @@ from itertools import chain, islice
 from stages.core import params, paths, running
 from stages.core.data import (
     corpus,
+    dataset,
     examples,
     preview,
     requests,
@@ -15,17 +17,39 @@ from stages.core.data import (
     tokenization,
     tokenizer_files,
 )
-from stages.core.pipeline import artifacts, checks, pins
+from stages.core.model import generation, original_model
+from stages.core.pipeline import artifacts, checks, gpus, pins
 
-PARAMS = "finetune.aim"
+PARAMS = (
+    "seed runtime run.needs_teacher keeps_documents training_need data.source data.samples "
+    "data.seqlen data.test data.validation_samples data.test_samples data.split_seed data.config "
+    "data.split data.format data.column data.prompts data.prose_share data.temperature "
+    "data.batch_size"
+)
 _CHECKED_ROWS = 100
 
 
 def main() -> None:
-    p = params.load()
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    tokenizer = served.tokenizer()
-    manifest = artifacts.read_manifest(paths.CORPUS)
+    p, model = params.load(), served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+    files = pins.read_all(paths.DATA_PIN), *map(pins.read, (paths.TEST_PIN, paths.WWB_PROMPTS_PIN))
+    recipe = dataset.Recipe(p.data, p.training_need, p.keeps_documents, p.seed, *files)
+
+    @functools.cache
+    def writer() -> generation.LanguageModel:
+        where = gpus.placement(p.runtime)
+        return original_model.load(model.checkpoint, where, None, model.generation)
+
+    dataset.write(paths.CORPUS, recipe, model, writer)
+    writer.cache_clear()
+    counts = _pack(model, learns_replies=not p.run.needs_teacher)
+    if p.run.needs_teacher:  # Now, since costly stages may come before `teacher`.
+        positions = counts["train"]["scored"] + counts["validation"]["scored"]
+        checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)
+
+
+def _pack(model: served.Served, learns_replies: bool) -> dict[str, dict[str, int]]:
+    """Packs the corpus into sequences, each with its scored positions. Returns their counts."""
+    tokenizer, manifest = model.tokenizer(), artifacts.read_manifest(paths.CORPUS)
     shares, window = manifest["shares"], manifest["window"]
     remarks: Counter[str] = Counter()
 
@@ -36,17 +60,17 @@ def main() -> None:
 
     def blended(part: str) -> Iterator[examples.Example]:
         start = tokenization.bos_prefix(tokenizer)
-        own = (sequences.packed(rows(part, n), window, start) for n in range(len(shares)))
-        return corpus.blend(list(zip(own, (share[part] for share in shares), strict=True)))
+        packed = (sequences.packed(rows(part, n), window, start) for n in range(len(shares)))
+        return corpus.blend(list(zip(packed, (share[part] for share in shares), strict=True)))
 
     parts = {part: blended(part) for part in shares[0]}
     first = list(islice(parts["train"], _CHECKED_ROWS))
     parts["train"] = chain(first, parts["train"])
     texts = (tokenizer.decode(example.tokens.tolist()) for example in first)
-    tokenizer_files.require_as_its_json(checkpoint, tokenizer, texts)
+    tokenizer_files.require_as_its_json(model.checkpoint, tokenizer, texts)
     artifacts.clear(paths.TOKENS)
     counts = examples.write(paths.TOKENS, parts)
-    if not p.finetune.aim.needs_teacher:  # The model learns the data's own replies.
+    if learns_replies:
         sources = list(enumerate(shares))
         test = (
             row
@@ -64,10 +88,8 @@ def main() -> None:
     artifacts.write_manifest(
         paths.TOKENS, parts=counts, window=window, example=shown, remarks=remarks
     )
-    if p.finetune.aim.needs_teacher:  # Now, since costly stages may come before `teacher`.
-        positions = counts["train"]["scored"] + counts["validation"]["scored"]
-        checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)
+    return counts
 
 
 if __name__ == "__main__":
-    running.run(main, "Lower data.seqlen.")
+    running.run(main, "Lower data.batch_size or data.seqlen.")

@@ -8,17 +8,17 @@ from stages.core.errors import UserError
 from stages.core.pipeline import artifacts, curve_files, pins
 from stages.core.pipeline.settings import Params
 
-PARAMS = "lr seed runtime finetune compress.lora_rank selection.batch_size route tunes_in_float"
+PARAMS = "lr seed runtime finetune compress.lora_rank selection.batch_size run"
 
 
 def main() -> None:
-    inputs = running.inputs("tune_float")
+    inputs = running.inputs()
     p = params.load()
-    teaches_data = p.finetune.epochs and not p.finetune.aim.needs_teacher
-    tunes_all_rows = p.finetune.trainable == "full" and p.route.frozen_share < 1
-    if teaches_data and not p.route.in_float and not tunes_all_rows:
+    teaches_data = p.run.trains and p.run.kind == "task"
+    tunes_all_rows = p.finetune.trainable == "full" and p.run.frozen_share < 1
+    if teaches_data and not p.run.tunes_in_float and not tunes_all_rows:
         _require_stops_are_learnt()
-    if not p.tunes_in_float:
+    if not p.run.tunes_in_float:
         artifacts.clear(paths.ADAPTER)
         artifacts.write_manifest(paths.ADAPTER, enabled=False)
         return
@@ -28,24 +28,26 @@ def main() -> None:
     torchrun.run("tune_float", work, p.finetune.processes, sharded, p.runtime)
 
 
-def _untrained_tokens() -> list[int]:
-    from stages.core.data import examples, served
+def _untrained_tokens(model: Any) -> list[int]:
+    from stages.core.data import examples
     from stages.core.model import loading
     from stages.core.train import untrained_tokens
 
-    model = loading.load_mapped(pins.fetch(pins.read(paths.MODEL_PIN)))
-    marks = served.tokenizer().added_tokens_decoder
-    return untrained_tokens.find(model, examples.read(paths.TOKENS, "train"), marks)
+    marks = model.tokenizer().added_tokens_decoder
+    return untrained_tokens.find(
+        loading.load_mapped(model.checkpoint), examples.read(paths.TOKENS, "train"), marks
+    )
 
 
 def _require_stops_are_learnt() -> None:
     from stages.core.data import served
     from stages.core.model import generation_config
 
-    stops = generation_config.stop_tokens(served.generation().get("eos_token_id"))
-    if untrained := sorted(set(stops) & set(_untrained_tokens())):
+    model = served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+    stops = generation_config.stop_tokens(model.generation.get("eos_token_id"))
+    if untrained := sorted(set(stops) & set(_untrained_tokens(model))):
         raise UserError(
-            f"the model has never learnt {served.tokenizer().decode(untrained[0])}, which ends a "
+            f"the model has never learnt {model.tokenizer().decode(untrained[0])}, which ends a "
             "turn, and tuning the rounded model cannot teach it, so no answer would stop. Set "
             "finetune.absorb to reround, and finetune.frozen_share to auto."
         )
@@ -56,31 +58,32 @@ def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
     from stages.core.evaluation import selection
     from stages.core.model import generation_config, huggingface
     from stages.core.pipeline import world_size
-    from stages.core.train import float_tuning, session
+    from stages.core.train import float_tuning, objectives, session
     from stages.core.train.phases import Phases
 
     settings, base, folder = p.finetune, pins.read(paths.MODEL_PIN), paths.ADAPTER
     world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
     rank = p.compress.lora_rank if settings.trainable == "adapters" else None
-    tokens = _untrained_tokens() if rank else []
-    measure = selection.similarity_measure(paths.SELECTION, p.selection.batch_size)
-    frozen_share, tracker = p.route.frozen_share * p.route.in_float, params.wandb(Params)
+    model = served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+    data = objectives.read_data(paths.TOKENS, paths.TEACHER)
+    tokens = _untrained_tokens(model) if rank else []
+    measure = selection.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
+    frozen_share, tracker = p.run.frozen_share, params.wandb(Params)
     ranks.on_leader(partial(artifacts.clear, folder))
     curves = curve_files.within(folder)
     with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
         history.labels = {"rounded": 0}
-        phases = Phases(settings, p.lr, p.seed, frozen_share, 0, measure, history)
+        phases = Phases(data, settings, p.lr, p.seed, frozen_share, 0, measure, history)
         best = phases.first(float_tuning.learner(base, rank, tokens, p.seed, where, ranks), saved)
         if ranks.leads:
             if kept := bool(best.epoch):
                 if rank:  # It has learnt its chats as this template renders them.
-                    tokenizer, checkpoint = served.exported_tokenizer(), pins.fetch(base)
+                    tokenizer, checkpoint = model.exported_tokenizer(), model.checkpoint
                     huggingface.save_tokenizer(folder, checkpoint, tokenizer)
                     huggingface.make_portable(folder, checkpoint)
-                    artifacts.write_json(folder / generation_config.FILE, served.generation())
+                    artifacts.write_json(folder / generation_config.FILE, model.generation)
                 float_tuning.save(folder, base, rank, tokens, best.state.weights)
-            notes = {"epoch": best.epoch, "rerounded": kept and p.route.in_float}
-            artifacts.write_manifest(folder, enabled=kept, aim=settings.aim.metric, **notes)
+            artifacts.write_manifest(folder, enabled=kept, epoch=best.epoch)
     print(history.outcome(best.epoch))
 
 

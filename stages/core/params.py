@@ -17,6 +17,7 @@ from stages.core import paths
 from stages.core.data.readers import yaml_files
 from stages.core.data.settings import Source
 from stages.core.errors import UserError
+from stages.core.formats import settings as formats
 from stages.core.pipeline import failures
 from stages.core.pipeline.sections import Section
 from stages.core.pipeline.settings import Params
@@ -117,6 +118,8 @@ def _describe(fault: ErrorDetails, recipe: type[Section]) -> str:
         last = str(fault["loc"][-1]).lower()
         if re.fullmatch(r"(\w+_)?token", last):
             return f"{key} is not a parameter. {_LOG_IN}"
+        if key == "gguf":
+            return f"gguf.types are now entries of export.formats. {formats.UPGRADE}"
         if key.startswith("data.source."):
             return f"{key} is not a key of a source; use {', '.join(Source.model_fields)}"
         misplaced = [name for name in names(recipe) if name.split(".")[-1] == last]

@@ -8,17 +8,23 @@ import hashlib
 import inspect
 import json
 import os
+import sys
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import stages
-from stages.core import errors, params
+from stages.core import errors, params, paths
 from stages.core.errors import UserError
+from stages.core.formats import settings as formats
+from stages.core.formats.format import Format
 from stages.core.pipeline import artifacts, digests, failures, keys, pins, settings, signals
 from stages.core.pipeline.keys import Key
+
+_stage: ContextVar[str] = ContextVar("stage")  # with any entry, as in `compress@gguf`
 from stages.core.pipeline.sections import Section
 
 
@@ -34,7 +40,7 @@ class Inputs:
         """Raises `UserError` if a parameter, the code or a pinned file was edited since."""
         self.require_pinned_content()
         try:
-            now = inputs(self.stage).values
+            now = _present(self.stage).values
         except UserError:  # Half an edit is no reason to lose this result. `resolve` will name it.
             return
         if edited := sorted(k for k in self.values | now if self.values.get(k) != now.get(k)):
@@ -53,13 +59,18 @@ class Inputs:
     def fingerprint(self, *more: str) -> str:
         """Returns a digest of the key, the input artifacts' content, and `more`."""
         made = [path for path in self.artifacts if path.exists()]  # Reading one names it if not.
-        content = [self.values, [digests.of(path) for path in made], more]
+        content = [self.stage, self.values, [digests.of(path) for path in made], more]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def inputs(stage: str) -> Inputs:
-    """Returns the present inputs of `stage`, which is its module's name within `stages`."""
-    return _inputs(stage, keys.of(stage, _parameters(stage)))
+def inputs() -> Inputs:
+    """Returns the present inputs of the running stage."""
+    return _present(_stage.get())
+
+
+def entry() -> Format:
+    """Returns the entry of `export.formats` that the running stage was started for."""
+    return formats.parse(_stage.get().partition("@")[2])
 
 
 def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.") -> None:
@@ -68,28 +79,43 @@ def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.
 
     def guarded() -> None:
         signals.stop_with_dvc()
-        stage = ".".join(file.relative_to(keys.ROOT / "stages").with_suffix("").parts)
+        name = ".".join(file.relative_to(paths.ROOT / "stages").with_suffix("").parts)
+        declaration = keys.declared(name)[name]
+        _stage.set(stage := f"{name}@{_argument(name)}" if "foreach" in declaration else name)
         with signals.handled():
-            key = keys.of(stage, _parameters(stage))
+            key = keys.of(stage, p := _parameters(stage))
             _renew(stage, key)
             given = _inputs(stage, key)
             given.require_pinned_content()
-            with params.restricted(keys.declared_parameters(stage)):
+            with params.restricted(keys.declared_parameters(stage, p)):
                 main()
             given.require_unchanged()
         if errors.FAULTS not in os.environ:  # The ranks leave it to the process that started them.
-            what = keys.declared(stage)[stage].get("desc", "")
-            print(f"{stage} took {time.monotonic() - stages.STARTED:,.0f} s. {what}")
+            seconds = time.monotonic() - stages.STARTED
+            print(f"{stage} took {seconds:,.0f} s. {declaration.get('desc', '')}")
 
     failures.run(guarded, to_save_memory)
 
 
+def _argument(name: str) -> str:
+    if len(sys.argv) != 2:
+        raise UserError(f"{name} runs for one format, as in `python -m stages.{name} openvino`.")
+    try:
+        return formats.parse(sys.argv[1]).name
+    except ValueError as error:
+        raise UserError(f"{error}.") from error
+
+
+def _present(stage: str) -> Inputs:
+    return _inputs(stage, keys.of(stage, _parameters(stage)))
+
+
 def _inputs(stage: str, key: Key) -> Inputs:
-    deps = [Path(name) for name in keys.declared(stage)[stage].get("deps", [])]
+    deps = keys.dependencies(stage)
     templates = [path for path in deps if path.parts[0] == "stages"]
     values = {name: value for part in key.values() for name, value in part.items()}
-    values |= {path.as_posix(): digests.of(keys.ROOT / path) for path in templates}
-    return Inputs(stage, values, [one for one in deps if one not in (*templates, keys.file(stage))])
+    values |= {path.as_posix(): digests.of(paths.ROOT / path) for path in templates}
+    return Inputs(stage, values, [dep for dep in deps if dep not in (*templates, keys.file(stage))])
 
 
 def _parameters(stage: str) -> Section:

@@ -22,7 +22,7 @@ PARAMS = "lr seed runtime lora finetune"
 
 
 def main() -> None:
-    inputs = running.inputs("embed.finetune")
+    inputs = running.inputs()
     p = params.load_as(Params)
     settings = p.finetune
     work = partial(_tune, inputs, settings, p.lora, p.lr, p.seed)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from stages.core import paths
 from stages.core.data import chat_template, tokenization
 from stages.core.data.examples import Example
 from stages.core.data.rendering import UnusableError
@@ -19,7 +18,7 @@ _WHOLE = 2**16  # more tokens than any of the texts has
 def read(file: Path, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[Example]]:
     """Returns each kind's texts, whole. A chat is in the model's template, with replies scored."""
     kinds, start = defaultdict(list), tokenization.bos_prefix(tokenizer)
-    for line in (paths.ROOT / file).read_text("utf-8").splitlines():
+    for line in file.read_text("utf-8").splitlines():
         row = json.loads(line)
         if messages := row.get("messages"):
             with suppress(UnusableError):  # Some templates refuse a system turn, or a tool's.

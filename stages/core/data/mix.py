@@ -18,14 +18,20 @@ _SHORTEST = 32  # tokens; a shorter rest of a text is left out
 
 
 def draw(
-    kinds: dict[str, list[Example]], tokens: int, window: int, start: Tokens, continued: Continue
+    kinds: dict[str, list[Example]],
+    tokens: int,
+    window: int,
+    start: Tokens,
+    continued: Continue | None,
 ) -> list[Example]:
     """Returns about so many tokens, in sequences of at most `window`, with every position scored.
 
     A kind's share is that of its texts among all. `start` opens each window within a text.
+    Unless they are `continued`, there are no more tokens than the texts have.
     """
     found = {kind: list(_windows(texts, window, start)) for kind, texts in kinds.items()}
-    _extend(found, kinds, tokens, window, continued)
+    if continued:
+        _extend(found, kinds, tokens, window, continued)
     blended = corpus.blend([(sequences, len(sequences)) for sequences in found.values()])
     return list(up_to(map(builtin_texts.scored_whole, blended), tokens))
 

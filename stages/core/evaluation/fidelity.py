@@ -12,7 +12,9 @@ from stages.core.data import batches
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
 from stages.core.errors import UserError
-from stages.core.model import vocabulary
+from stages.core.model import devices, vocabulary
+from stages.core.model.heads import Head
+from stages.core.train.teacher_cache import HiddenStates
 
 Reference = Callable[[Batch, slice], Tensor]  # its logits at some of the scored positions
 Predictions = Callable[[Batch], Iterable[tuple[slice, Tensor]]]  # the same for all, in chunks
@@ -30,29 +32,48 @@ class Fidelity:
 
 @torch.no_grad()
 def compare(
-    model: Predictions, references: Mapping[str, Reference], examples: Examples
+    model: Predictions,
+    references: Mapping[str, Reference],
+    examples: Examples,
+    device: torch.device = devices.CPU.device,
 ) -> Fidelity:
     """Returns how well `model` agrees with each reference, with one chunk's logits in memory."""
     losses, kl, top1 = [], defaultdict(list), defaultdict(list)
     for index in tqdm(range(len(examples)), desc="comparing logits", unit="seq"):
         batch = batches.collate(examples, [index], torch.device("cpu"))
         for rows, logits in model(batch):
-            log_q, following = logits.float().log_softmax(-1), batch.following[rows]
-            first = log_q.numpy().argmax(-1)  # NumPy's is vectorized, and torch's is not.
+            log_q = logits.to(device, torch.float32).log_softmax(-1)
+            first, following = _likeliest(log_q), batch.following[rows].to(device)
             loss = -log_q.gather(1, following.clamp(min=0)[:, None])[:, 0]
             losses.append(loss.masked_fill_(following < 0, torch.nan))
             for name, reference in references.items():
                 theirs = vocabulary.resize_logits(reference(batch, rows), log_q.shape[-1])
                 log_p = theirs.float().log_softmax(-1)
-                top1[name].append(torch.from_numpy(log_p.numpy().argmax(-1) == first))
+                top1[name].append(_likeliest(log_p) == first)
                 kl[name].append(log_p.exp().mul_(log_p.sub_(log_q)).sum(-1))
-    kls, tops = ({n: torch.cat(own).double() for n, own in each.items()} for each in (kl, top1))
+    kls, tops = (
+        {n: torch.cat(parts).cpu().double() for n, parts in each.items()} for each in (kl, top1)
+    )
     if not all(values.isfinite().all() for values in kls.values()):
         raise UserError(
             "the logits are not finite on the test data. Set evaluate.kv_cache_precision to f32, "
             "and evaluate.dynamic_quantization_group_size to 0."
         )
-    return Fidelity(torch.cat(losses).double(), kls, tops)
+    return Fidelity(torch.cat(losses).cpu().double(), kls, tops)
+
+
+def _likeliest(log_p: Tensor) -> Tensor:
+    """On a CPU, NumPy's search is vectorized, and torch's is not."""
+    return torch.from_numpy(log_p.numpy().argmax(-1)) if log_p.is_cpu else log_p.argmax(-1)
+
+
+def of_states(states: HiddenStates, head: Head) -> Reference:
+    """Returns the model that has these last hidden states. It computes where the head is."""
+
+    def logits(batch: Batch, rows: slice) -> Tensor:
+        return head(states.of(batch)[rows].to(head.weight.device))
+
+    return logits
 
 
 def of_chunks(chunks: Callable[[Tensor, int], Iterable[Tensor]]) -> Predictions:

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from stages.core.evaluation import evidence
 from stages.core.evaluation.gate_settings import Gates
-from stages.core.report import evidence
 from stages.core.train import objective
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from stages.core.data import builtin_texts, examples
-from stages.core.data.examples import Example
+from stages.core.data.examples import Example, Examples
 from stages.core.pipeline import artifacts
 
 PART = "kinds"
@@ -38,10 +38,9 @@ def write(
     artifacts.write_manifest(folder, parts=examples.write(folder, {PART: pieces}), kinds=kinds)
 
 
-def metrics(folder: Path, kl_by_position: list[float]) -> dict[str, Any]:
+def metrics(names: list[str], pieces: Examples, kl_by_position: list[float]) -> dict[str, Any]:
     """Returns the KL on each kind, the highest of those, and the 99th percentile of all."""
-    counts = np.diff(examples.read(folder, PART).scored_offsets())
-    kinds = np.repeat(artifacts.read_manifest(folder)["kinds"], counts)
+    kinds = np.repeat(names, np.diff(pieces.scored_offsets()))
     kl = np.array(kl_by_position)
     by_kind = {kind: float(kl[kinds == kind].mean()) for kind in dict.fromkeys(kinds.tolist())}
     return {

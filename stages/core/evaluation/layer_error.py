@@ -1,4 +1,4 @@
-"""How far each block of a student is from the original's, in the residual stream."""
+"""How far each block of a student is from the float model's that was rounded, in the residual stream."""
 
 from functools import partial
 from typing import Any
@@ -7,35 +7,39 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from stages.core.data.examples import Examples
 from stages.core.model import blocks, wrappers
 
 Trace = list[tuple[Tensor, Tensor]]  # each block's input and output, [1, tokens, width]
 
 
-def trace(model: PreTrainedModel, sequences: list[Tensor], turn: Tensor | None) -> list[Trace]:
-    """Returns each sequence's trace. `turn` is the rotation of the student's stream, if any."""
-    traces = _run(model, sequences, [])
-    return traces if turn is None else [[(a @ turn, b @ turn) for a, b in one] for one in traces]
+def trace(model: PreTrainedModel, sample: Examples) -> list[Trace]:
+    """Returns each sequence's trace, on the host."""
+    return _run(model, _sequences(sample), [])
 
 
 def errors(
-    model: PreTrainedModel, sequences: list[Tensor], expected: list[Trace]
+    model: PreTrainedModel, sample: Examples, expected: list[Trace]
 ) -> dict[str, list[float]]:
     """Returns for each block the length of a token's error over that of a reference, averaged.
 
-    `own`: given the original's input, against what the block should add to it.
+    `own`: given the float model's input, against what the block should add to it.
     `accumulated`: given the student's own input, against the whole stream.
     """
     shares: dict[str, list[list[Tensor]]] = {"own": [], "accumulated": []}
-    both = _run(model, sequences * 2, expected)
-    for fed, free, right in zip(both, both[len(sequences) :], expected, strict=False):
+    both = _run(model, _sequences(sample) * 2, expected)
+    for fed, free, right in zip(both, both[len(sample) :], expected, strict=False):
         rows = list(zip(fed, free, right, strict=True))
-        shares["own"].append([_share(own[1] - b, b - a) for own, _, (a, b) in rows])
+        shares["own"].append([_share(alone[1] - b, b - a) for alone, _, (a, b) in rows])
         shares["accumulated"].append([_share(chained[1] - b, b) for _, chained, (_, b) in rows])
     return {
-        kind: [round(float(torch.cat(block).mean()), 6) for block in zip(*found, strict=True)]
-        for kind, found in shares.items()
+        kind: [round(float(torch.cat(block).mean()), 6) for block in zip(*sequences, strict=True)]
+        for kind, sequences in shares.items()
     }
+
+
+def _sequences(sample: Examples) -> list[Tensor]:
+    return [torch.tensor(example.tokens).long()[None] for example in sample]
 
 
 def _share(error: Tensor, reference: Tensor) -> Tensor:
@@ -49,20 +53,20 @@ def _run(model: PreTrainedModel, sequences: list[Tensor], given: list[Trace]) ->
     For the first of them, as many as are `given`, each block gets the input that it had there.
     """
     lengths = [tokens.shape[1] for tokens in sequences]
-    found: list[Trace] = [[] for _ in sequences]
+    traces: list[Trace] = [[] for _ in sequences]
 
     def around(number: int, block: nn.Module, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
         stream = stream.clone()
-        for row, one in enumerate(given):
-            stream[row, : lengths[row]] = one[number][0][0]
+        for row, known in enumerate(given):
+            stream[row, : lengths[row]] = known[number][0][0].to(stream.device)
         output = block(stream, *args, **kwargs)
-        after = blocks.hidden_states_of(output)
+        before, after = stream.cpu(), blocks.hidden_states_of(output).cpu()
         for row, length in enumerate(lengths):
-            found[row].append((stream[None, row, :length], after[None, row, :length]))
+            traces[row].append((before[None, row, :length], after[None, row, :length]))
         return output
 
     arounds = {name: partial(around, number) for number, name in enumerate(blocks.find(model))}
     padded = nn.utils.rnn.pad_sequence([tokens[0] for tokens in sequences], batch_first=True)
     with wrappers.wrapping(model, arounds):
-        model.base_model(input_ids=padded, use_cache=False)
-    return found
+        model.base_model(input_ids=padded.to(model.device), use_cache=False)
+    return traces

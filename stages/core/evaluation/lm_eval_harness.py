@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +55,19 @@ def load(names: tuple[str, ...], own: Path | None) -> Any:
     return index
 
 
-def score(model: Any, tokenizer: Any, settings: LmEval, own: Path | None) -> dict[str, Any]:
-    """Returns each task's metrics. A relative path in a task's file starts from `own`."""
+def score(
+    model: Any, logits: Callable[[Any], Any], tokenizer: Any, settings: LmEval, own: Path | None
+) -> dict[str, Any]:
+    """Returns each task's metrics. A relative path in a task's file starts from `own`.
+
+    `model` generates, and `logits` takes sequences that are padded on the right.
+    """
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    from stages.core.formats.openvino import runtime
-
     class Exported(HFLM):  # type: ignore[misc]
         def _model_call(self, inps: Any, *_: Any, **__: Any) -> Any:
-            """Takes the logits through the KV cache, so that its precision counts."""
-            return runtime.batch_logits(model, inps)
+            return logits(inps)
 
     model.generation_config.stop_strings = None  # A task has its own.
     index = load(settings.tasks, own)

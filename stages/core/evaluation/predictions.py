@@ -2,80 +2,115 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from stages.core import paths
 from stages.core.data import examples, requests
 from stages.core.data.examples import Examples
+from stages.core.data.requests import Request
+from stages.core.data.served import Served
 from stages.core.evaluation import fidelity, kinds
-from stages.core.model import devices
-from stages.core.pipeline import artifacts
+from stages.core.model.devices import Placement
+from stages.core.pipeline import artifacts, pins
 from stages.core.train import teacher_cache
 
 Metrics = dict[str, Any]
 
 
-def parts() -> dict[str, Examples]:
-    """Returns the two sets of sequences that are scored."""
-    folders = {"test": paths.TOKENS, kinds.PART: paths.KINDS}
-    return {part: examples.read(folder, part) for part, folder in folders.items()}
+@dataclass(frozen=True)
+class Benchmark:
+    """What every model of a run is scored on, and against."""
+
+    served: Served
+    where: Placement
+    parts: dict[str, Examples]  # the test data, and the built-in test text
+    kinds: list[str]  # of each piece of that text
+    requests: list[Request]
+    task: dict[str, Any]
+    encoder: pins.Pin  # of sentences
+    # Each of these folders has a float model's head, and its last hidden states on the parts.
+    original: Path
+    teacher: Path | None = None
+    tuned_float: Path | None = None
+
+    def stored(self, folder: Path, part: str) -> fidelity.Reference:
+        """Returns the model whose hidden states on that part are in `folder`."""
+        return fidelity.of_states(
+            teacher_cache.read(folder, part, self.parts[part]),
+            teacher_cache.read_head(folder, self.where.device),
+        )
+
+    def of_stored(self, folder: Path, part: str) -> fidelity.Predictions:
+        """Returns the same as a model to be scored."""
+        return fidelity.of_reference(self.stored(folder, part))
+
+    def compare(
+        self, model: fidelity.Predictions, references: dict[str, Path], part: str = "test"
+    ) -> fidelity.Fidelity:
+        """Returns how well the model agrees with the stored ones on a part."""
+        stored = {name: self.stored(folder, part) for name, folder in references.items()}
+        return fidelity.compare(model, stored, self.parts[part], self.where.device)
 
 
-def stored(folder: Path, part: str) -> fidelity.Reference:
-    """Returns the model whose head and last hidden states on that part are in `folder`."""
-    states, head = (
-        teacher_cache.read(folder, part, parts()[part]),
-        teacher_cache.read_head(folder, devices.CPU.device),
+def benchmark(
+    served: Served,
+    where: Placement,
+    tokens: Path,
+    texts: Path,
+    encoder_pin: Path,
+    original: Path,
+    teacher: Path | None = None,
+    tuned_float: Path | None = None,
+) -> Benchmark:
+    """Opens these artifacts. The last two may be only markers."""
+    parts = {"test": examples.read(tokens, "test"), kinds.PART: examples.read(texts, kinds.PART)}
+    teacher, tuned_float = (
+        folder if folder and artifacts.read_manifest(folder).get("enabled", True) else None
+        for folder in (teacher, tuned_float)
     )
-    return lambda batch, rows: head(states.of(batch)[rows])
-
-
-def of_stored(folder: Path, part: str) -> fidelity.Predictions:
-    """Returns the same as a model to be scored."""
-    return fidelity.of_reference(stored(folder, part))
+    names, encoder = artifacts.read_manifest(texts)["kinds"], pins.read(encoder_pin)
+    return Benchmark(
+        served, where, parts, names, *requests.read(tokens), encoder, original, teacher, tuned_float
+    )
 
 
 def score(
-    model: Callable[[str], fidelity.Predictions], tuned_float: Path | None = None
+    on: Benchmark, model: Callable[[str], fidelity.Predictions]
 ) -> tuple[Metrics, dict[str, list[float]]]:
     """Returns the metrics of the model that predicts each part, and each test sequence's share.
 
-    `kl` and `top1` are against the teacher. `tuned_float` holds what the model was rounded from.
+    `kl` and `top1` are against the teacher.
     """
-    test, texts = parts().values()
-    folders = {"original": paths.ORIGINAL_EVALUATION, **_teacher()}
-    against = list(folders)[-1]
-    folders |= {"float": tuned_float} if tuned_float else {}
-    found = fidelity.compare(
-        model("test"), {n: stored(f, "test") for n, f in folders.items()}, test
-    )
-    metrics = _agreement(found, against) | likelihood(found.loss)
-    metrics |= {f"kl_to_{n}": float(kl.mean()) for n, kl in found.kl.items() if n != against}
-    original = {"original": stored(paths.ORIGINAL_EVALUATION, kinds.PART)}
-    by_position = fidelity.compare(model(kinds.PART), original, texts).kl["original"]
-    each = {"kl": found.kl[against], "loss": found.loss}
-    shares = {name: fidelity.by_sequence(values, test) for name, values in each.items()}
-    return metrics | kinds.metrics(paths.KINDS, by_position.tolist()), shares
+    against = "teacher" if on.teacher else "original"
+    folders = {"original": on.original, "teacher": on.teacher, "float": on.tuned_float}
+    tested = on.compare(model("test"), {name: path for name, path in folders.items() if path})
+    metrics = _agreement(tested, against) | likelihood(tested.loss)
+    metrics |= {f"kl_to_{n}": float(kl.mean()) for n, kl in tested.kl.items() if n != against}
+    by_position = on.compare(model(kinds.PART), {"original": on.original}, kinds.PART).kl
+    metrics |= kinds.metrics(on.kinds, on.parts[kinds.PART], by_position["original"].tolist())
+    each = {"kl": tested.kl[against], "loss": tested.loss}
+    return metrics, {
+        n: fidelity.by_sequence(values, on.parts["test"]) for n, values in each.items()
+    }
 
 
-def beside(metrics: Metrics, tuned_float: Path | None) -> Metrics:
+def beside(on: Benchmark, metrics: Metrics) -> Metrics:
     """Returns the model's `metrics` with the float models', and with what lies between them."""
-    original = artifacts.read_manifest(paths.ORIGINAL_EVALUATION)["metrics"]
-    if teacher := {name: stored(folder, "test") for name, folder in _teacher().items()}:
-        own = of_stored(paths.ORIGINAL_EVALUATION, "test")
-        original |= _agreement(fidelity.compare(own, teacher, parts()["test"]), "teacher")
-    found = {"metrics": metrics, "original": original}
-    if tuned_float:
-        tuned = artifacts.read_manifest(tuned_float)
-        found["float"], aim = tuned["metrics"], tuned["aim"]
-        metrics["float_gain"] = original.get(aim, 0.0) - found["float"][aim]
-        metrics["rounding_cost"] = metrics[aim] - found["float"][aim]
-    task = requests.read(paths.TOKENS)[1]
-    counts = {"test_sequences": len(parts()["test"])}
-    return rounded(found) | counts | ({"replies": task} if task else {})
+    original = artifacts.read_manifest(on.original)["metrics"]
+    if on.teacher:
+        taught = on.compare(on.of_stored(on.original, "test"), {"teacher": on.teacher})
+        original |= _agreement(taught, "teacher")
+    scores = {"metrics": metrics, "original": original}
+    if on.tuned_float:
+        tuned = artifacts.read_manifest(on.tuned_float)
+        scores["float"], aim = tuned["metrics"], tuned["aim"]
+        metrics["float_gain"] = original.get(aim, 0.0) - scores["float"][aim]
+        metrics["rounding_cost"] = metrics[aim] - scores["float"][aim]
+    counts = {"test_sequences": len(on.parts["test"])}
+    return rounded(scores) | counts | ({"replies": on.task} if on.task else {})
 
 
 def likelihood(losses: Tensor) -> Metrics:
@@ -88,10 +123,5 @@ def rounded(values: Metrics) -> Metrics:
     return {k: rounded(v) if isinstance(v, dict) else round(v, 6) + 0 for k, v in values.items()}
 
 
-def _agreement(found: fidelity.Fidelity, against: str) -> Metrics:
-    return {"kl": float(found.kl[against].mean()), "top1": float(found.top1[against].mean())}
-
-
-def _teacher() -> dict[str, Path]:
-    is_another = artifacts.read_manifest(paths.TEACHER_TEST).get("enabled", True)
-    return {"teacher": paths.TEACHER_TEST} if is_another else {}
+def _agreement(tested: fidelity.Fidelity, against: str) -> Metrics:
+    return {"kl": float(tested.kl[against].mean()), "top1": float(tested.top1[against].mean())}

@@ -1,33 +1,49 @@
-"""The `export` section of the parameters, and `evaluate`: OpenVINO's settings for running one."""
+"""The `export` section of the parameters, which lists the formats, and the `evaluate` section."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, NonNegativeInt
+from pydantic import NonNegativeInt, field_validator
 
-from stages.core.pipeline.sections import Section, Share, as_list
+from stages.core.formats import compressed_tensors, gguf, openvino
+from stages.core.formats.format import Format
+from stages.core.pipeline.sections import Section, Share
+
+_FAMILIES = openvino, compressed_tensors, gguf
+UPGRADE = "If the file is from an earlier version, run `quantmill upgrade`"
+
+
+def parse(name: str) -> Format:
+    """Returns the entry of that name, or raises `ValueError` with those that there are."""
+    for family in _FAMILIES:
+        if entry := family.parse(name):
+            return entry
+    raise ValueError(f"{name} is no format. Use {', '.join(f.ENTRIES for f in _FAMILIES)}")
 
 
 class Export(Section):
+    formats: tuple[str, ...] = ("openvino",)
+    """each is rounded, tuned, written and judged: openvino | gguf | compressed-tensors, and more"""
     device: Literal["cpu", "gpu", "npu"] = "cpu"
-    """cpu | gpu | npu: where it will run; a scheme that the device lacks is refused"""
-    formats: Annotated[
-        tuple[Literal["gguf", "gguf-codes", "compressed-tensors"], ...], BeforeValidator(as_list)
-    ] = ()
-    """besides OpenVINO: gguf (llama.cpp), compressed-tensors (vLLM), gguf-codes (see the manual)"""
+    """cpu | gpu | npu: where OpenVINO will run it; a scheme that the device lacks is refused"""
     max_token_mismatch: Share = 0.0
-    """share of the validation texts that the export may tokenize otherwise"""
+    """share of the validation texts that OpenVINO's tokenizer may split otherwise"""
 
-    @property
-    def gguf(self) -> bool:
-        return "gguf" in self.formats
+    @field_validator("formats", mode="before")
+    @classmethod
+    def _is_a_list(cls, value: object) -> object:
+        if not value or not isinstance(value, list | tuple):
+            raise ValueError(f"list the formats to write, such as [openvino] or [gguf]. {UPGRADE}")
+        return value
 
-    @property
-    def gguf_codes(self) -> bool:
-        return "gguf-codes" in self.formats
-
-    @property
-    def compressed_tensors(self) -> bool:
-        return "compressed-tensors" in self.formats
+    @field_validator("formats")
+    @classmethod
+    def _names_distinct_files(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        writers: dict[object, str] = {}
+        for entry in map(parse, names):
+            if (files := (entry.folder, *entry.renamed.values())) in writers:
+                raise ValueError(f"{writers[files]} and {entry.name} are one file. Keep one")
+            writers[files] = entry.name
+        return names
 
 
 class Evaluate(Section):

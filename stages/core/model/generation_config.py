@@ -89,3 +89,13 @@ def _faulty(checkpoint: Path, error: Exception) -> UserError:
         f"the generation settings in {checkpoint} are not valid ({first_line(error)}). "
         f"Mend its {FILE}; for a model from the hub, in a copy from `hf download --local-dir`."
     )
+
+
+def require_followed_by_servers(settings: Settings, entry: str) -> None:
+    """Refuses what neither llama.cpp nor vLLM takes from a model's files."""
+    for key in filter(settings.get, ("stop_strings", "min_new_tokens")):
+        raise UserError(
+            f"the model is scored with {key} of {settings[key]!r}, which {entry}'s servers would "
+            f"ignore. Take {entry} out of export.formats. Or remove that from the model's "
+            f"{FILE}, and make its template end replies with a special token."
+        )

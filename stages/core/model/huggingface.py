@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.pytorch_utils import Conv1D
 
+from stages.core.data import tokenizer_files
 from stages.core.model import experts, generation_config, loading
 from stages.core.model.generation_config import Settings
 from stages.core.pipeline import artifacts, pins
@@ -111,6 +112,7 @@ def finish(
     artifacts.write_json(folder / generation_config.FILE, settings)
     save_tokenizer(folder, checkpoint, tokenizer)
     make_portable(folder, checkpoint)
+    tokenizer_files.require_same_text(folder, tokenizer)
     artifacts.write_manifest(folder, enabled=True)
 
 

@@ -1,17 +1,16 @@
 """Loads the float model to generate with: as it is, or with other weights."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers import GenerationConfig, PreTrainedModel
 
-from stages.core import paths
 from stages.core.model import loading, onednn, structure
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.streaming import Changes
-from stages.core.pipeline import artifacts
 
 
 class _Widened(nn.Module):
@@ -19,7 +18,14 @@ class _Widened(nn.Module):
         return weight.float()
 
 
-def load(folder: Path, where: Placement, changes: Changes | None = None) -> PreTrainedModel:
+def is_small(config: Any) -> bool:
+    """Whether the model has at most about 2B weights, and so is cheap to run on a CPU."""
+    return sum(weight.numel() for weight in loading.skeleton(config).parameters()) <= 2.2e9
+
+
+def load(
+    folder: Path, where: Placement, changes: Changes | None, generation: dict[str, Any]
+) -> PreTrainedModel:
     """Returns the model, which computes in fp32 and generates as `preflight` has settled.
 
     Unless `where` is fp32, 16-bit matrices stay so, and each is widened only while it is used.
@@ -42,7 +48,5 @@ def load(folder: Path, where: Placement, changes: Changes | None = None) -> PreT
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.dtype != torch.float32:
                     parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
-    model.generation_config = GenerationConfig(
-        **artifacts.read_manifest(paths.PREFLIGHT)["generation"]
-    )
+    model.generation_config = GenerationConfig(**generation)
     return model

@@ -22,12 +22,6 @@ def full_weights(folder: Path) -> dict[str, Tensor]:
     return load_file(folder / WEIGHTS) if (folder / WEIGHTS).exists() else {}
 
 
-def to_round(folder: Path, model: PreTrainedModel, device: torch.device) -> Replacements:
-    """Returns the `replacements`, unless the export learns through its quantizers instead."""
-    rerounded = artifacts.read_manifest(folder).get("rerounded")
-    return replacements(folder, model, device) if rerounded else {}
-
-
 def replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> Replacements:
     """Returns the means to compute each tuned weight of the mapped `model`, in fp32."""
     if not artifacts.read_manifest(folder)["enabled"]:

@@ -1,6 +1,5 @@
 """The JSON manifest that every artifact folder carries."""
 
-import filecmp
 import json
 import os
 import shutil
@@ -70,16 +69,6 @@ def share(old: str | Path, new: str | Path) -> None:
         os.link(old, new)
     except OSError:
         shutil.copyfile(old, new)
-
-
-def have_same_files(folder: Path, other: Path) -> bool:
-    """Whether `other` is finished, and has each file of `folder` with the same content.
-
-    Graphs in XML do not count, since OpenVINO numbers their nodes anew each time.
-    """
-    names = [f.name for f in folder.iterdir() if f.name != MANIFEST and f.suffix != ".xml"]
-    same = filecmp.cmpfiles(folder, other, names, shallow=False)[0]
-    return (other / MANIFEST).exists() and same == names
 
 
 def write_manifest(folder: Path, **fields: Any) -> None:

@@ -13,8 +13,8 @@ def require_extra(module: str, key: str) -> None:
     if importlib.util.find_spec(module) is None:
         package = module.replace("_", "-")
         raise UserError(
-            f"{key} is set, but {package} is not installed. Run "
-            f"`pip install -c requirements.txt {package}`, or leave {key} empty."
+            f"{key} needs {package}, which is not installed. Run "
+            f"`pip install -c requirements.txt {package}`, or do without {key}."
         )
 
 

@@ -3,6 +3,8 @@
 import csv
 from pathlib import Path
 
+EMPTY = "step,loss\n"  # a curve with no step
+
 
 def within(folder: Path) -> tuple[Path, Path]:
     """Returns the files of the training and the validation curve, for an artifact that has them."""

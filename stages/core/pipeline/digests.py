@@ -11,6 +11,7 @@ from stages.core import paths
 from stages.core.errors import UserError
 
 _LARGE = 2**22
+_GRAPH_WEIGHTS = re.compile(r".*\.bin")
 
 
 def visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
@@ -62,3 +63,8 @@ def _of_file(path: Path) -> str:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps([stamp, digest]))
     return digest
+
+
+def of_all(*folders: Path) -> str:
+    """Returns one digest of these artifacts. A graph's weights follow from the rest of them."""
+    return hashlib.sha256(" ".join(of(f, _GRAPH_WEIGHTS) for f in folders).encode()).hexdigest()

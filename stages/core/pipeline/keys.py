@@ -2,14 +2,13 @@
 
 `resolve` writes each key to a file, on which the stage depends in dvc.yaml. A key holds a digest of
 each module that the stage imports, the parameters that it reads, and the versions of the libraries
-that compute its result.
+that compute its result. A stage that runs for each format has a key for each, with only those parts
+of that format that it names in `PARTS`.
 """
 
 import ast
 import functools
 import json
-import os
-import platform
 import sys
 from importlib import metadata
 from importlib.util import resolve_name
@@ -20,25 +19,27 @@ from ruamel.yaml import YAML
 
 from stages.core import paths
 from stages.core.errors import UserError
+from stages.core.formats import settings as formats
+from stages.core.formats.format import Part
 from stages.core.pipeline import artifacts, code_digests
 from stages.core.pipeline.sections import Section
 
 Key = dict[str, dict[str, Any]]
-ROOT = paths.ROOT
-_CPU_INFO = Path("/proc/cpuinfo")
-_CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
-# These can stop a stage or report on it, but cannot change what it writes.
+# These can stop a stage, report on it or give it its parameters, but cannot change what it writes.
 _NOT_IN_KEYS = (
-    "stages.core.pipeline",
-    "stages.core.pipeline.disk",
     "stages.core.errors",
-    "stages.core.pipeline.resuming",
-    "stages.core.pipeline.signals",
+    "stages.core.formats.format",
+    "stages.core.formats.settings",
     "stages.core.params",
     "stages.core.paths",  # dvc.yaml names the same paths, and DVC watches that.
+    "stages.core.pipeline",
     "stages.core.running",
     "stages.core.train.wandb_logging",
 )
+_STILL_IN_KEYS = {
+    f"stages.core.pipeline.{name}"
+    for name in ("artifacts", "curve_files", "digests", "pins", "sections")
+}
 # Libraries that move or check data without computing any. Every other one that is imported counts.
 _PLUMBING = {
     "accelerate",
@@ -64,12 +65,21 @@ _DISTRIBUTIONS = {
 
 
 def declared(stage: str) -> dict[str, dict[str, Any]]:
-    """Returns the stages of the dvc.yaml that holds `stage`, by their names within `stages`."""
-    recipe = stage.rpartition(".")[0]
+    """Returns the stages of the dvc.yaml that holds `stage`, by their names within `stages`.
+
+    One that runs for each format has `foreach`, and `${item}` in place of the entry.
+    """
+    recipe = _module(stage).rpartition(".")[0]
     # The repository has each further recipe in a folder. `quantmill init` writes one at the top.
-    file = next(f for f in (ROOT / recipe / "dvc.yaml", ROOT / "dvc.yaml") if f.exists())
-    stages = _stages(file.read_bytes())
-    return {f"{recipe}.{name}".lstrip("."): entry for name, entry in stages.items()}
+    files = paths.ROOT / recipe / "dvc.yaml", paths.ROOT / "dvc.yaml"
+    stages = _stages(next(filter(Path.exists, files)).read_bytes())
+    return {f"{recipe}.{name}".lstrip("."): s | s.get("do", {}) for name, s in stages.items()}
+
+
+def dependencies(stage: str) -> list[Path]:
+    """Returns what dvc.yaml lists for `stage`, which may have an entry, as `compress@gguf` does."""
+    name, _, entry = stage.partition("@")
+    return [Path(dep.replace("${item}", entry)) for dep in declared(name)[name].get("deps", [])]
 
 
 @functools.cache
@@ -79,14 +89,23 @@ def _stages(content: bytes) -> Any:
 
 def file(stage: str) -> Path:
     """Returns the path of the stage's key."""
-    return paths.KEYS / f"{stage.rpartition('.')[2]}.json"
+    name, at, entry = stage.partition("@")
+    return paths.KEYS / f"{name.rpartition('.')[2]}{at}{entry}.json"
+
+
+def keyed(resolve: str, p: Any) -> list[str]:
+    """Returns the stages that depend on a key, in the pipeline of the stage `resolve`."""
+    stages = []
+    for name, declaration in declared(resolve).items():
+        each = "foreach" in declaration
+        stages += [f"{name}@{entry}" for entry in p.export.formats] if each else [name]
+    return [stage for stage in stages if file(stage) in dependencies(stage)]
 
 
 def write_all(resolve: str, p: Section) -> None:
-    """Writes the key of each stage that depends on one, in the pipeline of the stage `resolve`."""
-    for stage, entry in declared(resolve).items():
-        if file(stage).as_posix() in entry.get("deps", []):
-            write(stage, of(stage, p))
+    """Writes the key of each stage that depends on one."""
+    for stage in keyed(resolve, p):
+        write(stage, of(stage, p))
 
 
 def write(stage: str, key: Key) -> None:
@@ -99,48 +118,48 @@ def of(stage: str, p: Section) -> Key:
     """Returns the key of `stage`, a module name within `stages`, under the parameters `p`."""
     values = parameters(stage, p)
     # A section brings its methods along, whether or not the stage imports them.
-    sections = (getattr(p, name.partition(".")[0]) for name in values)
-    sources = modules(stage, *(type(section).__module__ for section in sections))
+    sections = {type(getattr(p, name.partition(".")[0])).__module__ for name in values}
+    parts = {part.module for part in _parts(stage, p)}
+    sources = modules(stage, *parts, *sections)
     imported = {name for source in sources.values() for name in code_digests.imports(source)}
     libraries = {name.partition(".")[0] for name in imported} - _idle(stage, p.result_values())
-    key: Key = {
+    return {
         "code": {name: code_digests.of_module(source) for name, source in sorted(sources.items())},
         "params": values,
         "libraries": _versions(libraries),
     }
-    return key | {"machine": _processor()} if stage == "speed" else key
 
 
 def modules(stage: str, *more: str) -> dict[str, bytes]:
     """Returns the source of the stage, of `more`, and of all that they import, however far."""
-    found, waiting = {}, [f"stages.{stage}", *more]
+    sources, waiting = {}, [f"stages.{_module(stage)}", *more]
     seen = set(waiting)
     while waiting:
         name = waiting.pop()
         reached = {name.rpartition(".")[0]}
-        if not name.startswith(_NOT_IN_KEYS) and (path := _path(name)):
-            found[name] = _source(path)
+        if (name in _STILL_IN_KEYS or not name.startswith(_NOT_IN_KEYS)) and (path := _path(name)):
+            sources[name] = _source(path)
             package = name if path.stem == "__init__" else name.rpartition(".")[0]
-            reached |= {resolve_name(one, package) for one in code_digests.imports(found[name])}
+            reached |= {resolve_name(n, package) for n in code_digests.imports(sources[name])}
         waiting += reached - seen
         seen |= reached
-    return found
+    return sources
 
 
-def declared_parameters(stage: str) -> list[str] | None:
-    """Returns the dotted names in the stage file's `PARAMS`. Without that, it may read them all."""
-    file = ROOT / f"stages/{stage.replace('.', '/')}.py"
-    for node in code_digests.parse(_source(file)).body:
-        match node:
-            case ast.Assign(targets=[ast.Name("PARAMS")], value=ast.Constant(str(names))):
-                return names.split()
-    return None
+def declared_parameters(stage: str, p: Section) -> list[str] | None:
+    """Returns the dotted names in the stage file's `PARAMS`, and those that its `PARTS` read.
+
+    Without `PARAMS`, it may read them all.
+    """
+    if (names := _words(stage, "PARAMS")) is None:
+        return None
+    return names + [name for part in _parts(stage, p) for name in part.parameters.split()]
 
 
 def parameters(stage: str, p: Section) -> dict[str, Any]:
     """Returns the value of each parameter that the stage declares and that can change a result."""
-    values, found = p.result_values(), dict[str, Any]()
-    if (names := declared_parameters(stage)) is None:
+    values, declared_values = p.result_values(), dict[str, Any]()
+    if (names := declared_parameters(stage, p)) is None:
         return values
     for name in names:
         try:
@@ -150,18 +169,41 @@ def parameters(stage: str, p: Section) -> dict[str, Any]:
             raise UserError(
                 f"{stage} declares {name}, which is no parameter. Mend PARAMS."
             ) from None
-        if last in type(owner).model_fields:
-            found |= {key: one for key, one in values.items() if f"{key}.".startswith(f"{name}.")}
+        if last in getattr(type(owner), "model_fields", ()):
+            declared_values |= {k: v for k, v in values.items() if f"{k}.".startswith(f"{name}.")}
         else:  # A property, which changes less often than the parameters that it follows from.
-            found[name] = json.loads(json.dumps(value))  # as the key's file will hold it
-    return found
+            declared_values[name] = json.loads(json.dumps(value))  # as the key's file will hold it
+    return declared_values
+
+
+def _module(stage: str) -> str:
+    return stage.partition("@")[0]
+
+
+def _words(stage: str, constant: str) -> list[str] | None:
+    """Returns those of a literal text that the stage's file assigns to that name."""
+    file = paths.ROOT / f"stages/{_module(stage).replace('.', '/')}.py"
+    for node in code_digests.parse(_source(file)).body:
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Constant(str(words))) if name == constant:
+                return words.split()
+    return None
+
+
+def _parts(stage: str, p: Any) -> list[Part]:
+    """Returns those in `PARTS` of the stage's own format, or if it has none of all in the list."""
+    if not (roles := _words(stage, "PARTS")):
+        return []
+    entry = stage.partition("@")[2]
+    entries = [formats.parse(entry)] if entry else p.formats
+    return [entry.parts[role] for entry in entries for role in roles if role in entry.parts]
 
 
 def _path(module: str) -> Path | None:
     """Returns the file of one of the pipeline's own modules, or None for any other name."""
-    stem = ROOT / module.replace(".", "/")
+    stem = paths.ROOT / module.replace(".", "/")
     files = [stem / "__init__.py", stem.with_name(f"{stem.name}.py")] if module else []
-    return next((one for one in files if one.is_file()), None)
+    return next(filter(Path.is_file, files), None)
 
 
 def _source(path: Path) -> bytes:
@@ -177,10 +219,8 @@ def _idle(stage: str, values: dict[str, Any]) -> set[str]:
     selects = values.get("finetune.select_by") == "similarity"
     used = {
         "whowhatbench": values.get("wwb.engine") == "whowhatbench",
-        "gguf": any("gguf" in name for name in values.get("export.formats", ())),
-        "compressed_tensors": "compressed-tensors" in values.get("export.formats", ()),
         "lm_eval": values.get("lm_eval.tasks"),
-        "sentence_transformers": stage not in ("finetune", "tune_float") or selects,
+        "sentence_transformers": _module(stage) not in ("finetune", "tune_float") or selects,
     }
     return {name for name, is_used in used.items() if not is_used}
 
@@ -198,13 +238,3 @@ def _version(name: str) -> str:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return " ".join(map(metadata.version, metadata.packages_distributions().get(name, ())))
-
-
-def _processor() -> dict[str, Any]:
-    """Returns what tells this kind of CPU from another, and how many cores this process may use."""
-    if not _CPU_INFO.exists():
-        return {"model name": platform.processor(), "cores": os.cpu_count()}
-    lines = (line.partition(":") for line in _CPU_INFO.read_text().splitlines())
-    fields = {name.strip(): value.strip() for name, _, value in lines}
-    kind = {name: fields[name] for name in _CPU_FIELDS if name in fields}
-    return kind | {"cores": len(os.sched_getaffinity(0))}

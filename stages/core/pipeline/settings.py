@@ -1,5 +1,6 @@
 """All parameters of the language-model pipeline."""
 
+import os
 from typing import Self
 
 from pydantic import NonNegativeFloat, model_validator
@@ -7,12 +8,15 @@ from pydantic import NonNegativeFloat, model_validator
 from stages.core.data.settings import Chat, Data, Need
 from stages.core.evaluation.gate_settings import Gates
 from stages.core.evaluation.settings import LmEval, Selection, Speed, Wwb
-from stages.core.formats.gguf.settings import Gguf
+from stages.core.formats import settings as formats
+from stages.core.formats.format import Format
 from stages.core.formats.settings import Evaluate, Export
+from stages.core.pipeline import run_kind
+from stages.core.pipeline.run_kind import Run
 from stages.core.pipeline.sections import Name, Runtime, Section, Seed
 from stages.core.quant.rotation.settings import Rotate
 from stages.core.quant.settings import Compress
-from stages.core.train.settings import Finetune, Route, Wandb
+from stages.core.train.settings import Finetune, Wandb
 from stages.core.train.teacher_settings import Teacher
 
 _REFINING_SEQUENCES = 8 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
@@ -37,8 +41,6 @@ class Params(Section):
     """used only with finetune.select_by: similarity"""
     wwb: Wwb = Wwb()
     export: Export = Export()
-    gguf: Gguf = Gguf()
-    """written if export.formats has gguf"""
     evaluate: Evaluate = Evaluate()
     gates: Gates = Gates()
     """the verdict; auto suits the objective (docs/evaluation.md), and null switches one off"""
@@ -50,59 +52,33 @@ class Params(Section):
     """Weights & Biases; needs the wandb extra"""
 
     @property
-    def has_other_teacher(self) -> bool:
-        """Whether the model learns from another than itself."""
-        return self.teacher.model not in (None, self.model)
+    def run(self) -> Run:
+        """What kind of run this is."""
+        names = {os.path.normpath(name) for name in (self.model, self.teacher.model or self.model)}
+        return run_kind.decide(self.finetune, self.compress, other_teacher=len(names) > 1)
 
     @property
-    def route(self) -> Route:
-        """How the model is tuned, if it has weights that are coarse enough to get adapters."""
-        init = None if self.compress.mode == "none" else self.compress.init
-        return self.finetune.route(init, True, self.has_other_teacher)
-
-    @property
-    def tunes_in_float(self) -> bool:
-        """Whether anything is rounded from a tuned float model. GGUF's own grids always are."""
-        learns = self.finetune.epochs and self.finetune.aim.learns_anew(self.has_other_teacher)
-        return self.route.in_float or bool(learns and self.export.gguf)
-
-    @property
-    def needs_sensitivity(self) -> bool:
-        """Whether GPTQ or a budget will ask how much each weight matters."""
-        return self.compress.needs_sensitivity or self.export.gguf
-
-    @property
-    def calibrates(self) -> bool:
-        """Whether anything will read the calibration."""
-        uses_awq = self.compress.mode != "none" and self.compress.init == "awq"
-        return self.needs_sensitivity or uses_awq
-
-    @property
-    def gguf_limit_mb(self) -> float | None:
-        """What bounds the GGUF file besides its type: a size budget does, if no type was chosen."""
-        return self.compress.size_mb if self.export.gguf and self.gguf == Gguf() else None
+    def formats(self) -> list[Format]:
+        """The entries of `export.formats`."""
+        return list(map(formats.parse, self.export.formats))
 
     @property
     def keeps_documents(self) -> bool:
         """Whether text files are read as whole documents, whose ends the model learns."""
         reads_rows = any(one.source != "self" for one in self.data.sources())
-        return reads_rows and not self.finetune.aim.needs_teacher
-
-    @property
-    def only_refines(self) -> bool:
-        """Whether tuning only brings a model closer to itself after GPTQ, which takes few steps."""
-        after_gptq = self.compress.init == "gptq" and self.compress.mode != "none"
-        from_itself = self.finetune.aim.needs_teacher and not self.teacher.model
-        return after_gptq and from_itself and self.rotate.method != "learned"
+        return reads_rows and not self.run.needs_teacher
 
     @property
     def training_need(self) -> Need:
         """What `data.samples` asks of the sources."""
         if self.data.samples != "auto":
             return Need(self.data.samples)
-        if not self.finetune.aim.needs_teacher:
+        if not self.run.needs_teacher:
             return Need()
-        tuning = Need(_REFINING_SEQUENCES) if self.only_refines else Need(calibrations=1)
+        # Bringing a model closer to itself after GPTQ takes few steps.
+        after_gptq = self.compress.init == "gptq" and not self.run.stays_float
+        refines = after_gptq and not self.run.learns and self.rotate.method != "learned"
+        tuning = Need(_REFINING_SEQUENCES) if refines else Need(calibrations=1)
         if self.data.is_shipped_self and self.data.mix == "auto":  # The mix alone calibrates.
             return tuning
         return Need(tuning.sequences, tuning.calibrations + 1, self.compress.calibration_samples)
@@ -129,7 +105,7 @@ class Params(Section):
         if not self.wwb.samples:
             no_answers = "wwb.samples is 0, so there are no answers to hold against it: raise that"
             reasons |= dict.fromkeys(("min_similarity", "max_runaway"), no_answers)
-        if self.finetune.aim.needs_teacher:
+        if self.run.needs_teacher:
             reasons["min_exact_match"] = (
                 f"{self.finetune.objective} scores no replies: set finetune.objective to sft"
             )
@@ -137,7 +113,7 @@ class Params(Section):
             reasons["min_exact_match"] = (
                 "data.source is self, which has no expected replies: name conversations there"
             )
-        if not self.route.in_float:
+        if not self.run.tunes_in_float:
             reasons["min_gain_kept"] = (
                 "this run does not tune the model in float before it rounds it: set "
                 "finetune.absorb to reround, with finetune.epochs above 0 and "
@@ -146,8 +122,18 @@ class Params(Section):
         return reasons
 
     @model_validator(mode="after")
+    def _every_format_can_learn(self) -> Self:
+        for entry in self.formats if self.run.learns_through_quantizers else ():
+            if not entry.follows_compress:
+                raise ValueError(
+                    f"{entry.name} has grids of its own, and cannot learn through the quantizers: "
+                    "set finetune.absorb to reround, or put gguf-codes in export.formats instead"
+                )
+        return self
+
+    @model_validator(mode="after")
     def _the_teacher_is_used(self) -> Self:
-        if self.teacher.model and not self.finetune.aim.needs_teacher:
+        if self.teacher.model and not self.run.needs_teacher:
             raise ValueError(
                 f"teacher.model is set, but {self.finetune.objective} learns from no teacher: "
                 "empty it, or set finetune.objective to distill"

@@ -75,7 +75,8 @@ def _torchrun(stage: str, count: int, given: dict[str, str]) -> None:
         environment |= given
         options = ["--standalone", "--local-addr=127.0.0.1", "--nnodes=1", "--max-restarts=0"]
         options.append(f"--shutdown-timeout={_SHUTDOWN_SECONDS}")
-        options += [f"--nproc-per-node={count}", f"--log-dir={folder}", "-m", f"stages.{stage}"]
+        options += [f"--nproc-per-node={count}", f"--log-dir={folder}", "-m"]
+        options += f"stages.{stage}".split("@")
         before = dict(os.environ)
         os.environ.update(environment)  # The ranks inherit it.
         try:

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from stages.core.errors import UserError
 from stages.core.model import blocks
-from stages.core.quant import planning, tensor
+from stages.core.quant import schemes, tensor
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import QuantizedTensor, Scheme
@@ -42,7 +42,7 @@ def quantize(
         scale_estimation=True,
         advanced_parameters=AdvancedCompressionParameters(
             group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
-            min_adjusted_group_size=planning.SMALLEST_FALLBACK_GROUP,
+            min_adjusted_group_size=schemes.SMALLEST_FALLBACK_GROUP,
         ),
     )
     tensors, multipliers = {}, []

@@ -4,6 +4,7 @@ Each block's result is a file of its own, so a stopped run can go on from the la
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,94 +19,71 @@ from stages.core.model import blocks, devices, spilling, streaming
 from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
 from stages.core.pipeline import disk
-from stages.core.quant import artifact, footprint, layouts, schemes, sensitivity
+from stages.core.quant import artifact, footprint, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.gptq import folding, head, routed, sequential
 from stages.core.quant.grid import Grid, round_to_nearest
 from stages.core.quant.settings import Compress
-from stages.core.quant.tensor import Scheme
 
 _RESULT = "result"
 _OUTSIDE = "outside"  # the part with all weights that are in no block
 
 
+@dataclass(frozen=True)
+class Method:
+    """How to round, and what that needs besides the weights."""
+
+    init: str  # gptq, awq or rtn
+    examples: Examples
+    measured: Path  # the sensitivities, for GPTQ
+    settings: Compress  # for AWQ alone
+    seed: int = 0
+
+
 @torch.no_grad()
 def quantize(
     model: PreTrainedModel,
-    rotated: Replacements,
-    examples: Examples,
-    settings: Compress,
-    seed: int,
+    changed: Replacements,
+    grids: Mapping[str, Grid[Any]],
+    method: Method,
     device: torch.device,
     work: Path,
-    chosen: dict[str, Scheme],
-    measured: Path,
 ) -> Path:
     """Returns a folder in `work` that holds the artifact. `model` is of no use afterwards.
 
-    `model` is mapped, and `rotated` replaces some of its weights. GPTQ needs the sensitivities
-    in `measured`.
+    `model` is mapped, and `changed` replaces its weights that were tuned or rotated.
     """
-    result = work / _RESULT
-    shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    embeddings = schemes.embeddings(model)
-
-    parts = _parts(model, rotated, chosen, device, work)
-    if not chosen or settings.init == "rtn":
+    result, examples = work / _RESULT, method.examples
+    parts = _parts(model, changed, grids, device, work)
+    if not grids or method.init == "rtn":
         for name in tqdm(parts.missing(), desc="rounding", unit="block"):
             parts.write(name, QuantizedModel())
-    elif settings.init == "awq":
-        torch.manual_seed(seed)
+    elif method.init == "awq":
+        torch.manual_seed(method.seed)
         sequences = [
             batch.tokens for batch in batches.in_order(examples, range(len(examples)), 1, device)
         ]
-        whole = _awq(model, rotated, chosen, sequences, settings, device)
+        whole = _awq(model, changed, grids, sequences, method.settings, device)
         artifact.write_part(result / "weights.safetensors", whole)
-        chosen = whole.schemes()
+        grids = whole.schemes()
     else:
-        loaded = sensitivity.calibration(examples, measured, device)
-        _gptq(model, rotated, loaded, parts, measured, Spill(work, device))
-
-    notes: dict[str, Any] = {"init": settings.init, "seed": seed, "lora_rank": settings.lora_rank}
-    shaped = layouts.of_all(chosen, shapes, settings.lora_rank)
-    matrices = [name for name, shape in shapes.items() if len(shape) > 1 and chosen]
-    report = layouts.report(shaped, matrices, embeddings, settings)
-    notes |= routed.counts(work)
-    artifact.finish(result, chosen, **notes, report=report)
+        loaded = sensitivity.calibration(examples, method.measured, device)
+        _gptq(model, changed, loaded, parts, method.measured, Spill(work, device))
+    artifact.finish(result, grids, init=method.init, **routed.counts(work))
     return result
-
-
-@torch.no_grad()
-def on_grids(
-    model: PreTrainedModel,
-    rotated: Replacements,
-    examples: Examples,
-    device: torch.device,
-    work: Path,
-    grids: Mapping[str, Grid[Any]],
-    measured: Path,
-) -> QuantizedModel:
-    """Does as `quantize` with GPTQ, on any grids. It returns maps of files in `work`."""
-    parts = _parts(model, rotated, grids, device, work)
-    if grids:
-        loaded = sensitivity.calibration(examples, measured, device)
-        _gptq(model, rotated, loaded, parts, measured, Spill(work, device))
-    for name in parts.missing():
-        parts.write(name, QuantizedModel())
-    return artifact.read(work / _RESULT, grids)
 
 
 def _parts(
     model: PreTrainedModel,
-    rotated: Replacements,
+    changed: Replacements,
     grids: Mapping[str, Grid[Any]],
     device: torch.device,
     work: Path,
 ) -> "_Parts":
     spilling.drop_if_damaged(work)
-    needed = footprint.result_bytes(model, grids, rotated) - disk.used(work)
+    needed = footprint.result_bytes(model, grids, changed) - disk.used(work)
     disk.require_room(work, needed, "the rounded weights", "choose a smaller model")
-    return _Parts(model, rotated, grids, device, work / _RESULT)
+    return _Parts(model, changed, grids, device, work / _RESULT)
 
 
 class _Parts:
@@ -114,14 +92,14 @@ class _Parts:
     def __init__(
         self,
         model: PreTrainedModel,
-        rotated: Replacements,
+        changed: Replacements,
         chosen: Mapping[str, Grid[Any]],
         device: torch.device,
         folder: Path,
     ) -> None:
         self.schemes, self._device, self._folder = chosen, device, folder
         stored = {n: w.data.detach for n, w in model.named_parameters() if n in chosen}
-        self._weights: dict[str, Callable[[], Tensor]] = {**stored, **rotated}
+        self._weights: dict[str, Callable[[], Tensor]] = {**stored, **changed}
         self._names: dict[str, list[str]] = {name: [] for name in (_OUTSIDE, *blocks.find(model))}
         for name in self._weights:
             part = next((key for key in self._names if name.startswith(f"{key}.")), _OUTSIDE)
@@ -133,16 +111,16 @@ class _Parts:
 
     def write(self, part: str, done: QuantizedModel) -> None:
         """Writes a part. Whatever is to be quantized and not yet `done` is rounded plainly."""
-        found = QuantizedModel() | done
+        finished = QuantizedModel() | done
         for name in self._names[part]:
             if name in done.tensors or name in done.weights:
                 continue
             if name in self.schemes:
                 weight = self._weights[name]().to(self._device)
-                found.tensors[name] = round_to_nearest(weight, self.schemes[name])
+                finished.tensors[name] = round_to_nearest(weight, self.schemes[name])
             else:
-                found.weights[name] = self._weights[name]()
-        artifact.write_part(self._file(part), found)
+                finished.weights[name] = self._weights[name]()
+        artifact.write_part(self._file(part), finished)
 
     def _file(self, part: str) -> Path:
         return self._folder / f"{part}.safetensors"
@@ -150,27 +128,27 @@ class _Parts:
 
 def _awq(
     model: PreTrainedModel,
-    rotated: Replacements,
-    chosen: dict[str, Scheme],
+    changed: Replacements,
+    chosen: Mapping[str, Grid[Any]],
     sequences: list[Tensor],
     settings: Compress,
     device: torch.device,
 ) -> QuantizedModel:
     from stages.core.quant import awq  # NNCF takes seconds to import
 
-    streaming.stream(model, rotated, devices.Placement(device, torch.float32), streaming.ALL)
+    streaming.stream(model, changed, devices.Placement(device, torch.float32), streaming.ALL)
     embeddings = schemes.embeddings(model)
-    floats = {n: model.get_parameter(n).data.cpu() for n in rotated if n not in chosen}
+    floats = {n: model.get_parameter(n).data.cpu() for n in changed if n not in chosen}
     # AWQ leaves the embeddings as they are, and NNCF would give them schemes of its own.
-    own = {n: w.data for n, w in model.named_parameters() if n in embeddings}
-    rounded = {n: round_to_nearest(w, chosen[n]).map(Tensor.cpu) for n, w in own.items()}
+    tables = {n: w.data for n, w in model.named_parameters() if n in embeddings}
+    rounded = {n: round_to_nearest(w, chosen[n]).map(Tensor.cpu) for n, w in tables.items()}
     whole = QuantizedModel(weights=floats) | awq.quantize(model, sequences, settings)
     return whole | QuantizedModel(rounded)
 
 
 def _gptq(
     model: PreTrainedModel,
-    rotated: Replacements,
+    changed: Replacements,
     loaded: list[batches.Batch],
     parts: _Parts,
     measured: Path,
@@ -179,12 +157,14 @@ def _gptq(
     saved = footprint.gptq_disk_bytes(model, sum(batch.tokens.numel() for batch in loaded))
     what = "the working files of the rounding"
     disk.require_room(spill.folder, saved - disk.used(spill.folder), what, sensitivity.ADVICE)
-    streaming.stream(model, rotated, blocks_on=spill.device)
+    streaming.stream(model, changed, blocks_on=spill.device)
     if _OUTSIDE in parts.missing():
-        own = model.get_output_embeddings().weight
-        name = next(name for name, weight in model.named_parameters() if weight is own)
-        rounded = head.quantize(own.data, parts.schemes[name], measured, spill.device)
-        parts.write(_OUTSIDE, QuantizedModel({name: rounded}))
+        rounded = {
+            name: head.quantize(weight.data, parts.schemes[name], measured, spill.device)
+            for name, weight in model.named_parameters()
+            if weight is model.get_output_embeddings().weight and name in parts.schemes
+        }
+        parts.write(_OUTSIDE, QuantizedModel(rounded))
 
     if missing := parts.missing():
         stack = blocks.capture(model, loaded, spill.keep)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stages.core.quant import planning
+from stages.core.quant import schemes
 from stages.core.quant.even_levels import spanning
 from stages.core.quant.tensor import Scheme
 
@@ -35,6 +35,6 @@ def fake_quantize(
 
 def fake_quantize_weight(weight: Tensor, bits: int, group_size: int, symmetric: bool) -> Tensor:
     """Rounds `weight`, [outputs, inputs], in the groups that `compress` gives a linear layer."""
-    scheme = planning.fitting(weight.shape[1], bits, group_size, symmetric)
+    scheme = schemes.fitting(weight.shape[1], bits, group_size, symmetric)
     groups = weight.reshape(-1, scheme.group_size)
     return fake_quantize(groups, max(bits, scheme.bits), symmetric, smooth=True).view_as(weight)

@@ -30,6 +30,11 @@ class Packed(ABC):
     packed: Tensor  # uint8
     scales: Tensor  # fp16: all numbers that grow with their row's weights
 
+    @property
+    @abstractmethod
+    def shape(self) -> torch.Size:
+        """That of the weight."""
+
     @abstractmethod
     def dequantize(self) -> Tensor:
         """Returns the weight in fp32."""
@@ -61,6 +66,15 @@ class Grid(ABC, Generic[P]):
     def steps(self) -> float:
         """How many even steps across a group's span would leave the same error."""
         return (1 << self.bits) - 1
+
+    @property
+    def block(self) -> int:
+        """So many weights of a row share their `Packed.scales`, which must divide it."""
+        return self.group_size
+
+    @abstractmethod
+    def label(self, width: int) -> str:
+        """Returns a few words for it, in a matrix of that width."""
 
     @abstractmethod
     def bytes(self, elements: int) -> int:

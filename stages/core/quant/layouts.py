@@ -1,16 +1,15 @@
-"""Which weights are tuned and at what rank, and which weights could not be done as asked."""
+"""Which weights are tuned and at what rank."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stages.core.model import structure
-from stages.core.quant import planning
-from stages.core.quant.settings import Compress
+from stages.core.quant.grid import Grid
 from stages.core.quant.tensor import Scheme
 
-_IN_FLOAT = "left in float: routers, gates, and what is no linear layer or embedding"
-_FINE_STEPS = 16  # across a group's span
+_MOST_TUNED_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,9 @@ class Layout:
     rank: int
 
 
-def is_tuned(scheme: Scheme) -> bool:
+def is_tuned(scheme: Grid[Any]) -> bool:
     """Whether such a weight learns. A fine one loses too little to be worth its gradient."""
-    return scheme.steps < _FINE_STEPS
+    return scheme.bits <= _MOST_TUNED_BITS
 
 
 def of_all(
@@ -38,35 +37,3 @@ def of_all(
         own = min(max(1, rank // max(1, experts[kinds[name]])), *shapes[name])
         found[name] = Layout(scheme, shapes[name], own if is_tuned(scheme) else 1)
     return found
-
-
-def report(
-    layouts: dict[str, Layout], matrices: list[str], embeddings: set[str], asked: Compress
-) -> dict[str, list[str]]:
-    """Returns the model's weight matrices, listed under a description of what became of them."""
-    found = defaultdict(list)
-    for name in matrices:
-        if layout := layouts.get(name):
-            outcome = _outcome(name, layout, embeddings, asked)
-            found[f"{layout.scheme.bits}-bit, {outcome}"].append(name)
-        else:
-            found[_IN_FLOAT].append(name)
-    return dict(found)
-
-
-def _outcome(name: str, layout: Layout, embeddings: set[str], asked: Compress) -> str:
-    size, width = layout.scheme.group_size, layout.shape[1]
-    if not is_tuned(layout.scheme):
-        if name in embeddings:
-            return "frozen: embeddings and head"
-        if asked.mode == "int8" or is_tuned(planning.four_bits(width, asked)):
-            return "frozen"
-        return f"frozen: no usable group size divides their width, {size}"
-    outcome = f"group size {size}, rank {layout.rank}"
-    if asked.group_size != -1 and width % asked.group_size:
-        outcome += f"; {asked.group_size} does not divide their width"
-    if structure.is_expert(name):
-        outcome += "; experts"
-    elif layout.rank != asked.lora_rank:
-        outcome += f"; too narrow for rank {asked.lora_rank}"
-    return outcome

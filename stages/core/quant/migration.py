@@ -9,17 +9,19 @@ from stages.core.errors import UserError
 from stages.core.model import loading
 from stages.core.pipeline import artifacts
 from stages.core.quant import artifact
-from stages.core.quant.artifact import QuantizedModel
+from stages.core.quant.artifact import GridOf, QuantizedModel, even_grid
 from stages.core.quant.tensor import Scheme
 
 
-def read(checkpoint: Path, compressed: Path, tuned: Path | None = None) -> QuantizedModel:
+def read(
+    checkpoint: Path, compressed: Path, tuned: Path | None = None, grid_of: GridOf = even_grid
+) -> QuantizedModel:
     """Returns the untuned model, or with `tuned` the tuned one, whichever release wrote each."""
     if artifacts.format_of(tuned or compressed) < artifact.FORMAT:
         return _migrated(checkpoint, compressed, tuned)
     if tuned and not artifacts.read_manifest(tuned).get("whole"):
-        return read(checkpoint, compressed) | artifact.read(tuned)
-    return artifact.read(tuned or compressed)
+        return read(checkpoint, compressed, None, grid_of) | artifact.read(tuned, grid_of)
+    return artifact.read(tuned or compressed, grid_of)
 
 
 @torch.no_grad()

@@ -11,10 +11,11 @@ from transformers import PreTrainedModel
 from stages.core.data import batches
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
-from stages.core.model import blocks, devices, heads
+from stages.core.model import blocks, devices, heads, spilling, streaming
 from stages.core.model.spilling import Spill
+from stages.core.model.streaming import Replacements
 from stages.core.pipeline import artifacts, disk
-from stages.core.quant import footprint
+from stages.core.quant import footprint, schemes
 from stages.core.quant.gptq import fisher, hessian, prediction, recorder
 from stages.core.quant.inventory import Inventory
 
@@ -79,3 +80,19 @@ def with_predictions(
         for name, kl in found.items()
         if name in inventory
     }
+
+
+def measured_inventory(
+    model: PreTrainedModel,
+    changed: Replacements,
+    examples: Examples,
+    seed: int,
+    folder: Path,
+    device: torch.device,
+) -> Inventory:
+    """Measures the mapped `model` into `folder`, and returns its inventory with the predictions."""
+    matrices = schemes.inventory_of(model)
+    spilling.drop_if_damaged(folder)
+    loaded = calibration(examples, folder, device)
+    measure(streaming.stream(model, changed, blocks_on=device), loaded, seed, folder, device)
+    return with_predictions(matrices, model, loaded, folder)

@@ -17,7 +17,7 @@ class Compress(Section):
     group_size: int = 64
     """weights that share a scale; -1 for a whole row"""
     size_mb: PositiveFloat | None = None
-    """the most that the export's weights may take; `plan` mixes precisions to fill it"""
+    """the most that the export's weights may take; a mix of precisions fills it"""
     embedding_bits: Annotated[Literal[8, 4, "auto"], BeforeValidator(_as_bits)] = 8
     """8 | 4 | auto (as size_mb prefers), for the embeddings and the head"""
     keep_8bit: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
@@ -34,14 +34,14 @@ class Compress(Section):
     """auto (runtime.device) | cpu: round there, if one block is too much for the GPU"""
 
     @property
-    def has_budget(self) -> bool:
-        """Whether the plan has a size to fill."""
-        return self.size_mb is not None
-
-    @property
     def needs_sensitivity(self) -> bool:
         """Whether GPTQ or a budget will ask how much each weight matters."""
         return self.mode != "none" and (self.init == "gptq" or self.size_mb is not None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it rounds with no regard to any text."""
+        return self.mode != "none" and self.init == "rtn" and self.size_mb is None
 
     @model_validator(mode="after")
     def _can_be_mixed(self) -> Self:

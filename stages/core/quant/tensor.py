@@ -64,7 +64,6 @@ class Scheme(Grid["QuantizedTensor"]):
         return QuantizedTensor(packed, scales, zero_points, self)
 
     def label(self, width: int) -> str:
-        """Returns a few words for it, in a matrix of that width."""
         groups = "whole rows" if self.group_size == width else f"groups of {self.group_size}"
         return f"{self.bits} bits, {groups}"
 
@@ -80,7 +79,6 @@ class QuantizedTensor(Packed):
 
     @property
     def shape(self) -> torch.Size:
-        """That of the weight."""
         *leading, groups = self.scales.shape
         return torch.Size([*leading, groups * self.scheme.group_size])
 

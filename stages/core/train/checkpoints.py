@@ -7,10 +7,11 @@ step, once they are whole, so there is always one whole checkpoint or none.
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -20,7 +21,7 @@ from stages.core.model.ranks import ALONE, Ranks
 from stages.core.pipeline import artifacts, resuming
 from stages.core.quant import artifact
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.tensor import Scheme
+from stages.core.quant.grid import Grid
 from stages.core.train import snapshots
 from stages.core.train.history import Entry
 
@@ -68,13 +69,12 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         """Replaces the checkpoint in one step."""
         best = progress.best
-        schemes = {name: asdict(scheme) for name, scheme in best.state.schemes().items()}
         about = {"epoch": best.epoch, "scores": best.scores, "step": best.step}
         notes = {
             "step": progress.step,
             "history": progress.history,
             "best": about,
-            "schemes": schemes,
+            "quantized": list(best.state.tensors),
         }
         parts = {f"step-{progress.step}": progress.tensors, f"best-{best.step}": best.state.parts()}
         try:
@@ -97,8 +97,8 @@ class Checkpoints:
         self._tidy()
         self._saved_at = time.monotonic()
 
-    def load(self) -> Progress | None:
-        """Returns the checkpoint, or None if there is none or it is damaged."""
+    def load(self, grids: Mapping[str, Grid[Any]]) -> Progress | None:
+        """Returns the checkpoint of a model on these grids, or None if there is no sound one."""
         if not self._ranks.broadcast((self.folder / _PROGRESS).exists()):
             return None
         try:
@@ -114,7 +114,7 @@ class Checkpoints:
             self.discard()
             return None
         self._kept = set(folders)
-        schemes = {name: Scheme(**fields) for name, fields in notes["schemes"].items()}
+        schemes = {name: grids[name] for name in notes["quantized"]}
         best = Best(state=artifact.from_parts(parts, schemes), **notes["best"])
         return Progress(notes["step"], best, tensors, [Entry(*row) for row in notes["history"]])
 

@@ -42,7 +42,7 @@ class History:
             return
         for file in self._files.values():
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text("step,loss\n")  # what stays if there is no step
+            file.write_text(curve_files.EMPTY)
         # Events live outside DVC's outputs, so that runs and experiments add up side by side.
         name = (os.environ.get("DVC_EXP_NAME") or "workspace") + suffix
         folder = paths.workspace() / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"

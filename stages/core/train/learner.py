@@ -56,6 +56,7 @@ class Learner:
         self.model = model
         self.ranks = ranks
         self.tuned = tuned
+        self.grids: dict[str, Any] = {}  # of its quantized weights
         self._input_scales = input_scales or {}
         self.refresh()
 

@@ -76,7 +76,7 @@ def train(
         return Best(epoch, scores, student.state(), step)
 
     optimizer = optimizers.make_optimizer(student, settings, lr)
-    if at := checkpoints.load():
+    if at := checkpoints.load(student.grids):
         print(f"resuming after step {at.step} of {plan.total}")
         for entry in at.history[len(history.entries) :]:
             history.record(*entry)

@@ -3,21 +3,21 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core import paths
 from stages.core.data import batches, examples
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
 from stages.core.model import forward, fsdp, heads, vocabulary
 from stages.core.model.heads import Head
 from stages.core.model.ranks import Ranks
+from stages.core.pipeline import artifacts
 from stages.core.train import chunked_loss, teacher_cache
 from stages.core.train.learner import Learner
-from stages.core.train.objective import Objective
 from stages.core.train.teacher_cache import HiddenStates
 
 
@@ -137,24 +137,40 @@ class TokenObjective:
             yield loss * counts, count * counts
 
 
+@dataclass(frozen=True)
+class Data:
+    """What a run learns from. With no teacher, it learns the data's own next tokens."""
+
+    train: Examples
+    validation: Examples
+    teacher: Path | None  # the cache of its hidden states
+
+
+def read_data(tokens: Path, teacher: Path) -> Data:
+    """Opens the two artifacts. That of the teacher may be only a marker."""
+    has_teacher = artifacts.read_manifest(teacher).get("enabled", True)
+    train, validation = (examples.read(tokens, part) for part in ("train", "validation"))
+    return Data(train, validation, teacher if has_teacher else None)
+
+
 def build(
-    learner: Learner, objective: Objective, temperature: float = 1.0, ce_weight: float = 0.0
+    learner: Learner, data: Data, temperature: float = 1.0, ce_weight: float = 0.0
 ) -> list[TokenObjective]:
     """Returns the objective on the training part, and on the validation part."""
     model, device = learner.model, learner.model.device
-    parts = {part: examples.read(paths.TOKENS, part) for part in ("train", "validation")}
+    parts = {"train": data.train, "validation": data.validation}
     with torch.no_grad():
-        checked = fsdp.run(model, heads.verified, batches.collate(parts["train"], [0], device))
+        checked = fsdp.run(model, heads.verified, batches.collate(data.train, [0], device))
     changing = learner.ranks.sharded or model.get_output_embeddings().weight.requires_grad
     head = None if changing else checked
-    if not objective.needs_teacher:
+    if not data.teacher:
         return [
-            TokenObjective(replace(one, predicting=True), CrossEntropy(head))
-            for one in parts.values()
+            TokenObjective(replace(part, predicting=True), CrossEntropy(head))
+            for part in parts.values()
         ]
-    teacher_head = teacher_cache.read_head(paths.TEACHER, device)
-    stored = {part: teacher_cache.read(paths.TEACHER, part, one) for part, one in parts.items()}
+    teacher_head = teacher_cache.read_head(data.teacher, device)
+    stored = {name: teacher_cache.read(data.teacher, name, part) for name, part in parts.items()}
     return [
-        TokenObjective(one, Distillation(head, teacher_head, stored[part], temperature, ce_weight))
-        for part, one in parts.items()
+        TokenObjective(part, Distillation(head, teacher_head, stored[name], temperature, ce_weight))
+        for name, part in parts.items()
     ]

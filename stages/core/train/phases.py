@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stages.core import paths
-from stages.core.data import examples
 from stages.core.quant import artifact
 from stages.core.train import loop, objectives
 from stages.core.train.checkpoints import Best, Checkpoints
@@ -18,6 +16,7 @@ from stages.core.train.settings import Finetune
 class Phases:
     """Each returns its best state, whole. Only the leader is sure to have one without codes."""
 
+    data: objectives.Data
     settings: Finetune
     lr: float
     seed: int
@@ -30,7 +29,7 @@ class Phases:
         """Takes the steps before the codes are frozen."""
         span = slice(None)
         if self.settings.epochs != "auto":
-            count = len(examples.read(paths.TOKENS, "train")) - self.skipped
+            count = len(self.data.train) - self.skipped
             steps = self.settings.epochs * math.ceil(count / self.settings.batch_size)
             span = slice(round(steps * (1 - self.frozen_share)))
         return self._train(learner, saved, span)
@@ -43,13 +42,15 @@ class Phases:
         return self._train(learner, saved, slice(done, None), steps=steps, best=best)
 
     def _train(self, learner: Learner, saved: Checkpoints, span: slice, **more: Any) -> Best:
-        own = self.settings
-        training, validation = objectives.build(learner, own.aim, own.temperature, own.ce_weight)
+        settings = self.settings
+        training, validation = objectives.build(
+            learner, self.data, settings.temperature, settings.ce_weight
+        )
         best = loop.train(
             learner,
             replace(training, skipped=self.skipped),
             validation,
-            own,
+            settings,
             self.lr,
             self.seed,
             self.history,

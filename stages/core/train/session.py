@@ -29,7 +29,8 @@ def run(
     shared = f", on {ranks.count} ranks with {'fsdp' if ranks.sharded else 'ddp'}"
     print(f"training on {where.device} in {where.dtype}{shared * (ranks.count > 1)}")
     name = inputs.fingerprint(str(where))
-    suffix = "" if "tune" in inputs.stage else f"-{inputs.stage}"
+    stage, _, entry = inputs.stage.partition("@")
+    suffix = f"-{entry}" if entry else "" if "tune" in stage else f"-{stage}"
     with checkpoints.claim(paths.checkpoints(), name, settings.checkpoint_seconds, ranks) as saved:
         with (
             wandb_logging.training(tracker if ranks.leads else None, curves) as logged,

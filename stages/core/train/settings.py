@@ -1,6 +1,6 @@
 """The `finetune` and `wandb` sections of the parameters."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -16,21 +16,12 @@ from stages.core.pipeline.sections import (
     Share,
     one_fault,
 )
-from stages.core.train.objective import BY_NAME, Name, Objective
 
 MOST_CYCLES = 10
 
 
-class Route(NamedTuple):
-    """How a run tunes its model."""
-
-    in_float: bool  # It learns unrounded, and that result is what `compress` takes.
-    frozen_share: float  # the last share of the steps, in which the codes are frozen
-    refines: bool = False  # It teaches itself, after GPTQ.
-
-
 class Finetune(Section):
-    objective: Name = "distill"
+    objective: Literal["distill", "sft"] = "distill"
     """distill (KL divergence from the teacher) | sft (cross-entropy on the data)"""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """distill: softens both distributions; the KL is multiplied by its square"""
@@ -72,31 +63,6 @@ class Finetune(Section):
     """auto (one for each GPU) | N; `teacher` and `rotate` use as many"""
     sharding: Sharding = "ddp"
     """ddp (each process holds the whole model) | fsdp (each holds a part)"""
-
-    @property
-    def aim(self) -> Objective:
-        """What the objective asks of the pipeline."""
-        return BY_NAME[self.objective]
-
-    def route(self, init: str | None, adaptable: bool, other_teacher: bool) -> Route:
-        """Returns the route for a model that `init` has rounded, or for None a float one.
-
-        It is `adaptable` if any of its weights are coarse enough to get adapters.
-        """
-        if init is None:
-            return Route(bool(self.epochs), 0.0)
-        learns_anew, share = self.aim.learns_anew(other_teacher), self.frozen_share
-        rerounds = learns_anew if self.absorb == "auto" else self.absorb == "reround"
-        if rerounds and self.epochs and share != 1:
-            return Route(True, 0.0 if share == "auto" else share)
-        if not self.epochs or (self.trainable == "adapters" and not adaptable):
-            share = 1.0  # Only the norms and biases can learn, if anything does.
-        elif share == "auto" and init == "gptq" and self.trainable == "adapters":
-            # A code that flips undoes what GPTQ did to make up for its error. Only something new
-            # to learn is worth that.
-            share = 0.5 if learns_anew else 1.0
-        refines = init == "gptq" and not learns_anew
-        return Route(False, 0.0 if share == "auto" else share, refines)
 
 
 class Wandb(Section):

@@ -56,6 +56,7 @@ class Student(Learner):
         self._by_name = tuned
         input_scales = {name: scale.to(where.device) for name, scale in start.input_scales.items()}
         super().__init__(model, tuned, ranks, input_scales)
+        self.grids = start.schemes()
         if self._transient:
             install(model, self._transient, self._make, self._take)
 

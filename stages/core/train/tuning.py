@@ -7,16 +7,14 @@ phase keeps its unfinished work apart, and a resumed run passes quickly through 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 from transformers import PreTrainedModel
 
 from stages.core.model import devices
 from stages.core.model.ranks import Ranks
-from stages.core.model.streaming import Replacements
+from stages.core.model.streaming import Changes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.checkpoints import Best, Checkpoints
 from stages.core.train.phases import Phases
-from stages.core.train.settings import Route
 from stages.core.train.student import Student
 from stages.core.train.trainable.scales import FrozenCodes
 
@@ -32,12 +30,13 @@ class Start:
     model: QuantizedModel
     init: str
     lora_rank: int
+    was_tuned_in_float: bool  # in the steps that come before the frozen ones
+    refines: bool  # It teaches itself, after GPTQ.
     checkpoint: Callable[[], PreTrainedModel]  # maps it anew
-    rotate: Callable[[PreTrainedModel, torch.device], Replacements]
+    source: Changes  # gives the float weights that were rounded
 
 
 def run(
-    route: Route,
     start: Start,
     phases: Phases,
     saved: Checkpoints,
@@ -49,20 +48,20 @@ def run(
         ranks.require_rows(name, tensor.scales)
     settings, best, learned = phases.settings, None, QuantizedModel()
     earlier = len(phases.history.entries)
-    if route.frozen_share < 1 and not route.in_float:
+    if phases.frozen_share < 1 and not start.was_tuned_in_float:
         best = phases.first(_through_quantizers(start, phases, where, ranks), saved)
         best, learned, saved = replace(best, state=learned), best.state, saved.within("frozen")
         devices.free_memory()
-    if route.frozen_share or not best:
+    if phases.frozen_share or not best:
         codes = start.model | learned
         model = codes.applied_to(start.checkpoint())
         tuned = FrozenCodes(model, codes, where.device, ranks)
-        on_the_fly = settings.gradient_checkpointing or not settings.epochs
+        on_the_fly = settings.gradient_checkpointing
         best = phases.second(Student(model, codes, tuned, where, ranks, on_the_fly), saved, best)
 
     first = phases.history.entries[earlier]
     is_noise = best.scores["loss"] > (1 - _WORTH_KEEPING) * first.values["loss"]
-    if best.step == first.step or (route.refines and settings.select_by == "loss" and is_noise):
+    if best.step == first.step or (start.refines and settings.select_by == "loss" and is_noise):
         return Best(0, first.values, QuantizedModel(), first.step)
     return replace(best, state=(learned | best.state).with_fp16_scales())
 
@@ -73,7 +72,7 @@ def _through_quantizers(
     from stages.core.train.trainable import quantizers  # NNCF takes seconds to import
 
     model, codes, full = start.checkpoint(), start.model, phases.settings.trainable == "full"
-    rotated = start.rotate(model, where.device)
+    rotated = start.source(model)
     sources = quantizers.sources(codes.applied_to(model), codes, start.init, rotated, full)
     tuned = quantizers.ThroughQuantizers(
         codes, sources, start.lora_rank, phases.seed, full, where.device, ranks

@@ -1,1 +1,20 @@
 """compressed-tensors checkpoints, for vLLM and Transformers."""
+
+from stages.core import paths
+from stages.core.formats.format import COMPRESS, Format, Part
+
+ENTRIES = "compressed-tensors"
+
+
+def parse(name: str) -> Format | None:
+    """Returns the entry of that name, if it is this format's."""
+    if name != ENTRIES:
+        return None
+    parts = {
+        "limits": Part(f"{__name__}.menu", COMPRESS),
+        "grids": Part(f"{__name__}.menu", COMPRESS),
+        "writer": Part(f"{__name__}.checkpoint"),
+        "reader": Part(f"{__name__}.checkpoint"),
+    }
+    folder = paths.COMPRESSED_TENSORS
+    return Format(name, "Transformers or vLLM", folder, "format_card.md", parts, name)

@@ -27,7 +27,7 @@ ARCHITECTURES = {
     "qwen3_moe": MODEL_ARCH.QWEN3MOE,
     "qwen3_5_text": MODEL_ARCH.QWEN35,
 }
-WITHOUT = "Take gguf out of export.formats."
+WITHOUT = "Take the GGUF entries out of export.formats."
 _PLAIN_YARN = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
 _BLOCKS_OF_GEMMA_27B = 62  # by which llama.cpp knows that model's scale of attention
 

@@ -40,7 +40,6 @@ class BlockGrid(Grid["Blocks"]):
 
     @property
     def block(self) -> int:
-        """The weights that are stored together, which must divide a row."""
         return _SUPER_BLOCK if self.multiples else self.group_size
 
     @property
@@ -55,6 +54,9 @@ class BlockGrid(Grid["Blocks"]):
         if self.bits == 8:  # Some of llama.cpp's kernels negate the codes.
             return -127, 127
         return (_UNEVEN[0], _UNEVEN[-1]) if self.is_uneven else (lowest, lowest + 2**self.bits - 1)
+
+    def label(self, width: int) -> str:
+        return self.name
 
     def bytes(self, elements: int) -> int:
         return elements // self.block * self.block_bytes
@@ -155,6 +157,10 @@ class Blocks(Packed):
     multiples: Tensor | None  # int8
     scheme: BlockGrid
 
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([*self.packed.shape[:-1], 8 * self.packed.shape[-1] // self.scheme.bits])
+
     def codes(self) -> Tensor:
         """Returns the codes, as uint8 in the weight's shape. 0 is the lowest."""
         return tensor.unpack(self.packed, self.scheme.bits)
@@ -194,6 +200,8 @@ GRIDS = {
         BlockGrid("Q8_0", 8, 32, 34, 220.0),
     )
 }
+# The grids that hold the codes of an even `Scheme` as they are, by those codes' bits and symmetry.
+OF_SCHEME = {(4, True): GRIDS["Q4_0"], (4, False): GRIDS["Q4_1"], (8, True): GRIDS["Q8_0"]}
 
 
 def _extreme(values: Tensor) -> Tensor:

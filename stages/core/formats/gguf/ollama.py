@@ -16,7 +16,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from stages.core.data import rendering, tokenization
 from stages.core.data.turns import Message, dumped
-from stages.core.formats.gguf import architecture, file, vocabulary
+from stages.core.formats import gguf
+from stages.core.formats.gguf import architecture, vocabulary
 from stages.core.model import generation_config
 
 FILE = "Modelfile"
@@ -91,7 +92,7 @@ def modelfile(
     values["repeat_penalty"] = settings.get("repetition_penalty", 1)
     if values["repeat_penalty"] != 1:  # Newer versions refuse -1 for the whole context.
         values["repeat_last_n"] = architecture.context_length(config)
-    lines = [f"FROM ./{file.FIRST}", *(f"PARAMETER {key} {value}" for key, value in values.items())]
+    lines = [f"FROM ./{gguf.FILE}", *(f"PARAMETER {key} {value}" for key, value in values.items())]
     for number in generation_config.stop_tokens(settings.get("eos_token_id")):
         # A parameter has no escapes. The file itself names every stop token too.
         if (stop := tokenizer.decode([number])).isprintable() and '"' not in stop:

@@ -3,11 +3,8 @@
 import torch
 from torch import Tensor
 
-from stages.core.formats.gguf.grids import GRIDS, Blocks
+from stages.core.formats.gguf.grids import OF_SCHEME, Blocks
 from stages.core.quant.tensor import QuantizedTensor
-
-# The grids that hold OpenVINO's codes as they are, by those codes' bits and symmetry.
-OF_SCHEME = {(4, True): GRIDS["Q4_0"], (4, False): GRIDS["Q4_1"], (8, True): GRIDS["Q8_0"]}
 
 
 def of_even_codes(weight: QuantizedTensor) -> Blocks:

@@ -8,7 +8,7 @@ import re
 
 from transformers import PreTrainedConfig
 
-from stages.core.formats.gguf import file
+from stages.core.formats.gguf import writer
 from stages.core.formats.gguf.grids import GRIDS
 from stages.core.formats.gguf.tensors import Entry
 
@@ -33,7 +33,7 @@ def of(entries: dict[str, Entry], config: PreTrainedConfig, kind: str) -> dict[s
             own = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(kind, own)
         if entry.shape[-1] % GRIDS[own].block:
             own = _FALLBACKS.get(own, "Q8_0")
-        found[name] = own if file.is_matrix(name, entry) else "F32"
+        found[name] = own if writer.is_matrix(name, entry) else "F32"
     return found
 
 

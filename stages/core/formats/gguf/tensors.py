@@ -54,6 +54,14 @@ class Entry:
             return chosen.contiguous()
         return chosen.reshape(len(chosen), len(self.heads), -1)[:, self.heads].flatten(1)
 
+    def undone(self, held: Tensor) -> Tensor:
+        """Returns the source's `rows`, given the values that the file holds for them."""
+        if self.heads is not None:
+            held = held.view(len(held), len(self.heads), -1)[:, self.heads.argsort()].flatten(1)
+        if self.is_log_of_decay:
+            return held.neg().log()
+        return held - self.offset if self.offset else held
+
 
 def of(model: PreTrainedModel) -> dict[str, Entry]:
     """Returns the entries by their names in the file. The model needs no weights."""

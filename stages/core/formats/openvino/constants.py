@@ -12,7 +12,7 @@ from openvino._offline_transformations import compress_model_transformation
 from torch import Tensor
 
 from stages.core.quant import tensor
-from stages.core.quant.tensor import QuantizedTensor
+from stages.core.quant.tensor import QuantizedTensor, Scheme
 
 Node = Any
 _INTEGERS = {(4, False): Type.u4, (4, True): Type.i4, (8, False): Type.u8, (8, True): Type.i8}
@@ -24,11 +24,7 @@ def decoder(name: str, weight: QuantizedTensor) -> Node:
     scheme, (*leading, groups) = weight.scheme, weight.scales.shape
     kind = _INTEGERS[scheme.bits, scheme.symmetric]
     per_group = [*leading, groups] if groups > 1 else leading
-    # Flipping the highest bit of a code subtracts the middle one, in two's complement.
-    packed = (
-        weight.packed ^ (0x88 if scheme.bits == 4 else 0x80) if scheme.symmetric else weight.packed
-    )
-    node = _integers(name, packed, [*per_group, scheme.group_size], kind)
+    node = _integers(name, _signed(weight.packed, scheme), [*per_group, scheme.group_size], kind)
     if weight.zero_points is not None:
         zeros = tensor.pack(weight.zero_points.flatten(), scheme.bits)
         node = opset13.subtract(
@@ -39,6 +35,25 @@ def decoder(name: str, weight: QuantizedTensor) -> Node:
     if groups > 1:
         node = opset13.reshape(node, np.array(weight.shape, np.int64), special_zero=False)
     return opset13.convert(node, Type.f32)
+
+
+def decoded(nodes: dict[str, Node], name: str, columns: int) -> QuantizedTensor:
+    """Undoes `decoder`, given the constants by their names. A stack's rows come end to end."""
+    codes = nodes[name]
+    bits, symmetric = next(key for key in _INTEGERS if _INTEGERS[key] == codes.get_element_type())
+    scheme = Scheme(bits, list(codes.get_output_shape(0))[-1], symmetric)
+    scales = values(nodes[f"{name}/scales"]).view(-1, columns // scheme.group_size)
+    zero_points = None
+    if not symmetric:
+        zeros = tensor.unpack(values(nodes[f"{name}/zero_points"]).flatten(), bits)
+        zero_points = zeros[: scales.numel()].view_as(scales)
+    packed = _signed(values(codes).view(len(scales), -1), scheme)
+    return QuantizedTensor(packed, scales, zero_points, scheme)
+
+
+def _signed(packed: Tensor, scheme: Scheme) -> Tensor:
+    """Flipping the highest bit of a code subtracts the middle one in two's complement, and back."""
+    return packed ^ (0x88 if scheme.bits == 4 else 0x80) if scheme.symmetric else packed
 
 
 def _integers(name: str, packed: Tensor, shape: list[int], kind: Any) -> Node:
@@ -77,12 +92,17 @@ def find(graph: Any) -> list[Node]:
 
 def find_floats(graph: Any) -> Iterator[tuple[Node, Tensor]]:
     """Yields each constant that is an array of floats, with its numbers in their own memory."""
-    dtypes = {kind: dtype for dtype, kind in _FLOATS.items()}
     for node in find(graph):
-        if node.get_element_type() in dtypes and node.data.ndim:
-            with warnings.catch_warnings(action="ignore"):  # Torch warns that they are read-only.
-                held = torch.from_numpy(node.data)
-            yield node, held.view(dtypes[node.get_element_type()])
+        if node.get_element_type() in _FLOATS.values() and node.data.ndim:
+            yield node, values(node)
+
+
+def values(node: Node) -> Tensor:
+    """Returns a constant's floats, or the bytes of its integers, in their own memory."""
+    with warnings.catch_warnings(action="ignore"):  # Torch warns that they are read-only.
+        held = torch.from_numpy(node.data)
+    kind = node.get_element_type()
+    return held.view(next((dtype for dtype in _FLOATS if _FLOATS[dtype] == kind), torch.uint8))
 
 
 def consumers(node: Node) -> list[Any]:

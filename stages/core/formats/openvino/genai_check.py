@@ -12,6 +12,7 @@ from openvino._offline_transformations import paged_attention_transformation
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from stages.core.data import served_template
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
 from stages.core.formats.openvino import genai_template, ir, runtime
@@ -47,7 +48,7 @@ def check(
     `logits` runs the same weights in torch, from [1, length] to [length, vocabulary]. If only
     GenAI's paged attention answers wrongly, the export is changed so that GenAI does without it.
     """
-    tokenizer = genai_template.today(checkpoint, chat)
+    tokenizer = served_template.today(checkpoint, chat)
     stops = {
         token
         for one in (generation_config.read(checkpoint), generation_config.read(folder))
@@ -101,20 +102,20 @@ def _answers(
         pipeline = runtime.in_genai(folder, **runtime.exact_properties(), **properties)
         prompt = genai_template.require_same_tokens(pipeline.get_tokenizer(), tokenizer)
         found = set(pipeline.get_generation_config().stop_token_ids)
-        answers = [(prompt, ask(genai_template.PROMPT, as_chat=True))]
+        answers = [(prompt, ask(served_template.PROMPT, as_chat=True))]
         for text in _SHORT_PROMPTS:
             before, _, after = ask(text), ask(text, 1), ask(text)
             answers += [(tokenizer.encode(text), after)] * (after != before)
         # This is the card's snippet, with the model's own settings.
         seen = {"images": [image]} if ir.is_multimodal(folder) else {}
-        pipeline.generate(genai_template.PROMPT, **seen, max_new_tokens=1, min_new_tokens=0)
+        pipeline.generate(served_template.PROMPT, **seen, max_new_tokens=1, min_new_tokens=0)
     except RuntimeError as error:
         cause = " ".join(str(error).split())[-300:]
         raise UserError(f"OpenVINO GenAI cannot run {folder} ({cause}). {_ADVICE}") from error
     if stops and found != stops:
         raise UserError(
             f"in OpenVINO GenAI, {folder} stops at the tokens {sorted(found)}, "
-            f"and should at {sorted(stops)}. Run `dvc repro --force export_original`."
+            f"and should at {sorted(stops)}. Run `dvc repro --force prepare`."
         )
     return answers
 

@@ -25,6 +25,7 @@ from stages.core.quant import grid
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.tensor import Scheme
 
+TRACE = "float"  # the folder of the float export, among what is prepared
 XML = "openvino_model.xml"
 _LANGUAGE_MODEL = "openvino_language_model.xml"
 _OF_THE_TEXT = (XML, _LANGUAGE_MODEL, "openvino_text_embeddings")
@@ -53,7 +54,7 @@ def key(file: Path, node: Node) -> str:
 
 
 def write(folder: Path, traced: Path, model: QuantizedModel) -> None:
-    """Writes to `folder` what `openvino_trace` wrote to `traced`, with the weights of `model`.
+    """Writes to `folder` what `tracing` wrote to `traced`, with the weights of `model`.
 
     If any of those are quantized, the towers go out in 8 bits.
     """
@@ -140,6 +141,7 @@ def replace(
             port.replace_source_output(made[name].output(0))
             if name in model.input_scales:
                 factors = model.input_scales[name].float().numpy()
+                factors = opset13.constant(factors, name=f"{name}/input_scale")
                 scaled = opset13.multiply(reader.input_value(0), factors)
                 reader.input(0).replace_source_output(scaled.output(0))
         placed |= made.keys()

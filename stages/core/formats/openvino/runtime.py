@@ -1,6 +1,7 @@
 """Runs an export in OpenVINO."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stages.core.formats.format import Export
 from stages.core.formats.openvino import ir
 from stages.core.formats.settings import Evaluate
 from stages.core.pipeline import pins
+from stages.core.pipeline.settings import Params
 
-Export = Any  # optimum's OVModelForCausalLM or OVModelForVisualCausalLM
+Model = Any  # optimum's OVModelForCausalLM or OVModelForVisualCausalLM
 EXACT = Evaluate(kv_cache_precision="f32", dynamic_quantization_group_size=0)
 
 
-def load(folder: Path, settings: Evaluate) -> Export:
+@dataclass(frozen=True)
+class Running:
+    """An export that OpenVINO has compiled."""
+
+    model: Model
+
+    def logit_chunks(self, tokens: Tensor, size: int) -> Iterator[Tensor]:
+        """Yields the logits of [batch, length], for at most `size` positions at a time."""
+        return _through_the_cache(self.model, tokens, size)
+
+
+def load(export: Export, p: Params) -> Running:
+    """Opens the export as `evaluate.*` says."""
+    return Running(compiled(export.folder, p.evaluate))
+
+
+def compiled(folder: Path, settings: Evaluate) -> Model:
     """Compiles the export for the CPU in fp32, so that scores do not depend on its bf16 support."""
     from optimum.intel import OVModelForCausalLM, OVModelForVisualCausalLM  # It takes seconds.
 
@@ -48,8 +67,8 @@ def _config(settings: Evaluate) -> dict[str, str]:
 def exact_logits(folder: Path, tokens: Tensor) -> Tensor:
     """Returns [length, vocabulary] for one sequence, [1, length], from OpenVINO."""
     if ir.is_multimodal(folder):  # optimum knows each family's further inputs.
-        return logits(load(folder, EXACT), tokens)
-    compiled = openvino.compile_model(folder / ir.XML, "CPU", exact_properties())
+        return logits(compiled(folder, EXACT), tokens)
+    graph = openvino.compile_model(folder / ir.XML, "CPU", exact_properties())
     ids = tokens.numpy()
     known = {
         "input_ids": ids,
@@ -58,26 +77,16 @@ def exact_logits(folder: Path, tokens: Tensor) -> Tensor:
         "token_type_ids": np.zeros_like(ids),
         "beam_idx": np.zeros(1, np.int32),
     }
-    taken = {name for port in compiled.inputs for name in port.get_names()}
-    return torch.from_numpy(compiled({n: v for n, v in known.items() if n in taken})["logits"][0])
+    taken = {name for port in graph.inputs for name in port.get_names()}
+    return torch.from_numpy(graph({n: v for n, v in known.items() if n in taken})["logits"][0])
 
 
-def logits(model: Export, tokens: Tensor) -> Tensor:
+def logits(model: Model, tokens: Tensor) -> Tensor:
     """Returns [length, vocabulary] for one sequence, [1, length]."""
-    return torch.cat(list(logit_chunks(model, tokens, tokens.shape[1])))
+    return torch.cat(list(_through_the_cache(model, tokens, tokens.shape[1])), 1)[0]
 
 
-def logit_chunks(model: Export, tokens: Tensor, size: int) -> Iterator[Tensor]:
-    """Yields the logits of one sequence, [1, length], for at most `size` positions at a time."""
-    return (chunk[0] for chunk in _through_the_cache(model, tokens, size))
-
-
-def batch_logits(model: Export, tokens: Tensor) -> Tensor:
-    """Returns [batch, length, vocabulary] for sequences that are padded on the right."""
-    return torch.cat(list(_through_the_cache(model, tokens, tokens.shape[1])), 1)
-
-
-def _through_the_cache(model: Export, tokens: Tensor, size: int) -> Iterator[Tensor]:
+def _through_the_cache(model: Model, tokens: Tensor, size: int) -> Iterator[Tensor]:
     # A first call attends to exact keys and values. Only later ones read theirs from the cache.
     lossy = model.ov_config["KV_CACHE_PRECISION"] in ("u8", "u4")
     past: dict[str, Any] = {}

@@ -8,9 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stages.core.data.examples import Examples
 from stages.core.evaluation.settings import Speed
-from stages.core.formats.openvino import runtime
+from stages.core.formats.format import Export
+from stages.core.formats.openvino import ir, runtime
 from stages.core.pipeline import artifacts
+from stages.core.pipeline.settings import Params
+
+
+def speed(export: Export, p: Params, text: Examples) -> dict[str, Any]:
+    """Times the export beside the float one."""
+    if not p.speed.enabled:
+        return {"metrics": {}}
+    metrics, notes = compare(export.folder, export.prepared / ir.TRACE, text.tokens, p.speed)
+    return {"metrics": metrics, **notes}
 
 
 def compare(

@@ -21,10 +21,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stages.core.data import tokenization
-from stages.core.formats.openvino import constants, exporter, ir
+from stages.core.data.served import Served
+from stages.core.formats.format import Format, Sizes
+from stages.core.formats.openvino import (
+    constants,
+    exporter,
+    genai_check,
+    genai_template,
+    ir,
+    writer,
+)
 from stages.core.model import experts, generation_config, huggingface, loading, structure
 from stages.core.model.experts import Names
-from stages.core.pipeline import artifacts
+from stages.core.pipeline import artifacts, gpus
+from stages.core.pipeline.settings import Params
 from stages.core.quant.artifact import QuantizedModel
 
 _OFFSETS = (0, 1)  # what tracing may have added to a vector
@@ -34,13 +44,24 @@ _SHAPE_BYTES = 24
 Fingerprint = tuple[int, bytes]
 
 
+def prepare(entry: Format, p: Params, folder: Path, served: Served) -> Sizes:
+    """Traces the model into `folder`, and holds that against torch. Returns its `count_bytes`."""
+    traced, checkpoint = folder / ir.TRACE, served.checkpoint
+    write(traced, checkpoint, served.generation, genai_template.to_export(served))
+    notes = artifacts.read_manifest(traced)
+    in_torch = writer.torch_logits(checkpoint, QuantizedModel(), gpus.placement(p.runtime).device)
+    notes |= genai_check.check(traced, checkpoint, served.chat, in_torch)
+    artifacts.write_manifest(traced, **notes)
+    return count_bytes(traced, notes)
+
+
 def write(
     folder: Path,
     checkpoint: Path,
     generation: generation_config.Settings | None = None,
     chat_template: str | dict[str, str] | None = None,
 ) -> None:
-    """Writes the float export. Its manifest has what `openvino_graph.replace` needs.
+    """Writes the float export. Its manifest has what `ir.replace` needs.
 
     The generation settings and the chat template are the checkpoint's, unless others are given.
     """

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stages.core.model import forward, loading, streaming
-from stages.core.model.streaming import Replacements
+from stages.core.model import forward, loading, streaming, tuned_float
+from stages.core.model.streaming import Changes, Replacements
 from stages.core.pipeline import artifacts
 from stages.core.quant.rotation import hadamard, residual_roles
 from stages.core.quant.rotation.residual_roles import ResidualRoles, Role
@@ -93,15 +93,16 @@ def replacements(
     return found | norms
 
 
-def stored_replacements(
-    folder: Path, model: PreTrainedModel, device: torch.device, tuned: Replacements | None = None
-) -> Replacements:
-    """Returns `tuned`, and the `replacements` for the rotations in `folder` if it has any."""
-    rotates = artifacts.read_manifest(folder)["method"] != "none"
-    return {
-        **(tuned or {}),
-        **(replacements(model, read(folder), device, tuned) if rotates else {}),
-    }
+def source(adapter: Path, rotation: Path, device: torch.device) -> Changes:
+    """Returns what makes the checkpoint the float model to round: tuned, and then rotated."""
+
+    def changes(model: PreTrainedModel) -> Replacements:
+        tuned = tuned_float.replacements(adapter, model, device)
+        if artifacts.read_manifest(rotation)["method"] == "none":
+            return tuned
+        return {**tuned, **replacements(model, read(rotation), device, tuned)}
+
+    return changes
 
 
 @torch.no_grad()

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from stages.core import paths
-from stages.core.data import batches, examples
+from stages.core.data import batches
 from stages.core.model import devices, loading
 from stages.core.model.ranks import Ranks
 from stages.core.pipeline import artifacts, curve_files, world_size
@@ -18,7 +17,6 @@ from stages.core.quant.rotation import cayley, fusion, low_bit_forward, residual
 from stages.core.quant.rotation.fusion import Matrices
 from stages.core.quant.rotation.settings import Rotate
 from stages.core.train import loop, objectives, session
-from stages.core.train.objective import Objective
 from stages.core.train.settings import Finetune
 
 # Spelt out, since the defaults of a section are in no stage's key.
@@ -37,9 +35,10 @@ class Job:
     checkpoint: Path
     settings: Rotate
     seed: int
-    objective: Objective
+    data: objectives.Data
     group_size: int
     symmetric: bool
+    folder: Path  # for the result
 
 
 def draw(job: Job, device: torch.device) -> None:
@@ -55,9 +54,9 @@ def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -
     settings = Finetune(**shared, **_SCHEDULE)
     if ranks.leads:
         _checked(job, None, where.device)
-        artifacts.clear(paths.ROTATION)
+        artifacts.clear(job.folder)
     ranks.barrier()
-    curves = curve_files.within(paths.ROTATION)
+    curves = curve_files.within(job.folder)
     rounding = partial(
         fake_quant.fake_quantize_weight,
         bits=own.weight_bits,
@@ -68,7 +67,7 @@ def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -
         model = loading.load_on_host(job.checkpoint, where.dtype)
         start = fusion.random(residual_roles.find(model), job.seed)
         learner = cayley.learner(model, start, rounding, where, ranks)
-        train, check = objectives.build(learner, job.objective)
+        train, check = objectives.build(learner, job.data)
         with low_bit_forward.low_bits(model, own.activation_bits, own.kv_bits):
             best = loop.train(
                 learner,
@@ -92,12 +91,11 @@ def _checked(job: Job, matrices: Matrices | None, device: torch.device) -> Matri
     if matrices is None:
         skeleton = loading.skeleton(loading.load_config(job.checkpoint))
         matrices = fusion.random(residual_roles.find(skeleton), job.seed)
-    validation = examples.read(paths.TOKENS, "validation")
-    tokens = batches.collate(validation, [0], devices.CPU.device).tokens
+    tokens = batches.collate(job.data.validation, [0], devices.CPU.device).tokens
     error = fusion.check_streamed(job.checkpoint, matrices, tokens, device)
     print(f"the rotated float model gives the original's logits within {error:.1e}")
     return matrices
 
 
 def _write(job: Job, matrices: Matrices, **notes: float) -> None:
-    fusion.write(paths.ROTATION, matrices, method=job.settings.method, **notes)
+    fusion.write(job.folder, matrices, method=job.settings.method, **notes)

@@ -1,52 +1,49 @@
-"""Writes a model's codes as a compressed-tensors checkpoint, for Transformers and vLLM.
+"""Writes a model's codes as a compressed-tensors checkpoint, and reads them back.
 
-Its `pack-quantized` layout is ours, read as 32-bit words. The embeddings and the head go out as
-their levels in fp16, since those programs expect floats there.
+Its `pack-quantized` layout is ours, read as 32-bit words.
 """
 
-from collections import defaultdict
 from importlib import metadata
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import defaultdict
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from stages.core.model import blocks, huggingface, loading
-from stages.core.model.generation_config import Settings
+from stages.core.data.examples import Examples
+from stages.core.formats.format import Export
+from stages.core.model import blocks, huggingface, loading, weight_files
+from stages.core.model.streaming import Replacements
 from stages.core.pipeline import artifacts
-from stages.core.quant import schemes, tensor
+from stages.core.pipeline.settings import Params
+from stages.core.quant import tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.tensor import QuantizedTensor
+from stages.core.quant.tensor import QuantizedTensor, Scheme
 
 _LAYOUT = "pack-quantized"
-_ROWS_AT_ONCE = 4096
 
 
 def write(
-    folder: Path,
-    checkpoint: Path,
-    model: QuantizedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    generation: Settings,
-) -> None:
-    """Writes the checkpoint, with this tokenizer and these settings for generation."""
-    float_model = model.applied_to(loading.load_mapped(checkpoint))
-    tables, state, packed = schemes.embeddings(float_model), float_model.state_dict(), {}
+    export: Export, p: Params, quantized: QuantizedModel, examples: Examples, device: torch.device
+) -> dict[str, Any]:
+    """Writes the checkpoint. Matrices that stay in float go out in 16 bits."""
+    folder, checkpoint = export.folder, export.served.checkpoint
+    float_model = quantized.applied_to(loading.load_mapped(checkpoint))
+    state = {
+        name: weight.half() if weight.ndim > 1 and weight.dtype == torch.float32 else weight
+        for name, weight in float_model.state_dict().items()
+        if name not in quantized.tensors
+    }
     if float_model.get_output_embeddings().weight is float_model.get_input_embeddings().weight:
         del state[loading.head_name(float_model)]
-    for name, weight in model.tensors.items():
-        if name in tables:
-            state[name] = _levels(weight)
-        else:
-            del state[name]
-            packed[name.removesuffix(".weight")] = weight
-            state |= {f"{name}_{key}": part for key, part in _parts(weight).items()}
+    packed = {name.removesuffix(".weight"): weight for name, weight in quantized.tensors.items()}
+    for name, weight in quantized.tensors.items():
+        state |= {f"{name}_{key}": part for key, part in _parts(weight).items()}
 
     artifacts.clear(folder)
     _save(folder, state)
@@ -56,33 +53,56 @@ def write(
     artifacts.write_json(
         folder / "config.json", config | {"quantization_config": _described(packed, left)}
     )
-    huggingface.finish(folder, checkpoint, tokenizer, generation)
-    print(f"{folder}: {sum(part.nbytes for part in state.values()) / 1e6:.1f} MB")
+    tokenizer = export.served.exported_tokenizer()
+    huggingface.finish(folder, checkpoint, tokenizer, export.served.generation)
+    return {}
+
+
+def weights(export: Export, model: PreTrainedModel) -> Replacements:
+    """Returns the means to compute each weight as the files hold it, in fp32."""
+    stored, config = weight_files.mapped(export.folder), loading.load_config(export.folder)
+    layers = [name.removesuffix(".weight_packed") for name in stored if name.endswith("_packed")]
+    tensors = {
+        f"{layer}.weight": _unpacked(stored, f"{layer}.weight", group["weights"])
+        for group in config.quantization_config["config_groups"].values()
+        for layer in (layers if group["targets"] == ["Linear"] else group["targets"])
+    }
+    names = dict(model.named_parameters(remove_duplicate=False)).keys() & stored.keys()
+    return QuantizedModel(tensors, {name: stored[name] for name in names}).replacements()
+
+
+def size_bytes(export: Export) -> int:
+    """Returns the size of the tensors."""
+    return sum(tensor.nbytes for tensor in weight_files.mapped(export.folder).values())
+
+
+def _unpacked(stored: dict[str, Tensor], name: str, described: dict[str, Any]) -> QuantizedTensor:
+    """Undoes `_parts`."""
+    rows, columns = stored[f"{name}_shape"].tolist()
+    bits, zero_points = described["num_bits"], None
+    scheme = Scheme(bits, described["group_size"] or columns, described["symmetric"])
+    if not scheme.symmetric:
+        down = stored[f"{name}_zero_point"].T.contiguous().flatten().view(torch.uint8)
+        zero_points = tensor.unpack(down.view(columns // scheme.group_size, -1), bits)[:, :rows].T
+    packed = stored[f"{name}_packed"].view(torch.uint8)
+    return QuantizedTensor(packed, stored[f"{name}_scale"], zero_points, scheme)
 
 
 def _parts(weight: QuantizedTensor) -> dict[str, Tensor]:
     """Returns the tensors of one layer, by what follows `weight_` in their names."""
-    found = {
+    parts = {
         "packed": _words(weight.packed),
         "scale": weight.scales,
         "shape": torch.tensor(weight.shape),
     }
     if weight.zero_points is not None:  # They are packed down the columns.
-        found["zero_point"] = _words(tensor.pack(weight.zero_points.T, weight.scheme.bits)).T
-    return found
+        parts["zero_point"] = _words(tensor.pack(weight.zero_points.T, weight.scheme.bits)).T
+    return parts
 
 
 def _words(packed: Tensor) -> Tensor:
     lacking = -packed.shape[1] % 4
     return (pad(packed, (0, lacking)) if lacking else packed).contiguous().view(torch.int32)
-
-
-def _levels(weight: QuantizedTensor) -> Tensor:
-    levels = torch.empty(weight.shape, dtype=torch.float16)
-    for start in range(0, len(levels), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        levels[rows] = weight.map(itemgetter(rows)).dequantize()
-    return levels
 
 
 def _save(folder: Path, state: dict[str, Tensor]) -> None:

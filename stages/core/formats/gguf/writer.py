@@ -15,13 +15,16 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from stages.core.formats.gguf import architecture, packing, tensors, vocabulary
+from stages.core.data.examples import Examples
+from stages.core.data.served import Served
+from stages.core.formats.format import Export
+from stages.core.formats.gguf import FILE, architecture, ollama, packing, tensors, vocabulary
 from stages.core.formats.gguf.grids import Blocks
 from stages.core.formats.gguf.tensors import Entry
-from stages.core.model import generation_config
+from stages.core.model import generation_config, loading
+from stages.core.pipeline.settings import Params
 from stages.core.quant.artifact import QuantizedModel
 
-FIRST = "model.gguf"
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EXACT = (
     "ffn_gate_inp",
@@ -38,7 +41,23 @@ class Header:
     generation: generation_config.Settings
 
 
+def header_of(served: Served) -> Header:
+    """Returns that of the run's files."""
+    return Header(served.name, served.exported_tokenizer(), served.generation)
+
+
 def write(
+    export: Export, p: Params, quantized: QuantizedModel, examples: Examples, device: torch.device
+) -> dict[str, Any]:
+    """Writes the file, and the Modelfile with which Ollama takes it."""
+    model, header = loading.load_mapped(export.served.checkpoint), header_of(export.served)
+    write_file(export.folder / FILE, model, quantized, header, export.entry.variant or "")
+    text = ollama.modelfile(header.tokenizer, header.generation, model.config.get_text_config())
+    (export.folder / ollama.FILE).write_text(text, encoding="utf-8")
+    return {}
+
+
+def write_file(
     file: Path, model: PreTrainedModel, changes: QuantizedModel, header: Header, kind: str = ""
 ) -> None:
     """Writes the mapped `model` with its `changes`. `kind` is llama.cpp's name for the whole."""
@@ -96,7 +115,7 @@ def header_bytes(model: PreTrainedModel, header: Header) -> int:
     """Returns what a file takes besides the tensors of `tensors.of`."""
     with tempfile.TemporaryDirectory() as folder:
         types = dict.fromkeys(tensors.of(model), "F32")
-        _opened(file := Path(folder, FIRST), model, header, types, "").close()
+        _opened(file := Path(folder, FILE), model, header, types, "").close()
         constants = architecture.constants(model.config.get_text_config()).values()
         padded = file.stat().st_size + gguf.GGUF_DEFAULT_ALIGNMENT
         return int(padded + sum(tensor_bytes(values.shape, "F32") for values in constants))

@@ -1,42 +1,50 @@
-"""Deals the sources into train, validation and test rows, or has the model write them."""
+"""Splits the sources into train, validation and test rows, or has the model write them."""
 
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from stages.core import params, paths, running
-from stages.core.data import corpus, sequences, served, sizes, tokenization
+from stages.core.data import corpus, sequences, sizes, tokenization
 from stages.core.data.readers import passages, prompt_files, quotas, sources, splits
+from stages.core.data.served import Served
 from stages.core.data.settings import Data, Need, held_out, source_of_test
 from stages.core.errors import UserError
-from stages.core.model import generation, loading, original_model
-from stages.core.pipeline import artifacts, gpus, pins
+from stages.core.model import generation, loading
+from stages.core.pipeline import pins
 
-PARAMS = (
-    "seed runtime keeps_documents training_need data.source data.samples data.seqlen "
-    "data.test data.validation_samples data.test_samples data.split_seed data.config data.split "
-    "data.format data.column data.prompts data.prose_share data.temperature data.batch_size"
-)
 _NO_LIMIT = 2**31
 
 
-def main() -> None:
-    p = params.load()
-    data, need = p.data, p.training_need
-    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+@dataclass(frozen=True)
+class Recipe:
+    """The parameters that decide the rows, and the pinned files that they name."""
+
+    data: Data
+    need: Need
+    keeps_documents: bool
+    seed: int
+    pinned: list[pins.Pin]  # of each source
+    test: pins.Pin
+    reported: pins.Pin  # the prompts behind the reported similarity, which no part may have
+
+
+def write(
+    folder: Path, recipe: Recipe, served: Served, writer: Callable[[], generation.LanguageModel]
+) -> None:
+    """Stores the corpus. `writer` gives the model, for a source that it writes itself."""
+    data, need, pinned, test = recipe.data, recipe.need, recipe.pinned, recipe.test
     entries = Data.sources(data)  # `data` holds only the declared parameters, and no method.
-    pinned, test = pins.read_all(paths.DATA_PIN), pins.read(paths.TEST_PIN)
     names = [data.prompts if entry.source == "self" else entry.source for entry in entries]
     if names != [pin.name for pin in pinned] or test.name != (data.test or ""):
         raise UserError("data.source or data.test changed after it was pinned. Run `dvc repro`.")
     tokenizer = served.tokenizer()
-    size, longest = _sizes(checkpoint, data, need)
+    size, longest = _sizes(served, data, need)
     tokens = need.calibrations * size.calibration if need != Need() else math.inf
-    reported = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)))
+    reported = prompt_files.read(pins.fetch(recipe.reported))
     reserved = {passages.fingerprint(prompt.casefold()) for prompt in reported}
 
     def is_reserved(prompt: str) -> bool:
@@ -54,22 +62,24 @@ def main() -> None:
             written.append((source, pin))
             continue
         most = sum(share.values()) * size.window + need.calibrations * size.calibration
-        source.items = sources.read(pin, entry, p.keeps_documents, most * passages.CHARS_PER_TOKEN)
-        source.own = sources.held_out(pin, entry, p.keeps_documents)
+        source.items = sources.read(
+            pin, entry, recipe.keeps_documents, most * passages.CHARS_PER_TOKEN
+        )
+        source.own = sources.held_out(pin, entry, recipe.keeps_documents)
         if data.test:
             source.own.pop("test", None)
         for part in source.own:
             print(f"{pin.name}: its own {part} split is held out")
     if data.test:
-        rows = sources.read(test, source_of_test(data.test, entries), p.keeps_documents)
+        rows = sources.read(test, source_of_test(data.test, entries), recipe.keeps_documents)
         dealt.append(splits.SourceSplit(test.name, (), dict.fromkeys(wanted, 0), 0, {"test": rows}))
     read_share = 1 - sum(source.weight for source, _ in written)
     to_read = tokens if tokens == math.inf else tokens * read_share
     # A score on the task counts whole replies, and so needs more of them than a KL does.
     auto = [part for part in quotas.HELD_OUT if getattr(data, f"{part}_samples") == "auto"]
-    by_tokens = auto if p.keeps_documents else []
+    by_tokens = auto if recipe.keeps_documents else []
     splits.Dealer(
-        tokenize, size.window, data.split_seed, p.seed, to_read, is_reserved, by_tokens, auto
+        tokenize, size.window, data.split_seed, recipe.seed, to_read, is_reserved, by_tokens, auto
     ).assign(dealt)
 
     tested = (row for source in dealt if "test" in source.own for row in source.parts["test"])
@@ -83,21 +93,18 @@ def main() -> None:
         more = -1 if tokens == math.inf else math.ceil(tokens * source.weight / size.answer)
         share = source.wanted | {"train": source.wanted["train"] + more}
         asked = quotas.split_prompts(
-            prompts, share, data.split_seed, p.seed, data.samples != "auto"
+            prompts, share, data.split_seed, recipe.seed, data.samples != "auto"
         )
-        model = original_model.load(checkpoint, gpus.placement(p.runtime))
-        texts = _written_by(model, tokenizer, asked, data, size.answer, room, p.seed)
+        texts = _written_by(writer(), tokenizer, asked, data, size.answer, room, recipe.seed)
         for part, own in texts.items():
             source.parts[part] = [sequences.tokenized(tokenizer, longest, row) for row in own]
     splits.require_every_part(dealt)
-    _write(dealt, tokenization.bos_prefix(tokenizer), size.window, data.samples == "auto")
+    _store(folder, dealt, tokenization.bos_prefix(tokenizer), size.window, data.samples == "auto")
 
 
-def _sizes(checkpoint: Path, data: Data, need: Need) -> tuple[sizes.Sizes, int]:
+def _sizes(served: Served, data: Data, need: Need) -> tuple[sizes.Sizes, int]:
     """Returns the sizes, and the most tokens of a conversation."""
-    config = loading.load_config(checkpoint)
-    context = artifacts.read_manifest(paths.PREFLIGHT).get("context")
-    context = context or loading.context_length(config)
+    config, context = loading.load_config(served.checkpoint), served.context
     size = sizes.of(config, data.seqlen, need.calibration_samples)
     if data.seqlen != "auto":
         return replace(size, answer=data.seqlen), data.seqlen
@@ -111,7 +118,9 @@ def _sizes(checkpoint: Path, data: Data, need: Need) -> tuple[sizes.Sizes, int]:
     return size, longest
 
 
-def _write(dealt: list[splits.SourceSplit], start: list[int], window: int, is_auto: bool) -> None:
+def _store(
+    folder: Path, dealt: list[splits.SourceSplit], start: list[int], window: int, is_auto: bool
+) -> None:
     """Stores the rows, with the number of sequences that each part is to take of them."""
 
     def count(source: splits.SourceSplit, part: str) -> int:
@@ -131,7 +140,7 @@ def _write(dealt: list[splits.SourceSplit], start: list[int], window: int, is_au
         tokens = sum(len(row["tokens"]) for source in dealt for row in source.parts["train"])
         total = sum(share["train"] for share in shares)
         print(f"data.samples: auto is {total:,} sequences, with {tokens:,} tokens")
-    corpus.write(paths.CORPUS, [source.parts for source in dealt], shares, dropped, window)
+    corpus.write(folder, [source.parts for source in dealt], shares, dropped, window)
 
 
 def _usable(
@@ -174,7 +183,3 @@ def _written_by(
     kinds = [written["train"], [{"prose": text} for text in prose]]
     written["train"] = list(corpus.blend([(kind, len(kind)) for kind in kinds]))
     return written
-
-
-if __name__ == "__main__":
-    running.run(main, "Lower data.batch_size or data.seqlen.")

@@ -1,0 +1,146 @@
+"""The one scorer. It takes an export in its runtime, or any weights in torch."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from stages.core import paths
+from stages.core.data import examples
+from stages.core.data.examples import Example, Examples
+from stages.core.data.served import Served
+from stages.core.evaluation import answers, fidelity, layer_error, predictions, replies
+from stages.core.evaluation.predictions import Benchmark, Metrics
+from stages.core.formats.format import Export, Running
+from stages.core.model import devices, generation, loading, original_model, streaming
+from stages.core.model.devices import Placement
+from stages.core.model.streaming import Changes
+from stages.core.pipeline import artifacts
+from stages.core.pipeline.settings import Params
+from stages.core.train import teacher_cache
+
+# The sample on which layers are measured, and a runtime is held against torch.
+_SAMPLE, _SAMPLE_SEQUENCES, _SAMPLE_TOKENS = "sample", 4, 256
+
+
+@dataclass(frozen=True)
+class InTorch:
+    """The checkpoint, with any other weights."""
+
+    served: Served
+    where: Placement
+    changes: Changes | None = None
+
+    def exact(self) -> PreTrainedModel:
+        """Returns the model in fp32, for its predictions."""
+        devices.free_memory()
+        model = loading.load_mapped(self.served.checkpoint)
+        replacements = self.changes(model) if self.changes else {}
+        where = Placement(self.where.device, torch.float32)
+        return streaming.stream_what_does_not_fit(model, replacements, where)
+
+    def generating(self) -> generation.LanguageModel:
+        """Returns the model that answers."""
+        devices.free_memory()
+        served = self.served
+        return original_model.load(served.checkpoint, self.where, self.changes, served.generation)
+
+
+def store_states(folder: Path, model: PreTrainedModel, parts: dict[str, Examples]) -> None:
+    """Stores the model's head, and its last hidden states on the parts."""
+    teacher_cache.write(folder, model, parts, None, dtype=torch.float32)
+
+
+def of_float_model(
+    folder: Path, on: Benchmark, changes: Changes | None, batch_size: Any
+) -> Metrics:
+    """Stores what others will be scored against. Returns the scores of its replies, if any."""
+    model = InTorch(on.served, on.where, changes)
+    store_states(folder, model.exact(), on.parts)
+    return replies.score(folder, on, model.generating(), batch_size) if on.requests else {}
+
+
+def of_weights(scratch: Path, on: Benchmark, changes: Changes) -> Metrics:
+    """Returns the scores of the predictions alone, for weights that are in no file."""
+    with _states_in(scratch) as states:
+        store_states(states, InTorch(on.served, on.where, changes).exact(), on.parts)
+        metrics, _ = predictions.score(on, partial(on.of_stored, states))
+    return dict(predictions.beside(on, metrics)["metrics"])
+
+
+def of_export(
+    folder: Path, on: Benchmark, export: Export, p: Params, references: Path, source: Changes | None
+) -> Metrics:
+    """Writes the export's answers and details to `folder`. Returns what its manifest is to hold.
+
+    `references` has the original's answers. With `source`, which gives the float weights that
+    were rounded, it also measures each layer's error.
+    """
+    entry, sample = export.entry, _sample(on.parts["test"])
+    in_torch = InTorch(on.served, on.where, partial(entry.reader.weights, export))
+    in_runtime = is_scored_in_its_runtime(export)
+    scores: Metrics = {}
+    with _states_in(folder) as states:
+        traces = source and layer_error.trace(replace(in_torch, changes=source).exact(), sample)
+        model = in_torch.exact()
+        layers = {"layers": layer_error.errors(model, sample, traces)} if traces else {}
+        store_states(states, model, {_SAMPLE: sample} | ({} if in_runtime else on.parts))
+        del model, traces
+        devices.free_memory()
+        running = entry.runtime and entry.runtime.load(export, p)
+        if running:
+            sampled = replace(on, parts={_SAMPLE: sample})
+            tested = sampled.compare(_predictions(running), {"torch": states}, _SAMPLE)
+            scores["runtime_kl"] = float(tested.kl["torch"].mean())
+        if running and in_runtime:
+            metrics, details = predictions.score(on, lambda _: _predictions(running))
+        else:
+            running = None
+            metrics, details = predictions.score(on, partial(on.of_stored, states))
+    metrics |= scores | {"size_mb": entry.reader.size_bytes(export) / 1e6}
+
+    prompts: list[dict[str, Any]] = []
+    if on.requests or p.wwb.samples:
+        answering = running.model if running else in_torch.generating()
+        if on.requests:
+            metrics |= replies.score(folder, on, answering, p.wwb.batch_size)
+        if p.wwb.samples:
+            means, prompts = answers.score(folder, on, references, answering, p.wwb)
+            metrics |= means
+        del answering
+    artifacts.write_record(
+        folder / paths.DETAILS, **details, prompts=prompts, **replies.rights(folder)
+    )
+    print(f"{entry.name}: KL {metrics['kl']:.4f}, and {metrics['worst_kl']:.4f} on the worst kind")
+    return predictions.beside(on, metrics) | layers
+
+
+def is_scored_in_its_runtime(export: Export) -> bool:
+    """A runtime computes on the CPU, so a large model is scored in torch, on the fastest device."""
+    config = loading.load_config(export.served.checkpoint)
+    return "runtime" in export.entry.parts and original_model.is_small(config)
+
+
+def _predictions(running: Running) -> fidelity.Predictions:
+    return fidelity.of_chunks(lambda *given: (rows[0] for rows in running.logit_chunks(*given)))
+
+
+def _sample(test: Examples) -> Examples:
+    pieces = (
+        test[number].tokens[:_SAMPLE_TOKENS] for number in range(len(test))[:_SAMPLE_SEQUENCES]
+    )
+    return examples.join(Example(tokens, tokens >= 0) for tokens in pieces)
+
+
+@contextmanager
+def _states_in(folder: Path) -> Iterator[Path]:
+    """Yields a folder on the same disk as the outputs, and deletes it afterwards."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as name:
+        yield Path(name)

@@ -1,0 +1,61 @@
+"""What a compressed-tensors checkpoint can hold: its families, its schemes and their bytes."""
+
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from stages.core.data.served import Served
+from stages.core.errors import UserError
+from stages.core.formats.format import Format, Sizes
+from stages.core.model import generation_config, loading, structure
+from stages.core.pipeline.settings import Params
+from stages.core.quant import artifact, footprint, schemes
+from stages.core.quant.inventory import Inventory, Matrix
+from stages.core.quant.planning import Menu
+from stages.core.quant.tensor import Scheme
+
+_SHAPE_BYTES = 16
+
+grid = artifact.even_grid
+
+
+def require_family(entry: Format, checkpoint: Path) -> None:
+    """Returns if Transformers can load this architecture's codes."""
+    if not loading.is_causal(config := loading.load_config(checkpoint)):
+        return
+    traits = structure.unusual_traits(loading.skeleton(config))
+    if traits := traits + ["has transposed layers"] * loading.has_transposed_layers(config):
+        raise UserError(
+            f"this {config.model_type} model {traits[0]}, and {entry.name} is written only for "
+            f"dense text models. Take {entry.name} out of export.formats."
+        )
+
+
+def require(entry: Format, p: Params, skeleton: PreTrainedModel, served: Served) -> None:
+    """Returns if there are codes to write, and they fit any budget."""
+    generation_config.require_followed_by_servers(served.generation, entry.name)
+    schemes.require_no_input_scales(p.compress, entry.name)
+    if p.compress.mode == "none":
+        raise UserError(
+            "compress.mode is none, so there are no codes: out/float_model is the checkpoint for "
+            f"Transformers and vLLM. Take {entry.name} out of export.formats."
+        )
+    menu(entry, p, skeleton, schemes.inventory_of(skeleton), {})
+
+
+def menu(
+    entry: Format, p: Params, model: PreTrainedModel, inventory: Inventory, sizes: Sizes
+) -> Menu:
+    """The embeddings and the head stay in float, and layers that vLLM fuses get one scheme."""
+    layers = {name: matrix for name, matrix in inventory.items() if matrix.role == "linear"}
+    floats = (weight for name, weight in model.named_parameters() if name not in layers)
+    other_bytes = sum(footprint.exported_bytes(weight.shape, None) for weight in floats)
+    return schemes.menu(layers, p.compress, _bytes, other_bytes, fused_alike=True)
+
+
+def _bytes(name: str, matrix: Matrix, scheme: Scheme) -> int:
+    """Codes are packed into 32-bit words along a row, and zero points down a column."""
+    groups = matrix.columns // scheme.group_size
+    across, down = (4 * -(-count * scheme.bits // 32) for count in (matrix.columns, matrix.rows))
+    zero_points = 0 if scheme.symmetric else down * groups
+    return matrix.rows * (across + 2 * groups) + zero_points + _SHAPE_BYTES

@@ -1,0 +1,84 @@
+"""Counts what each tensor of a GGUF file would take on each grid, from the model's shapes alone."""
+
+import math
+from collections import Counter, defaultdict
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import gguf
+from transformers import PreTrainedModel
+
+from stages.core.data.served import Served
+from stages.core.errors import UserError
+from stages.core.formats.format import Format, Sizes
+from stages.core.formats.gguf import architecture, stock_types, tensors, writer
+from stages.core.formats.gguf.grids import GRIDS
+from stages.core.formats.gguf.tensors import Entry
+from stages.core.model import loading
+from stages.core.pipeline.settings import Params
+from stages.core.quant import schemes
+
+
+def prepare(entry: Format, p: Params, folder: Path, served: Served) -> Sizes:
+    """Returns the counts for the model, whose head a rotation unties."""
+    skeleton = loading.skeleton(loading.load_config(served.checkpoint))
+    if p.rotate.method != "none":
+        loading.untie(skeleton)
+    return count(entry, skeleton, writer.header_of(served))
+
+
+def count(entry: Format, model: PreTrainedModel, header: writer.Header) -> Sizes:
+    """Returns the `units` that each get one grid, and the bytes of all else.
+
+    With a type's name, it also has the size of llama.cpp's own file, and the weights of each type
+    that a token is multiplied by there.
+    """
+    entries, config = tensors.of(model), model.config.get_text_config()
+    inventory, float_bytes = schemes.inventory_of(model), 0
+    units: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for name, tensor in entries.items():
+        matrix = inventory.get(tensor.sources[0])
+        if matrix and writer.is_matrix(name, tensor) and entry.variant != "F16":
+            units[matrix.stack][name] = tensor
+        else:
+            kind = writer.float_type(name, tensor, model.get_parameter(tensor.sources[0]))
+            float_bytes += writer.tensor_bytes(tensor.shape, kind)
+    used = _multiplied(entries, getattr(config, "num_experts_per_tok", None) or 1)
+    # Only a budget needs the header, and without it a new template rounds nothing again.
+    is_bounded = entry.takes_budget or entry.size_mb
+    sizes: Sizes = {
+        "float_bytes": float_bytes,
+        "header_bytes": writer.header_bytes(model, header) if is_bounded else 0,
+        "padding": gguf.GGUF_DEFAULT_ALIGNMENT * sum(map(len, units.values())),
+        "units": [_described(unit, used) for unit in units.values()],
+    }
+    if entry.variant and units:
+        stock, stock_used = stock_types.of(entries, config, entry.variant), Counter[str]()
+        for name in chain(*units.values()):
+            stock_used[stock[name]] += used[name]
+        stock_bytes = sum(writer.tensor_bytes(entries[n].shape, kind) for n, kind in stock.items())
+        sizes |= {"stock_bytes": stock_bytes, "stock_used": stock_used}
+    return sizes
+
+
+def _multiplied(entries: dict[str, Entry], experts: int) -> dict[str, int]:
+    """Returns how many of each tensor's weights one token is multiplied by."""
+    used = {n: math.prod(e.shape[-2:]) * min(experts, len(e.sources)) for n, e in entries.items()}
+    return used | ({"token_embd.weight": 0} if "output.weight" in entries else {})
+
+
+def _described(unit: dict[str, Entry], used: dict[str, int]) -> dict[str, Any]:
+    """It has `bytes` for each grid that fits."""
+    weights = list(dict.fromkeys(source for tensor in unit.values() for source in tensor.sources))
+    sizes = {
+        grid.name: sum(writer.tensor_bytes(tensor.shape, grid.name) for tensor in unit.values())
+        for grid in GRIDS.values()
+        if not any(tensor.run % grid.block for tensor in unit.values())
+    }
+    if not sizes:
+        raise UserError(
+            f"GGUF holds blocks of 32 weights, which do not divide the rows of {weights[0]}. "
+            f"{architecture.WITHOUT}"
+        )
+    return {"weights": weights, "bytes": sizes, "used": sum(used[name] for name in unit)}
