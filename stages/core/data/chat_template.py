@@ -132,6 +132,8 @@ def _tokenized(
     inside = np.zeros(len(text) + 1, bool)
     for start, end in spans:
         inside[start:end] = True
+    before = np.concatenate([[0], inside.cumsum()])  # characters of spans before each place
+    starts, ends = np.array(encoded["offset_mapping"], int).reshape(-1, 2).T
     # Some tokenizers leave spaces out of the offsets, so that a token of spaces alone has no width.
-    learnt = [bool(inside[min(a, b - 1) : b].any()) for a, b in encoded["offset_mapping"]]
-    return list(encoded["input_ids"]), learnt
+    learnt = before[ends] > before[np.minimum(starts, ends - 1).clip(0)]
+    return list(encoded["input_ids"]), learnt.tolist()

@@ -63,8 +63,9 @@ def lines(path: Path, newline: str | None = None) -> Iterator[str]:
         while line := file.readline(_PIECE_CHARS):
             if "\0" in line:
                 raise UserError(
-                    f"{path}, line {number}: this is not text in {encoding.upper()}. Mend that "
-                    "line, or if the file has another encoding, save it as UTF-8."
+                    f"{path}, line {number}: this is not text in {encoding.upper()}, as it has a "
+                    "stray byte or a NUL. Mend that line, or if the file has another encoding, "
+                    "save it as UTF-8."
                 )
             if encoding == "windows-1252" and not line.isascii():
                 # Nearly any bytes are Windows-1252, also those of UTF-8 with one that is stray.

@@ -86,15 +86,15 @@ class Dealer:
             # Each source tells its units apart in its own way.
             marks = (mark for unit in given for mark in source.relations.marks(unit))
             self._owners.update(dict.fromkeys(marks, "test"))
+        tested = [unit.row for unit in given]
+        brought = list(tested)
         for source, test in zip(sources, tests, strict=True):
             for unit in test:
                 self._deal(source, "test", unit, is_given=True)
-            own = self._ranked(
-                source, passages.units(source.own.get("validation", ()), self.window)
-            )
-            supply = _apart(source, own, [unit.row for unit in given])
+            units = passages.units(source.own.get("validation", ()), self.window)
+            supply = _apart(source, self._ranked(source, units), tested)
+            brought += [unit.row for unit in supply]
             self._fill(source, "validation", supply, source.wanted["validation"])
-        brought = [row for source in sources for row in _held_out(source)]
         lacking = [{part: s.wanted[part] * (not s.parts[part]) for part in PARTS} for s in sources]
         for source in sources:
             source.supply = _apart(source, source.supply, brought)
