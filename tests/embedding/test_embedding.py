@@ -146,6 +146,9 @@ def test_a_model_goes_through_the_whole_pipeline(embedding, tmp_path, kind, base
     checkpoint, sees = tiny_embedding.save(tmp_path / kind, kind), kind in ("llava", "smolvlm")
     embedding.set({"model": str(checkpoint), "lora.base": base, "export.weights": weights})
     embedding.set({"finetune.epochs": 2, "finetune.gradient_checkpointing": True})
+    # A random model learns nothing of meaning, but it can learn to avoid one word.
+    rows = [f"Item {n}.,Thing {n}.,Not item {n}." for n in range(80)]
+    Path("data/triplets.csv").write_text("\n".join(["sent0,sent1,hard_neg", *rows]))
     embedding.run(*STAGES)
 
     metrics = json.loads(embedding.read("metrics/eval.json"))
@@ -209,7 +212,7 @@ def test_only_tuning_cuts_a_sentence_and_never_its_prompt(embedding):
 
 def test_texts_beyond_the_context_are_refused_before_tuning(embedding):
     embedding.set({"data.seqlen": Data().seqlen})
-    for name, row in (("triplets", "{},Yes.,No.\n"), ("pairs", "{},Yes.,1\n")):
+    for name, row in (("triplets", "{},Yes.,No.\n"), ("pairs", "{}More.,Yes.,1\n")):
         with Path(f"data/{name}.csv").open("a") as file:
             file.write(row.format("A long text. " * 99))
     with pytest.raises(SystemExit, match=r"'A long text.*takes 256.*set data\.seqlen"):
