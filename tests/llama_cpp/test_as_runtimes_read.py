@@ -33,6 +33,7 @@ def like_gemma(merged=True, normalized=False):
     merges = [("▁", "▁"), ("▁▁", "▁▁")] if merged else []
     tokenizer = transformers.GemmaTokenizer({t: n for n, t in enumerate(pieces)}, merges)
     tokenizer.add_tokens([tokenizers.AddedToken(run, normalized=normalized) for run in runs])
+    tokenizer.add_tokens(["<a▁name>"])
     return tokenizer
 
 
@@ -79,6 +80,7 @@ def test_gemmas_runs_of_spaces_go_both_ways_in_llama_cpp(tmp_path, merged, norma
     assert (run in tokens) == (merged or normalized)
     with llama_server(tmp_path) as post:
         assert post("/tokenize", content=CODE)["tokens"] == tokens
+        assert post("/tokenize", content="<a▁name>")["tokens"] == [len(tokenizer) - 1]
         assert post("/detokenize", tokens=[*tokens, run])["content"] == CODE + "    "
 
 

@@ -162,9 +162,10 @@ def _frames(
 ) -> Frames:
     """Returns the frames of these chats, each with a system prompt and without.
 
-    Raises `UnusableError` if the template does not write their parts in order and as they are.
+    Raises `UnusableError` if the template rewrites or moves tools or calls, or varies their frames.
     """
     frames: Frames = {}
+    everywhere: list[tuple[tuple[str, str], str]] = []
     for system, chat in itertools.product(("system ", ""), chats):
         text = rendering.render(tokenizer, _chat(system + chat), tools, to_answer=True)
         if tokenization.bos_prefix(tokenizer):  # Ollama adds it.
@@ -177,9 +178,12 @@ def _frames(
         kinds = [_KINDS[piece] for piece in pieces[1::2]]
         listed, turns = ["tool"] * len(tools), chat.split()
         orders = [*system.split(), *listed, *turns], [*listed, *system.split(), *turns]
-        if kinds not in orders and (tools or "call" in turns):
+        seen = list(zip(itertools.pairwise(["start", *kinds, "end"]), pieces[::2], strict=True))
+        frames |= seen
+        everywhere += seen
+        is_regular = kinds in orders and all(frames[pair] == frame for pair, frame in everywhere)
+        if not is_regular and (tools or "call" in turns):
             raise rendering.UnusableError
-        frames |= zip(itertools.pairwise(["start", *kinds, "end"]), pieces[::2], strict=True)
     return frames
 
 

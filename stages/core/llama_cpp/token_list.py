@@ -45,9 +45,14 @@ def require_same_text(tokenizer: PreTrainedTokenizerBase, kind: str) -> None:
 
 def stands_for_spaces(backend: Tokenizer, token: str) -> bool:
     """Whether the tokenizer's normalizer makes this token out of a text with spaces."""
-    if SPACE not in token or not backend.normalizer:
+    if not _has_spaces(token) or not backend.normalizer:
         return False
     return bool(backend.normalizer.normalize_str(token.replace(SPACE, " ")) == token)
+
+
+def _has_spaces(token: str) -> bool:
+    """Within a token such as <end▁of▁turn>, the sign is part of a name that templates write."""
+    return token.strip(SPACE) != token
 
 
 def _merges(tokenizer: PreTrainedTokenizerBase) -> list[list[str]]:
@@ -67,7 +72,7 @@ def _entries(tokenizer: PreTrainedTokenizerBase, kind: str) -> dict[int, Entry]:
             return token, TokenType.NORMAL
         if added[number].special:
             return token, TokenType.CONTROL
-        if kind != "llama" or SPACE not in token:
+        if kind != "llama" or not _has_spaces(token):
             return token, TokenType.USER_DEFINED
         # llama.cpp matches and prints a user's token as it is spelled, and Gemma's runs of spaces
         # are such tokens. Only in a normal token does it take the sign for a space.
