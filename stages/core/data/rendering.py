@@ -61,7 +61,7 @@ def plain_template(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _bos(tokenizer: PreTrainedTokenizerBase) -> str:
-    return "{{ bos_token }}" * (tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+    return "{{ bos_token }}" if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
 
 
 def source(tokenizer: PreTrainedTokenizerBase) -> str:
