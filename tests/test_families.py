@@ -4,24 +4,24 @@ A family that needs another version of Transformers is skipped. `make test-famil
 """
 
 import json
-import math
 import re
 from pathlib import Path
 
 import families
 import pytest
 import tiny
-from runs import STAGES
+from runs import STAGES, column
 
 from stages.core.export import openvino_runtime
 from stages.core.model import generation, loading
 from stages.core.quant import artifact
-from stages.core.train import loop, tuning
 
 PROMPTS = ["Hi", "Why is the sky blue? " * 4, "Tell me why", "Ho"]
-FROZEN = {"lr": 3e-4}
+# GPTQ leaves too little for a few steps of distillation to gain, and plain rounding does not.
+DISTIL = {"compress.init": "rtn", "finetune.epochs": 2, "finetune.scale_lr": 4e-3, "lr": 1e-3}
+FROZEN = DISTIL | {"finetune.frozen_share": 1.0}
 REROUND = {"finetune.objective": "sft", "lr": 5e-3, "finetune.epochs": 3}
-ADAPTERS = {"finetune.frozen_share": 0.5, "finetune.gradient_checkpointing": True, "lr": 3e-4}
+ADAPTERS = DISTIL | {"finetune.frozen_share": 0.5, "finetune.gradient_checkpointing": True}
 FULL = {"finetune.objective": "sft", "finetune.trainable": "full", "lr": 2e-4}
 # Between them, each kind of family learns in each way.
 RECIPES = {
@@ -35,16 +35,12 @@ RECIPES = {
     "gemma3": FULL,
     "qwen3_vl": FROZEN,
     "qwen3_5": REROUND,
-    "gemma4": ADAPTERS,
+    "gemma4": ADAPTERS | {"finetune.epochs": 5},
 }
 
 
 @pytest.mark.parametrize("family", families.ALL)
-def test_a_family_goes_through_every_stage(project, tmp_path, monkeypatch, family):
-    if "finetune.objective" not in RECIPES[family]:
-        # Whether a few steps improve on GPTQ is chance. With no state worse, the last is exported.
-        monkeypatch.setattr(tuning, "_WORTH_KEEPING", -1)
-        monkeypatch.setattr(loop, "merit", lambda _: math.nan)
+def test_a_family_goes_through_every_stage(project, tmp_path, family):
     model = families.save(tmp_path / "model", families.or_skip(family))
     project.set({"model": str(model), "compress.init": "gptq", "compress.calibration_samples": 24})
     project.set(
@@ -56,6 +52,8 @@ def test_a_family_goes_through_every_stage(project, tmp_path, monkeypatch, famil
     metrics = json.loads(project.read("metrics/eval.json"))
     assert 0 < metrics["initial"]["kl"] < 0.1 and metrics["initial"]["similarity"] > 0.5
     assert metrics["tuning"]["kept_epoch"] > 0
+    untuned, *tuned = column("validation", "loss")
+    assert min(tuned) < (0.98 if "finetune.objective" not in RECIPES[family] else 1) * untuned
     assert metrics["size_mb"] < 0.4 * metrics["original"]["size_mb"]
     card, said = project.read("out/model/README.md").decode(), []
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {"print": said.append})
