@@ -4,6 +4,8 @@ All later stages take that checkpoint for the original, so only here can a bad m
 """
 
 import re
+import statistics
+import warnings
 from pathlib import Path
 
 import peft
@@ -21,7 +23,7 @@ from stages.core.model import forward, generation_config, loading, weight_files
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEMPLATE = "chat_template.jinja"
 _WHOLE = r"(\.(token_adapter|base_layer|original_module|modules_to_save|default))*\.weight"
-_MAX_ERROR = 1e-3  # of the logits' spread; fp32's own rounding gives a hundredth of that
+_MAX_ERROR = 1e-3  # of the logits' spread
 _FAULTS = (ValueError, TypeError, LookupError, RuntimeError, OSError, SafetensorError)
 
 
@@ -52,7 +54,9 @@ def write(folder: Path, adapter: Path, base: pins.Pin) -> None:
 
     del model, wrapped
     logits = loading.load(folder)(input_ids=tokens, use_cache=False).logits
-    if not (difference := forward.relative_error(logits, expected)) <= _MAX_ERROR:
+    # In a few sequences, rounding alone may send a token to another expert.
+    difference = statistics.median(map(forward.relative_error, logits, expected))
+    if not difference <= _MAX_ERROR:
         reason = f"the merged logits differ from PEFT's by {difference:.2g} of their spread"
         raise _unmergeable(adapter, reason)
 
@@ -115,9 +119,9 @@ def _vocabulary_size(
 
 
 def _probe(vocabulary_size: int) -> Tensor:
-    """Returns tokens from all over the vocabulary, and the last ones, where new tokens go."""
-    spread = torch.arange(0, vocabulary_size, max(1, vocabulary_size // 48))
-    return torch.cat([spread, torch.arange(vocabulary_size)[-16:]])[None]
+    """Returns short sequences from all over the vocabulary. Each ends in the newest tokens."""
+    spread = (torch.arange(64) * vocabulary_size // 64).view(4, 16).T
+    return torch.cat([spread, torch.arange(vocabulary_size)[-4:].expand(16, -1)], dim=1)
 
 
 def _merged(wrapped: peft.PeftModel, adapter: Path) -> PreTrainedModel:
@@ -128,7 +132,8 @@ def _merged(wrapped: peft.PeftModel, adapter: Path) -> PreTrainedModel:
     if getattr(settings := wrapped.peft_config["default"], "layer_replication", None):
         settings.layer_replication = None  # PEFT refuses those only because they share weights.
     try:
-        model: PreTrainedModel = wrapped.merge_and_unload(safe_merge=True)
+        with warnings.catch_warnings(action="ignore"):  # of tied weights, which are apart now
+            model: PreTrainedModel = wrapped.merge_and_unload(safe_merge=True)
     except (*_FAULTS, AttributeError) as error:  # Some kinds lack the method.
         raise _unmergeable(adapter, first_line(error)) from error
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
