@@ -37,7 +37,7 @@ def test_only_used_marks_with_a_twin_are_found():
     train.tokens[:2] = 0, END
     marks = [0, END, *RESERVED]
     assert untrained_tokens.find(untrained(noise=1e-3), train, marks) == [END]
-    assert untrained_tokens.find(tiny.model(), train, marks) == []
+    assert untrained_tokens.find(untrained(noise=1e-2), train, marks) == []  # as after chat tuning
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -14,8 +14,9 @@ from transformers import PreTrainedModel
 from stages.core.data.examples import Examples
 
 # Rows that only ever lost to other tokens are near each other, and not always equal. This is the
-# distance within which two count as the same, as a share of a median row's length.
-_NEAR = 0.2
+# distance within which two count as the same, as a share of a median row's length. In
+# SmolLM2-135M-Instruct the unused rows are 0.0006 apart, and its marks of a turn 0.12 from them.
+_NEAR = 0.05
 _ROWS_AT_ONCE = 8192
 
 
