@@ -16,7 +16,7 @@ class Shortage(NamedTuple):
 
     parameter: str
     items: str
-    count: int
+    present: int
     needed: int
     advice: str
 
@@ -25,7 +25,7 @@ def shortages(
     limits: dict[str, float], metrics: dict[str, Any], is_copy: bool, must_beat_guessing: bool
 ) -> list[Shortage]:
     """Returns what is lacking. `limits` has the gates that are on and have their scores."""
-    lacking = []
+    lacking: list[Shortage] = []
     if "min_exact_match" in limits:
         lacking += _of_replies(metrics, limits["min_exact_match"], must_beat_guessing)
     # A copy that is held to the built-in test text has thousands of tokens behind its verdict.

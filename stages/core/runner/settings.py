@@ -125,7 +125,7 @@ class Params(Section):
 
     def _unmeasured(self) -> dict[str, str]:
         """Returns the gates whose scores this run will not measure, each with cause and fix."""
-        reasons = {}
+        reasons: dict[str, str] = {}
         if not self.wwb.samples:
             no_answers = "wwb.samples is 0, so there are no answers to hold against it: raise that"
             reasons |= dict.fromkeys(("min_similarity", "max_runaway"), no_answers)
