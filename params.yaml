@@ -13,8 +13,8 @@ data:
   seqlen: auto  # tokens in a sequence, at most; auto: whole conversations, and windows that suit the model
   mix: auto  # share of the calibration that is the built-in mix; 0 for data.source alone
   test: null  # your own held-out file or folder; a folder's test split is found by itself
-  validation_samples: auto  # held-out sequences that choose the best epoch, at most; auto: 16, or more short chats
-  test_samples: auto  # held-out sequences behind the reported scores, at most; auto: 32, or more short chats
+  validation_samples: auto  # held-out sequences that choose the best epoch, at most; auto: 16 to 32, more short chats
+  test_samples: auto  # held-out sequences behind the reported scores, at most; auto: 32 to 64, more short chats
   split_seed: 0  # chooses the held-out sequences; keep it fixed to compare runs
   config: null  # hub data set: its configuration, if it has several
   split: train  # hub data set or folder: the split to train on
@@ -50,7 +50,7 @@ rotate:  # all but the method are for learned alone
 compress:
   mode: int4_asym  # int4_asym | int4_sym | int8 | none (the model stays in float)
   group_size: 64  # weights that share a scale; -1 for a whole row
-  size_mb: null  # the most that the export's weights may take; `plan` mixes precisions to fill it
+  size_mb: null  # the most that the export's weights may take; a mix of precisions fills it
   embedding_bits: 8  # 8 | 4 | auto (as size_mb prefers), for the embeddings and the head
   keep_8bit: []  # glob patterns on the names of weights that get 8 bits, such as ['*.down_proj']
   fused_alike: false  # one scheme for layers that share an input; always so for compressed-tensors
@@ -97,12 +97,9 @@ wwb:
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
 
 export:
-  device: cpu  # cpu | gpu | npu: where it will run; a scheme that the device lacks is refused
-  formats: []  # besides OpenVINO: gguf (llama.cpp), compressed-tensors (vLLM), gguf-codes (see the manual)
-  max_token_mismatch: 0.0  # share of the validation texts that the export may tokenize otherwise
-
-gguf:  # written if export.formats has gguf
-  types: [Q4_K_M]  # llama.cpp's names from Q2_K to Q8_0, F16, or sizes in MB; the gates cover the first
+  formats: [openvino]  # each is rounded, tuned, written and judged: openvino | gguf | compressed-tensors, and more
+  device: cpu  # cpu | gpu | npu: where OpenVINO will run it; a scheme that the device lacks is refused
+  max_token_mismatch: 0.0  # share of the validation texts that OpenVINO's tokenizer may split otherwise
 
 evaluate:
   kv_cache_precision: u8  # f32 | f16 | u8 | u4: OpenVINO's KV cache while scoring; u8 is GenAI's default

@@ -12,14 +12,13 @@ from stages.core.data import served, served_template, sizes, tokenization
 from stages.core.data.readers import prompt_files, row_formats, sources
 from stages.core.data.settings import Data
 from stages.core.evaluation import lm_eval_harness
-from stages.core.formats import settings as formats
 from stages.core.model import generation_config, loading, vocabulary, weight_files
 from stages.core.pipeline import artifacts, capacity, checks, pins, recipes
 from stages.core.quant.rotation import residual_roles
 
 PARAMS = (
     "data.source data.samples data.seqlen data.config data.split data.format data.column chat "
-    "rotate.method compress.mode compress.init finetune.sharding export.formats lm_eval.tasks "
+    "rotate.method compress.mode compress.init finetune.sharding export lm_eval.tasks "
     "run.needs_teacher run.has_other_teacher run.learns"
 )
 PARTS = "limits"
@@ -33,7 +32,7 @@ def main() -> None:
     # All that the configs can show comes before any weights are fetched.
     if model.base:
         artifacts.read_manifest(paths.MERGED)
-    entries = list(map(formats.parse, p.export.formats))
+    entries = p.export.entries()
     for entry in entries:
         entry.limits.require_family(entry, pins.fetch_config(model))
     config = _float_config("model", pins.fetch_config(model), p.data.seqlen)

@@ -21,7 +21,7 @@ def main() -> None:
     if p.wandb.project:
         checks.require_extra("wandb", "wandb.project")
     _pin_tasks(p.lm_eval)
-    for entry in p.formats:
+    for entry in p.export.entries():
         if entry.package:
             checks.require_extra(entry.package.replace("-", "_"), f"{entry.name} in export.formats")
     count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())

@@ -50,6 +50,8 @@ def main() -> None:
         scores["baseline"] = scorer.of_weights(folder, on, plain) | size
     planned = artifacts.read_manifest(compressed)
     rounding = {key: planned.get(key) for key in ("plan", "experts")}
+    is_measured = (rounding["plan"] or {}).get("kl") is not None
+    rounding["calibrated"] = bool(grids) and (planned.get("init") != "rtn" or is_measured)
     rounding["schemes"] = planning.labels(grids, matrices)
     rounding["above_four_bits"] = footprint.above_four_bits(shapes, grids)
     artifacts.write_manifest(folder, **scores, rounding=rounding, made_of=made_of)

@@ -71,7 +71,7 @@ def project(tmp_path, monkeypatch, checkpoint, encoder):
     """The current folder, with parameters for a run of seconds on a tiny Llama."""
     folder = tmp_path / "project"
     shutil.copytree(tiny.ROOT / "data", folder / "data", ignore=_not_shipped)
-    (folder / "params.yaml").write_text(yaml.safe_dump(Params().model_dump()))
+    (folder / "params.yaml").write_text(yaml.safe_dump(Params().model_dump(mode="json")))
     monkeypatch.chdir(folder)
     monkeypatch.delenv("DVC_ROOT", raising=False)
     made = tiny.Project(folder)

@@ -10,14 +10,14 @@ import yaml
 from stages.core.errors import UserError
 
 STAGES = list(yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"])
-BEFORE = (
-    *("resolve", "preflight", "corpus", "tokenize", "teacher", "rotate", "selection", "tune_float"),
-    *("export_original", "calibration", "sensitivity", "sizes", "plan", "compress"),
+BEFORE = (  # what `finetune` needs
+    *("resolve", "preflight", "prepare", "tokenize", "calibration", "teacher", "references"),
+    *("tune_float", "rotate", "sensitivity", "compress"),
 )
 
 
-def column(curve, name):
-    with Path(f"metrics/{curve}.csv").open() as file:
+def column(curve, name, entry="openvino"):
+    with Path(f"out/tuned/{entry}/{curve}.csv").open() as file:
         return [float(row[name]) for row in csv.DictReader(file)]
 
 

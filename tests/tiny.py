@@ -3,10 +3,12 @@
 import json
 import runpy
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 from hashlib import md5
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tokenizers
@@ -17,6 +19,8 @@ import yaml
 from stages.core.data import examples
 
 ROOT = Path(__file__).resolve().parents[1]
+_STAGES = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
+FOREACH = {name for name, stage in _STAGES.items() if "foreach" in stage}
 VOCABULARY = 384
 _TRACES = tempfile.TemporaryDirectory()
 TEMPLATE = (
@@ -165,24 +169,31 @@ class Project:
         file.write_text(yaml.safe_dump(params))
 
     def run(self, *stages):
-        """Run stages in this process, as `python -m` would."""
+        """Run stages in this process, as DVC would: `compress` for each format, or `compress@gguf`."""
         for stage in stages:
-            self._trace() if stage == "export_original" else self.run_anew(stage)
+            name, _, entry = stage.partition("@")
+            entries = [entry] if entry else self.formats() if name in FOREACH else [None]
+            for entry in entries:
+                is_trace = (name, entry) == ("prepare", "openvino")
+                self._trace() if is_trace else self.run_anew(name, entry)
 
-    def run_anew(self, stage):
-        runpy.run_module(f"stages.{stage}", run_name="__main__")
+    def formats(self):
+        return yaml.safe_load(self.read("params.yaml"))["export"]["formats"]
+
+    def run_anew(self, stage, entry=None):
+        with mock.patch.object(sys, "argv", [stage, *filter(None, [entry])]):
+            runpy.run_module(f"stages.{stage}", run_name="__main__")
 
     def _trace(self):
         """A trace takes seconds, and most tests need the same one."""
         inputs = [Path("out/pins/model.json"), Path("out/preflight/manifest.json")]
-        chat = yaml.safe_load(self.read("params.yaml")).get("chat")
-        key = repr([chat, *(file.exists() and file.read_bytes() for file in inputs)])
-        kept, traced = Path(_TRACES.name, md5(key.encode()).hexdigest()), "out/original_model"
+        key = repr([file.exists() and file.read_bytes() for file in inputs])
+        kept, traced = Path(_TRACES.name, md5(key.encode()).hexdigest()), "out/prepared/openvino"
         if kept.exists():
             shutil.rmtree(traced, ignore_errors=True)
             shutil.copytree(kept, traced)
         else:
-            self.run_anew("export_original")
+            self.run_anew("prepare", "openvino")
             shutil.copytree(traced, kept)
 
     def read(self, name):

@@ -70,10 +70,7 @@ VALIDATION_CURVE = Path("metrics/validation.csv")
 
 CALIBRATION_TEXTS = Path("stages/core/texts/calibration.jsonl")
 TEST_TEXTS = Path("stages/core/texts/test.jsonl")
-CARD_TEMPLATE = Path("stages/core/templates/card.md")
-FORMAT_CARD_TEMPLATE = Path("stages/core/templates/format_card.md")
-GGUF_CARD_TEMPLATE = Path("stages/core/templates/gguf_card.md")
-REPORT_TEMPLATE = Path("stages/core/templates/report.html")
+TEMPLATES = Path("stages/core/templates")
 
 # Of the embedding pipeline alone.
 CASES_PIN = Path("out/pins/cases.json")

@@ -23,9 +23,9 @@ from stages.core.formats import settings as formats
 from stages.core.formats.format import Format
 from stages.core.pipeline import artifacts, digests, failures, keys, pins, settings, signals
 from stages.core.pipeline.keys import Key
+from stages.core.pipeline.sections import Section
 
 _stage: ContextVar[str] = ContextVar("stage")  # with any entry, as in `compress@gguf`
-from stages.core.pipeline.sections import Section
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stages.core.evaluation import evidence
-from stages.core.evaluation.gate_settings import Gates
-from stages.core.train import objective
+from stages.core.formats.format import Format
+from stages.core.pipeline.settings import Params
+from stages.core.quant.settings import Compress
 
 
 class Limits(NamedTuple):
@@ -20,10 +21,8 @@ class Limits(NamedTuple):
 
 
 # They lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
-LIMITS = {
-    "default": Limits(0.10, 0.20, 0.83, 0.75, 0.20),
-    "npu": Limits(0.20, 0.20, 0.80, 0.75, 0.20),  # One scale for a whole row doubles GPTQ's KL.
-}
+LIMITS = Limits(0.10, 0.20, 0.83, 0.75, 0.20)
+_BITS_OF_THE_LIMITS = 4.3125  # 4 bits, with a scale and a zero point for each 64 weights
 _CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
     # Tuning must beat AWQ alone, and on the kinds of text that it never sees, plain rounding.
     "qat": Limits(0.16, 0.50, 0.815, 0.70, 0.30)._asdict(),
@@ -31,6 +30,7 @@ _CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
 }
 _GAIN_KEPT, _MATCHES_KEPT = 0.5, 0.9  # of the tuned float model's
 _BEYOND_GUESSING = 0.25  # of the way from always giving the commonest reply to being always right
+_CALIBRATE_MORE = "raise compress.calibration_samples"
 _TO_LEARN_MORE = "To learn more: raise lr, set finetune.epochs to auto, or add data."
 _NONE_KEPT = (
     "No step lowered the validation loss, so this is the untuned model. If that loss rose, lower "
@@ -71,69 +71,46 @@ class Gate:
         return [self.title, *shown, self.name, "holds" if self.holds else "FAILS"]
 
 
-def apply(
-    settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any], gguf: dict[str, Any]
-) -> list[Gate]:
-    """Returns each gate that is on, for the export and for the first of the `gguf` files.
-
-    `recipe` has the run's parameters by their dotted names.
-    """
-    finer, shrink = _to_round_finer(recipe), _to_shrink(recipe, settings)
-    limits, budget = _limits(settings, metrics, recipe), recipe["compress.size_mb"]
-    gates = _gates(settings, limits, metrics, recipe, finer, budget, shrink)
+def apply(p: Params, entry: Format, metrics: dict[str, Any]) -> list[Gate]:
+    """Returns each gate that is on, for one format's scores."""
+    settings = p.gates
+    limits = limits_at(metrics["bits_per_weight"])
+    if settings.preset in _CHANGED_BY_PRESET and not p.run.learns:
+        limits = limits._replace(**_CHANGED_BY_PRESET[settings.preset])
+    gates = _gates(p, entry, limits, metrics)
     measured = {
         gate.name.removeprefix("gates."): gate.limit for gate in gates if not math.isnan(gate.value)
     }
     must_beat_guessing = settings.min_exact_match == "auto"
-    shortages = evidence.shortages(measured, metrics, _is_copy(metrics, recipe), must_beat_guessing)
+    shortages = evidence.shortages(measured, metrics, not p.run.learns, must_beat_guessing)
     too_thin = [
         Gate(parameter, f"The number of {items}", count, needed, ",d", advice)
         for parameter, items, count, needed, advice in shortages
     ]
-    return too_thin + gates + of_gguf(settings, gguf, recipe)
+    return too_thin + gates
 
 
-def of_gguf(settings: Gates, files: dict[str, Any], recipe: dict[str, Any]) -> list[Gate]:
-    """Returns the gates on the first of the files, given the content of metrics/gguf.json."""
-    finer = "put a larger type first in gguf.types; raise compress.calibration_samples"
-    shrink = f"To make it smaller: put {settings.max_size_mb} first in gguf.types."
-    own = recipe | {"compress.init": "gptq", "compress.group_size": None, "export.device": None}
-    return [
-        replace(gate, title=f"{name}.gguf: {gate.title}")
-        for name in list(files)[:1]
-        for gate in _gates(
-            settings, _limits(settings, files[name], own), files[name], own, finer, None, shrink
-        )
-        if not math.isnan(gate.value)  # A GGUF file answers no prompts.
-    ]
+def together(judged: dict[str, list[Gate]]) -> list[Gate]:
+    """Returns the gates of all formats. If there are several, each title names its format."""
+    if len(judged) == 1:
+        return next(iter(judged.values()))
+    return [replace(g, title=f"{name}: {g.title}") for name, gates in judged.items() for g in gates]
 
 
-def _is_copy(metrics: dict[str, Any], recipe: dict[str, Any]) -> bool:
-    aim = objective.BY_NAME[recipe["finetune.objective"]]
-    return not aim.learns_anew("kl_to_original" in metrics)
+def limits_at(bits: float) -> Limits:
+    """Returns the limits for so many bits a weight. Each bit less quadruples the KL."""
+    error = 2 ** max(0.0, _BITS_OF_THE_LIMITS - bits)  # of a weight, beside that at `LIMITS`
+    kl, worst, top1, similarity, runaway = LIMITS
+    assert worst and similarity and runaway
+    shortfalls = (max(0.0, 1 - (1 - share) * error) for share in (top1, similarity))
+    return Limits(kl * error**2, worst * error**2, *shortfalls, min(1.0, runaway * error))
 
 
-def _limits(settings: Gates, metrics: dict[str, Any], recipe: dict[str, Any]) -> Limits:
-    for_npu = (recipe["export.device"], recipe["compress.group_size"]) == ("npu", -1)
-    limits = LIMITS["npu" if for_npu else "default"]
-    if settings.preset in _CHANGED_BY_PRESET and _is_copy(metrics, recipe):
-        return limits._replace(**_CHANGED_BY_PRESET[settings.preset])
-    return limits
-
-
-def _gates(
-    settings: Gates,
-    limits: Limits,
-    metrics: dict[str, Any],
-    recipe: dict[str, Any],
-    finer: str,
-    budget: float | None,
-    shrink: str,
-) -> list[Gate]:
-    aim, original = objective.BY_NAME[recipe["finetune.objective"]], metrics["original"]
-    other_teacher = "kl_to_original" in metrics
-    learns_anew = aim.learns_anew(other_teacher)
-    has_learnt = bool(learns_anew and recipe["finetune.epochs"])
+def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) -> list[Gate]:
+    settings, run, original = p.gates, p.run, metrics["original"]
+    finer, shrink = _to_round_finer(p.compress, entry), _to_shrink(p, entry)
+    budget = entry.budget_mb(p.compress)
+    has_learnt = run.learns and run.trains
     allowed, gain = 0.0 if has_learnt else limits.max_kl, metrics.get("float_gain", 0)
     kept = 1 - metrics["rounding_cost"] / gain if gain > 0 else None
     closer = better = f"To come closer: {finer}." if finer else "To come closer: lower lr."
@@ -143,8 +120,8 @@ def _gates(
         better = _TO_LEARN_MORE
     elif has_learnt:
         better = f"Rounding costs much of what was learnt. To lose less: {finer}. {_TO_LEARN_MORE}"
-    nearer_to_teacher = better if aim.needs_teacher else _TO_STRAY_LESS
-    nearer_to_original = _TO_STRAY_LESS if learns_anew else closer
+    nearer_to_teacher = better if run.needs_teacher else _TO_STRAY_LESS
+    nearer_to_original = _TO_STRAY_LESS if run.learns else closer
     worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
     scores = {  # Each has its title, value, form, limit for `auto`, and advice.
         "min_exact_match": ("Exact match", metrics.get("exact_match"), ".1%", least, better),
@@ -155,7 +132,7 @@ def _gates(
         "max_worst_kl": (
             f"KL divergence on {worst} text", metrics["worst_kl"], ".4f",
             limits.max_worst_kl,
-            _TO_STRAY_LESS if learns_anew else _to_cover(worst, recipe) + closer,
+            _TO_STRAY_LESS if run.learns else _to_cover(worst, p, entry) + closer,
         ),
         "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", limits.min_top1, nearer_to_teacher),
         "min_similarity": (
@@ -172,9 +149,9 @@ def _gates(
         ),
         "min_gain_kept": ("Share of tuning's gain that is kept", kept, ".0%", _GAIN_KEPT, better),
     }  # fmt: skip
-    suited = {*aim.gates(other_teacher), "max_size_mb"}
+    suited = {"max_kl" if run.needs_teacher else "max_loss_increase", "max_size_mb"}
     suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
-    suited |= set() if learns_anew else {"max_runaway"}
+    suited |= set() if run.learns else {"max_worst_kl", "min_top1", "min_similarity", "max_runaway"}
     found = []
     if has_learnt and not metrics["tuning"]["kept_epoch"]:
         found.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
@@ -219,32 +196,35 @@ def described(gates: list[Gate]) -> dict[str, Any]:
     }
 
 
-def _to_cover(kind: str, recipe: dict[str, Any]) -> str:
+def _to_cover(kind: str, p: Params, entry: Format) -> str:
     if kind == "long":
         return "For long texts, raise data.seqlen, or deploy and score with a finer KV cache. "
-    if recipe["compress.init"] == "rtn":
+    if entry.follows_compress and p.compress.init == "rtn":
         return ""
-    fix = "add some to data.source" if recipe["data.mix"] == "auto" else "set data.mix to auto"
+    fix = "add some to data.source" if p.data.mix == "auto" else "set data.mix to auto"
     return f"The calibration has too little {kind} text: {fix}. "
 
 
-def _to_round_finer(recipe: dict[str, Any]) -> str:
-    steps = []
-    if recipe["compress.mode"] != "none" and recipe["compress.init"] != "gptq":
-        steps.append("set compress.init to gptq")
-    elif recipe["compress.mode"] != "none":
-        steps.append("raise compress.calibration_samples")
-    if recipe["compress.mode"].startswith("int4"):
-        budget = recipe.get("compress.size_mb")
+def _to_round_finer(compress: Compress, entry: Format) -> str:
+    if not entry.follows_compress:
+        larger = f"put a larger type or size than {entry.name} in export.formats"
+        is_bounded = entry.takes_budget and compress.size_mb
+        return f"{'raise compress.size_mb' if is_bounded else larger}; {_CALIBRATE_MORE}"
+    if compress.mode == "none":
+        return ""
+    steps = [_CALIBRATE_MORE if compress.init == "gptq" else "set compress.init to gptq"]
+    if compress.mode.startswith("int4"):
+        budget = compress.size_mb
         steps.append("raise compress.size_mb" if budget else "allow more bytes in compress.size_mb")
-    if recipe.get("compress.embedding_bits") == 4:
+    if compress.embedding_bits == 4:
         steps.append("set compress.embedding_bits to 8")
     return "; ".join(steps)
 
 
-def _to_shrink(recipe: dict[str, Any], settings: Gates) -> str:
-    mode = "" if recipe["compress.mode"].startswith("int4") else "compress.mode to int4_asym, "
-    return (
-        f"To make it smaller: set {mode}compress.size_mb to {settings.max_size_mb}, and "
-        "compress.embedding_bits to auto."
-    )
+def _to_shrink(p: Params, entry: Format) -> str:
+    megabytes = p.gates.max_size_mb
+    if not entry.takes_budget:
+        return f"To make it smaller: in place of {entry.name}, list one of at most {megabytes} MB."
+    mode = "" if p.compress.mode.startswith("int4") else "compress.mode to int4_asym, "
+    embeddings = ", and compress.embedding_bits to auto" * entry.follows_compress
+    return f"To make it smaller: set {mode}compress.size_mb to {megabytes}{embeddings}."

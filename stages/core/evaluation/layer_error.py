@@ -1,4 +1,4 @@
-"""How far each block of a student is from the float model's that was rounded, in the residual stream."""
+"""How far each block of a student is from that of its float source, in the residual stream."""
 
 from functools import partial
 from typing import Any

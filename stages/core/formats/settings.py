@@ -28,6 +28,10 @@ class Export(Section):
     max_token_mismatch: Share = 0.0
     """share of the validation texts that OpenVINO's tokenizer may split otherwise"""
 
+    def entries(self) -> list[Format]:
+        """Returns the entries of `formats`."""
+        return list(map(parse, self.formats))
+
     @field_validator("formats", mode="before")
     @classmethod
     def _is_a_list(cls, value: object) -> object:

@@ -26,8 +26,9 @@ def main() -> int:
     embeds = Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes()
     try:
         p: Any = params.load_as(embedding.Params) if embeds else params.load()
-        if not paths.EVAL_METRICS.exists() or not paths.MODEL.exists():
-            raise UserError("there are no results here. Run `dvc repro`, or `dvc pull out/model`.")
+        folder = paths.MODEL if embeds else p.export.entries()[0].folder
+        if not paths.EVAL_METRICS.exists() or not folder.exists():
+            raise UserError(f"there are no results here. Run `dvc repro`, or `dvc pull {folder}`.")
         if changes := list(dict.fromkeys(_changes(p, "embed.resolve" if embeds else "resolve"))):
             more = f", and {len(changes) - _SHOWN} more" * (len(changes) > _SHOWN)
             raise UserError(
@@ -41,8 +42,9 @@ def main() -> int:
     if embeds:
         found = embedding_gates.apply(p.gates, metrics, p.result_values())
     else:
-        found = gates.apply(
-            p.gates, metrics, p.result_values(), json.loads(paths.GGUF_METRICS.read_bytes())
+        scores = metrics["formats"]
+        found = gates.together(
+            {e.name: gates.apply(p, e, scores[e.name]) for e in p.export.entries()}
         )
     verdict = gates.described(found)
     failures.run(lambda: print(pages.verdict_text(verdict)))
@@ -55,7 +57,7 @@ def _changes(p: Section, resolve: str) -> Iterator[str]:
     DVC sees code, libraries and data only through what `resolve` wrote, so that is looked at too.
     A clone that has pulled only the model lacks it, and is held to its parameters and dvc.lock.
     """
-    for stage in keys.declared(resolve):
+    for stage in keys.keyed(resolve, p):
         if keys.file(stage).exists():
             then, now = artifacts.read_record(keys.file(stage)), keys.of(stage, p)
             for part in ("params", "code", "libraries"):

@@ -69,7 +69,7 @@ def of(
     if any(one.source == "self" for one in p.data.sources()):
         rows = min(p.data.batch_size, max(work.train, work.held_out) // work.seqlen)
         stages["corpus"] = plan.generation(rows, work.seqlen, "lower data.batch_size")
-    if p.calibrates and p.data.mix != 0 and calibration > auto_sizes.WRITTEN_TOKENS:
+    if not p.compress.is_plain and p.data.mix != 0 and calibration > auto_sizes.WRITTEN_TOKENS:
         window = auto_sizes.of(config, p.data.seqlen).window
         stages["calibration"] = plan.generation(p.data.batch_size, window, "lower data.batch_size")
     if p.wwb.samples:
@@ -81,25 +81,25 @@ def of(
     stages["export_original"] = plan.trace()
     exact = _Calculation(sizes, work, p, Placement(where.device, CPU.dtype))
     stages["evaluate_original"] = exact.hidden_states(sizes, 1024, 4 * held_out(p.data)["test"])
-    if distils := p.finetune.aim.needs_teacher:
+    if distils := p.run.needs_teacher:
         tokens = p.teacher.batch_size * work.seqlen
         rows = work.train // work.seqlen + held_out(p.data)["validation"]
         stages["teacher"] = plan.hidden_states(taught, tokens, 2 * rows)
     if p.rotate.method != "none":
         stages["rotate"] = plan.rotation(ranks)
-    if p.tunes_in_float:
+    if p.run.tunes_in_float:
         tuned = 4 * tuning_memory.trained(sizes, p, "float")
         stages["tune_float"] = replace(
             plan.tuning("float", taught.head * distils, ranks), disk=tuned
         )
     rounds = _Calculation(sizes, work, p, CPU) if p.compress.device == "cpu" else plan
-    if p.needs_sensitivity:
+    if p.compress.needs_sensitivity:
         stages["sensitivity"] = rounds.sensitivity(calibration)
     stages["compress"] = rounds.compression(calibration)
     if p.compress.mode != "none":
         stages["baseline"] = plan.baseline()
     stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
-    if not p.route.in_float or p.route.frozen_share:
+    if p.run.tunes_rounded:
         stages["finetune"] = _finetune(plan, taught.head * distils, ranks)
     stages["export_tuned"], stages["evaluate_tuned"] = plan.export(tuned=True), plan.evaluation()
     for name in p.export.formats:
@@ -115,9 +115,9 @@ def of(
 def _finetune(plan: "_Calculation", teacher_head: int, ranks: int) -> Need:
     """The stage takes its phases one after another, and keeps the files of both."""
     s, p = plan.s, plan.p
-    route = p.finetune.route(p.compress.init, bool(s.tuned), p.has_other_teacher)
+    route = p.run
     shares: dict[tuning_memory.Phase, float] = {
-        "quantizer": (1 - route.frozen_share) * (not route.in_float),
+        "quantizer": (1 - route.frozen_share) * (not route.tunes_in_float),
         "frozen": route.frozen_share,
     }
     needs = [plan.tuning(phase, teacher_head, ranks) for phase, share in shares.items() if share]

@@ -195,7 +195,7 @@ def _parts(stage: str, p: Any) -> list[Part]:
     if not (roles := _words(stage, "PARTS")):
         return []
     entry = stage.partition("@")[2]
-    entries = [formats.parse(entry)] if entry else p.formats
+    entries = [formats.parse(entry)] if entry else p.export.entries()
     return [entry.parts[role] for entry in entries for role in roles if role in entry.parts]
 
 

@@ -8,8 +8,6 @@ from pydantic import NonNegativeFloat, model_validator
 from stages.core.data.settings import Chat, Data, Need
 from stages.core.evaluation.gate_settings import Gates
 from stages.core.evaluation.settings import LmEval, Selection, Speed, Wwb
-from stages.core.formats import settings as formats
-from stages.core.formats.format import Format
 from stages.core.formats.settings import Evaluate, Export
 from stages.core.pipeline import run_kind
 from stages.core.pipeline.run_kind import Run
@@ -56,11 +54,6 @@ class Params(Section):
         """What kind of run this is."""
         names = {os.path.normpath(name) for name in (self.model, self.teacher.model or self.model)}
         return run_kind.decide(self.finetune, self.compress, other_teacher=len(names) > 1)
-
-    @property
-    def formats(self) -> list[Format]:
-        """The entries of `export.formats`."""
-        return list(map(formats.parse, self.export.formats))
 
     @property
     def keeps_documents(self) -> bool:
@@ -123,7 +116,7 @@ class Params(Section):
 
     @model_validator(mode="after")
     def _every_format_can_learn(self) -> Self:
-        for entry in self.formats if self.run.learns_through_quantizers else ():
+        for entry in self.export.entries() if self.run.learns_through_quantizers else ():
             if not entry.follows_compress:
                 raise ValueError(
                     f"{entry.name} has grids of its own, and cannot learn through the quantizers: "

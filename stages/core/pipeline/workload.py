@@ -51,21 +51,25 @@ def of(config: PreTrainedConfig, p: Params) -> Workload:
 def seconds(model: Sizes, work: Workload, p: Params, gpu: bool) -> float:
     """Returns a rough time for the whole run. Exports are always scored on the CPU."""
     answers, scored = p.wwb.samples * work.answer, _TEST_TEXT_TOKENS + work.held_out
-    route, roundings = p.route, p.compress.needs_sensitivity + len(p.gguf.types) * p.export.gguf
+    route, roundings = p.run, len(p.export.formats)
     epochs = (
-        (1 if route.refines else _USUAL_EPOCHS)
+        (1 if not route.learns else _USUAL_EPOCHS)
         if p.finetune.epochs == "auto"
         else p.finetune.epochs
     )
     written = (work.train + work.held_out) * (p.data.source == "self")
-    written += max(0, work.calibration - sizes.WRITTEN_TOKENS) * p.calibrates * (p.data.mix != 0)
+    written += (
+        max(0, work.calibration - sizes.WRITTEN_TOKENS)
+        * (not p.compress.is_plain)
+        * (p.data.mix != 0)
+    )
     on_device = (
         _GENERATING * (written + answers)
         + _ROUNDING * roundings * (work.calibration + _TOKENS_PER_ROUNDING)
         + (1 + _TRAINING * epochs) * work.train
         + scored
     )
-    exports = 1 + (bool(epochs) and not route.refines and not route.in_float)
+    exports = 1 + (bool(epochs) and route.learns and not route.tunes_in_float)
     on_cpu = (exports + 1) * _EXPORT_SCORING * scored + exports * _EXPORT_GENERATING * answers
     on_cpu += 4 * _TOKENS_PER_EXPORT
     cpu_rate = _CORE_RATE * len(os.sched_getaffinity(0))

@@ -84,7 +84,7 @@ def plainly_rounded(
     device: torch.device,
     model: PreTrainedModel,
 ) -> Replacements:
-    """Returns the weights of the `tuned` model at their nearest levels: what no data at all gives."""
+    """Returns the weights of the `tuned` model at their nearest levels, which needs no data."""
     weights = dict(tuned(model))
 
     def rounded(weight: Callable[[], Tensor], name: str) -> Tensor:

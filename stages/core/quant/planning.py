@@ -1,4 +1,4 @@
-"""Chooses each weight's grid from a format's menu: the mix with the least predicted KL that fits."""
+"""Chooses each weight's grid from a format's menu: the mix that fits with the least KL."""
 
 import math
 from collections import Counter

@@ -11,7 +11,6 @@ from stages.core.evaluation import intervals
 from stages.core.report import experiments, pages
 from stages.core.report.experiments import Experiment
 from stages.core.reporting import embedding_scores
-from stages.core.train import objective
 
 WIDTH = 100
 _LONGEST_CELL = 24
@@ -43,9 +42,9 @@ def table(found: list[Experiment]) -> str:
 
     The task's score leads, and then lm-eval's. If any ran `sft`, the loss is shown too.
     """
-    aims = {run.params.get("finetune.objective") for run in found}
-    lowered = {aim.metric for name, aim in objective.BY_NAME.items() if name in aims}
-    measured = {key for run in found for key in run.metrics} - ({"loss"} - lowered)
+    measured = {key for run in found for key in run.metrics}
+    if all(run.params.get("finetune.objective") != "sft" for run in found):
+        measured.discard("loss")
     if "reply_similarity" in measured:  # Long replies are hardly ever right to the letter.
         measured.remove("exact_match")
     scores = [key for key in _SCORES if key in measured]

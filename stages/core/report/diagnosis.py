@@ -7,10 +7,10 @@ _ROUGH = 0.5  # of the tokens that suit the model
 _NOTICEABLE = 0.01  # of the validation loss
 
 
-def of_calibration(counts: dict[str, int]) -> str:
-    """Returns what the rounding was calibrated on, given the manifest of that."""
+def of_calibration(counts: dict[str, int], rounding: dict[str, Any]) -> str:
+    """Returns what the rounding was calibrated on, if on anything, given the manifest of that."""
     own, mix, suited = counts["own_tokens"], counts["mix_tokens"], counts["suited_tokens"]
-    if not suited:
+    if not rounding["calibrated"]:
         return ""
     said = f"It was calibrated on {own:,} tokens of data.source and {mix:,} of the built-in mix."
     if own + mix >= _ROUGH * suited:

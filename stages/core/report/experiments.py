@@ -33,7 +33,10 @@ class Experiment:
         import dvc.api
         from dvc.exceptions import DvcException
 
-        file, revision = str(paths.EVALUATION / paths.DETAILS), None
+        # The embedding pipeline has one export, and so has a run of an earlier release.
+        first = next(iter(self.metrics.get("formats", ())), None)
+        scores = paths.SCORES / first if first else paths.EVALUATION
+        file, revision = str(scores / paths.DETAILS), None
         if self.revision != _WORKSPACE:  # In a commit, paths start at git's root, as above embed/.
             folder = subprocess.check_output(["git", "rev-parse", "--show-prefix"], text=True)
             file, revision = folder.rstrip("\n") + file, self.revision

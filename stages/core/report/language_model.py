@@ -7,10 +7,12 @@ import numpy as np
 from stages.core import paths
 from stages.core.evaluation import intervals
 from stages.core.pipeline import artifacts
+from stages.core.pipeline.run_kind import Run
 from stages.core.report import charts, diagnosis, sizing, summary
-from stages.core.train import objective
+from stages.core.report.results import Result, Shared
 
 _WORST, _ROWS = 8, 30
+_AIMS = {"kl": "KL divergence", "loss": "cross-entropy"}  # by the score that tuning lowers
 _GAINS = {  # Each has its title, what it is paired over, and whether higher is better.
     "exact_match": ("Exact match", "replies", True),
     "similarity": ("Similarity", "prompts", True),
@@ -25,14 +27,15 @@ _SENTENCES = {
 }
 
 
-def content(metrics: dict[str, Any], model: dict[str, Any], gguf: dict[str, Any]) -> dict[str, Any]:
-    """Returns the template's values. `model` is the manifest of out/model."""
-    layers, tokens = artifacts.read_manifest(paths.LAYERS), artifacts.read_manifest(paths.TOKENS)
-    evaluations = paths.INITIAL_EVALUATION, paths.EVALUATION
-    before, after = (artifacts.read_record(folder / paths.DETAILS) for folder in evaluations)
+def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
+    """Returns the template's values. The first format gives all but the table of them all."""
+    first, tokens = results[0], artifacts.read_manifest(shared.tokens)
+    metrics, rounding, aim = first.metrics, first.rounding, _AIMS[run.metric]
+    files = paths.INITIAL_DETAILS, paths.DETAILS
+    before, after = (artifacts.read_record(first.scores / file) for file in files)
     if "float" in metrics:  # Both are rounded from the tuned model, so the original is the start.
-        before = artifacts.read_record(paths.ORIGINAL_EVALUATION / paths.DETAILS) | {"prompts": []}
-    aim = objective.BY_NAME[model["recipe"]["finetune.objective"]]
+        before = artifacts.read_record(shared.original / paths.DETAILS) | {"prompts": []}
+    formats = {result.entry.name: result.metrics for result in results}
     for details in (before, after):
         details["similarity"] = [row["similarity"] for row in details["prompts"]]
     gains = {
@@ -40,53 +43,51 @@ def content(metrics: dict[str, Any], model: dict[str, Any], gguf: dict[str, Any]
         for key, (title, items, is_higher_better) in _GAINS.items()
         if before.get(key)
     }
-    _, _, gain = gains.get(aim.metric) or gains["loss"]
+    _, _, gain = gains.get(run.metric) or gains["loss"]
     amount = np.format_float_positional(abs(gain["change"]), 2, fractional=False, trim="-")
-    itself = not aim.learns_anew("kl_to_original" in metrics)
-    notes = diagnosis.of_rounding(metrics, aim.title)
-    notes += diagnosis.of_training(metrics["tuning"], model["recipe"], itself)
+    notes = diagnosis.of_rounding(metrics, aim)
+    notes += diagnosis.of_training(metrics["tuning"], shared.recipe, not run.learns)
     return {
-        "model": model,
         "metrics": metrics,
-        "task": summary.task(metrics, artifacts.read_manifest(paths.LM_EVAL)["metrics"]),
-        "rows": _held_out_rows(),
-        "ladder": summary.ladder(gguf) if gguf else [],
-        "ladder_chart": sizing.ladder_chart(gguf, metrics) if gguf else "",
+        "task": summary.task(metrics, first.tasks),
+        "rows": _held_out_rows(first, shared),
+        "ladder": summary.ladder(formats) if len(formats) > 1 else [],
+        "ladder_chart": sizing.ladder_chart(formats) if len(formats) > 1 else "",
         "table": summary.table(metrics),
         "kinds": summary.by_kind(metrics),
-        "calibration": diagnosis.of_calibration(artifacts.read_manifest(paths.CALIBRATION)),
+        "calibration": diagnosis.of_calibration(shared.calibration, rounding),
         "gains": list(gains.values()),
         "verdict": _SENTENCES[gain["outcome"]].format(
-            aim.title if aim.metric in gains else "cross-entropy", amount
+            aim if run.metric in gains else "cross-entropy", amount
         ),
         "notes": notes,
         "outcome": gain["outcome"],
-        "curves": charts.losses(paths.LOSS_CURVE, paths.VALIDATION_CURVE),
-        "layers": _layer_charts(layers),
-        "above_four_bits": layers.get("above_four_bits", []),
-        "schemes": sizing.scheme_grid(layers.get("schemes", {})),
-        "experts": layers.get("experts"),
+        "curves": charts.losses(*first.curves),
+        "layers": _layer_charts(first.layers),
+        "above_four_bits": rounding["above_four_bits"],
+        "schemes": sizing.scheme_grid(rounding["schemes"]),
+        "experts": rounding["experts"],
         "worst": sorted(after["prompts"], key=lambda row: row["similarity"])[:_WORST],
-        "speed": artifacts.read_manifest(paths.SPEED),
-        "tasks": artifacts.read_manifest(paths.LM_EVAL)["metrics"],
+        "speed": first.speed,
+        "tasks": first.tasks,
         "example": tokens["example"],
         "remarks": tokens["remarks"],
-        "outlook": sizing.outlook(artifacts.read_manifest(paths.PLAN), metrics),
+        "outlook": sizing.outlook(rounding["plan"], metrics, first.entry),
     }
 
 
-def _held_out_rows() -> list[dict[str, Any]]:
+def _held_out_rows(result: Result, shared: Shared) -> list[dict[str, Any]]:
     """Returns some requests with each model's reply: first those that the export got most wrong."""
     folders = {
-        "Original": paths.ORIGINAL_EVALUATION,
-        "Tuned float": paths.FLOAT_EVALUATION,
-        "Export": paths.EVALUATION,
+        "Original": shared.original,
+        "Tuned float": shared.tuned_float,
+        "Export": result.scores,
     }
     files = {title: folder / paths.REPLIES for title, folder in folders.items()}
     given = {title: artifacts.read_record(file) for title, file in files.items() if file.exists()}
     if not given:
         return []
-    asked, own = artifacts.read_record(paths.TOKENS / paths.REQUESTS)["requests"], given["Export"]
+    asked, own = artifacts.read_record(shared.tokens / paths.REQUESTS)["requests"], given["Export"]
     order = sorted(range(len(asked)), key=lambda n: (own["right"][n], own["similarity"][n : n + 1]))
     return [
         asked[n]
@@ -102,7 +103,6 @@ def _layer_charts(layers: dict[str, Any]) -> list[str]:
         lines: dict[str, charts.Line] = {
             name: [(block, 100 * error) for block, error in enumerate(found[kind])]
             for name, found in layers.items()
-            if name in ("untuned", "tuned")
         }
         if all(lines.values()):
             drawn.append(charts.draw(title, "Layer", lines, from_zero=True))

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from ruamel.yaml import YAML
 
 from stages.core import paths
-from stages.core.pipeline import artifacts, pins
+from stages.core.pipeline import pins
 from stages.core.pipeline.sections import Section
 from stages.core.report import pages
 
@@ -63,13 +63,6 @@ def write(
         **values,
     )
     return known
-
-
-def add(folder: Path, base: pins.Pin, runtime: str, system: str | None) -> None:
-    """Gives a finished folder in another format the licence files, and a card without scores."""
-    fields = artifacts.read_manifest(folder)
-    write(folder, paths.FORMAT_CARD_TEMPLATE, base, {"chat.system": system}, runtime)
-    artifacts.write_manifest(folder, **fields)
 
 
 def _public(pin: pins.Pin) -> str:

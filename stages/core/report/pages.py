@@ -45,7 +45,7 @@ def _fence(text: str) -> str:
     return "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def announce(content: dict[str, Any], model: Path, report: Path) -> None:
+def announce(content: dict[str, Any], folders: object, report: Path) -> None:
     """Prints the gist of a report."""
     if content.get("task"):
         print(f"\n{aligned(content['task'])}")
@@ -53,10 +53,12 @@ def announce(content: dict[str, Any], model: Path, report: Path) -> None:
         print(f"\n{verdict_text(content['gates'])}")
     if "kinds" in content:
         print(f"\n{aligned(content['kinds'])}\n\n{content['calibration']}".rstrip())
+    if content.get("ladder"):
+        print(f"\n{aligned(content['ladder'])}")
     print(f"\n{aligned(content['table'])}\n\n{content['verdict']}")
     for note in content.get("notes", ()):
         print(note)
-    print(f"The model is in {model}, and the report in {report}.\n")
+    print(f"The model is in {folders}, and the report in {report}.\n")
 
 
 def verdict_text(verdict: dict[str, Any]) -> str:

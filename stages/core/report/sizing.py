@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stages.core.formats.format import Format
 from stages.core.report import charts
 
 _MORE = 1.1
@@ -28,21 +29,20 @@ def scheme_grid(labels: dict[str, str]) -> dict[str, Any]:
     return {"rows": dict(sorted(rows.items())), "blocks": blocks, "others": others}
 
 
-def ladder_chart(files: dict[str, Any], export: dict[str, Any] | None = None) -> str:
-    """Returns a chart of the GGUF files' KL against their size, beside the OpenVINO `export`."""
-    is_tuned = "kl_to_float" in next(iter(files.values()))
-
-    def point(scores: dict[str, Any]) -> tuple[float, float]:
-        kl = scores["kl_to_float"] if is_tuned else fmean(scores["kl_by_kind"].values())
-        return scores["size_mb"], kl
-
-    lines = {"OpenVINO": [point(export)]} if export and is_tuned == ("float" in export) else {}
+def ladder_chart(formats: dict[str, Any]) -> str:
+    """Returns a chart of each format's KL against its size, given their metrics."""
+    is_tuned = "kl_to_float" in next(iter(formats.values()))
+    points = {
+        name: (s["size_mb"], s["kl_to_float"] if is_tuned else fmean(s["kl_by_kind"].values()))
+        for name, s in formats.items()
+    }
     title = "KL from the tuned float model" if is_tuned else "Mean KL over the kinds of text"
-    lines["GGUF"] = sorted(map(point, files.values()))
-    return charts.draw(title, "Size, MB", lines, True, {n: point(s) for n, s in files.items()})
+    return charts.draw(title, "Size, MB", {"Exports": sorted(points.values())}, True, points)
 
 
-def outlook(plan: dict[str, Any], metrics: dict[str, Any]) -> dict[str, str] | None:
+def outlook(
+    plan: dict[str, Any] | None, metrics: dict[str, Any], entry: Format
+) -> dict[str, str] | None:
     """Returns the `chart` of the predicted KL against size, and a `sentence` on a larger size.
 
     The prediction is scaled to agree with this run's export before `finetune`. There is none
@@ -50,20 +50,21 @@ def outlook(plan: dict[str, Any], metrics: dict[str, Any]) -> dict[str, str] | N
     """
     untuned = metrics["initial"]
     size, kl = untuned["size_mb"], untuned.get("kl_to_original", untuned["kl"])
-    if not plan.get("kl"):
+    if not plan or not plan["kl"]:
         return None
     kl, others = untuned.get("kl_to_float", kl), size - plan["size_bytes"] / 1e6
     curve = [
         (count / 1e6 + others, predicted * kl / plan["kl"]) for count, predicted in plan["curve"]
     ]
     larger = min(_MORE * size, curve[-1][0])
-    sentence = "No mix of 4 and 8 bits is larger."
+    size_is = "compress.size_mb at" if entry.takes_budget else "a size in MB of"
+    sentence = "No mix of this format's grids is larger."
     if larger > size * 1.005:
         then = np.interp(larger, [x for x, _ in curve], [y for _, y in curve])
         sentence = (
-            f"With compress.size_mb at {larger:.4g}, which is {larger / size - 1:.0%} more, the KL "
+            f"With {size_is} {larger:.4g}, which is {larger / size - 1:.0%} more, the KL "
             f"divergence that rounding adds is predicted to go from {kl:.4f} to {then:.4f}."
         )
-    lines = {"this run": [(size, kl)], "predicted for compress.size_mb": curve}
+    lines = {"this run": [(size, kl)], "predicted": curve}
     chart = charts.draw("KL divergence that rounding adds", "Size, MB", lines, from_zero=True)
     return {"chart": chart, "sentence": sentence}

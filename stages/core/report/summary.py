@@ -20,11 +20,6 @@ _OF_THE_TASK = {
 }
 
 
-def flattened(evaluation: dict[str, Any]) -> dict[str, Any]:
-    """Returns an evaluation's manifest with the model's own scores at the top."""
-    return {**evaluation["metrics"], **{k: v for k, v in evaluation.items() if k != "metrics"}}
-
-
 def tuning(loss_curve: Path, validation_curve: Path, kept_epoch: int) -> dict[str, float]:
     """Returns the steps, what is kept, and the validation loss before and at its best after."""
     steps, checks = curve_files.read(loss_curve), curve_files.read(validation_curve)
@@ -54,11 +49,11 @@ def task(metrics: dict[str, Any], tasks: dict[str, Any]) -> list[list[str]]:
 
 
 def ladder(files: dict[str, Any]) -> list[list[str]]:
-    """Returns rows of text with the size and the scores of each GGUF file."""
-    wanted = _OF_THE_TASK | {key: _ROWS[key] for key in ("size_mb", "kl", "top1")}
+    """Returns rows of text with the size and the scores of each format."""
+    wanted = _OF_THE_TASK | {key: _ROWS[key] for key in ("size_mb", "kl", "top1", "similarity")}
     wanted["kl_to_float"] = "KL from the tuned float model", ".4f"
     first = next(iter(files.values()))
-    return [["GGUF", *files], *_rows(wanted, files, first), *_by_kind(files, first)]
+    return [["Format", *files], *_rows(wanted, files, first), *_by_kind(files, first)]
 
 
 def _rows(

@@ -17,4 +17,4 @@ def parse(name: str) -> Format | None:
         "reader": Part(f"{__name__}.checkpoint"),
     }
     folder = paths.COMPRESSED_TENSORS
-    return Format(name, "Transformers or vLLM", folder, "format_card.md", parts, name)
+    return Format(name, "Transformers or vLLM", folder, "export_card.md", parts, name)

@@ -3,11 +3,11 @@
 Its `pack-quantized` layout is ours, read as 32-bit words.
 """
 
+from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import defaultdict
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file

@@ -18,8 +18,7 @@ _SHORT_NAMES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 def parse(name: str) -> Format | None:
     """Returns the entry of that name, if it is one of this format's."""
     if name == "gguf-codes":
-        entry = _entry(name, COMPRESS)
-        return replace(entry, folder=paths.GGUF_CODES, card="format_card.md")
+        return replace(_entry(name, COMPRESS), folder=paths.GGUF_CODES)
     if name == "gguf":
         return _on_its_own_grids(_entry(name, "compress.size_mb"), "Q4_K_M")
     family, _, kind = name.partition("-")

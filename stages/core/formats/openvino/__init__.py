@@ -17,4 +17,8 @@ def parse(name: str) -> Format | None:
         "runtime": Part(f"{__name__}.runtime", "evaluate"),
         "timer": Part(f"{__name__}.throughput", "speed"),
     }
-    return Format(name, "OpenVINO", paths.MODEL, "card.md", parts) if name == ENTRIES else None
+    return (
+        Format(name, "OpenVINO", paths.MODEL, "openvino_card.md", parts)
+        if name == ENTRIES
+        else None
+    )
