@@ -44,7 +44,7 @@ def beyond_chance(key: str, chance: float, count: int, risk: float) -> float:
     from scipy import stats
 
     if key == "spearman":  # Over all orders of the pairs, its variance is 1 / (count - 1).
-        return round(float(stats.norm.isf(risk)) / max(1, count - 1) ** 0.5, 6)
+        return round(float(stats.norm.isf(risk) / max(1, count - 1) ** 0.5), 6)
     return round((float(stats.binom.isf(risk, count, chance)) + 1) / count, 6)
 
 

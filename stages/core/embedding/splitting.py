@@ -77,7 +77,7 @@ def _validation(families: list[list[Triplet]], wanted: int) -> tuple[int, list[T
 def _has_contrast(rows: list[Triplet]) -> bool:
     """Whether any anchor has a text to be told from, without which the loss is always 0."""
     candidates = {text for row in rows for text in row[1:] if text}
-    alike = defaultdict(set)
+    alike = defaultdict[str, set[str]](set)
     for row in rows:
         alike[row.anchor].update(row[:2])
     return any(not candidates <= texts for texts in alike.values())
