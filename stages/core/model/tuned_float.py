@@ -49,13 +49,14 @@ def replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> 
         own.merge()
         return torch.as_tensor(own.weight.data)
 
+    layers: dict[str, Any] = dict(twin.named_modules())
     tables = {  # with the rows of tokens that the model had never learnt
-        f"{name}.weight": copy.deepcopy(twin.get_submodule(name)).float().weight.detach()
+        f"{name}.weight": copy.deepcopy(layers[name]).float().weight.detach()
         for name in config.trainable_token_indices or ()
     }
     loading.apply_weights(model, tables)  # A tied head reads its weight from the model itself.
     return {name: table.detach for name, table in tables.items()} | {
         f"{name}.weight": partial(merged, layer)
-        for name, layer in twin.named_modules()
+        for name, layer in layers.items()
         if isinstance(layer, peft.tuners.lora.LoraLayer)
     }
