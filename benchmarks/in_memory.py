@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from stages.core import paths
 from stages.core.data.examples import Examples
+from stages.core.formats import settings as formats
 from stages.core.model import devices, loading, streaming
 from stages.core.model.ranks import ALONE, Ranks
 from stages.core.pipeline import pins
@@ -45,7 +46,8 @@ def compress_in(
     chosen, measured = schemes.assign(model := load(), settings), work / "sensitivity"
     if settings.needs_sensitivity and not measured.exists():
         measure(measured, load(), examples, device)
-    return compression.quantize(model, {}, examples, settings, 0, device, work, chosen, measured)
+    method = compression.Method(settings.init, examples, measured, settings)
+    return compression.quantize(model, {}, chosen, method, device, work)
 
 
 def measure(folder: Path, model: PreTrainedModel, examples: Examples, device: torch.device) -> None:
@@ -83,9 +85,14 @@ def through_quantizers(
     return Student(model, start, tuned, where, ranks, on_the_fly)
 
 
-def dequantized(tuned: bool = False) -> PreTrainedModel:
+def dequantized(tuned: bool = False, entry: str = "openvino") -> PreTrainedModel:
     """Returns the untuned or the tuned model of the current folder, whole and in fp32."""
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
-    quantized = migration.read(checkpoint, paths.COMPRESSED, paths.TUNED if tuned else None)
+    quantized = migration.read(
+        checkpoint,
+        paths.COMPRESSED / entry,
+        paths.TUNED / entry if tuned else None,
+        formats.parse(entry).grids.grid,
+    )
     model = loading.load_mapped(checkpoint)
     return streaming.stream(model, quantized.replacements(), resident_bytes=streaming.ALL)

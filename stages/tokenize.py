@@ -17,8 +17,10 @@ from stages.core.data import (
     tokenization,
     tokenizer_files,
 )
+from stages.core.errors import UserError
 from stages.core.model import generation, original_model
 from stages.core.pipeline import artifacts, checks, gpus, pins
+from stages.core.pipeline.settings import Params
 
 PARAMS = (
     "seed runtime run.needs_teacher keeps_documents training_need data.source data.samples "
@@ -31,7 +33,11 @@ _CHECKED_ROWS = 100
 
 def main() -> None:
     p, model = params.load(), served.read(paths.PREFLIGHT, paths.MODEL_PIN)
-    files = pins.read_all(paths.DATA_PIN), *map(pins.read, (paths.TEST_PIN, paths.WWB_PROMPTS_PIN))
+    files = (
+        pins.read_all(paths.DATA_PIN),
+        pins.read(paths.TEST_PIN),
+        pins.read(paths.WWB_PROMPTS_PIN),
+    )
     recipe = dataset.Recipe(p.data, p.training_need, p.keeps_documents, p.seed, *files)
 
     @functools.cache
@@ -42,6 +48,16 @@ def main() -> None:
     dataset.write(paths.CORPUS, recipe, model, writer)
     writer.cache_clear()
     counts = _pack(model, learns_replies=not p.run.needs_teacher)
+    # A gate changes no result, so it is in no key. Should it be set later, `evaluate` fails it.
+    if (
+        params.load_all(Params).gates.is_number("min_exact_match")
+        and not requests.read(paths.TOKENS)[0]
+    ):
+        raise UserError(
+            "gates.min_exact_match is set, but no held-out row is a conversation with a whole "
+            "reply. Name the prompt's and the reply's columns in data.column, raise data.seqlen if "
+            "it cuts the replies, or set the gate to auto."
+        )
     if p.run.needs_teacher:  # Now, since costly stages may come before `teacher`.
         positions = counts["train"]["scored"] + counts["validation"]["scored"]
         checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)

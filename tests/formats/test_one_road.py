@@ -11,4 +11,15 @@ def test_every_entry_is_scored_alike(project):
     project.set({"export.formats": ENTRIES, "compress.init": "gptq", "speed.enabled": True})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
-    print({n: (m["kl"], m["initial"]["kl"], m.get("baseline", {}).get("kl"), m["size_mb"], m.get("runtime_kl")) for n, m in metrics["formats"].items()})
+    print(
+        {
+            n: (
+                m["kl"],
+                m["initial"]["kl"],
+                m.get("baseline", {}).get("kl"),
+                m["size_mb"],
+                m.get("runtime_kl"),
+            )
+            for n, m in metrics["formats"].items()
+        }
+    )

@@ -213,11 +213,3 @@ def closings(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     special = special_tokens(tokenizer)
     last = [closing(after, frames[0], special) for after in frames[-1:]]
     return [closing(after, frames[-1], special) for after in frames[:1]] + last
-
-
-def without_marks(text: str, first: Sequence[str | None], last: Sequence[str | None]) -> str:
-    """Returns `text` without the special tokens at its ends that are about to be added to it."""
-    for marks, pattern in ((first, r"\A(?:\s*(?:{}))+"), (last, r"(?:(?:{})\s*)+\Z")):
-        if present := [re.escape(one) for one in marks if one and one in text]:
-            text = re.sub(pattern.format("|".join(present)), "", text)
-    return text

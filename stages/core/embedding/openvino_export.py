@@ -21,7 +21,7 @@ from stages.core.embedding.embedder import Prompter
 from stages.core.embedding.settings import Export, Lora
 from stages.core.errors import UserError, first_line
 from stages.core.model import devices, loading, structure
-from stages.core.quant import grid, planning
+from stages.core.quant import grid, schemes
 
 # The tests export these. Any other architecture is tried before it is tuned.
 _TESTED = {"llama", "qwen3", "mistral", "phi3", "gemma2", "gpt2"}
@@ -153,7 +153,7 @@ def write(folder: Path, model: PreTrainedModel, prompter: Prompter, settings: Ex
         if name == embedder.LANGUAGE and settings.weights == "int4":
             fallback = nncf.AdvancedCompressionParameters(
                 group_size_fallback_mode=nncf.GroupSizeFallbackMode.ADJUST,
-                min_adjusted_group_size=planning.SMALLEST_FALLBACK_GROUP,
+                min_adjusted_group_size=schemes.SMALLEST_FALLBACK_GROUP,
             )
             options = {
                 "mode": nncf.CompressWeightsMode.INT4_ASYM,

@@ -102,8 +102,8 @@ def limits_at(bits: float) -> Limits:
     error = 2 ** max(0.0, _BITS_OF_THE_LIMITS - bits)  # of a weight, beside that at `LIMITS`
     kl, worst, top1, similarity, runaway = LIMITS
     assert worst and similarity and runaway
-    shortfalls = (max(0.0, 1 - (1 - share) * error) for share in (top1, similarity))
-    return Limits(kl * error**2, worst * error**2, *shortfalls, min(1.0, runaway * error))
+    top1, similarity = (max(0.0, 1 - (1 - share) * error) for share in (top1, similarity))
+    return Limits(kl * error**2, worst * error**2, top1, similarity, min(1.0, runaway * error))
 
 
 def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) -> list[Gate]:

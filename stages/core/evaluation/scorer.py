@@ -93,7 +93,7 @@ def of_export(
         store_states(states, model, {_SAMPLE: sample} | ({} if in_runtime else on.parts))
         del model, traces
         devices.free_memory()
-        running = entry.runtime and entry.runtime.load(export, p)
+        running = entry.runtime.load(export, p) if entry.runtime else None
         if running:
             sampled = replace(on, parts={_SAMPLE: sample})
             tested = sampled.compare(_predictions(running), {"torch": states}, _SAMPLE)

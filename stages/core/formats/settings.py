@@ -8,16 +8,17 @@ from stages.core.formats import compressed_tensors, gguf, openvino
 from stages.core.formats.format import Format
 from stages.core.pipeline.sections import Section, Share
 
-_FAMILIES = openvino, compressed_tensors, gguf
+_PARSERS = openvino.parse, compressed_tensors.parse, gguf.parse
+_ENTRIES = openvino.ENTRIES, compressed_tensors.ENTRIES, gguf.ENTRIES
 UPGRADE = "If the file is from an earlier version, run `quantmill upgrade`"
 
 
 def parse(name: str) -> Format:
     """Returns the entry of that name, or raises `ValueError` with those that there are."""
-    for family in _FAMILIES:
-        if entry := family.parse(name):
+    for parser in _PARSERS:
+        if entry := parser(name):
             return entry
-    raise ValueError(f"{name} is no format. Use {', '.join(f.ENTRIES for f in _FAMILIES)}")
+    raise ValueError(f"{name} is no format. Use {', '.join(_ENTRIES)}")
 
 
 class Export(Section):

@@ -11,12 +11,12 @@ from ruamel.yaml import YAML
 
 from stages.core import params, paths
 from stages.core.embedding import settings as embedding
+from stages.core.embedding import verdict as embedding_gates
 from stages.core.errors import UserError, first_line
 from stages.core.evaluation import gates
 from stages.core.pipeline import artifacts, failures, keys, pinning, pins
 from stages.core.pipeline.sections import Section
 from stages.core.report import pages
-from stages.core.reporting import embedding_gates
 
 _SHOWN = 3
 

@@ -12,9 +12,11 @@ def require_extra(module: str, key: str) -> None:
     """Refuses to go on without `module`. `key` is the parameter that asks for it."""
     if importlib.util.find_spec(module) is None:
         package = module.replace("_", "-")
+        install = f"pip install -c requirements.txt {package}"
+        if module == "lm_eval":  # It asks for an older chardet than it needs.
+            install = "pip install lm-eval && pip install --upgrade chardet"
         raise UserError(
-            f"{key} needs {package}, which is not installed. Run "
-            f"`pip install -c requirements.txt {package}`, or do without {key}."
+            f"{key} needs {package}, which is not installed. Run `{install}`, or do without {key}."
         )
 
 

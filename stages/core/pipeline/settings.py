@@ -76,11 +76,6 @@ class Params(Section):
             return tuning
         return Need(tuning.sequences, tuning.calibrations + 1, self.compress.calibration_samples)
 
-    @property
-    def needs_replies(self) -> bool:
-        """Whether the user's gates need held-out conversations, which only the data can show."""
-        return self.gates.is_number("min_exact_match")
-
     @model_validator(mode="after")
     def _gates_have_their_scores(self) -> Self:
         faults = [

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from stages.core import paths
+from stages.core.embedding import scores as embedding_scores
 from stages.core.evaluation import intervals
 from stages.core.report import experiments, pages
 from stages.core.report.experiments import Experiment
-from stages.core.reporting import embedding_scores
 
 WIDTH = 100
 _LONGEST_CELL = 24

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, filterfalse
+from operator import itemgetter
 
 import openvino
 import torch
@@ -42,7 +43,7 @@ def weights(export: Export, model: PreTrainedModel) -> Replacements:
         if f"{names[0]}/scales" in by_name:
             whole = constants.decoded(by_name, names[0], shapes[names[0]][-1])
             for name, part in zip(names, _slices(rows), strict=True):
-                quantized.tensors[name] = whole.map(lambda held, part=part: held[part])
+                quantized.tensors[name] = whole.map(itemgetter(part))
         else:
             for name, part in zip(names, _slices(rows), strict=True):
                 floats[name] = partial(_floats, by_key[key], shapes[name], 0, part)

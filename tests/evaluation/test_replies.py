@@ -68,6 +68,15 @@ def test_a_model_that_has_hardly_moved_fails_with_the_reason(project):
     assert thin in page and thin in project.read("out/model/README.md").decode()
 
 
+def test_a_limit_on_exact_match_is_refused_before_any_tuning_if_the_data_has_no_replies(project):
+    project.set({"finetune.objective": "sft", "gates.min_exact_match": 0.99})
+    with pytest.raises(SystemExit, match="no held-out row is a conversation"):
+        project.run(*BEFORE[:4])
+    task(project)
+    project.run(*BEFORE[:4])
+    assert len(requests.read(Path("out/tokens"))[0]) == 12
+
+
 @pytest.mark.parametrize(("given", "settled"), [(None, SYSTEM), ("Mine.", "Mine."), ("", "")])
 def test_the_datas_system_prompt_is_only_the_default(project, given, settled):
     task(project)

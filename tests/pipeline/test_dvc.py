@@ -47,6 +47,7 @@ def repository(project, tmp_path):
     # A relative path out of the repository, which an experiment's own copy does not have.
     shutil.copy("data/train_prompts.txt", tmp_path / "text.txt")
     project.set({"data.source": "../text.txt", "gates.min_top1": 0.1, "gates.min_similarity": 0.1})
+    project.set({"gates.max_runaway": None})  # Four answers of six tokens cannot show that.
     shell("git init")
     shell("git config user.name Test")
     shell("git config user.email test@example.com")
