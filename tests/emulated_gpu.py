@@ -2,7 +2,7 @@
 
 Tensors stay in host memory. Each storage has a tag, so views and tied weights follow it. Operators
 hand their inputs' tag on, and raise where two meet. What C++ makes by itself has no tag, and may
-be on either device.
+be on either device. The storages with the GPU's tag count against its memory while they live.
 """
 
 import threading
@@ -39,6 +39,35 @@ _costs = Counter()
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "bincount", "_unique2", "equal"}
 _WAITING |= {"is_nonzero", "_linalg_check_errors"}
 _LARGE = 2**24  # multiplications
+_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+_GATHERS = {"embedding", "index", "index_select", "gather"}  # They read only what they write.
+_SCATTERS = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "scatter_"}
+
+
+class _Memory:
+    """The device's memory, in bytes."""
+
+    def __init__(self, cap):
+        self.cap, self.live, self._held = cap, 0, weakref.WeakKeyDictionary()
+
+    def hold(self, storage, size):
+        held = self._held.get(storage)
+        if held is None:
+            held = self._held[storage] = [0]
+            weakref.finalize(storage, self._release, held)
+        if size > held[0] and self.live + size - held[0] > self.cap:
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {size} bytes, "
+                f"with {self.live} of {self.cap} in use."
+            )
+        self.live, held[0] = self.live + size - held[0], size
+        _costs["peak"] = max(_costs["peak"], self.live)
+
+    def _release(self, held):
+        self.live -= held[0]
+
+
+_state = SimpleNamespace(memory=_Memory(0))
 
 
 def _tag(tensor):
@@ -47,7 +76,10 @@ def _tag(tensor):
 
 def _tagged(tensor, device):
     if _real_device(tensor) == HOST:
-        _tags[tensor.untyped_storage()] = device
+        storage = tensor.untyped_storage()
+        if GPU in (device, _tags.get(storage)):
+            _state.memory.hold(storage, storage.nbytes() if device == GPU else 0)
+        _tags[storage] = device
     return tensor
 
 
@@ -76,25 +108,77 @@ def _skipped(name, first=None, second=None, third=None, *_):
     return False
 
 
+def _multiplications(name, args, output):
+    """Returns those of a product or a factorization, and 0 for any other operator."""
+    name = name.rstrip("_")
+    if name in ("mm", "bmm", "mv", "dot", "matmul", "linear", "_linear_pointwise"):
+        return output.numel() * args[0].shape[-1]
+    if name in ("addmm", "baddbmm", "addmv"):
+        return output.numel() * args[1].shape[-1]
+    if name == "_grouped_mm":
+        return args[0].numel() * args[1].shape[-1]
+    if "scaled_dot_product" in name:
+        query, key = args[1:3] if name.endswith("backward") else args[:2]
+        return (5 if name.endswith("backward") else 2) * query.numel() * key.shape[-2]
+    if name == "linalg_cholesky_ex":
+        return args[0].numel() * args[0].shape[-1] // 6
+    if name == "linalg_solve_triangular":
+        return args[1].numel() * args[0].shape[-1] // 2
+    return 0
+
+
+def _precision(dtype):
+    is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return _DTYPES.get(dtype, "tf32" if is_tf32 else "fp32")
+
+
+def _bytes(tensors):
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
+
+
+def _count_traffic(name, inputs, outputs):
+    read, written = _bytes(inputs), _bytes(outputs)
+    if name in _GATHERS:
+        read = written
+    elif name in _SCATTERS:
+        read = written = _bytes(inputs[1:])
+    elif name.startswith("new_") or name.endswith("_like"):
+        read = 0
+    _costs.update(read=read, written=written)
+
+
+def _tensors(values):
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
 class _Spread(TorchDispatchMode):
     def __init__(self, skips_products):
         super().__init__()
         self._skips_products, self.costs = skips_products, _costs
         _costs.clear()
 
+    @property
+    def live_bytes(self):
+        return _state.memory.live
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
         checked = (args, kwargs)
         if name in ("copy_", "_foreach_copy_", "set_"):
-            _costs["launches"] += name == "copy_" and _tag(args[0]) == GPU
+            if name == "copy_" and GPU in (places := (_tag(args[0]), _tag(args[1]))):
+                _costs["launches"] += places[0] == GPU
+                if HOST in places:
+                    _costs["uploaded" if places[0] == GPU else "downloaded"] += args[0].nbytes
+                else:
+                    _count_traffic(name, args[1:2], args[:1])
             return operator(*args, **kwargs)
         if (
             name in ("index", "index_put", "index_put_", "_index_put_impl_")
             and _tag(args[0]) == GPU
         ):
             checked = (args[0], args[2:])  # A GPU takes indices from the host.
-        tensors = [one for one in tree_leaves(checked) if isinstance(one, torch.Tensor)]
-        tags = {_tag(one) for one in tensors if one.ndim or _tag(one) == GPU} - {None}
+        inputs = _tensors(checked)
+        tags = {_tag(tensor) for tensor in inputs if tensor.ndim or _tag(tensor) == GPU} - {None}
         if len(tags) > 1:
             raise RuntimeError(f"{operator} got tensors on two devices, cuda:0 and cpu")
         start, is_moving = time.process_time(), getattr(_inside, "moving", False)
@@ -102,30 +186,40 @@ class _Spread(TorchDispatchMode):
         if not tags and getattr(_inside, "making_on", None) == GPU:
             tags = {GPU}
         output = operator(*args, **kwargs) if skipped is False else skipped
+        outputs, products = _tensors(output), _multiplications(name, args, output)
         if GPU not in tags:
             _costs["host_seconds"] += time.process_time() - start
+            _costs["host_products"] += products if inputs and not inputs[0].is_meta else 0
         elif not (operator.is_view or "empty" in name or is_moving):
             _costs["launches"] += 1
             _costs["waits"] += name in _WAITING
-        for one in tree_leaves(output) if tags else ():
-            if isinstance(one, torch.Tensor) and _tag(one) is None:
-                _tagged(one, *tags)
+            _count_traffic(name, inputs, outputs)
+            if products:
+                _costs[f"products_{_precision(inputs[0].dtype)}"] += products
+        is_placed_later = is_moving or getattr(_inside, "making_on", None) == HOST
+        for tensor in outputs if tags and not is_placed_later else ():
+            if _tag(tensor) is None:
+                _tagged(tensor, *tags)
         return output
+
+
+def _copied(tensor, device):
+    _inside.moving = True
+    try:
+        return _tagged(tensor.clone(), device)
+    finally:
+        _inside.moving = False
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
     def forward(context, tensor, device):
         context.device = _tag(tensor) or HOST
-        _inside.moving = True
-        try:
-            return _tagged(tensor.clone(), device)
-        finally:
-            _inside.moving = False
+        return _copied(tensor, device)
 
     @staticmethod
     def backward(context, gradient):
-        return _tagged(gradient.clone(), context.device), None
+        return _copied(gradient, context.device), None
 
 
 def _to(tensor, *args, copy=False, **kwargs):
@@ -135,7 +229,7 @@ def _to(tensor, *args, copy=False, **kwargs):
     device = device and _place(device)
     if device not in (GPU, HOST) or _real_device(tensor) != HOST:
         return _real.to(tensor, *args, copy=copy, **kwargs)
-    tensor = _real.to(tensor, dtype or tensor.dtype, copy=copy)
+    tensor = _real.to(tensor, dtype or tensor.dtype, copy=copy and device == tensor.device)
     if device != tensor.device:
         _costs["uploaded" if device == GPU else "downloaded"] += tensor.nbytes
         _costs["waits"] += not non_blocking
@@ -198,9 +292,9 @@ class _HostFile:
 
     def __getattr__(self, name):
         def call(*args):
-            found = getattr(self._file, name)(*args)
-            tree_map_only(torch.Tensor, lambda one: _tagged(one, HOST), found)
-            return found
+            result = getattr(self._file, name)(*args)
+            tree_map_only(torch.Tensor, lambda tensor: _tagged(tensor, HOST), result)
+            return result
 
         return call
 
@@ -213,9 +307,20 @@ def _on_host(load, *args, device_map=None, **options):
 
 
 @contextmanager
-def emulated(monkeypatch, skips_products=False):
-    """Yields the mode, whose `costs` count the launches, the waits and the copied bytes."""
+def emulated(monkeypatch, skips_products=False, cap=2**36):
+    """Yields the mode, for a GPU with `cap` bytes of memory. Its `costs` count:
+
+    - `launches`, the host's `waits`, and `host_seconds`;
+    - in bytes: the `peak`, `uploaded` and `downloaded`, and `read` and `written` on the device;
+    - in multiplications: `products_bf16` (or `_fp16`, `_tf32`, `_fp32`) and `host_products`.
+    """
     autocast = torch.autocast
+    memory = _state.memory = _Memory(cap)
+    properties = SimpleNamespace(name="emulated", uuid="emulated", total_memory=cap, major=9)
+
+    def reset_peak(*_):
+        _costs["peak"] = memory.live
+
     with monkeypatch.context() as patch:
         for name, replacement in {
             "device": property(_device),
@@ -241,7 +346,16 @@ def emulated(monkeypatch, skips_products=False):
         mapped, load = safetensors.torch.safe_open, loading.load_as_saved
         patch.setattr(safetensors.torch, "safe_open", lambda *a, **k: _HostFile(mapped(*a, **k)))
         patch.setattr(loading, "load_as_saved", lambda *a, **k: _on_host(load, *a, **k))
-        patch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**36, 2**36))
+        for name, query in {
+            "mem_get_info": lambda *_: (cap - memory.live, cap),
+            "memory_allocated": lambda *_: memory.live,
+            "memory_reserved": lambda *_: memory.live,
+            "max_memory_allocated": lambda *_: _costs["peak"],
+            "reset_peak_memory_stats": reset_peak,
+            "get_per_process_memory_fraction": lambda *_: 1.0,
+            "get_device_properties": lambda *_: properties,
+        }.items():
+            patch.setattr(torch.cuda, name, query)
         patch.setattr(torch.cuda, "synchronize", lambda *_: _costs.update(["waits"]))
         patch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
         patch.setattr(torch, "autocast", lambda device_type, *a, **k: autocast("cpu", *a, **k))

@@ -95,13 +95,13 @@ def moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 def on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns them on the host, which waits for a GPU only once."""
-    found = {
+    copies = {
         key: tensor.detach().contiguous().to("cpu", non_blocking=tensor.nbytes <= _MOST_PINNED)
         for key, tensor in tensors.items()
     }
     if any(tensor.is_cuda for tensor in tensors.values()):
         torch.cuda.synchronize()
-    return found
+    return copies
 
 
 def host_memory() -> tuple[int, int]:
@@ -112,6 +112,15 @@ def host_memory() -> tuple[int, int]:
         return memory.total, memory.available
     used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
     return int(limit), min(memory.available, int(limit) - int(used))
+
+
+def free_bytes(device: torch.device) -> int:
+    """Returns how much more this process can allocate there, with what torch holds unused."""
+    if device.type != "cuda":
+        return host_memory()[1]
+    (free, total), used = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - used
 
 
 def lossless_half(tensor: Tensor) -> Tensor:
