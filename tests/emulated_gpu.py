@@ -185,6 +185,8 @@ class _Spread(TorchDispatchMode):
         skipped = self._skips_products and GPU in tags and _skipped(name, *args)
         if not tags and getattr(_inside, "making_on", None) == GPU:
             tags = {GPU}
+        if name == "histc" and not args[0].is_floating_point():  # Only a GPU counts integers.
+            skipped = operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         output = operator(*args, **kwargs) if skipped is False else skipped
         outputs, products = _tensors(output), _multiplications(name, args, output)
         if GPU not in tags:
@@ -353,6 +355,7 @@ def emulated(monkeypatch, skips_products=False, cap=2**36):
             "max_memory_allocated": lambda *_: _costs["peak"],
             "reset_peak_memory_stats": reset_peak,
             "get_per_process_memory_fraction": lambda *_: 1.0,
+            "get_device_capability": lambda *_: (9, 0),
             "get_device_properties": lambda *_: properties,
         }.items():
             patch.setattr(torch.cuda, name, query)

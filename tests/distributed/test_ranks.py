@@ -22,7 +22,6 @@ from stages.core.base.settings import Runtime
 from stages.core.distributed import world_size
 from stages.core.errors import UserError
 from stages.core.quant import artifact
-from stages.core.teacher import inference
 
 ENVIRONMENT = {"PYTHONPATH": str(tiny.ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 RECIPES = {
@@ -161,11 +160,6 @@ def test_the_teacher_is_split_or_spread_over_the_ranks(chats, sharding):
     assert loopback.run("teacher") is None
     np.testing.assert_allclose(stored()[0], states, rtol=2e-3, atol=1e-4)
     assert stored()[1] == head
-
-
-def test_a_teacher_is_too_big_before_its_weights_fill_the_device():
-    size = sum(weight.nbytes for weight in tiny.model().parameters())
-    assert inference.too_big(tiny.model(), size) and not inference.too_big(tiny.model(), 2 * size)
 
 
 def test_the_stage_starts_its_ranks_and_fails_if_one_dies(chats):

@@ -15,7 +15,7 @@ from stages.core.export import (
     openvino_graph,
     openvino_runtime,
 )
-from stages.core.model import generation, generation_config, loading
+from stages.core.model import generation, generation_config, loading, padded_batches
 from stages.core.reading import prompt_files
 
 PROMPTS = [*prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 3), "Hi", "Why so? " * 12]
@@ -132,4 +132,6 @@ def test_an_answer_does_not_depend_on_its_batch(make):
 
 
 def test_a_model_that_ignores_padding_still_gets_whole_batches():
-    assert list(generation._batches(tiny.model(), [[5], [6] * 40, [7] * 9], 8, 50)) == [[0, 2, 1]]
+    assert list(padded_batches.batches(tiny.model(), [[5], [6] * 40, [7] * 9], 8, 50)) == [
+        [0, 2, 1]
+    ]

@@ -20,14 +20,16 @@ def test_prepacked_weights_give_the_same_logits_and_answers(architecture):
     plain, fast, tokens = model(), model(), torch.arange(5, 45)[None]
     onednn.prepack(fast)
     torch.testing.assert_close(fast(tokens).logits, plain(tokens).logits, rtol=0, atol=1e-4)
-    found, expected = (generation.answer(m, tiny.tokenizer(), PROMPTS, 8, 3) for m in (fast, plain))
-    assert found == expected
+    actual, expected = (
+        generation.answer(m, tiny.tokenizer(), PROMPTS, 8, 3) for m in (fast, plain)
+    )
+    assert actual == expected
 
 
 def test_a_large_product_and_its_gradients_are_torchs():
     torch.manual_seed(0)
     parts = [torch.randn(shape, requires_grad=True) for shape in [(3, 100, 256), (300, 256), 300]]
-    found, expected = onednn.linear(*parts), torch.nn.functional.linear(*parts)
-    gradients = (torch.autograd.grad(one.square().mean(), parts) for one in (found, expected))
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    actual, expected = onednn.linear(*parts), torch.nn.functional.linear(*parts)
+    gradients = (torch.autograd.grad(out.square().mean(), parts) for out in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
     torch.testing.assert_close(*gradients)

@@ -43,6 +43,7 @@ AutoCount = Annotated[Literal["auto"] | PositiveInt, one_fault("use auto, or a n
 # so it is in no stage's key, and a checkpoint outlives a change to it.
 MEMORY_ONLY = object()
 MicrobatchSize = Annotated[PositiveInt, MEMORY_ONLY]
+AutoBatchSize = Annotated[AutoCount, MEMORY_ONLY]
 GradientCheckpointing = Annotated[bool, MEMORY_ONLY]
 CheckpointSeconds = Annotated[NonNegativeFloat, MEMORY_ONLY]
 Processes = Annotated[AutoCount, MEMORY_ONLY]
@@ -61,7 +62,7 @@ class Section(BaseModel):
         values: dict[str, Any] = {}
         for name, value in self.model_dump(mode="json").items():
             if isinstance(inner := getattr(self, name), Section):
-                values |= {f"{name}.{key}": one for key, one in inner.result_values().items()}
+                values |= {f"{name}.{key}": item for key, item in inner.result_values().items()}
             elif MEMORY_ONLY not in type(self).model_fields[name].metadata:
                 values[name] = value
         return values

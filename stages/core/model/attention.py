@@ -1,4 +1,4 @@
-"""Faster decoding on the CPU for models whose query heads share keys and values.
+"""Faster decoding for models whose query heads share keys and values.
 
 Given a padding mask, Transformers copies the whole KV cache once per query head for each new
 token, which costs more than the rest of the step. Here the heads that share a key head are passed
@@ -35,7 +35,7 @@ def replacing_sdpa(model: Any, name: str, attend: Callable[..., Any]) -> Iterato
 
 
 def grouped_decoding(model: Any) -> AbstractContextManager[None]:
-    """Returns a context in which `model` decodes on the CPU without copying its KV cache."""
+    """Returns a context in which `model` decodes without copying its KV cache."""
     return replacing_sdpa(model, "quantmill_grouped", _attend)
 
 
@@ -49,7 +49,7 @@ def _attend(
 ) -> Any:
     rows, heads, length, width = query.shape
     mask_per_head = attention_mask is not None and attention_mask.shape[1] > 1
-    if length > 1 or mask_per_head or not query.is_cpu:
+    if length > 1 or mask_per_head:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     output = torch.nn.functional.scaled_dot_product_attention(
         query.reshape(rows, key.shape[1], -1, width),

@@ -125,7 +125,7 @@ def free_bytes(device: torch.device) -> int:
 
 def lossless_half(tensor: Tensor) -> Tensor:
     """Returns a copy in 16 bits if that loses nothing, as with most checkpoints; else a clone."""
-    for dtype in (torch.bfloat16, torch.float16):
+    for dtype in (torch.bfloat16, torch.float16) if tensor.dtype != torch.bfloat16 else ():
         narrow = tensor.to(dtype, copy=True)
         if torch.equal(narrow.to(tensor.dtype), tensor):
             return narrow

@@ -13,8 +13,8 @@ def hidden_states(model: PreTrainedModel, batch: Batch, **inputs: Tensor) -> Ten
     return hidden.flatten(0, 1).index_select(0, batch.scored)
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Returns the root-mean-square difference, as a share of the spread within expected rows."""
     expected = expected.float()
     spread = (expected - expected.mean(-1, keepdim=True)).norm()
-    return float((found.float() - expected).norm() / spread)
+    return float((actual.float() - expected).norm() / spread)

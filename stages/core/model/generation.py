@@ -1,36 +1,66 @@
 """Batched generation, with a torch model or an OpenVINO one."""
 
-import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
-from transformers import (
-    DynamicCache,
-    LogitsProcessorList,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedTokenizerBase
 
 from stages.core.data import tokenization
 from stages.core.errors import UserError
-from stages.core.model import attention, forward, generation_config, loading
+from stages.core.model import (
+    attention,
+    batching,
+    decoding,
+    generation_config,
+    loading,
+    padded_batches,
+    slots,
+)
+from stages.core.model.batching import BatchSize
+from stages.core.model.rows import Job, Row
 
 LanguageModel = Any  # a Transformers model, or optimum's wrapper with the same `generate`
-_TOP_K = 50
-_GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
-_STATES_IN_CACHE = hasattr(DynamicCache, "has_previous_state")
 
 
-class _CacheWithoutStates(DynamicCache):  # type: ignore[misc]
-    """For a hybrid architecture with attention alone, on whose own cache this question raises."""
+@torch.no_grad()
+def generate(
+    model: LanguageModel,
+    tokenizer: PreTrainedTokenizerBase,
+    rows: Sequence[Row],
+    batch_size: BatchSize = "auto",
+) -> list[list[int]]:
+    """Returns the tokens that the model adds to each row. One that ends keeps its EOS.
 
-    def has_previous_state(self, layer_idx: int | None = None) -> bool:
-        return False
+    The batch size changes them only by float rounding. It is halved if memory runs out.
+    """
+    written: list[list[int]] = [[] for _ in rows]
+    if not (unfinished := {number for number, row in enumerate(rows) if row.limit > 0}):
+        return written
+    stops = generation_config.stop_tokens
+    ends = stops(model.generation_config.eos_token_id) or stops(tokenizer.eos_token_id)
+    vocabulary = model.config.get_text_config().vocab_size
+    ends, special = (
+        [t for t in tokens if t < vocabulary] for tokens in (ends, _special(tokenizer))
+    )
+    with (
+        attention.grouped_decoding(model),
+        tqdm(total=len(unfinished), desc="generating", unit="prompt") as progress,
+    ):
+        job = Job(rows, ends, special, progress.update, written, unfinished)
+        rescales = padded_batches.rescales_positions(model, job.longest)
+        slot_bytes = None if rescales else slots.token_bytes_if_suited(model)
+        if batch_size == "auto":
+            token_bytes = slot_bytes or padded_batches.token_bytes(model)
+            batch_size = min(len(unfinished), decoding.rows_that_fit(model, job, token_bytes))
+            progress.set_postfix(batch_size=batch_size)
+        run = partial(decoding.run if slot_bytes else padded_batches.run, model, tokenizer, job)
+        batching.Halving(min(batch_size, len(unfinished)), "rows").run(run)
+    return written
 
 
 def answer(
@@ -38,7 +68,7 @@ def answer(
     tokenizer: PreTrainedTokenizerBase,
     prompts: list[str],
     max_new_tokens: int,
-    batch_size: int,
+    batch_size: BatchSize,
 ) -> list[str]:
     """Returns greedy answers, the same as those generated one at a time."""
     encoded = [tokenization.encode_prompt(tokenizer, prompt) for prompt in prompts]
@@ -56,10 +86,10 @@ def complete(
     tokenizer: PreTrainedTokenizerBase,
     prompts: list[list[int]],
     max_new_tokens: int,
-    batch_size: int,
+    batch_size: BatchSize,
 ) -> list[str]:
     """Does as `answer`, for prompts that are tokens already."""
-    answers = _generate(model, tokenizer, prompts, batch_size, 0, max_new_tokens)
+    answers = generate(model, tokenizer, [Row(p, max_new_tokens) for p in prompts], batch_size)
     return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers]
 
 
@@ -68,16 +98,15 @@ def sample(
     tokenizer: PreTrainedTokenizerBase,
     prompts: list[str],
     seqlen: int,
-    batch_size: int,
+    batch_size: BatchSize,
     temperature: float,
     seed: int,
     room: int = 1,
 ) -> list[str]:
     """Does as `sample_tokens`, with texts. A completion that ends keeps its EOS."""
     encoded = [tokenization.encode_prompt(tokenizer, prompt) for prompt in prompts]
-    how = seqlen, batch_size, temperature, seed, room
-    completions = sample_tokens(model, tokenizer, encoded, *how)
-    return [tokenizer.decode(tokens, clean_up_tokenization_spaces=False) for tokens in completions]
+    rows = sampled_rows(encoded, seqlen, temperature, seed, room)
+    return texts(tokenizer, rows, generate(model, tokenizer, rows, batch_size))
 
 
 def sample_tokens(
@@ -85,19 +114,14 @@ def sample_tokens(
     tokenizer: PreTrainedTokenizerBase,
     openings: list[list[int]],
     seqlen: int,
-    batch_size: int,
+    batch_size: BatchSize,
     temperature: float,
     seed: int,
     room: int = 1,
-    **options: Any,
 ) -> list[list[int]]:
-    """Returns what the model adds to each opening, until it stops or both make `seqlen`.
-
-    However long the opening is, it may add `room` tokens.
-    """
-    torch.manual_seed(seed)
-    options |= {"logits_processor": LogitsProcessorList([partial(_draw, temperature)])}
-    return _generate(model, tokenizer, openings, batch_size, seqlen, room, **options)
+    """Returns what the model adds to the `sampled_rows` of these openings."""
+    rows = sampled_rows(openings, seqlen, temperature, seed, room)
+    return generate(model, tokenizer, rows, batch_size)
 
 
 def write_prose(
@@ -105,117 +129,57 @@ def write_prose(
     tokenizer: PreTrainedTokenizerBase,
     count: int,
     seqlen: int,
-    batch_size: int,
+    batch_size: BatchSize,
     temperature: float,
     seed: int,
 ) -> list[str]:
-    """Returns `count` texts of `seqlen` tokens outside any chat, each grown from one random word.
+    """Returns the texts that the model makes of `prose_rows`."""
+    rows = prose_rows(tokenizer, count, seqlen, temperature, seed)
+    return texts(tokenizer, rows, generate(model, tokenizer, rows, batch_size))
 
-    The method is that of Liu et al., arXiv 2305.17888.
+
+def sampled_rows(
+    openings: list[list[int]], seqlen: int, temperature: float, seed: int, room: int = 1
+) -> list[Row]:
+    """Returns rows that go on until they stop or have `seqlen` tokens, each with its own seed.
+
+    However long an opening is, `room` tokens may be added.
     """
-    special = sorted({*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder})
-    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
-    ordinary = set(range(len(pieces))).difference(special)
-    words = sorted(t for t in ordinary if pieces[t].strip().istitle()) or sorted(ordinary)
-    firsts = random.Random(seed).choices(words, k=count)
-    openings = [[*tokenization.bos_prefix(tokenizer), first] for first in firsts]
-    how = seqlen, batch_size, temperature, seed
-    rests = sample_tokens(model, tokenizer, openings, *how, suppress_tokens=special)
     return [
-        tokenizer.decode([first, *rest], clean_up_tokenization_spaces=False).lstrip()
-        for first, rest in zip(firsts, rests, strict=True)
+        Row(opening, max(seqlen - len(opening), room), temperature, seed << 32 | number)
+        for number, opening in enumerate(openings)
     ]
 
 
-def _draw(temperature: float, tokens: Tensor, logits: Tensor) -> Tensor:
-    """Sample among the likeliest tokens, and leave greedy search no other choice.
+def prose_rows(
+    tokenizer: PreTrainedTokenizerBase, count: int, seqlen: int, temperature: float, seed: int
+) -> list[Row]:
+    """Returns rows for `count` texts of `seqlen` tokens outside any chat, each from a random word.
 
-    Transformers' own sampler draws a random number for every token of the vocabulary.
+    The method is that of Liu et al., arXiv 2305.17888.
     """
-    top = logits.topk(min(_TOP_K, logits.shape[-1]))
-    drawn = top.indices.gather(1, (top.values / temperature).softmax(-1).multinomial(1))
-    return logits.fill_(-torch.inf).scatter_(1, drawn, 0.0)
+    if not count:
+        return []
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    ordinary = set(range(len(pieces))).difference(_special(tokenizer))
+    words = sorted(t for t in ordinary if pieces[t].strip().istitle()) or sorted(ordinary)
+    firsts = random.Random(seed).choices(words, k=count)
+    openings = [[*tokenization.bos_prefix(tokenizer), first] for first in firsts]
+    return [
+        replace(row, is_prose=True) for row in sampled_rows(openings, seqlen, temperature, seed)
+    ]
 
 
-@torch.no_grad()
-def _generate(
-    model: LanguageModel,
-    tokenizer: PreTrainedTokenizerBase,
-    prompts: list[list[int]],
-    batch_size: int,
-    seqlen: int,
-    room: int,
-    **options: Any,
-) -> list[list[int]]:
-    config, stops = model.generation_config, generation_config.stop_tokens
-    ends = stops(config.eos_token_id) or stops(tokenizer.eos_token_id)
-    options |= _GREEDY | {"eos_token_id": ends or None, "pad_token_id": ends[0] if ends else 0}
-    results: dict[int, list[int]] = {}
-    with (
-        attention.grouped_decoding(model),
-        tqdm(total=len(prompts), desc="generating", unit="prompt") as progress,
-    ):
-        longest = max(seqlen, max(map(len, prompts), default=0) + room)
-        for indices in _batches(model, prompts, batch_size, longest):
-            inputs = _padded(model, [prompts[index] for index in indices])
-            width = inputs["input_ids"].shape[1]
-            options["max_new_tokens"] = max(seqlen - width, room)
-            output = model.generate(**inputs, tokenizer=tokenizer, **options)
-            for index, new in zip(indices, output[:, width:].tolist(), strict=True):
-                end = next((i + 1 for i, token in enumerate(new) if token in ends), len(new))
-                results[index] = new[:end]
-            progress.update(len(indices))
-    return [results[index] for index in range(len(prompts))]
+def texts(
+    tokenizer: PreTrainedTokenizerBase, rows: Sequence[Row], written: list[list[int]]
+) -> list[str]:
+    """Returns what `generate` wrote as text, with special tokens. Prose has its first word too."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    return [
+        decode(row.prompt[-1:] + tokens).lstrip() if row.is_prose else decode(tokens)
+        for row, tokens in zip(rows, written, strict=True)
+    ]
 
 
-def _batches(
-    model: LanguageModel, prompts: list[list[int]], size: int, longest: int
-) -> Iterator[list[int]]:
-    """Yields the prompts' numbers, in batches in which each gets the answer that it would alone."""
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    size = 1 if model.generation_config.stop_strings else size  # They end a whole batch.
-    groups, extremes = [order], [prompts[index] for index in order[:1] + order[-1:]]
-    uneven = size > 1 and len(set(map(len, extremes))) > 1
-    if uneven and (_rescales_positions(model, longest) or _sees_padding(model, *extremes)):
-        groups = [list(same) for _, same in itertools.groupby(order, lambda i: len(prompts[i]))]
-    return (one[start : start + size] for one in groups for start in range(0, len(one), size))
-
-
-def _rescales_positions(model: LanguageModel, longest: int) -> bool:
-    """Whether RoPE changes its frequencies, for the whole batch, once one row is that long."""
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    key = "original_max_position_embeddings"
-    limit = rope.get(key) or getattr(config, key, None) or longest
-    return rope.get("rope_type") == "longrope" and longest > limit
-
-
-def _sees_padding(model: LanguageModel, short: list[int], long: list[int]) -> bool:
-    """Whether the logits after `short` change when it shares a batch with `long`."""
-    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    options |= {"min_length": 0, "min_new_tokens": 0}
-    alone, together = (
-        model.generate(**_padded(model, rows), **_GREEDY, **options, pad_token_id=0)
-        for rows in ([short], [short, long])
-    )
-    # After a tie the two may go on from different tokens.
-    same = alone.sequences[0, len(short)] == together.sequences[0, len(long)]
-    steps = zip(alone.logits, together.logits[: 2 if same else 1], strict=False)
-    noise = 5e-2 if getattr(model, "dtype", None) == torch.bfloat16 else 5e-3
-    return not all(forward.relative_error(found[0], exact[0]) < noise for exact, found in steps)
-
-
-def _padded(model: LanguageModel, rows: list[list[int]]) -> dict[str, Any]:
-    """Returns the inputs of `generate`.
-
-    A row is padded with its own first token, so that a repetition penalty sees no new one.
-    """
-    width = max(map(len, rows))
-    tokens = [row[:1] * (width - len(row)) + row for row in rows]
-    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
-    lists = {"input_ids": tokens, "attention_mask": mask}
-    inputs: dict[str, Any] = {k: torch.tensor(v, device=model.device) for k, v in lists.items()}
-    kinds = set(getattr(model.config, "layer_types", None) or ())
-    if kinds == {"attention"} and isinstance(model, PreTrainedModel) and _STATES_IN_CACHE:
-        inputs["past_key_values"] = _CacheWithoutStates(config=model.config)
-    return inputs
+def _special(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    return sorted({*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder})

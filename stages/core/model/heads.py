@@ -13,19 +13,24 @@ from stages.core.errors import UserError
 from stages.core.model import devices, forward, onednn
 
 _CHECKED_POSITIONS = 64
+_PARTS = 16  # of a weight in 16 bits
 
 
 @dataclass(frozen=True)
 class Head:
     """Turns hidden states, [positions, width], into logits, [positions, vocabulary]."""
 
-    weight: Tensor  # [vocabulary, width], fp32
+    weight: Tensor  # [vocabulary, width]; in 16 bits it is widened a part at a time
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float = 0.0  # 0: none
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return self.transformed(onednn.linear(hidden.float(), self.weight))
+        hidden = hidden.float()
+        if self.weight.dtype == torch.float32:
+            return self.transformed(onednn.linear(hidden, self.weight))
+        products = [onednn.linear(hidden, part.float()) for part in self.weight.chunk(_PARTS)]
+        return self.transformed(torch.cat(products, -1))
 
     def transformed(self, product: Tensor) -> Tensor:
         """Returns the logits, given the product of the hidden states and the weight."""
@@ -42,13 +47,16 @@ class Head:
         return Head(self.weight.to(device), bias, self.scale, self.softcap)
 
 
-def current(model: PreTrainedModel) -> Head:
-    """Returns the model's head as it is now. Gradients go through it to the model's weights."""
+def current(model: PreTrainedModel, widened: bool = True) -> Head:
+    """Returns the model's head as it is now. Gradients go through it to the model's weights.
+
+    Unless it is `widened` to fp32, it takes no memory beside the model's.
+    """
     layer, config = model.get_output_embeddings(), model.config.get_text_config()
     multiplier = getattr(config, "logit_scale", None) or 1.0
     divisor = getattr(config, "logits_scaling", None) or 1.0
     return Head(
-        layer.weight.float(),
+        layer.weight.float() if widened else layer.weight,
         None if layer.bias is None else layer.bias.float(),
         multiplier / divisor,
         getattr(config, "final_logit_softcapping", None) or 0.0,
@@ -56,9 +64,9 @@ def current(model: PreTrainedModel) -> Head:
 
 
 @torch.no_grad()
-def verified(model: PreTrainedModel, batch: Batch) -> Head:
+def verified(model: PreTrainedModel, batch: Batch, widened: bool = True) -> Head:
     """Returns the model's head as a constant, once it is seen to give its logits on `batch`."""
-    head = current(model)
+    head = current(model, widened)
     bias = None if head.bias is None else head.bias.detach()
     head = replace(head, weight=head.weight.detach(), bias=bias)
     tokens = batch.tokens[:1, :_CHECKED_POSITIONS]
@@ -80,7 +88,7 @@ def verified(model: PreTrainedModel, batch: Batch) -> Head:
 
 def save(head: Head, path: Path) -> None:
     """Stores the head, in 16 bits if that loses nothing."""
-    tensors = {"weight": devices.lossless_half(head.weight).cpu()}
+    tensors = {"weight": devices.lossless_half(head.weight.cpu())}
     if head.bias is not None:
         tensors["bias"] = head.bias.cpu()
     tensors["scale"] = torch.tensor(head.scale, dtype=torch.float64)
@@ -88,9 +96,9 @@ def save(head: Head, path: Path) -> None:
     save_file(tensors, path)
 
 
-def load(path: Path, device: torch.device) -> Head:
-    """Returns the head that `save` stored, in fp32."""
+def load(path: Path, device: torch.device, widened: bool = True) -> Head:
+    """Returns the head that `save` stored: `widened` to fp32, or as it is stored."""
     stored = load_file(path)
     scale, softcap = stored["scale"].item(), stored["softcap"].item()
     head = Head(stored["weight"], stored.get("bias"), scale, softcap).to(device)
-    return replace(head, weight=head.weight.float())
+    return replace(head, weight=head.weight.float()) if widened else head

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stages.core.model import devices
+
 _USUAL_ROWS = 64
 _LEAST_PRODUCTS = 2**24  # below which the call costs more than it saves
 _IS_THERE = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
@@ -34,12 +36,13 @@ def use(model: nn.Module) -> None:
 
 
 def prepack(model: nn.Module) -> None:
-    """Lays the weights out once, for a model in fp32 that will do nothing but generate.
+    """Lays the weights out once, for a model that will do nothing but generate.
 
     Otherwise each call does so, which for one decoding step costs as much as multiplying.
     """
+    dtypes = torch.float32, devices.autocast_dtype(devices.CPU.device)
     for name, layer in list(model.named_modules()) if _IS_THERE else ():
-        if type(layer) is nn.Linear:
+        if type(layer) in (nn.Linear, Linear) and layer.weight.dtype in dtypes:
             model.set_submodule(name, _Prepacked(layer))
 
 

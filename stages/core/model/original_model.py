@@ -1,48 +1,58 @@
-"""Loads the float model to generate with: as it is, or with other weights."""
+"""Loads the float model to generate with, with its own weights or others."""
 
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from stages.core import paths
 from stages.core.base import artifacts
-from stages.core.model import loading, onednn, structure
-from stages.core.model.devices import CPU, Placement
-from stages.core.model.streaming import Changes
+from stages.core.model import devices, generation_config, loading, onednn, streaming, structure
+from stages.core.model.devices import Placement
+
+_MOST_WEIGHTS_IN_FP32 = 2_200_000_000
 
 
-class _Widened(nn.Module):
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight.float()
+def is_small(config: PreTrainedConfig) -> bool:
+    """Whether the model has at most about 2B weights, and so is cheap to run in fp32."""
+    count: int = sum(weight.numel() for weight in loading.skeleton(config).parameters())
+    return count <= _MOST_WEIGHTS_IN_FP32
 
 
-def load(folder: Path, where: Placement, changes: Changes | None = None) -> PreTrainedModel:
-    """Returns the model, which computes in fp32 and generates as `preflight` has settled.
+def for_comparing(config: PreTrainedConfig, where: Placement) -> Placement:
+    """Returns where to compute what is compared. The dtype follows the model, not the machine."""
+    return Placement(where.device, torch.float32 if is_small(config) else torch.bfloat16)
 
-    Unless `where` is fp32, 16-bit matrices stay so, and each is widened only while it is used.
+
+def for_sampling(where: Placement) -> Placement:
+    """Returns where to write text that needs no exactness: on a CPU, in bf16 if that is faster."""
+    if where == devices.CPU:
+        return Placement(where.device, devices.autocast_dtype(where.device))
+    return where
+
+
+def load(
+    folder: Path,
+    where: Placement,
+    changes: streaming.Changes | None = None,
+    generation: generation_config.Settings | None = None,
+    sampled: bool = False,
+    scratch: Path | None = None,
+) -> PreTrainedModel:
+    """Returns the placed model, which follows the `generation` settings.
+
+    Its answers can be compared with another run's, unless it is only `sampled` from.
+    `scratch` is as for `streaming.place`.
     """
-    model = loading.load(folder) if where == CPU else loading.load_mapped(folder)
-    replacements = changes(model) if changes else {}
-    loading.untie_if_named(model, replacements)
-    for name, make in replacements.items():
-        weight = model.get_parameter(name)
-        weight.data = make().to(where.device, where.dtype if weight.ndim > 1 else torch.float32)
-    if where == CPU and not structure.has_state(model):  # Such a layer reads its weights itself.
+    model = loading.load_mapped(folder)
+    where = for_sampling(where) if sampled else for_comparing(model.config, where)
+    streaming.place(model, changes(model) if changes else {}, where, scratch=scratch)
+    # A layer with a state reads its weights itself.
+    if where.device.type == "cpu" and not (
+        structure.has_state(model) or streaming.is_streamed(model)
+    ):
         onednn.prepack(model)
-    elif where != CPU:
-        narrow = where.dtype != torch.float32
-        for tensor in [*model.parameters(), *model.buffers()]:
-            tensor.data = tensor.data.to(where.device)
-            if tensor.is_floating_point() and not (narrow and tensor.ndim > 1):
-                tensor.data = tensor.data.float()
-        for module in list(model.modules()):
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if weight.dtype != torch.float32:
-                    parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
-    model.generation_config = GenerationConfig(
-        **artifacts.read_manifest(paths.PREFLIGHT)["generation"]
-    )
+    if generation is None:
+        generation = artifacts.read_manifest(paths.PREFLIGHT)["generation"]
+    model.generation_config = GenerationConfig(**generation)
     return model

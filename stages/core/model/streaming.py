@@ -1,7 +1,12 @@
-"""Runs a mapped model with one block in memory at a time."""
+"""Puts a mapped model on its device, with the blocks that do not fit brought there at each use.
+
+`place` is for many passes. `stream` is for one, and keeps nothing of a block once it has run.
+"""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+import itertools
+import tempfile
+from collections.abc import Callable, MutableMapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,17 +16,97 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.model import blocks, devices, loading, onednn
+from stages.core.model import blocks, devices, loading, onednn, residence, spilling
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.wrappers import Wrapper, map_tensors
 
-# Weights that differ from the checkpoint's, by name. Each is computed when it is needed.
-Replacements = Mapping[str, Callable[[], Tensor]]
+Replacements = residence.Replacements
 Changes = Callable[[PreTrainedModel], Replacements]  # gives those of a newly loaded model
 
 ALL = 2**62  # bytes: every block is resident
 HOST_RESIDENT_BYTES = 2**31
-GPU_RESIDENT_SHARE = 0.7  # of its free memory; activations and the fp32 head need the rest
+# Of the free memory. The allocator wastes some on a GPU, and a host has other processes.
+_USABLE = {"cuda": 0.97, "cpu": 0.5}
+# Batches make do with a small share of the memory if that lets every block stay. Otherwise they
+# get a large one, since each pass then pays for the same copies, whatever its size.
+_SMALL_SHARE, _LARGE_SHARE = 1 / 8, 1 / 3
+
+
+def place(
+    model: PreTrainedModel,
+    replacements: Replacements,
+    where: Placement,
+    working_bytes: int | None = None,
+    scratch: Path | None = None,
+) -> PreTrainedModel:
+    """Makes a mapped model compute on `where`, and returns it.
+
+    As many blocks stay on the device as leave `working_bytes` free, by default `working_set`.
+    Each replacement is computed once. If the host has no room for those of the streamed blocks,
+    they are kept in nameless files in `scratch`, by default the folder of temporary files.
+    A parameter that requires a gradient always stays, in its own dtype.
+    On a GPU, experts that are frozen linear layers are stacked, and so lose their own names.
+    """
+    loading.untie_if_named(model, replacements)
+    onednn.use(model)
+    if where.device.type == "cpu":
+        devices.keep_freed_memory()
+    working_bytes = working_set(model, where) if working_bytes is None else working_bytes
+    named = blocks.find(model)
+    sizes = [residence.placed_bytes(residence.movable(block), where) for block in named.values()]
+    room = (
+        _usable_bytes(where)
+        - working_bytes
+        - (residence.placed_bytes(model.parameters(), where) - sum(sizes))
+    )
+    resident = len(sizes)
+    if sum(sizes) > room:  # A streamed block needs room too, and more if it is widened there.
+        room -= max(sizes, default=0) * 3 // 2
+        resident = sum(total <= room for total in itertools.accumulate(sizes))
+        print(f"{resident} of {len(sizes)} blocks stay in memory, and the others are streamed")
+
+    outside = _outside(model, named)
+    residence.compute(outside, replacements, where)
+    for weight in outside.values():
+        residence.make_resident(weight, where)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(where.device)
+    host = spilling.Spill(scratch or Path(tempfile.gettempdir()), CPU.device)
+    # The streamed ones are first, so that replacements have the device's memory to compute in.
+    for number, (name, block) in reversed(list(enumerate(named.items()))):
+        residence.place_block(block, name, replacements, where, None if number < resident else host)
+    return model
+
+
+def working_set(model: nn.Module, where: Placement, least_bytes: int = 0) -> int:
+    """Returns the memory to leave for batches that size themselves, and need `least_bytes`."""
+    usable = _usable_bytes(where)
+    small, large = (max(least_bytes, int(s * usable)) for s in (_SMALL_SHARE, _LARGE_SHARE))
+    return small if residence.placed_bytes(model.parameters(), where) + small <= usable else large
+
+
+def fits(model: nn.Module, where: Placement) -> bool:
+    """Whether `place` would by default keep every block on the device."""
+    return residence.placed_bytes(model.parameters(), where) + working_set(
+        model, where
+    ) <= _usable_bytes(where)
+
+
+def is_streamed(model: nn.Module) -> bool:
+    """Whether any of its blocks is brought to the device at each use."""
+    return any(
+        isinstance(block, StreamedBlock) or isinstance(block.forward, residence.StreamedForward)
+        for block in blocks.find(model).values()
+    )
+
+
+def _outside(model: nn.Module, named: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    inside = {weight for block in named.values() for weight in block.parameters()}
+    return {name: weight for name, weight in model.named_parameters() if weight not in inside}
+
+
+def _usable_bytes(where: Placement) -> int:
+    return int(_USABLE[where.device.type] * devices.free_bytes(where.device))
 
 
 class StreamedBlock(Wrapper):
@@ -41,8 +126,8 @@ class StreamedBlock(Wrapper):
         copies: dict[int, Any] = {}
         for key, stored in self.wrapped.named_parameters():
             weight = _placed(f"{self._prefix}.{key}", stored, self._replacements, where)
-            own = weight.clone() if weight.data_ptr() == stored.data_ptr() else weight
-            copies[id(stored)] = nn.Parameter(own, requires_grad=False)
+            weight = weight.clone() if weight.data_ptr() == stored.data_ptr() else weight
+            copies[id(stored)] = nn.Parameter(weight, requires_grad=False)
         return copy.deepcopy(self.wrapped, copies).to(where.device)
 
 
@@ -61,37 +146,21 @@ def stream(
     replacements = replacements or {}
     loading.untie_if_named(model, replacements)
     onednn.use(model)
-    found = blocks.find(model)
-    inside = {weight for block in found.values() for weight in block.parameters()}
-    for name, weight in model.named_parameters():
-        if weight not in inside:
-            weight.data = _placed(name, weight, replacements, where)
+    named = blocks.find(model)
+    for name, weight in _outside(model, named).items():
+        weight.data = _placed(name, weight, replacements, where)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(where.device)
-    for name, block in found.items():
+    for name, block in named.items():
         streamed = StreamedBlock(
             block, name, replacements, replace(where, device=blocks_on or where.device)
         )
-        resident_bytes -= where.dtype.itemsize * sum(one.numel() for one in block.parameters())
+        resident_bytes -= where.dtype.itemsize * sum(w.numel() for w in block.parameters())
         model.set_submodule(name, streamed.load() if resident_bytes >= 0 else streamed)
     return model
 
 
-def for_many_passes(folder: Path, where: Placement) -> PreTrainedModel:
-    """Returns the checkpoint's model, streamed only as far as it does not fit."""
-    return stream_what_does_not_fit(loading.load_mapped(folder), {}, where)
-
-
-def stream_what_does_not_fit(
-    model: PreTrainedModel, replacements: Replacements, where: Placement
-) -> PreTrainedModel:
-    """Returns `stream` of the model, with as many resident blocks as there is room for."""
-    if where.device.type == "cuda":
-        room = int(GPU_RESIDENT_SHARE * torch.cuda.mem_get_info()[0])
-    else:
-        room = HOST_RESIDENT_BYTES
-        devices.keep_freed_memory()
-    return stream(model, replacements, where, room)
+stream_what_does_not_fit = place
 
 
 def run_on(

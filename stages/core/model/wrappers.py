@@ -49,7 +49,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if type(value) in (tuple, list):
-        return type(value)(map_tensors(function, one) for one in value)
+        return type(value)(map_tensors(function, item) for item in value)
     if type(value) is dict:
-        return {key: map_tensors(function, one) for key, one in value.items()}
+        return {key: map_tensors(function, item) for key, item in value.items()}
     return value

@@ -3,8 +3,9 @@
 import fcntl
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,10 +22,11 @@ from stages.core.data.examples import Examples, write_header
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import ALONE, Ranks
 from stages.core.errors import UserError
-from stages.core.model import forward, heads
+from stages.core.model import batching, forward, heads, streaming
+from stages.core.model.batching import BatchSize
+from stages.core.model.devices import Placement
 
 _HEAD = "head.safetensors"
-_TOKENS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,19 @@ class HiddenStates:
         return batches.to_device(np.concatenate(rows), batch.tokens.device)
 
 
+def working_bytes(teacher: PreTrainedModel, where: Placement, parts: Iterable[Examples]) -> int:
+    """Returns the memory that `streaming.place` is to leave free for `write` on these parts."""
+    longest = max(map(_longest, parts), default=0)
+    least = longest * batching.activation_bytes(teacher.config, where.dtype)
+    return streaming.working_set(teacher, where, least)
+
+
 @torch.no_grad()
 def write(
     folder: Path,
     teacher: PreTrainedModel,
     parts: dict[str, Examples],
-    batch_size: int | None,
+    batch_size: BatchSize | None = "auto",
     ranks: Ranks = ALONE,
     progress: Path | None = None,
     dtype: torch.dtype = torch.float16,
@@ -54,11 +63,12 @@ def write(
     """Stores the head and the hidden states. Each rank writes its rows into the same files.
 
     With `progress`, a folder for marks on the finished examples, it goes on from an earlier call.
-    A single rank can do without a `batch_size`, and then takes a fixed number of tokens at a time.
+    Unless `batch_size` is a number, a batch has as many tokens as fit. Either is halved if need be.
     """
 
     def save_head(model: PreTrainedModel) -> int:
-        head = heads.verified(model, batches.collate(next(iter(parts.values())), [0], model.device))
+        first = batches.collate(next(iter(parts.values())), [0], model.device)
+        head = heads.verified(model, first, widened=False)
         if ranks.leads:
             if not progress:
                 artifacts.clear(folder)
@@ -92,18 +102,53 @@ class _Rows:
     marks: Path | None  # a byte for each example, which is 1 once its rows are on disk
 
 
-def _write_rows(
-    target: _Rows, teacher: PreTrainedModel, examples: Examples, size: int | None, ranks: Ranks
-) -> None:
-    offsets, everything = examples.scored_offsets(), range(len(examples))
-    done = target.marks.read_bytes() if target.marks else bytes(len(examples))
-    share: Iterator[tuple[batches.Batch, bool]] = (
-        (batch, True) for batch in batches.by_tokens(examples, _TOKENS_AT_ONCE, teacher.device)
+def _longest(examples: Examples) -> int:
+    return max((len(examples[index].tokens) for index in range(len(examples))), default=1)
+
+
+def _share(
+    teacher: PreTrainedModel, examples: Examples, size: BatchSize | None, ranks: Ranks
+) -> tuple[Iterator[tuple[batches.Batch, bool]], int]:
+    """Returns this rank's batches, each with whether it counts, and the most tokens in one."""
+    device, longest = teacher.device, _longest(examples)
+    if not isinstance(size, int):
+        tokens = batching.tokens_that_fit(teacher)
+        if ranks.count == 1:
+            return ((b, True) for b in batches.by_tokens(examples, tokens, device)), tokens
+        size = ranks.broadcast(max(1, tokens // longest))
+    share = batches.for_rank(examples, range(len(examples)), size, device, ranks.index, ranks.count)
+    return share, size * longest
+
+
+def _in_pieces(
+    teacher: PreTrainedModel,
+    examples: Examples,
+    batch: batches.Batch,
+    dtype: torch.dtype,
+    tokens: int,
+) -> NDArray[Any]:
+    """Returns the batch's hidden states, from passes over at most so many tokens."""
+    size = max(1, tokens // batch.tokens.shape[1])
+    is_whole = size >= len(batch.indices)
+    pieces = (
+        [batch] if is_whole else batches.in_order(examples, batch.indices, size, teacher.device)
     )
-    if size:
-        share = batches.for_rank(
-            examples, everything, size, teacher.device, ranks.index, ranks.count
-        )
+    return np.concatenate(
+        [_stored(fsdp.run(teacher, forward.hidden_states, piece), dtype) for piece in pieces]
+    )
+
+
+def _write_rows(
+    target: _Rows,
+    teacher: PreTrainedModel,
+    examples: Examples,
+    size: BatchSize | None,
+    ranks: Ranks,
+) -> None:
+    offsets = examples.scored_offsets()
+    done = target.marks.read_bytes() if target.marks else bytes(len(examples))
+    share, tokens = _share(teacher, examples, size, ranks)
+    halving = batching.Halving(tokens, "tokens")
     locks = ranks.count > 1  # On NFS, only a lock keeps machines off each other's pages.
     title = f"hidden states: {target.path.stem}"
     # Writing to the file, unlike through a memory map, keeps no finished rows in memory.
@@ -117,7 +162,8 @@ def _write_rows(
             wanted = counts and not all(done[index] for index in batch.indices)
             if not (ranks.any(wanted)[0] if ranks.sharded else wanted):  # Shards run in lockstep.
                 continue
-            hidden = _stored(fsdp.run(teacher, forward.hidden_states, batch), target.dtype)
+            attempt = partial(_in_pieces, teacher, examples, batch, target.dtype)
+            hidden = attempt(tokens) if ranks.sharded else halving.run(attempt)
             locks = locks and _lock(file)
             for index in batch.indices if wanted else ():
                 rows, hidden = np.split(hidden, [offsets[index + 1] - offsets[index]])
@@ -174,6 +220,6 @@ def read(folder: Path, part: str, examples: Examples) -> HiddenStates:
     return HiddenStates(np.load(folder / f"{part}.npy", mmap_mode="r"), offsets)
 
 
-def read_head(folder: Path, device: torch.device) -> heads.Head:
+def read_head(folder: Path, device: torch.device, widened: bool = True) -> heads.Head:
     """Returns the head that turns them into logits."""
-    return heads.load(folder / _HEAD, device)
+    return heads.load(folder / _HEAD, device, widened)

@@ -12,7 +12,7 @@ from stages.core.base.resuming import RunInputs
 from stages.core.data.examples import Examples
 from stages.core.distributed import fsdp
 from stages.core.distributed.ranks import Ranks
-from stages.core.model import devices, loading, streaming, structure
+from stages.core.model import devices, loading, original_model, streaming, structure
 from stages.core.teacher import cache
 from stages.core.teacher.settings import Teacher
 
@@ -36,20 +36,23 @@ def run(
         )
 
     def load(dtype: torch.dtype) -> PreTrainedModel:
-        if not ranks.sharded:
-            return streaming.for_many_passes(checkpoint, replace(where, dtype=dtype))
-        fsdp.place(mapped := loading.load_mapped(checkpoint), replace(where, dtype=dtype), ranks)
-        return mapped
+        mapped, place = loading.load_mapped(checkpoint), replace(where, dtype=dtype)
+        if ranks.sharded:
+            fsdp.place(mapped, place, ranks)
+            return mapped
+        everything = [examples for parts in folders.values() for examples in parts.values()]
+        return streaming.place(mapped, {}, place, cache.working_bytes(mapped, place, everything))
 
     teacher = load(where.dtype)
-    with resuming.working_folder(inputs) if ranks.leads else nullcontext(Path()) as own:
-        work = ranks.broadcast(own)
+    with resuming.working_folder(inputs) if ranks.leads else nullcontext(Path()) as leaders:
+        work = ranks.broadcast(leaders)
         for folder, parts in folders.items():
-            if "test" in parts and where.dtype != torch.float32:  # Scores are computed in fp32.
+            exact = original_model.for_comparing(teacher.config, where)
+            if "test" in parts and where != exact:  # Scores are compared with these.
                 del teacher
                 devices.free_memory()
                 ranks = replace(ranks, sharded=False)  # Streamed, it fits in any case.
-                teacher = load(torch.float32)
+                teacher = load(exact.dtype)
             if parts:
                 draft = work / folder.name
                 cache.write(draft, teacher, parts, settings.batch_size, ranks, work)
@@ -66,10 +69,4 @@ def _spreads(checkpoint: Path, settings: Teacher, where: devices.Placement, rank
         return False  # Each rank streams what does not fit.
     if settings.sharding != "auto" or where.device.type != "cuda":
         return settings.sharding == "fsdp"
-    return ranks.any(too_big(skeleton.to(where.dtype), torch.cuda.mem_get_info()[0]))[0]
-
-
-def too_big(teacher: PreTrainedModel, free_bytes: int) -> bool:
-    """Whether the weights would leave too little of a GPU's free memory."""
-    weights: int = sum(weight.nbytes for weight in teacher.parameters())
-    return weights > streaming.GPU_RESIDENT_SHARE * free_bytes
+    return ranks.any(not streaming.fits(skeleton.requires_grad_(False), where))[0]
