@@ -170,7 +170,8 @@ def test_batched_answers_equal_those_generated_one_at_a_time(checkpoint, exporte
         output = model.generate(**inputs, do_sample=False, max_new_tokens=12)
         return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
-    assert generation.answer(model, tokenizer, PROMPTS, 12, 4) == list(map(alone, PROMPTS))
+    for size in (4, "auto"):
+        assert generation.answer(model, tokenizer, PROMPTS, 12, size) == list(map(alone, PROMPTS))
 
 
 def test_an_answer_beyond_the_context_is_refused():

@@ -6,14 +6,22 @@ import tiny
 import torch
 from emulated_gpu import GPU, emulated
 
-from stages.core.model import generation, loading, original_model, rows, slots, streaming
+from stages.core.model import (
+    forward,
+    generation,
+    loading,
+    original_model,
+    rows,
+    slots,
+    streaming,
+)
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.rows import Row
 
 TOKENIZER = tiny.tokenizer()
 EXACT = Placement(GPU, torch.float32)
 SHAPES = [(1, 9), (20, 3), (7, 12), (3, 1), (14, 6)]  # a prompt's tokens, and the new ones
-ROWS = [Row(list(range(9 + length, 9 + 2 * length)), limit) for length, limit in SHAPES]
+ROWS = [Row(list(range(40 + length, 40 + 2 * length)), limit) for length, limit in SHAPES]
 WITH_STATES = {"lfm2", "qwen3_5_text", "granite_hybrid", "qwen3_5"}
 
 
@@ -87,3 +95,16 @@ def test_a_batch_that_runs_out_of_memory_is_halved(monkeypatch, capsys, family):
         assert "out of memory" not in capsys.readouterr().out
         assert generation.generate(model, TOKENIZER, asked, 16) == expected
         assert "going on with batches of 8 rows" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="needs AVX-512")
+def test_a_cpu_with_the_instructions_samples_in_bf16(checkpoint, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    fast, exact = (
+        original_model.load(checkpoint, CPU, generation={}, sampled=sampled)
+        for sampled in (True, False)
+    )
+    tokens = torch.tensor([ROWS[1].prompt])
+    assert (fast.dtype, exact.dtype) == (torch.bfloat16, torch.float32)
+    assert forward.relative_error(fast(tokens).logits, exact(tokens).logits) < 5e-2
+    assert slots.token_bytes_if_suited(fast) == slots.token_bytes_if_suited(exact) / 2

@@ -56,7 +56,10 @@ def generate(
         slot_bytes = None if rescales else slots.token_bytes_if_suited(model)
         if batch_size == "auto":
             token_bytes = slot_bytes or padded_batches.token_bytes(model)
-            batch_size = min(len(unfinished), decoding.rows_that_fit(model, job, token_bytes))
+            fitting = decoding.rows_that_fit(model, job, token_bytes)
+            if not slot_bytes:  # `generate` reads all its prompts at once, and copies its cache.
+                fitting = max(1, fitting // 2)
+            batch_size = min(len(unfinished), fitting)
             progress.set_postfix(batch_size=batch_size)
         run = partial(decoding.run if slot_bytes else padded_batches.run, model, tokenizer, job)
         batching.Halving(min(batch_size, len(unfinished)), "rows").run(run)

@@ -68,7 +68,7 @@ def place_block(
     host: spilling.Spill | None,
 ) -> None:
     """Makes the block resident, or with `host` streamed from there."""
-    stored = {weight: weight.data_ptr() for weight in block.parameters()}
+    mapped = {weight.data_ptr() for weight in block.parameters()}
     compute(dict(block.named_parameters(name)), replacements, where, narrow=host is not None)
     if where.device.type == "cuda" and _has_plain_experts(block):
         # Stacking is faster on the device, but for a moment takes three times the memory there.
@@ -77,26 +77,23 @@ def place_block(
         ):
             for weight in block.parameters():
                 make_resident(weight, where)
-        stored = {}
         _stack_experts(block)
     streamed = set(movable(block)) if host else set()
     for weight in block.parameters():
         if host and weight in streamed:
-            weight.data = _waiting(weight.data, stored.get(weight), where, host)
+            weight.data = _waiting(weight.data, weight.data_ptr() in mapped, where, host)
         else:
             make_resident(weight, where)
     if host:
         block.forward = StreamedForward(block, where)
 
 
-def _waiting(
-    weight: Tensor, mapped_at: int | None, where: Placement, host: spilling.Spill
-) -> Tensor:
+def _waiting(weight: Tensor, is_mapped: bool, where: Placement, host: spilling.Spill) -> Tensor:
     """Returns a streamed weight as it waits for its turn: pinned, or else in memory or a file."""
     total, available = devices.host_memory()
     if where.device.type == "cuda" and available - 2 * weight.nbytes > total / 2:
         return weight.cpu().contiguous().pin_memory()
-    return weight if weight.data_ptr() == mapped_at else host.keep(weight)
+    return weight if is_mapped else host.keep(weight)
 
 
 def _has_plain_experts(block: nn.Module) -> bool:

@@ -6,7 +6,7 @@
 import copy
 import itertools
 import tempfile
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -54,11 +54,8 @@ def place(
     working_bytes = working_set(model, where) if working_bytes is None else working_bytes
     named = blocks.find(model)
     sizes = [residence.placed_bytes(residence.movable(block), where) for block in named.values()]
-    room = (
-        _usable_bytes(where)
-        - working_bytes
-        - (residence.placed_bytes(model.parameters(), where) - sum(sizes))
-    )
+    staying = residence.placed_bytes(model.parameters(), where) - sum(sizes)
+    room = _usable_bytes(where) - working_bytes - staying
     resident = len(sizes)
     if sum(sizes) > room:  # A streamed block needs room too, and more if it is widened there.
         room -= max(sizes, default=0) * 3 // 2
@@ -87,9 +84,8 @@ def working_set(model: nn.Module, where: Placement, least_bytes: int = 0) -> int
 
 def fits(model: nn.Module, where: Placement) -> bool:
     """Whether `place` would by default keep every block on the device."""
-    return residence.placed_bytes(model.parameters(), where) + working_set(
-        model, where
-    ) <= _usable_bytes(where)
+    room = _usable_bytes(where) - working_set(model, where)
+    return residence.placed_bytes(model.parameters(), where) <= room
 
 
 def is_streamed(model: nn.Module) -> bool:
