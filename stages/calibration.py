@@ -28,7 +28,7 @@ def main() -> None:
     @functools.cache
     def writer() -> generation.LanguageModel:  # The written texts are enough for a small one.
         return original_model.load(
-            model.checkpoint, gpus.placement(p.runtime), None, model.generation
+            model.checkpoint, gpus.placement(p.runtime), model.generation, sampled=True
         )
 
     def continued(openings: list[mix.Tokens], round_number: int) -> list[mix.Tokens]:

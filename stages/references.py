@@ -24,7 +24,7 @@ def main() -> None:
         model, gpus.placement(p.runtime), paths.TOKENS, paths.KINDS, paths.WWB_ENCODER_PIN, folder
     )
     original = scorer.InTorch(model, on.where)
-    scorer.store_states(folder, original.exact(), on.parts)
+    scorer.store_states(folder, original.predicting(on.parts), on.parts)
     losses = on.compare(on.of_stored(folder, "test"), {}).loss
     metrics = predictions.likelihood(losses)
     print(f"perplexity {metrics['perplexity']:.3f} on the test data")

@@ -43,7 +43,7 @@ def main() -> None:
     @functools.cache
     def writer() -> generation.LanguageModel:
         where = gpus.placement(p.runtime)
-        return original_model.load(model.checkpoint, where, None, model.generation)
+        return original_model.load(model.checkpoint, where, model.generation, sampled=True)
 
     dataset.write(paths.CORPUS, recipe, model, writer)
     writer.cache_clear()

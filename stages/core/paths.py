@@ -96,6 +96,12 @@ def checkpoints() -> Path:
     return workspace() / "out/checkpoints"
 
 
+def scratch() -> Path:
+    """Returns a folder for files with no name. That of temporary files may lie in memory."""
+    (folder := workspace() / "out").mkdir(exist_ok=True)
+    return folder
+
+
 def shareable(value: Any) -> Any:
     """Returns `value` with each path of this machine cut down to its last part."""
     if isinstance(value, dict):

@@ -1,5 +1,6 @@
 """References and scored answers are Transformers' own, whatever the generation config."""
 
+from stages.core.model import padded_batches
 import shutil
 from pathlib import Path
 
@@ -129,4 +130,6 @@ def test_an_answer_does_not_depend_on_its_batch(make):
 
 
 def test_a_model_that_ignores_padding_still_gets_whole_batches():
-    assert list(generation._batches(tiny.model(), [[5], [6] * 40, [7] * 9], 8, 50)) == [[0, 2, 1]]
+    assert list(padded_batches.batches(tiny.model(), [[5], [6] * 40, [7] * 9], 8, 50)) == [
+        [0, 2, 1]
+    ]

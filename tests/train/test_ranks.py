@@ -21,7 +21,6 @@ from stages.core.errors import UserError
 from stages.core.pipeline import artifacts, world_size
 from stages.core.pipeline.sections import Runtime
 from stages.core.quant import artifact
-from stages.core.train import teacher_pass
 
 ENVIRONMENT = {"PYTHONPATH": str(tiny.ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 RECIPES = {
@@ -160,13 +159,6 @@ def test_the_teacher_is_split_or_spread_over_the_ranks(chats, sharding):
     assert loopback.run("teacher") is None
     np.testing.assert_allclose(stored()[0], states, rtol=2e-3, atol=1e-4)
     assert stored()[1] == head
-
-
-def test_a_teacher_is_too_big_before_its_weights_fill_the_device():
-    size = sum(weight.nbytes for weight in tiny.model().parameters())
-    assert teacher_pass.too_big(tiny.model(), size) and not teacher_pass.too_big(
-        tiny.model(), 2 * size
-    )
 
 
 def test_the_stage_starts_its_ranks_and_fails_if_one_dies(chats):

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -169,17 +170,24 @@ def _written_by(
 ) -> dict[str, list[corpus.Row]]:
     prose_count = round(data.prose_share * len(parts["train"]))
     del parts["train"][len(parts["train"]) - prose_count :]
-    written = {}
-    for part, asked in parts.items():
-        part_seed = seed if part == "train" else data.split_seed
-        completions = generation.sample(
-            model, tokenizer, asked, seqlen, data.batch_size, data.temperature, part_seed, room
+    rows = {
+        part: generation.sampled_rows(
+            [tokenization.encode_prompt(tokenizer, prompt) for prompt in asked],
+            seqlen,
+            data.temperature,
+            seed if part == "train" else data.split_seed,
+            room,
         )
-        pairs = zip(asked, completions, strict=True)
-        written[part] = [{"prompt": prompt, "completion": text} for prompt, text in pairs]
-    prose = generation.write_prose(
-        model, tokenizer, prose_count, seqlen, data.batch_size, data.temperature, seed
-    )
-    kinds = [written["train"], [{"prose": text} for text in prose]]
+        for part, asked in parts.items()
+    }
+    rows["prose"] = generation.prose_rows(tokenizer, prose_count, seqlen, data.temperature, seed)
+    queue = list(chain(*rows.values()))
+    tokens = generation.generate(model, tokenizer, queue, data.batch_size)
+    texts = iter(generation.texts(tokenizer, queue, tokens))
+    written: dict[str, list[corpus.Row]] = {
+        part: [{"prompt": prompt, "completion": next(texts)} for prompt in asked]
+        for part, asked in parts.items()
+    }
+    kinds = [written["train"], [{"prose": text} for text in texts]]
     written["train"] = list(corpus.blend([(kind, len(kind)) for kind in kinds]))
     return written

@@ -9,13 +9,13 @@ from pydantic import (
     Field,
     JsonValue,
     PositiveFloat,
-    PositiveInt,
     TypeAdapter,
     ValidatorFunctionWrapHandler,
     field_validator,
 )
 
 from stages.core.pipeline.sections import (
+    AutoBatchSize,
     AutoCount,
     AutoShare,
     Name,
@@ -90,8 +90,8 @@ class Data(Section):
     """self: share of the training sequences that are free prose, not answers"""
     temperature: PositiveFloat = 0.8
     """self: sampling temperature"""
-    batch_size: PositiveInt = 64
-    """self: prompts answered at once"""
+    batch_size: AutoBatchSize = "auto"
+    """self: prompts answered at once; auto: as many as fit"""
 
     @field_validator("source", mode="wrap")
     @classmethod

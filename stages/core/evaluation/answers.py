@@ -15,6 +15,7 @@ from stages.core.evaluation import intervals, runaway, wwb_package
 from stages.core.evaluation.predictions import Benchmark
 from stages.core.evaluation.settings import Wwb
 from stages.core.model import generation
+from stages.core.model.batching import BatchSize
 from stages.core.pipeline import artifacts, pins
 
 FILE = "answers.wwb"  # A spreadsheet would open a .csv, and run an answer that begins with `=`.
@@ -54,7 +55,7 @@ def record(
     model: generation.LanguageModel,
     prompts: list[str],
     length: int,
-    batch_size: Any,
+    batch_size: BatchSize,
     engine: str = "builtin",
     **notes: Any,
 ) -> None:

@@ -58,9 +58,9 @@ def _run(model: PreTrainedModel, sequences: list[Tensor], given: list[Trace]) ->
     def around(number: int, block: nn.Module, stream: Tensor, *args: Any, **kwargs: Any) -> Any:
         stream = stream.clone()
         for row, known in enumerate(given):
-            stream[row, : lengths[row]] = known[number][0][0].to(stream.device)
+            stream[row, : lengths[row]] = known[number][0][0].to(stream)
         output = block(stream, *args, **kwargs)
-        before, after = stream.cpu(), blocks.hidden_states_of(output).cpu()
+        before, after = stream.cpu().float(), blocks.hidden_states_of(output).cpu().float()
         for row, length in enumerate(lengths):
             traces[row].append((before[None, row, :length], after[None, row, :length]))
         return output

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from stages.core import paths
 from stages.core.data import requests, sizes
@@ -11,13 +10,14 @@ from stages.core.data.served import Served
 from stages.core.evaluation import intervals
 from stages.core.evaluation.predictions import Benchmark
 from stages.core.model import generation, loading
+from stages.core.model.batching import BatchSize
 from stages.core.pipeline import artifacts, pins
 
 _SPARE = 4  # tokens beyond the longest expected reply, for one that is spelt in others
 
 
 def score(
-    folder: Path, on: Benchmark, model: generation.LanguageModel, batch_size: Any
+    folder: Path, on: Benchmark, model: generation.LanguageModel, batch_size: BatchSize
 ) -> dict[str, float]:
     """Stores the model's greedy replies, and returns their scores."""
     asked, task = on.requests, on.task
@@ -46,7 +46,7 @@ def rights(folder: Path) -> dict[str, list[float]]:
 
 
 def _generate(
-    served: Served, model: generation.LanguageModel, asked: list[Request], batch_size: Any
+    served: Served, model: generation.LanguageModel, asked: list[Request], batch_size: BatchSize
 ) -> tuple[list[str], int]:
     """Returns the replies, and the length at which a wrong one is stopped."""
     tokenizer, endings = served.tokenizer(), served.generation.get("stop_strings", ())

@@ -19,6 +19,7 @@ from stages.core.evaluation import answers, fidelity, layer_error, predictions, 
 from stages.core.evaluation.predictions import Benchmark, Metrics
 from stages.core.formats.format import Export, Running
 from stages.core.model import devices, generation, loading, original_model, streaming
+from stages.core.model.batching import BatchSize
 from stages.core.model.devices import Placement
 from stages.core.model.streaming import Changes
 from stages.core.pipeline import artifacts
@@ -37,39 +38,42 @@ class InTorch:
     where: Placement
     changes: Changes | None = None
 
-    def exact(self) -> PreTrainedModel:
-        """Returns the model in fp32, for its predictions."""
+    def predicting(self, parts: dict[str, Examples]) -> PreTrainedModel:
+        """Returns the model, with room beside it for its passes over these sequences."""
         devices.free_memory()
         model = loading.load_mapped(self.served.checkpoint)
         replacements = self.changes(model) if self.changes else {}
-        where = Placement(self.where.device, torch.float32)
-        return streaming.stream_what_does_not_fit(model, replacements, where)
+        where = original_model.for_comparing(model.config, self.where)
+        working = teacher_cache.working_bytes(model, where, parts.values())
+        return streaming.place(model, replacements, where, working, paths.scratch())
 
     def generating(self) -> generation.LanguageModel:
         """Returns the model that answers."""
         devices.free_memory()
-        served = self.served
-        return original_model.load(served.checkpoint, self.where, self.changes, served.generation)
+        checkpoint, settings = self.served.checkpoint, self.served.generation
+        return original_model.load(
+            checkpoint, self.where, settings, self.changes, scratch=paths.scratch()
+        )
 
 
 def store_states(folder: Path, model: PreTrainedModel, parts: dict[str, Examples]) -> None:
     """Stores the model's head, and its last hidden states on the parts."""
-    teacher_cache.write(folder, model, parts, None, dtype=torch.float32)
+    teacher_cache.write(folder, model, parts, dtype=torch.float32)
 
 
 def of_float_model(
-    folder: Path, on: Benchmark, changes: Changes | None, batch_size: Any
+    folder: Path, on: Benchmark, changes: Changes | None, batch_size: BatchSize
 ) -> Metrics:
     """Stores what others will be scored against. Returns the scores of its replies, if any."""
     model = InTorch(on.served, on.where, changes)
-    store_states(folder, model.exact(), on.parts)
+    store_states(folder, model.predicting(on.parts), on.parts)
     return replies.score(folder, on, model.generating(), batch_size) if on.requests else {}
 
 
 def of_weights(scratch: Path, on: Benchmark, changes: Changes) -> Metrics:
     """Returns the scores of the predictions alone, for weights that are in no file."""
     with _states_in(scratch) as states:
-        store_states(states, InTorch(on.served, on.where, changes).exact(), on.parts)
+        store_states(states, InTorch(on.served, on.where, changes).predicting(on.parts), on.parts)
         metrics, _ = predictions.score(on, partial(on.of_stored, states))
     return dict(predictions.beside(on, metrics)["metrics"])
 
@@ -87,8 +91,10 @@ def of_export(
     in_runtime = is_scored_in_its_runtime(export)
     scores: Metrics = {}
     with _states_in(folder) as states:
-        traces = source and layer_error.trace(replace(in_torch, changes=source).exact(), sample)
-        model = in_torch.exact()
+        traces = source and layer_error.trace(
+            replace(in_torch, changes=source).predicting(on.parts), sample
+        )
+        model = in_torch.predicting(on.parts)
         layers = {"layers": layer_error.errors(model, sample, traces)} if traces else {}
         store_states(states, model, {_SAMPLE: sample} | ({} if in_runtime else on.parts))
         del model, traces

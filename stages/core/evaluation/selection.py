@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
 from stages.core.data.served import Served
 from stages.core.evaluation import answers
 from stages.core.model import generation
+from stages.core.model.batching import BatchSize
 from stages.core.pipeline import artifacts, pins
 
 
 def similarity_measure(
-    folder: Path, served: Served, batch_size: Any
+    folder: Path, served: Served, batch_size: BatchSize
 ) -> Callable[[PreTrainedModel], float] | None:
     """Returns a function that scores a model on the selection prompts, or None if that is off."""
     manifest = artifacts.read_manifest(folder)

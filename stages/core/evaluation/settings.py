@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from stages.core.pipeline.sections import (
+    AutoBatchSize,
     AutoCount,
     MicrobatchSize,
     Name,
@@ -23,8 +24,8 @@ class Selection(Section):
     """how many of them, from the top"""
     max_new_tokens: PositiveInt = 64
     """length of an answer, at most"""
-    batch_size: MicrobatchSize = 32
-    """prompts answered at once"""
+    batch_size: AutoBatchSize = "auto"
+    """prompts answered at once; auto: as many as fit"""
     similarity_model: Name = WWB_ENCODER
     """hub id or folder; embeds answers"""
 
@@ -36,8 +37,8 @@ class Wwb(Section):
     """how many of them, from the top; 0 leaves the answers out"""
     max_new_tokens: AutoCount = "auto"
     """length of an answer, at most; auto is 128 for a small model and 512 for a large one"""
-    batch_size: MicrobatchSize = 50
-    """prompts answered at once"""
+    batch_size: AutoBatchSize = "auto"
+    """prompts answered at once; auto: as many as fit"""
     similarity_model: Name = WWB_ENCODER
     """hub id or folder; embeds answers"""
     engine: Literal["builtin", "whowhatbench"] = "builtin"

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from stages.core.data.examples import Examples
-from stages.core.model import devices, fsdp, loading, streaming, structure
+from stages.core.model import devices, fsdp, loading, original_model, streaming, structure
 from stages.core.model.ranks import Ranks
 from stages.core.pipeline import artifacts, resuming
 from stages.core.pipeline.resuming import RunInputs
@@ -35,20 +35,25 @@ def run(
         )
 
     def load(dtype: torch.dtype) -> PreTrainedModel:
-        if not ranks.sharded:
-            return streaming.for_many_passes(checkpoint, replace(where, dtype=dtype))
-        fsdp.place(mapped := loading.load_mapped(checkpoint), replace(where, dtype=dtype), ranks)
-        return mapped
+        mapped, place = loading.load_mapped(checkpoint), replace(where, dtype=dtype)
+        if ranks.sharded:
+            fsdp.place(mapped, place, ranks)
+            return mapped
+        everything = [examples for parts in folders.values() for examples in parts.values()]
+        return streaming.place(
+            mapped, {}, place, teacher_cache.working_bytes(mapped, place, everything)
+        )
 
     teacher = load(where.dtype)
-    with resuming.working_folder(inputs) if ranks.leads else nullcontext(Path()) as own:
-        work = ranks.broadcast(own)
+    with resuming.working_folder(inputs) if ranks.leads else nullcontext(Path()) as leaders:
+        work = ranks.broadcast(leaders)
         for folder, parts in folders.items():
-            if "test" in parts and where.dtype != torch.float32:  # Scores are computed in fp32.
+            exact = original_model.for_comparing(teacher.config, where)
+            if "test" in parts and where != exact:  # Scores are compared with these.
                 del teacher
                 devices.free_memory()
                 ranks = replace(ranks, sharded=False)  # Streamed, it fits in any case.
-                teacher = load(torch.float32)
+                teacher = load(exact.dtype)
             if parts:
                 draft = work / folder.name
                 teacher_cache.write(draft, teacher, parts, settings.batch_size, ranks, work)
@@ -65,10 +70,4 @@ def _spreads(checkpoint: Path, settings: Teacher, where: devices.Placement, rank
         return False  # Each rank streams what does not fit.
     if settings.sharding != "auto" or where.device.type != "cuda":
         return settings.sharding == "fsdp"
-    return ranks.any(too_big(skeleton.to(where.dtype), torch.cuda.mem_get_info()[0]))[0]
-
-
-def too_big(teacher: PreTrainedModel, free_bytes: int) -> bool:
-    """Whether the weights would leave too little of a GPU's free memory."""
-    weights: int = sum(weight.nbytes for weight in teacher.parameters())
-    return weights > streaming.GPU_RESIDENT_SHARE * free_bytes
+    return ranks.any(not streaming.fits(skeleton.requires_grad_(False), where))[0]
