@@ -23,7 +23,7 @@ data:
   prompts: data/train_prompts.txt  # self: the prompts, one on each line
   prose_share: 0.25  # self: share of the training sequences that are free prose, not answers
   temperature: 0.8  # self: sampling temperature
-  batch_size: 64  # self: prompts answered at once
+  batch_size: auto  # self: prompts answered at once; auto: as many as fit
 
 chat:
   system: null  # a system prompt for tuning, scoring and every export; null: that of all your chats
@@ -32,7 +32,7 @@ chat:
 
 teacher:
   model: null  # hub id or folder of a model with the same vocabulary; empty: `model` teaches itself
-  batch_size: 8  # sequences in one forward pass
+  batch_size: auto  # sequences in one forward pass; auto: as many as fit
   sharding: auto  # ddp (a copy in each process) | fsdp (one, spread) | auto (spread if too big)
 
 rotate:  # all but the method are for learned alone
@@ -85,14 +85,14 @@ selection:  # used only with finetune.select_by: similarity
   prompts: data/selection_prompts.txt  # must share no prompt with wwb.prompts
   samples: 64  # how many of them, from the top
   max_new_tokens: 64  # length of an answer, at most
-  batch_size: 32  # prompts answered at once
+  batch_size: auto  # prompts answered at once; auto: as many as fit
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
 
 wwb:
   prompts: data/eval_prompts.txt  # text with one on each line, CSV, JSON Lines or YAML
   samples: 48  # how many of them, from the top; 0 leaves the answers out
   max_new_tokens: auto  # length of an answer, at most; auto is 128 for a small model and 512 for a large one
-  batch_size: 50  # prompts answered at once
+  batch_size: auto  # prompts answered at once; auto: as many as fit
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
 

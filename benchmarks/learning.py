@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from stages.core.train.objective import BY_NAME
 
 from benchmarks import contenders, protocol
 from stages.core import params, paths
 from stages.core.evaluation import fidelity, predictions
 from stages.core.formats.openvino import runtime
 from stages.core.pipeline import artifacts, failures
-from stages.core.train.objective import BY_NAME
 
 _SHARED = (
     *("resolve", "preflight", "corpus", "tokenize", "selection", "teacher", "rotate"),

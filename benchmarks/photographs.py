@@ -10,10 +10,9 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from stages.core.embedding.torch_embedder import TorchEmbedder
-
 from stages.core import errors, paths
 from stages.core.embedding import base_models, evaluation, prompt_tokens
+from stages.core.embedding.base_models import TorchEmbedder
 from stages.core.embedding.embedder import Embedder
 from stages.core.model import devices
 from stages.core.pipeline import artifacts, failures, pins

@@ -16,7 +16,7 @@ READ = """
 import resource, sys, time
 import openpyxl, psutil, pyarrow.parquet
 from stages.core.pipeline.pins import Pin
-from stages.core.reading import sources
+from stages.core.data.readers import sources
 from stages.core.data.settings import Source
 from stages.core.errors import UserError
 

@@ -1,6 +1,5 @@
 """References and scored answers are Transformers' own, whatever the generation config."""
 
-from stages.core.model import padded_batches
 import shutil
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import transformers
 from stages.core.data import tokenization
 from stages.core.data.readers import prompt_files
 from stages.core.formats.openvino import ir, runtime
-from stages.core.model import generation, generation_config, loading
+from stages.core.model import generation, generation_config, loading, padded_batches
 from stages.core.pipeline import artifacts
 
 PROMPTS = [*prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 3), "Hi", "Why so? " * 12]

@@ -11,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from test_other_formats import mixed
+from tests.llama_cpp.test_files import written
 
 from stages.core import paths
 from stages.core.data import served
@@ -22,7 +23,6 @@ from stages.core.formats.settings import Export
 from stages.core.model import loading, weight_files
 from stages.core.pipeline import failures
 from stages.core.quant.artifact import QuantizedModel
-from tests.llama_cpp.test_files import written
 
 WEIGHT = "model.layers.1.mlp.up_proj.weight"
 

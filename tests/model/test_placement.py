@@ -15,7 +15,7 @@ from emulated_gpu import GPU, emulated
 from stages.core.model import blocks, devices, generation, loading, original_model, streaming
 from stages.core.model.devices import CPU, Placement
 from stages.core.model.rows import Row
-from stages.core.teacher import cache
+from stages.core.train import teacher_cache as cache
 
 TOKENS = torch.arange(5, 21)[None]
 EXACT, NARROW = Placement(GPU, torch.float32), Placement(GPU, torch.bfloat16)

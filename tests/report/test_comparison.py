@@ -1,7 +1,6 @@
 """The table of `quantmill compare`. tests/runner/test_dvc.py reads it from DVC."""
 
 from stages.core.embedding import scores as embedding_scores
-
 from stages.core.report import comparison
 from stages.core.report.experiments import Experiment
 

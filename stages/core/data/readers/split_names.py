@@ -20,7 +20,7 @@ def of(names: Mapping[T, Sequence[str]], split: str) -> dict[T, str | None]:
     """Returns each item's split, if it names one. Each has its names, the outermost folder's first.
 
     A split is a whole name, with any shard number, or a name such as chats_test that has a twin,
-    chats_train. It is a usual one, or `split`.
+    chats_train or chats. It is a usual one, or `split`.
     """
     wanted = _plain(split)
     plain = {item: [_plain(name) for name in own] for item, own in names.items()}
@@ -30,6 +30,10 @@ def of(names: Mapping[T, Sequence[str]], split: str) -> dict[T, str | None]:
         twins = {name.replace("train", other): other for other in _SPELLINGS}
         if len(every.intersection(twins)) > 1:
             known = twins | known
+    for name in every:
+        for part in ("test", "validation"):
+            known.setdefault(f"{part} {name}", part)
+            known.setdefault(f"{name} {part}", part)
     return {
         item: wanted if split in names[item] else next(filter(None, map(known.get, own)), None)
         for item, own in plain.items()
