@@ -145,7 +145,7 @@ def test_sensitivities_in_bf16_are_those_in_fp32(monkeypatch, tmp_path):
         whole, folder = model(), tmp_path / str(fast)
         with torch.no_grad():
             stack = blocks.capture(whole, [HELD_OUT])
-            fisher.measure(stack, heads.verified(whole, HELD_OUT), folder)
+            fisher.measure(stack, heads.verified(whole, HELD_OUT), spilling.Spill(folder, CPU))
         return fisher.read(
             folder, stack.blocks[0], blocks.linear_layers(whole.model.layers[0]), CPU
         )
@@ -187,7 +187,9 @@ def test_feedback_lowers_the_error_of_the_heads_logits(tmp_path, monkeypatch, sc
     whole, batch = model(), batches.collate(DATA, range(40), CPU)
     whole.model.norm.weight.copy_(torch.logspace(-1, 1, 64))  # Some inputs then matter little.
     whole.model.layers[1].mlp.down_proj.weight += 0.3 * torch.randn(64, 2) @ torch.randn(2, 128)
-    fisher.measure(blocks.capture(whole, [batch]), heads.verified(whole, batch), tmp_path)
+    fisher.measure(
+        blocks.capture(whole, [batch]), heads.verified(whole, batch), spilling.Spill(tmp_path, CPU)
+    )
     weight, hidden = whole.lm_head.weight, forward.hidden_states(whole, HELD_OUT)
     monkeypatch.setitem(head._ELEMENTS_AT_ONCE, "cpu", 100 * 64)
     fed, plain = head.quantize(weight, scheme, tmp_path, CPU), round_to_nearest(weight, scheme)

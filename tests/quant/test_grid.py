@@ -101,7 +101,7 @@ def test_on_a_whole_model_it_beats_its_own_plain_rounding(tmp_path):
     tokens = batches.collate(tiny.random_examples([48] * 8, seed=1), range(8), CPU).tokens
     grids = {f"{name}.weight": grid for name in blocks.linear_layers(model)}
     stack, folds = blocks.capture(model, [batch]), folding.find(model, batch, CPU)
-    fisher.measure(stack, heads.verified(model, batch), tmp_path)
+    fisher.measure(stack, heads.verified(model, batch), Spill(tmp_path, CPU))
 
     fed = {"lm_head.weight": head.quantize(model.lm_head.weight, grid, tmp_path, CPU).dequantize}
     results = sequential.round_blocks(stack, tmp_path, grids, folds, Spill(tmp_path, CPU))

@@ -185,9 +185,11 @@ def test_the_second_moment_equals_the_plain_product(width):
     torch.testing.assert_close(total.total(), rows.T @ rows)
 
 
-def test_the_random_gradient_has_the_fisher_information_as_its_covariance():
-    head, hidden = heads.Head(torch.randn(12, 4), softcap=3.0), torch.randn(4)
+@pytest.mark.parametrize("labels", [12, 1500])
+def test_the_random_gradient_has_the_fisher_information_as_its_covariance(labels):
+    head = heads.Head(torch.randn(labels, 4), torch.randn(labels), softcap=3.0)
+    hidden = torch.randn(4)
     p = head(hidden).softmax(-1)
     fisher = torch.autograd.functional.hessian(lambda h: -p @ head(h).log_softmax(-1), hidden)
-    drawn = fisher_gradient(hidden.expand(40_000, 4), head)
+    drawn = fisher_gradient(hidden.expand(40_000, 4), head, 2 * torch.rand(40_000 + labels) - 1)
     assert (drawn.T @ drawn / len(drawn) - fisher).norm() < 0.05 * fisher.norm()

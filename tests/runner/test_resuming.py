@@ -63,8 +63,8 @@ def test_sensitivity_and_compress_survive_sigkill_in_each_pass(prepared, monkeyp
         "sensitivity",
         "model.spilling:write:4",  # forward: half of the second block
         "quant.gptq.fisher:fisher_gradient:2",
-        "quant.gptq.fisher:_backward:1",  # its results in place, and its gradients not yet saved
-        "quant.gptq.fisher:_backward:3",
+        "quant.gptq.fisher:_backward:2",  # its results in place, and its gradients not yet saved
+        "quant.gptq.fisher:_backward:4",
     )
     backward = counted(monkeypatch, fisher, "_backward")
     prepared.run("sensitivity")

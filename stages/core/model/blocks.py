@@ -1,9 +1,11 @@
 """A Transformers model taken apart, so that its blocks can be run one at a time."""
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -40,13 +42,47 @@ class Block:
     trial: tuple[Call, Tensor]  # a call and hidden states of only a few tokens
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stack:
     """A model as a chain of blocks, for some batches. Hidden states are [batch, length, width]."""
 
     blocks: list[Block]
-    inputs: list[Tensor]  # of the first block, one for each batch
-    finish: Callable[[int, Tensor], Tensor]  # a batch's number and last output, to `hidden_states`
+    batches: list[Batch]
+    embed: Callable[[Batch], tuple[Tensor, list[Call]]]  # the first block's input, and all calls
+    # A batch and the last block's output, to `hidden_states`. It computes where that output is.
+    finish: Callable[[Batch, Tensor], Tensor]
+    inputs: list[Tensor] = field(default_factory=list)  # of the first block, one for each batch
+
+    def load(self, batches: list[Batch]) -> None:
+        """Makes these the batches, with their inputs and the blocks' calls."""
+        embedded = list(map(self.embed, batches))
+        self.batches, self.inputs = batches, [hidden for hidden, _ in embedded]
+        for number, block in enumerate(self.blocks):
+            block.calls[:] = [calls[number] for _, calls in embedded]
+
+    def halve(self) -> None:
+        """Splits each batch of several rows. All positions, padding too, stay in their order."""
+        if any(len(batch.tokens) > 1 for batch in self.batches):
+            self.load([half for batch in self.batches for half in _halves(batch)])
+
+    def rebatched(self, stream: list[Tensor], keep: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Returns hidden states that were made for more or fewer halvings, in today's batches."""
+        sizes = [len(batch.tokens) for batch in self.batches]
+        if sizes == list(map(len, stream)):
+            return stream
+        rows = (row for hidden in stream for row in hidden)
+        return [keep(torch.stack([row.cpu() for row in islice(rows, size)])) for size in sizes]
+
+
+def _halves(batch: Batch) -> list[Batch]:
+    if not (middle := len(batch.tokens) // 2):
+        return [batch]
+    indices, tokens, start = batch.indices, batch.tokens, batch.tokens[:middle].numel()
+    early, late = batch.scored < start, batch.scored >= start
+    return [
+        Batch(indices[:middle], tokens[:middle], batch.scored[early], batch.following[early]),
+        Batch(indices[middle:], tokens[middle:], batch.scored[late] - start, batch.following[late]),
+    ]
 
 
 def hidden_states_of(output: Any) -> Tensor:
@@ -65,8 +101,8 @@ def find(model: nn.Module) -> dict[str, nn.Module]:
 
 def find_all(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the blocks of every tower, such as a vision encoder's and a language model's."""
-    found = {n: m for n, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer)}
-    return found or find(model)
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer)}
+    return layers or find(model)
 
 
 def capture(
@@ -76,9 +112,9 @@ def capture(
 
     Returns the blocks with their calls, and the first block's inputs, as `keep` keeps them.
     """
-    if not (found := find(model)):
+    if not (by_name := find(model)):
         raise _refusal(model)
-    modules = list(found.values())
+    modules = list(by_name.values())
 
     trial = probe(batches[0])
     outputs: list[Any] = []
@@ -86,17 +122,22 @@ def capture(
         expected = forward.hidden_states(model, trial)
     extras = outputs[0][1:] if isinstance(outputs[0], tuple | list) else None
 
-    def run(batch: Batch, last: Tensor | None = None) -> tuple[Tensor, list[Tensor], list[Call]]:
+    def run(
+        batch: Batch, last: Tensor | None = None, stops: bool = False
+    ) -> tuple[Tensor, list[Tensor], list[Call]]:
         seen, calls = [], []
 
         def record(_: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
             seen.append(hidden_states)
             calls.append(Call(args, kwargs))
+            if stops and len(calls) == len(modules):
+                raise _EmbeddedError
             given = hidden_states if last is None else last
             return given if extras is None else (given, *extras)
 
-        with wrappers.wrapping(model, dict.fromkeys(found, record)):
+        with wrappers.wrapping(model, dict.fromkeys(by_name, record)), suppress(_EmbeddedError):
             return forward.hidden_states(model, batch), seen, calls
+        return seen[-1], seen, calls
 
     def through(hidden: Tensor, calls: list[Call], sharing: bool = False) -> Tensor:
         for module, call in zip(modules, calls, strict=False):
@@ -111,21 +152,45 @@ def capture(
         # Later blocks read keys and values that earlier ones leave in a shared dictionary. One pass
         # fills that with the float model's, and each `Call` then works on a copy of it.
         hidden, sharing = through(first, calls, sharing=True), True
-    if len(calls) != len(found) or forward.relative_error(run(trial, hidden)[0], expected) > 1e-3:
+    if len(calls) != len(by_name) or forward.relative_error(run(trial, hidden)[0], expected) > 1e-3:
         raise _refusal(model)
 
-    blocks = [Block(n, found[n], [], (call, first)) for n, call in zip(found, calls, strict=True)]
-    inputs = []
-    for batch in batches:
-        _, seen, calls = run(batch)
+    def embed(batch: Batch) -> tuple[Tensor, list[Call]]:
+        seen, calls = run(batch, stops=True)[1:]
         if sharing:
             through(seen[0], calls, sharing=True)
-        inputs.append(keep(seen[0]))
         # Most of what the blocks are given, such as positions, is the same tensor for them all.
         kept = partial(wrappers.map_tensors, cache(keep))
-        for block, call in zip(blocks, calls, strict=True):
-            block.calls.append(Call(*kept((call.args, call.kwargs))))
-    return Stack(blocks, inputs, lambda index, last: run(batches[index], last)[0])
+        return keep(seen[0]), [Call(*kept((call.args, call.kwargs))) for call in calls]
+
+    # Most models end with one norm. It then serves alone, on any device.
+    outside = [child for child in model.base_model.children() if _is_norm(child)]
+    last_norms = (
+        norm
+        for norm in reversed(outside)
+        if all(weight.shape == hidden.shape[-1:] for weight in norm.parameters())
+        and torch.equal(norm(hidden).flatten(0, 1), run(trial, hidden)[0])
+    )
+    last_norm = next(last_norms, None)
+
+    def finish(batch: Batch, last: Tensor) -> Tensor:
+        if last_norm is None:
+            return run(batch, last.to(batch.tokens.device))[0].to(last.device)
+        normed: Tensor = copy.deepcopy(last_norm).to(last.device)(last)
+        return normed.flatten(0, 1).index_select(0, devices.moved(batch.scored, last.device))
+
+    pairs = zip(by_name.items(), calls, strict=True)
+    stack = Stack([Block(*named, [], (call, first)) for named, call in pairs], [], embed, finish)
+    stack.load(batches)
+    return stack
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
+class _EmbeddedError(Exception):
+    """Cuts a forward pass short at the last block."""
 
 
 def probe(batch: Batch) -> Batch:

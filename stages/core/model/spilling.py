@@ -3,7 +3,10 @@
 import time
 import uuid
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,18 +16,35 @@ from torch import Tensor
 from stages.core.base import artifacts, resuming
 from stages.core.model import devices
 
-GPU_SHARE = 1 / 2  # of its free memory
 HOST_SHARE = 1 / 2  # of its memory may be in use, by whatever process
 SAVE_SECONDS = 120
+_MOST_HALVINGS = 10
+
+T = TypeVar("T")
 
 
 class Spill:
-    """A tensor that it returns may be anywhere. `use` makes any of them ready to compute."""
+    """A tensor that it returns may be anywhere, and may move. `use` makes it ready to compute."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder, self.device, self._saved_at = folder, device, time.monotonic()
-        cuda = device.type == "cuda"
-        self._room = int(GPU_SHARE * torch.cuda.mem_get_info(device)[0]) if cuda else 0
+        self.halvings = 0  # how often the work in hand has been halved, for lack of memory
+        self._limit = 0  # bytes that may stay on a GPU
+        self._kept = weakref.WeakValueDictionary[int, Tensor]()
+        self._on_gpu = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # their bytes
+        self._writing: Future[None] | None = None
+
+    def reserve(self, working_bytes: int) -> None:
+        """Gives activations what a GPU has left beside that working set. Until then, none."""
+        if self.device.type == "cuda":
+            self._settle(self._gpu_bytes() + devices.free_bytes(self.device) - working_bytes)
+
+    def room(self, device: torch.device) -> int:
+        """Returns how many more bytes `keep` would put in that device's memory."""
+        if device.type == "cuda":
+            return self._limit - self._gpu_bytes()
+        total, available = devices.host_memory()
+        return max(0, int(HOST_SHARE * total) - (total - available))
 
     def use(self, tensor: Tensor) -> Tensor:
         """Returns a copy on the device, in fp32."""
@@ -32,14 +52,67 @@ class Spill:
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Returns it on the GPU, or else on the host, or else as a map of a file with no name."""
-        if 0 < tensor.nbytes <= self._room:
-            self._add_room(-tensor.nbytes)
-            weakref.finalize(
-                kept := devices.moved(tensor, self.device), self._add_room, kept.nbytes
-            )
-            return kept
-        total, available = devices.host_memory()
-        if total - available + tensor.nbytes <= HOST_SHARE * total:
+        if self.device.type != "cuda":
+            return self._off_device(tensor)
+        kept = self._placed(tensor).detach()
+        self._kept[id(kept)] = kept
+        return kept
+
+    def within_memory(self, work: Callable[[], T], halve: Callable[[], None]) -> T:
+        """Returns `work()`, which must be safe to repeat.
+
+        While the GPU runs out of memory, activations leave it: half of them, and then all. After
+        that, `halve` is called to make the batches smaller.
+        """
+        has_shed = False
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.halvings == _MOST_HALVINGS:
+                    raise
+            devices.free_memory()  # Only here has the error let go of the failed work's tensors.
+            if self._limit:
+                self._settle(0 if has_shed else self._gpu_bytes() // 2)
+                has_shed = True
+            else:
+                self.halvings += 1
+                halve()
+
+    def write_behind(self, file: Path, tensors: dict[str, Tensor]) -> None:
+        """Does as `write`, but a GPU goes on meanwhile. `wait` makes sure of the file."""
+        self.wait()
+        if self.device.type != "cuda":
+            return write(file, tensors)
+        writer = ThreadPoolExecutor(1)
+        self._writing = writer.submit(write, file, devices.on_host(tensors))
+        return writer.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Returns once the file of `write_behind` is on disk, or raises what went wrong."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _gpu_bytes(self) -> int:
+        return sum(self._on_gpu.values())
+
+    def _settle(self, limit: int) -> None:
+        """Moves what is kept to suit a new limit. Small tensors, such as positions, come first."""
+        self._limit = max(0, limit)
+        self._on_gpu.clear()
+        for kept in sorted(self._kept.values(), key=Tensor.numel):
+            kept.data = self._placed(kept.data)
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        if not 0 < tensor.nbytes <= self.room(self.device):
+            return self._off_device(tensor)
+        placed = devices.moved(tensor, self.device)
+        self._on_gpu[placed.untyped_storage()] = placed.untyped_storage().nbytes()
+        return placed
+
+    def _off_device(self, tensor: Tensor) -> Tensor:
+        if tensor.nbytes <= self.room(devices.CPU.device):
             return tensor.cpu()
         file = self.folder / f".{uuid.uuid4().hex}"
         try:
@@ -52,6 +125,7 @@ class Spill:
         """Puts the streams on disk, all or none, if the last time was long enough ago."""
         if time.monotonic() - self._saved_at < SAVE_SECONDS:
             return False
+        self.wait()
         self.remove(kind, number)
         artifacts.clear(draft := self.folder / f".{kind}.{number}")
         for batch, tensors in enumerate(zip(*streams, strict=True)):
@@ -73,9 +147,6 @@ class Spill:
         """Deletes what was saved under these numbers."""
         for number in numbers:
             resuming.discard(self.folder / f"{kind}.{number}")
-
-    def _add_room(self, count: int) -> None:
-        self._room += count
 
 
 def write(file: Path, tensors: dict[str, Tensor]) -> None:

@@ -13,14 +13,16 @@ _GATE_RATIO = 16  # A state's gate has at most one output for so many inputs.
 
 def routed(block: nn.Module) -> dict[str, nn.Linear]:
     """Returns the block's linear layers that belong to experts, and so see only some tokens."""
-    lists = tuple(f"{n}." for n, one in block.named_modules() if isinstance(one, nn.ModuleList))
-    return {n: one for n, one in blocks.linear_layers(block).items() if n.startswith(lists)}
+    lists = tuple(
+        f"{n}." for n, module in block.named_modules() if isinstance(module, nn.ModuleList)
+    )
+    return {n: module for n, module in blocks.linear_layers(block).items() if n.startswith(lists)}
 
 
 def dense(block: nn.Module) -> dict[str, nn.Linear]:
     """Returns the block's linear layers that see every token."""
     experts = routed(block)
-    return {n: one for n, one in blocks.linear_layers(block).items() if n not in experts}
+    return {n: module for n, module in blocks.linear_layers(block).items() if n not in experts}
 
 
 def kind_and_number(name: str) -> tuple[str, int]:
@@ -39,18 +41,18 @@ def gates(model: nn.Module) -> set[str]:
 
     They are small, and an error in them changes which way a token takes.
     """
-    found = set()
+    names = set()
     for prefix, block in blocks.find(model).items():
         experts = routed(block)
         count = len({kind_and_number(name)[1] for name in experts})
         for name, layer in dense(block).items():
-            branch = block.get_submodule(own := name.partition(".")[0])
-            routes = any(one.startswith(f"{own}.") for one in experts)
+            branch = block.get_submodule(child := name.partition(".")[0])
+            routes = any(expert.startswith(f"{child}.") for expert in experts)
             routes |= len(blocks.linear_layers(branch)) == 1
             steers = has_state(branch) and layer.out_features * _GATE_RATIO <= layer.in_features
             if steers or (count and routes and layer.out_features in (1, count)):
-                found.add(f"{prefix}.{name}.weight")
-    return found
+                names.add(f"{prefix}.{name}.weight")
+    return names
 
 
 def unusual_traits(model: PreTrainedModel) -> list[str]:
@@ -60,12 +62,17 @@ def unusual_traits(model: PreTrainedModel) -> list[str]:
         "has state-space layers": has_state(model),
         "is multimodal": loading.is_multimodal(model.config),
     }
-    return [name for name, found in traits.items() if found]
+    return [name for name, holds in traits.items() if holds]
 
 
 def has_experts(model: nn.Module) -> bool:
     """Whether any block has experts."""
     return any(routed(block) for block in blocks.find(model).values())
+
+
+def expert_stacks(block: nn.Module) -> dict[str, Experts]:
+    """Returns the block's modules of experts by their names."""
+    return {name: module for name, module in block.named_modules() if isinstance(module, Experts)}
 
 
 def unknown_experts(model: nn.Module) -> str | None:
@@ -83,13 +90,13 @@ def unknown_experts(model: nn.Module) -> str | None:
 
 def has_state(module: nn.Module) -> bool:
     """Whether it mixes tokens by a convolution, as state-space and linear attention layers do."""
-    return any(isinstance(one, nn.Conv1d) for one in module.modules())
+    return any(isinstance(layer, nn.Conv1d) for layer in module.modules())
 
 
 def norms(model: nn.Module) -> dict[str, nn.Module]:
     """Returns the layers that hold only vectors, by their names."""
-    leaves = ((name, one) for name, one in model.named_modules() if not list(one.children()))
-    return {name: one for name, one in leaves if {w.ndim for w in one.parameters()} == {1}}
+    leaves = ((name, layer) for name, layer in model.named_modules() if not list(layer.children()))
+    return {name: layer for name, layer in leaves if {w.ndim for w in layer.parameters()} == {1}}
 
 
 def tunable(model: PreTrainedModel) -> set[str]:
@@ -98,10 +105,10 @@ def tunable(model: PreTrainedModel) -> set[str]:
     An export has these as constants that can be replaced. Tracing folds the others, such as a
     state's decay, into what it computes from them.
     """
-    own = norms(model)
+    norm_layers = norms(model)
     return {
         key
-        for name, one in model.named_modules()
-        if name in own or isinstance(one, nn.Linear | nn.Embedding)
-        for key, _ in one.named_parameters(name, recurse=False)
+        for name, layer in model.named_modules()
+        if name in norm_layers or isinstance(layer, nn.Linear | nn.Embedding)
+        for key, _ in layer.named_parameters(name, recurse=False)
     }

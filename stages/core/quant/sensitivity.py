@@ -36,10 +36,13 @@ def measure(
     model: PreTrainedModel, loaded: list[Batch], seed: int, folder: Path, device: torch.device
 ) -> None:
     """Measures the streamed `model` into `folder`, going on from what is there."""
-    needed = footprint.sensitivity_disk_bytes(model, sum(batch.tokens.numel() for batch in loaded))
+    tokens, spill = sum(batch.tokens.numel() for batch in loaded), Spill(folder, device)
+    # What the host has no room for goes to the disk too. A GPU's room is not yet known.
+    spilled = footprint.sensitivity_held_bytes(model, tokens) - spill.room(devices.CPU.device)
+    needed = footprint.sensitivity_disk_bytes(model, tokens) + max(0, spilled)
     disk.require_room(folder, needed - disk.used(folder), "the sensitivities", ADVICE)
-    head = heads.verified(model, loaded[0]).to(device)
-    fisher.measure(blocks.capture(model, loaded, Spill(folder, device).keep), head, folder, seed)
+    head = heads.verified(model, loaded[0])
+    fisher.measure(blocks.capture(model, loaded, spill.keep), head, spill, seed)
 
 
 @torch.no_grad()
@@ -47,12 +50,12 @@ def with_predictions(
     inventory: Inventory, model: PreTrainedModel, loaded: list[Batch], folder: Path
 ) -> Inventory:
     """Returns the inventory with what `measure` found."""
-    found, fused, names = {}, {}, list(blocks.find(model))
+    kls, fused, names = {}, {}, list(blocks.find(model))
     for block in names:
         for key, value in fisher.stored(folder, block).items():
             layer, _, part = key.rpartition("/")
             if part == "kl":
-                found[f"{block}.{layer}.weight"] = value
+                kls[f"{block}.{layer}.weight"] = value
             elif part == "input":
                 fused[f"{block}.{layer}.weight"] = f"{block}/{int(value)}"
 
@@ -60,22 +63,22 @@ def with_predictions(
     ids = torch.cat([batch.tokens.flatten()[batch.scored] for batch in loaded])
     rows, counts = ids.unique(return_counts=True)
     shares, (moment, tokens) = counts / len(ids), fisher.head_inputs(folder)
-    hessian.require_finite("some layers", moment, *found.values())
+    hessian.require_finite("some layers", moment, *kls.values())
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
     for name, weight in model.named_parameters():
         if weight is head:
             fed = hessian.of_inputs(moment, tokens).shares()
             strength = _SPREAD * moment.trace()
             predict = partial(prediction.kl_by_group, weight[rows], strength, shares)
-            found[name] = torch.stack([predict(fed), predict(prediction.shares(moment.diagonal()))])
+            kls[name] = torch.stack([predict(fed), predict(prediction.shares(moment.diagonal()))])
         if weight is embedding:
             unit = torch.nn.functional.normalize(weight[rows], dim=1)
             strength = fisher.stored(folder, names[0])[recorder.STREAM]
             even = torch.full_like(unit[0], 1 / unit.shape[1])
-            own = prediction.kl_by_group(unit, strength, shares, even).expand(2, -1)
-            found[name] = found.get(name, 0) + own
+            as_embedding = prediction.kl_by_group(unit, strength, shares, even).expand(2, -1)
+            kls[name] = kls.get(name, 0) + as_embedding
     return inventory | {
         name: replace(inventory[name], kl=(kl / tokens).tolist(), fused=fused.get(name, ""))
-        for name, kl in found.items()
+        for name, kl in kls.items()
         if name in inventory
     }

@@ -13,7 +13,7 @@ from stages.core.model import blocks, devices, forward, onednn, streaming, struc
 from stages.core.model.experts import Experts
 from stages.core.model.spilling import Spill
 
-CACHE_BYTES = 2**30  # for outputs of single layers; beyond it they are computed again
+CACHE_BYTES = 2**30  # of single layers' outputs on a CPU; beyond it they are computed again
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class BlockRunner:
     def __init__(self, block: blocks.Block, inputs: list[Tensor], spill: Spill) -> None:
         self.module = streaming.copy_of(block.module, spill.device)
         self._keep, self._use = spill.keep, spill.use  # `use` copies, as a block may add in place.
+        self._device = spill.device
         self._calls, self._trial, self._inputs = block.calls, block.trial, inputs
         branches = [n for n, m in self.module.named_children() if blocks.linear_layers(m)]
         self._finished: list[dict[str, Any]] = [{} for _ in inputs]  # the branches' outputs
@@ -45,7 +46,7 @@ class BlockRunner:
         self._last_branch: str | None = None
         self._layer_outputs: dict[tuple[str, int], Tensor] = {}
         self._narrowed: dict[str, Tensor] = {}
-        self._caching_layers = False
+        self._caching_layers = self._is_last_pass = False
         inner = [name for name in structure.dense(self.module) if "." in name]
         arounds = {name: partial(self._cached_linear, name) for name in inner}
         arounds |= {name: partial(self._cached_branch, name) for name in branches}
@@ -61,6 +62,8 @@ class BlockRunner:
         finished = self._finished[self._batch]
         if name not in finished:
             output = forward(*args, **kwargs)
+            if self._is_last_pass:
+                return output
             if isinstance(output, tuple):  # Attention weights are large, and nothing reads them.
                 output = (output[0], *[None] * (len(output) - 1))
             finished[name] = wrappers.map_tensors(self._keep, output)
@@ -97,6 +100,17 @@ class BlockRunner:
         self._batch = batch
         return self._calls[batch](self.module, self._use(self._inputs[batch]))
 
+    def outputs(self) -> list[Tensor]:
+        """Returns the block's outputs, and drops its branches'. Only `close` may follow."""
+        self._is_last_pass, outputs = True, []
+        for stack in structure.expert_stacks(self.module).values():
+            stack.lay_out(devices.autocast_dtype(self._device))
+        for batch, finished in enumerate(self._finished):
+            with devices.autocast(self._device):
+                outputs.append(self._keep(narrowed(self.output(batch), self._device)))
+            finished.clear()
+        return outputs
+
     def input_of(self, group: LayerGroup, batch: int, *, final: bool) -> Tensor:
         """Returns the group's input, [positions, width].
 
@@ -104,7 +118,7 @@ class BlockRunner:
         """
         seen = []
         self._last_branch = group.branch if final and group.ends_branch else None
-        self._caching_layers = group.ends_branch and not final
+        self._caching_layers = group.ends_branch and not final and self._device.type == "cpu"
 
         def see(_: nn.Module, args: tuple[Tensor, ...]) -> None:
             seen.append(args[0])
@@ -119,8 +133,8 @@ class BlockRunner:
 
     def experts(self, group: LayerGroup) -> Experts:
         """Returns the module that holds a routed group."""
-        found = self.module.get_submodule(group.layers[0].rsplit(".", 2)[0])
-        return cast(Experts, found.wrapped if isinstance(found, wrappers.Wrapper) else found)
+        module = self.module.get_submodule(group.layers[0].rsplit(".", 2)[0])
+        return cast(Experts, module.wrapped if isinstance(module, wrappers.Wrapper) else module)
 
     def routing(self, group: LayerGroup, batch: int) -> tuple[Tensor, ...]:
         """Returns what the group's experts are given: tokens, their choices and their shares."""
@@ -139,6 +153,12 @@ class BlockRunner:
         earlier = [out for name, out in self._finished[batch].items() if name != group.branch]
         added = (group.gain * self._use(blocks.hidden_states_of(out)) for out in earlier)
         return sum(added, self._use(self._inputs[batch])).flatten(0, -2)
+
+    def branch_output(self, group: LayerGroup, batch: int) -> Tensor:
+        """Returns what the group's one layer has multiplied out, after a `final` `input_of`."""
+        output = self._use(blocks.hidden_states_of(self._finished[batch][group.branch]))
+        bias = self.module.get_submodule(group.layers[0]).bias
+        return (output if bias is None else output.sub_(bias)).view(-1, output.shape[-1])
 
     def close(self) -> None:
         """Frees the copy now. Its wrappers would otherwise hold it in a cycle."""
@@ -166,15 +186,20 @@ class BlockRunner:
         added = [seen[layers[-1]][1] for layers in last.values()]
         gain = 0.0 if experts else _gain(added, self._use(hidden), output)
 
-        found = []
+        ordered = []
         for branch, groups in by_branch.items():
             # Experts come first: a later layer's inputs are taken with them already rounded.
-            if own := [name for name in experts if name.startswith(f"{branch}.")]:
-                found.append(LayerGroup(own, branch, False, False, routed=True))
+            if routed := [name for name in experts if name.startswith(f"{branch}.")]:
+                ordered.append(LayerGroup(routed, branch, False, False, routed=True))
             for layers in groups.values():
-                ends = layers == last[branch] and not own
-                found.append(LayerGroup(layers, branch, ends, ends and bool(gain), gain=gain))
-        return found
+                ends = layers == last[branch] and not routed
+                ordered.append(LayerGroup(layers, branch, ends, ends and bool(gain), gain=gain))
+        return ordered
+
+
+def narrowed(hidden: Tensor, device: torch.device) -> Tensor:
+    """Returns hidden states as they are kept: for a GPU in 16 bits, as a runtime has them there."""
+    return hidden.to(devices.autocast_dtype(device)) if device.type == "cuda" else hidden
 
 
 def _gain(added: list[Tensor], given: Tensor, output: Tensor) -> float:

@@ -45,12 +45,14 @@ class Fold:
 
     def vectors(self, block: nn.Module, scales: Tensor) -> dict[str, Tensor]:
         """Returns the source's new vectors by their names: a norm's weight, and any bias."""
-        found = {}
-        for key, one in block.get_submodule(self.source).named_parameters():
-            if one.ndim == 1:
+        vectors = {}
+        for key, vector in block.get_submodule(self.source).named_parameters():
+            if vector.ndim == 1:
                 offset = self.offset if key == "weight" else 0
-                found[f"{self.source}.{key}"] = (one + offset) * self.factors(one, scales) - offset
-        return found
+                vectors[f"{self.source}.{key}"] = (vector + offset) * self.factors(
+                    vector, scales
+                ) - offset
+        return vectors
 
     def _share(self) -> float:
         return len(self.rows.unique()) / len(self.rows)
@@ -62,8 +64,8 @@ Folds = dict[tuple[str, ...], Fold]  # of one block, by the layers that read the
 def column_scales(costs: Tensor, sizes: Tensor) -> Tensor:
     """Returns scales near 1, from the cost of an error in each column and its squared weights."""
     logs = sum(
-        power * one.clamp(min=1e-6 * one.mean() + 1e-30).log()
-        for power, one in ((_COST_POWER, costs), (-_SIZE_POWER, sizes))
+        power * values.clamp(min=1e-6 * values.mean() + 1e-30).log()
+        for power, values in ((_COST_POWER, costs), (-_SIZE_POWER, sizes))
     )
     assert isinstance(logs, Tensor)
     return (logs - logs.mean()).exp().clamp(1 / _LARGEST, _LARGEST)
@@ -72,7 +74,7 @@ def column_scales(costs: Tensor, sizes: Tensor) -> Tensor:
 @torch.no_grad()
 def find(model: PreTrainedModel, batch: Batch, device: torch.device) -> dict[str, Folds]:
     """Returns each block's folds, by its name. There are none if all together change the model."""
-    found: dict[str, Folds] = {}
+    folds: dict[str, Folds] = {}
     known: dict[object, Folds] = {}
     probe = blocks.probe(batch)
 
@@ -89,17 +91,17 @@ def find(model: PreTrainedModel, batch: Batch, device: torch.device) -> dict[str
             return forward.relative_error(output - hidden, outputs[0] - hidden) < _TOLERANCE
 
         # A block is usually built as an earlier one was, which saves the search.
-        kind = tuple((key, one.shape) for key, one in block.named_parameters())
+        kind = tuple((key, weight.shape) for key, weight in block.named_parameters())
         if kind not in known or not holds(_scaled(block, known[kind])):
             known[kind] = _search(block, groups, holds)
-        found[name] = known[kind]
-        scaled = partial(_run, block, _scaled(block, found[name]))
+        folds[name] = known[kind]
+        scaled = partial(_run, block, _scaled(block, folds[name]))
         return streaming.run_on(device, scaled, given, *args, **kwargs)
 
     expected = forward.hidden_states(model, probe)
     with wrappers.wrapping(model, {name: partial(folded, name) for name in blocks.find(model)}):
         error = forward.relative_error(forward.hidden_states(model, probe), expected)
-    return found if error < _TOLERANCE else {}
+    return folds if error < _TOLERANCE else {}
 
 
 def _run(block: nn.Module, weights: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -109,11 +111,11 @@ def _run(block: nn.Module, weights: dict[str, Tensor], *args: Any, **kwargs: Any
 def _search(
     block: nn.Module, groups: list[tuple[str, ...]], holds: Callable[[dict[str, Tensor]], bool]
 ) -> Folds:
-    found: Folds = {}
+    folds: Folds = {}
     for layers in groups:
-        trials = (found | {layers: one} for one in _candidates(block, layers, groups, found))
-        found = next((one for one in trials if holds(_scaled(block, one))), found)
-    return found
+        trials = (folds | {layers: fold} for fold in _candidates(block, layers, groups, folds))
+        folds = next((trial for trial in trials if holds(_scaled(block, trial))), folds)
+    return folds
 
 
 def _scaled(block: nn.Module, folds: Folds) -> dict[str, Tensor]:
@@ -141,7 +143,7 @@ def _candidates(
     assert isinstance(width, int)
     columns, used = torch.arange(width), {fold.source for fold in taken.values()}
     before = [name for group in groups[: groups.index(layers)] for name in group]
-    for name in reversed([one for one in before if one.startswith(f"{branch}.")]):
+    for name in reversed([layer for layer in before if layer.startswith(f"{branch}.")]):
         count = len(block.get_parameter(f"{name}.weight"))
         if name in used:
             continue

@@ -45,10 +45,10 @@ class LDL:
         if run == 1:
             return self
         columns = self.upper.unflatten(-1, (-1, run))
-        own = columns.unflatten(-3, (-1, run)).diagonal(0, -4, -2).movedim(-1, -3)
-        upper = (columns.transpose(-3, -2) @ inverse(own)).transpose(-3, -2).flatten(-2)
+        within = columns.unflatten(-3, (-1, run)).diagonal(0, -4, -2).movedim(-1, -3)
+        upper = (columns.transpose(-3, -2) @ inverse(within)).transpose(-3, -2).flatten(-2)
         ordered = self.pivots.take_along_dim(self.order, -1).unflatten(-1, (-1, run, 1))
-        pivots = self.pivots.scatter(-1, self.order, (own.square() @ ordered).flatten(-3))
+        pivots = self.pivots.scatter(-1, self.order, (within.square() @ ordered).flatten(-3))
         return replace(self, upper=upper, pivots=pivots)
 
     def shares(self) -> Tensor:
@@ -77,20 +77,20 @@ def squared_lengths(rows: Tensor) -> Tensor:
 
 def of_inputs(moment: Tensor, tokens: int | Tensor, group: int = 1) -> LDL:
     """Factors the moment of so many inputs, shrunk towards its diagonal so as not to overfit."""
-    own, mean = (_scarcity(moment, tokens) * share for share in _INPUT_SHRINKAGE)
-    return ldl(moment, _LEAST_DAMPING + mean, None, group, own)
+    shrinkage, mean = (_scarcity(moment, tokens) * share for share in _INPUT_SHRINKAGE)
+    return ldl(moment, _LEAST_DAMPING + mean, None, group, shrinkage)
 
 
 def of_outputs(moment: Tensor, tokens: int | Tensor, weight: Tensor) -> LDL:
     """Factors the moment of the gradients at the outputs of `weight`, shrunk in the same way."""
-    own, mean = (_scarcity(moment, tokens) * share for share in _OUTPUT_SHRINKAGE)
-    return ldl(moment, _LEAST_DAMPING + mean, weight.square().mean(-1), 1, own)
+    shrinkage, mean = (_scarcity(moment, tokens) * share for share in _OUTPUT_SHRINKAGE)
+    return ldl(moment, _LEAST_DAMPING + mean, weight.square().mean(-1), 1, shrinkage)
 
 
 def solved(moment: Tensor, tokens: int | Tensor, cross: Tensor) -> Tensor:
     """Returns the least-squares solution `moment⁻¹ · cross`, shrunk so as not to overfit."""
-    own, mean = (_scarcity(moment, tokens) * share for share in _FIT_SHRINKAGE)
-    lower = cholesky(moment, _LEAST_DAMPING + mean, own)
+    shrinkage, mean = (_scarcity(moment, tokens) * share for share in _FIT_SHRINKAGE)
+    lower = cholesky(moment, _LEAST_DAMPING + mean, shrinkage)
     half = torch.linalg.solve_triangular(lower, cross, upper=False)
     return torch.as_tensor(_FIT_SHARE * torch.linalg.solve_triangular(lower.mT, half, upper=True))
 
@@ -137,6 +137,7 @@ def cholesky(moment: Tensor, damping: float | Tensor, shrinkage: float | Tensor 
         damped = moment.clone()
         damped.diagonal(0, -2, -1).mul_(1 + shrinkage).add_(added)
         lower, failed = torch.linalg.cholesky_ex(damped)
+        del damped
         if not failed.any():
             break
         added = torch.where(failed[..., None] > 0, torch.maximum(10 * added, 1e-6 * unit), added)
@@ -153,7 +154,8 @@ def inverse(uppers: Tensor) -> Tensor:
 
 def triangle(moment: Tensor) -> Tensor:
     """Returns the lower triangle of a symmetric matrix as a vector."""
-    return moment.masked_select(torch.ones_like(moment, dtype=torch.bool).tril_())
+    lower = moment.new_ones(moment.shape[-2:], dtype=torch.bool).tril_()
+    return moment.flatten(-2)[..., lower.flatten()]
 
 
 def from_triangle(values: Tensor) -> Tensor:
@@ -171,6 +173,14 @@ def permuted(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     )
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `leftᵀ · right`, multiplied in their own dtype, to `total`."""
+    if left.dtype == total.dtype:
+        total.addmm_(left.T, right)
+    else:
+        total.add_(left.T @ right)
+
+
 class SecondMoment:
     """Sums `xᵀ·x` over batches of rows, computing only the lower triangle."""
 
@@ -182,15 +192,11 @@ class SecondMoment:
         strip = _STRIP[rows.device.type]
         for start in range(0, len(self._lower), strip):
             stop = start + strip
-            part, factors = self._lower[start:stop, :stop], (rows[:, start:stop].T, rows[:, :stop])
-            if rows.dtype == part.dtype:
-                part.addmm_(*factors)
-            else:
-                part.add_(torch.mm(*factors))
+            add_product(self._lower[start:stop, :stop], rows[:, start:stop], rows[:, :stop])
 
     def total(self) -> Tensor:
-        """Returns `rowsᵀ · rows` over all that were added: [width, width]."""
-        whole, strip = self._lower.clone(), _STRIP[self._lower.device.type]
+        """Returns `rowsᵀ · rows` over all that were added, [width, width]. Add no more after it."""
+        whole, strip = self._lower, _STRIP[self._lower.device.type]
         for start in range(strip, len(whole), strip):
-            whole[:start, start : start + strip] = self._lower[start : start + strip, :start].T
+            whole[:start, start : start + strip] = whole[start : start + strip, :start].T
         return whole

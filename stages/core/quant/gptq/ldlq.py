@@ -125,8 +125,8 @@ class _Bands:
 
     def _between(self, outputs: LDL, height: int) -> Tensor:
         """The block form of the rows' factor, [bands, height, rows]: a band's own part is 1."""
-        bands, own = _strips(outputs.upper, height, self.count)
-        return hessian.inverse(own).mT @ bands
+        bands, within = _strips(outputs.upper, height, self.count)
+        return hessian.inverse(within).mT @ bands
 
 
 def _strips(upper: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
@@ -195,8 +195,8 @@ def _round_matrix(
     tiles = bands.tiled(weight, inputs.order, width)  # Each is rounded in place.
     *experts, tall, _, wide, _ = tiles.shape
     # Tile columns are listed from the right, which makes those of an anti-diagonal one slice.
-    across, own = (part.flip(-3) for part in _strips(inputs.upper, width, wide))
-    inverse, run = hessian.inverse(own), _run_length(weight.shape[-1], inputs.group)
+    across, within = (part.flip(-3) for part in _strips(inputs.upper, width, wide))
+    inverse, run = hessian.inverse(within), _run_length(weight.shape[-1], inputs.group)
 
     errors = torch.zeros_like(tiles)
     # For each layer, (errors · across)ᵀ of its finished tiles.
@@ -220,7 +220,7 @@ def _round_matrix(
                 for down, done, height in zip(bands.downs, passed, bands.heights, strict=True)
             ]
             shift = left + torch.cat(above, -2)
-        place, factor = of(tiles), _flat(own[..., strips, :, :])
+        place, factor = of(tiles), _flat(within[..., strips, :, :])
         undone = _flat(inverse[..., strips, :, :])
         rounded, error = rounder(of, _Tiles(_flat(place), _flat(shift), factor, undone, run))
         place.copy_(rounded.reshape(place.shape))
@@ -258,7 +258,7 @@ def _round_tiles(tiles: _Tiles, grid: Grid[Any], levels: Levels) -> tuple[Tensor
     by_run = zip(
         *(part.permute(1, 3, 0, 2).contiguous().split(run, 1) for part in levels), strict=True
     )
-    rounders = [grid.rounder(own) for own in by_run]
+    rounders = [grid.rounder(run_levels) for run_levels in by_run]
     wanted, rounded = wanted.contiguous(), []
     errors, later, shares = torch.empty_like(wanted), wanted.flatten(2), tiles.across.mT
     parts = (part.split(run, 1) for part in (wanted, weights, errors))

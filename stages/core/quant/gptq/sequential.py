@@ -6,6 +6,7 @@ has in the float model. Tokens count by how much the predictions depend on them.
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tqdm import tqdm
 
 from stages.core.model import blocks, devices
 from stages.core.model.spilling import Spill
+from stages.core.quant import footprint
 from stages.core.quant.gptq import fisher, folding, hessian, ldlq, routed
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.gptq.fisher import Sensitivity
@@ -37,26 +39,31 @@ def round_blocks(
     """Yields each block's name, its rounded matrices, and the vectors that column scales change.
 
     `measured` is what `fisher.measure` wrote. The first `done` blocks came from an earlier call
-    with the same `spill`, and it goes on from the last save among them. The model stays as it was.
+    with the same `spill`, and it goes on from the last save among them. The model stays as it was,
+    but `stack` lets go of its inputs.
     """
     count, done = len(stack.blocks), max((n for n in spill.saved(_SAVED) if n <= done), default=0)
-    streams = spill.restore(_SAVED, done) if done else [stack.inputs, stack.inputs]
-    for number in tqdm(range(done, count), "rounding", count, initial=done, unit="block"):
-        block = stack.blocks[number]
+    streams = spill.restore(_SAVED, done) if done else []
+    spill.reserve(footprint.working_bytes(stack, spill.device))
+
+    def step(block: blocks.Block) -> tuple[dict[str, P], dict[str, Tensor], list[list[Tensor]]]:
+        inputs = [stack.rebatched(stream, spill.keep) for stream in streams] or [stack.inputs] * 2
         with (
             devices.tensor_cores(),
-            closing(BlockRunner(block, streams[0], spill)) as original,
-            closing(BlockRunner(block, streams[1], spill)) as student,
+            closing(BlockRunner(block, inputs[0], spill)) as original,
+            closing(BlockRunner(block, inputs[1], spill)) as student,
         ):
-            own = folds.get(block.name, {})
-            result = _round_block(block, original, student, measured, grids, own, spill)
-            with devices.autocast(spill.device):
-                streams = [
-                    [spill.keep(runner.output(batch)) for batch in range(len(runner))]
-                    for runner in (original, student)
-                    if number + 1 < count
-                ]
-        yield block.name, *result
+            block_folds = folds.get(block.name, {})
+            result = _round_block(block, original, student, measured, grids, block_folds, spill)
+            is_last = block is stack.blocks[-1]
+            return *result, [] if is_last else [original.outputs(), student.outputs()]
+
+    for number in tqdm(range(done, count), "rounding", count, initial=done, unit="block"):
+        block = stack.blocks[number]
+        matrices, vectors, streams = spill.within_memory(partial(step, block), stack.halve)
+        stack.inputs = []
+        yield block.name, matrices, vectors
+        del matrices, vectors
         if streams and spill.save_if_due(_SAVED, number + 1, *streams):
             spill.remove(_SAVED, *range(number + 1))
 
@@ -80,9 +87,9 @@ def _round_block(
                 block.name, group, (original, student), lengths, measured, grids, spill
             )
             continue
-        found = fisher.read(measured, block, group.layers, spill.device)
-        if group.ends_branch and group.layers[0] in found:
-            lengths = found[group.layers[0]].tokens
+        sensitivities = fisher.read(measured, block, group.layers, spill.device)
+        if group.ends_branch and group.layers[0] in sensitivities:
+            lengths = sensitivities[group.layers[0]].tokens
         names = {layer: f"{block.name}.{layer}.weight" for layer in group.layers}
         if not (chosen := {layer: grids[name] for layer, name in names.items() if name in grids}):
             continue
@@ -90,7 +97,7 @@ def _round_block(
         source = f"{block.name}.{fold.source}.weight" if fold else ""
         if fold and original.module.get_submodule(fold.source).weight.ndim == 2:
             fold = fold if source in matrices else None
-        rounded, scales = _round_group(group, original, student, found, chosen, fold)
+        rounded, scales = _round_group(group, original, student, sensitivities, chosen, fold)
         matrices |= {names[layer]: packed for layer, packed in rounded.items()}
         if fold:
             folded = fold.vectors(original.module, scales).items()
@@ -104,7 +111,7 @@ def _round_group(
     group: LayerGroup,
     original: BlockRunner,
     student: BlockRunner,
-    found: dict[str, Sensitivity],
+    sensitivities: dict[str, Sensitivity],
     grids: Mapping[str, Grid[P]],
     fold: Fold | None,
 ) -> tuple[dict[str, P], Tensor]:
@@ -112,7 +119,9 @@ def _round_group(
     weights = {layer: student.module.get_parameter(f"{layer}.weight") for layer in grids}
     whole = torch.cat(list(weights.values()))
     require_storable(whole, " or ".join(grids))
-    lengths = torch.stack([found[layer].tokens for layer in grids]).sum(0, dtype=torch.float32)
+    lengths = torch.stack([sensitivities[layer].tokens for layer in grids]).sum(
+        0, dtype=torch.float32
+    )
     tokens = int(lengths.count_nonzero())
     moment, fitted = _refit(
         group, original, student, whole, devices.moved(lengths, whole.device), tokens
@@ -123,19 +132,20 @@ def _round_group(
     rounded: dict[str, P] = {}
     scales = moment.new_ones(len(moment))
     for grid in sorted(dict.fromkeys(grids.values()), key=attrgetter("bits", "group_size")):
-        layers = [layer for layer, own in grids.items() if own == grid]
+        layers = [layer for layer, other in grids.items() if other == grid]
         inputs = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(grid))
         outputs = [
-            hessian.of_outputs(found[layer].outputs.to(moment), tokens, targets[layer])
+            hessian.of_outputs(sensitivities[layer].outputs.to(moment), tokens, targets[layer])
             for layer in layers
         ]
         if fold and not rounded:  # The scales serve all the layers with the fewest bits.
-            served = [layer for layer, own in grids.items() if own.bits == grid.bits]
-            rows = {layer: found[layer].outputs.diagonal().to(moment) for layer in served}
+            served = [layer for layer, other in grids.items() if other.bits == grid.bits]
+            rows = {layer: sensitivities[layer].outputs.diagonal().to(moment) for layer in served}
             sizes = torch.stack([rows[n] @ targets[n].square() for n in served]).sum(0)
             scales = folding.column_scales(fold.shared(inputs.pivots), fold.shared(sizes))
         scaled = [targets[layer].mul_(scales) for layer in layers]
-        results = ldlq.round_layers(scaled, grid, inputs.divided(scales), outputs)
+        inputs = inputs.divided(scales)
+        results = ldlq.round_layers(scaled, grid, inputs, outputs)
         for layer, result in zip(layers, results, strict=True):
             student.set_weight(layer, result.dequantize().div_(scales))
             rounded[layer] = result
@@ -158,25 +168,28 @@ def _refit(
     cross = weight.new_zeros(weight.shape[1], len(weight) if narrows else weight.shape[1])
     lengths = lengths / lengths.mean().clamp(min=1e-30)
     dtype = devices.autocast_dtype(weight.device)
-    transposed = weight.T.to(dtype).contiguous() if narrows else None
+    # Only fp32 is fine enough to sum the float outputs, and take the student's off the sums.
+    whole_outputs = group.adds_to_stream and dtype == torch.float32 and weight.is_cpu
+    transposed = weight.T.to(dtype).contiguous() if narrows and not whole_outputs else None
     for batch in range(len(original)):
         with devices.autocast(weight.device):
             given = student.input_of(group, batch, final=False)
-            missing = (original.input_of(group, batch, final=True) - given).to(dtype)
-        if (
-            transposed is not None
-        ):  # The product with `weight` is cheaper before the sum than after it.
+            exact = original.input_of(group, batch, final=True)
+        missing = original.branch_output(group, batch) if whole_outputs else exact - given
+        missing = missing.to(dtype)
+        if transposed is not None:  # This product is cheaper before the sum than after it.
             missing = missing @ transposed
         if group.adds_to_stream:
             drift = original.stream_before(group, batch) - student.stream_before(group, batch)
             missing.add_(drift, alpha=1 / group.gain)
-        own, lengths = lengths[: len(given)], lengths[len(given) :]
-        factors = hessian.emphasis(hessian.squared_lengths(given), own).to(dtype)
+        batch_lengths, lengths = lengths[: len(given)], lengths[len(given) :]
+        factors = hessian.emphasis(hessian.squared_lengths(given), batch_lengths).to(dtype)
         moment.add(given := given.to(dtype) * factors)
-        cross.add_(given.T @ missing.mul_(factors))
+        hessian.add_product(cross, given, missing.mul_(factors))
 
     total = moment.total()
-    del moment
+    if whole_outputs:
+        cross.addmm_(total, weight.T, alpha=-1)
     hessian.require_finite(group.layers[0], total, cross)
     shift = hessian.solved(total, tokens, cross)
     return total, weight + (shift.T if narrows else weight @ shift.T)
