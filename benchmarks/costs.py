@@ -61,7 +61,7 @@ def main() -> None:
     results = {name: count(*MODELS[name]) for name in parser.parse_args().only}
     print(f"| One block of | {' | '.join(results)} |\n|---{'|---' * len(results)}|")
     for key, title in _ROWS.items():
-        cells = (f"{found[key]:,.{int('seconds' in key)}f}" for found in results.values())
+        cells = (f"{counted[key]:,.{int('seconds' in key)}f}" for counted in results.values())
         print(f"| {title} | {' | '.join(cells)} |")
 
 
@@ -102,9 +102,9 @@ def _counted(
 
     def rounding(*given: Any) -> Any:
         before = costs["launches"]
-        found = round_layers(*given)
+        rounded = round_layers(*given)
         costs["rounding"] += costs["launches"] - before
-        return found
+        return rounded
 
     def starting(*given: Any) -> Any:  # Each block starts two.
         marks.append(costs.copy())
@@ -121,10 +121,10 @@ def _counted(
     patch.setattr(spilling, "save_file", saving)
     with suppress(_EnoughError):
         in_memory.compress_in(work, load, data, Compress(), emulated_gpu.GPU)
-    found = marks[2] - marks[0]
+    block = marks[2] - marks[0]
     # The host also serves both blocks' probes and sensitivities, and the first one's rounding.
-    found["host_seconds"] += marks[0]["host_seconds"] / 2
-    return found
+    block["host_seconds"] += marks[0]["host_seconds"] / 2
+    return block
 
 
 if __name__ == "__main__":

@@ -54,9 +54,10 @@ def logits(checkpoint, weights=None):
 
 
 def test_they_give_transformers_logits_and_stay_in_their_files(saved):
-    own = transformers.AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32)
+    native = transformers.AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32)
     assert (
-        forward.relative_error(logits(saved), own(HELD_OUT, use_cache=False).logits.detach()) < 1e-5
+        forward.relative_error(logits(saved), native(HELD_OUT, use_cache=False).logits.detach())
+        < 1e-5
     )
 
     model = loading.load_mapped(saved)
@@ -65,7 +66,7 @@ def test_they_give_transformers_logits_and_stay_in_their_files(saved):
     ]
     maps = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
     for name, weight in model.named_parameters():
-        assert weight.ndim == 1 or any(weight.data_ptr() in one for one in maps), name
+        assert weight.ndim == 1 or any(weight.data_ptr() in span for span in maps), name
 
 
 def test_gptq_beats_plain_rounding_in_the_experts_themselves(saved, tmp_path):
@@ -75,8 +76,10 @@ def test_gptq_beats_plain_rounding_in_the_experts_themselves(saved, tmp_path):
     # With 8 bits, the other layers leave the experts no errors to make up for.
     fitted = quantized(saved, tmp_path / "gptq", "gptq", 42, [*plain.schemes().keys() - experts])[0]
     errors = [
-        forward.relative_error(logits(saved, {name: own[name] for name in experts}), logits(saved))
-        for own in (fitted.replacements(), plain.replacements())
+        forward.relative_error(
+            logits(saved, {name: weights[name] for name in experts}), logits(saved)
+        )
+        for weights in (fitted.replacements(), plain.replacements())
     ]
     assert errors[0] < 0.95 * errors[1]
 
@@ -85,12 +88,12 @@ def test_an_expert_that_gets_no_token_is_rounded_well_and_counted(tmp_path):
     model = families.model("gpt_oss")
     model.get_parameter("model.layers.0.mlp.router.bias")[2] = -100
     model.save_pretrained(tmp_path / "model")
-    found, notes = quantized(tmp_path / "model", tmp_path / "work", "gptq")
+    rounded, notes = quantized(tmp_path / "model", tmp_path / "work", "gptq")
     assert notes["experts"] == {"total": 8, "too_few_tokens": 1}
     for layer in ("gate_up_proj", "down_proj"):
         name = f"model.layers.0.mlp.experts.2.{layer}.weight"
         original = loading.load_mapped(tmp_path / "model").get_parameter(name)
-        assert forward.relative_error(found.tensors[name].dequantize(), original) < 0.12
+        assert forward.relative_error(rounded.tensors[name].dequantize(), original) < 0.12
     # Two sequences have too few tokens for any expert, however much padding is around them.
     assert (
         quantized(tmp_path / "model", tmp_path / "few", "gptq", 1)[1]["experts"]["too_few_tokens"]

@@ -35,8 +35,8 @@ def model(architecture):
 
 
 def sources(made):
-    found = folding.find(made, BATCH, CPU)
-    return [[one.source.split(".")[-1] for one in own.values()] for own in found.values()]
+    by_block = folding.find(made, BATCH, CPU)
+    return [[fold.source.split(".")[-1] for fold in folds.values()] for folds in by_block.values()]
 
 
 @pytest.mark.parametrize("architecture", SOURCES)
@@ -62,10 +62,12 @@ def test_in_8_bits_the_folded_model_is_the_original(architecture):
     """Any fault of the folding would stand out against so fine a rounding."""
     settings = Compress(mode="int8", calibration_samples=24)
     result = in_memory.compress(model(architecture), DATA, settings)
-    found = streaming.stream(model(architecture), result.replacements())(BATCH.tokens).logits
+    logits = streaming.stream(model(architecture), result.replacements())(BATCH.tokens).logits
     original = model(architecture)
-    assert forward.relative_error(found, original(BATCH.tokens).logits) < 0.03
-    moved = [(one / original.get_parameter(n) - 1).abs().max() for n, one in result.weights.items()]
+    assert forward.relative_error(logits, original(BATCH.tokens).logits) < 0.03
+    moved = [
+        (vector / original.get_parameter(n) - 1).abs().max() for n, vector in result.weights.items()
+    ]
     assert architecture in ("olmo2", "cohere") or max(moved) > 0.05
 
 
@@ -82,8 +84,8 @@ def test_scales_lower_the_error_where_inputs_differ_in_size(monkeypatch):
 
     def error():
         result = in_memory.compress(uneven(), DATA, Compress())
-        found = streaming.stream(uneven(), result.replacements())
-        return forward.relative_error(found(tokens).logits, uneven()(tokens).logits)
+        rounded = streaming.stream(uneven(), result.replacements())
+        return forward.relative_error(rounded(tokens).logits, uneven()(tokens).logits)
 
     scaled = error()
     monkeypatch.setattr(folding, "find", lambda *_: {})

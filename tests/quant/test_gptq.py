@@ -47,19 +47,19 @@ def test_it_beats_plain_rounding_on_other_tokens(architecture):
 @pytest.mark.parametrize("mode", MODES)
 def test_the_artifact_and_nncfs_quantizers_have_gptqs_own_codes(monkeypatch, mode, group_size):
     def spy(*given):
-        found = real(*given)
-        own.update(found[0])
-        return found
+        results = real(*given)
+        codes.update(results[0])
+        return results
 
-    own, real = {}, sequential._round_block
+    codes, real = {}, sequential._round_block
     monkeypatch.setattr(sequential, "_round_block", spy)
     result = compress(model(), mode=mode, group_size=group_size)
     with torch.no_grad():
         student = in_memory.through_quantizers(model(), result, Compress())
         student.refresh()
 
-    assert len(own) == 14
-    for name, rounded in own.items():
+    assert len(codes) == 14
+    for name, rounded in codes.items():
         expected = rounded.dequantize()
         assert torch.equal(result.tensors[name].dequantize(), expected), name
         torch.testing.assert_close(student.model.get_parameter(name), expected, rtol=1e-6, atol=0)
@@ -113,8 +113,8 @@ def test_a_block_runner_sees_what_the_whole_model_does(tmp_path, architecture, f
     # Gemma-2 normalises each branch's output before it is added.
     assert [group.adds_to_stream for group in groups] == [False, architecture != "gemma2"] * 2
     for group in groups:
-        found = runner.input_of(group, 0, final=final)
-        assert all(torch.equal(found, seen[layer][0].flatten(0, 1)) for layer in group.layers)
+        given = runner.input_of(group, 0, final=final)
+        assert all(torch.equal(given, seen[layer][0].flatten(0, 1)) for layer in group.layers)
         if group is groups[-1] and group.adds_to_stream:
             total = runner.stream_before(group, 0) + seen[group.layers[0]][1].flatten(0, 1)
             torch.testing.assert_close(total, seen[""][1].flatten(0, 1))
@@ -154,8 +154,10 @@ def test_sensitivities_in_bf16_are_those_in_fp32(monkeypatch, tmp_path):
     assert len(exact) == 7
     for layer, expected in exact.items():
         for part in ("tokens", "outputs"):
-            found, wanted = (getattr(one, part).float() for one in (rough[layer], expected))
-            assert 0 < (found - wanted).norm() < 0.05 * wanted.norm()
+            narrow, wanted = (
+                getattr(by_layer, part).float() for by_layer in (rough[layer], expected)
+            )
+            assert 0 < (narrow - wanted).norm() < 0.05 * wanted.norm()
 
 
 @pytest.mark.gpu
@@ -193,5 +195,5 @@ def test_feedback_lowers_the_error_of_the_heads_logits(tmp_path, monkeypatch, sc
     weight, hidden = whole.lm_head.weight, forward.hidden_states(whole, HELD_OUT)
     monkeypatch.setitem(head._ELEMENTS_AT_ONCE, "cpu", 100 * 64)
     fed, plain = head.quantize(weight, scheme, tmp_path, CPU), round_to_nearest(weight, scheme)
-    errors = [(hidden @ (one.dequantize() - weight).T).norm() for one in (fed, plain)]
+    errors = [(hidden @ (packed.dequantize() - weight).T).norm() for packed in (fed, plain)]
     assert errors[0] < 0.8 * errors[1]

@@ -40,12 +40,12 @@ def nearest(values):
 @pytest.mark.parametrize("shape", [(5, 100), (40, 64), (1, 7)])
 def test_without_output_statistics_it_is_the_papers_gptq(shape):
     weight, hessian = torch.randn(shape).double(), moment(shape[1])
-    found = fast(weight, ldl(hessian, 0.01), ldl(torch.eye(shape[0]).double(), 0))
+    rounded_fast = fast(weight, ldl(hessian, 0.01), ldl(torch.eye(shape[0]).double(), 0))
 
     inverse = (hessian + 0.01 * hessian.diag().mean() * torch.eye(shape[1])).inverse()
     for column in hessian.diag().argsort(descending=True):
         codes = nearest(weight[:, column])
-        assert torch.equal(found[:, column], codes)
+        assert torch.equal(rounded_fast[:, column], codes)
         shares = inverse[column] / inverse[column, column]
         weight = weight - torch.outer(weight[:, column] - 0.4 * codes, shares)
         inverse = inverse - torch.outer(inverse[:, column], shares)
@@ -74,13 +74,15 @@ def test_tiles_equal_rounding_one_element_at_a_time(shape):
 def test_layers_together_equal_each_alone_and_the_plain_loop_on_their_grids(scheme):
     weights = [torch.randn(rows, 160).double() for rows in (40, 7, 33)]
     inputs = ldl(moment(160), 0.01, None, ldlq.group_to_keep(scheme))
-    outputs = [ldl(moment(len(one)), 0.01) for one in weights]
+    outputs = [ldl(moment(len(matrix)), 0.01) for matrix in weights]
     together = ldlq.round_layers(weights, scheme, inputs, outputs)
-    for weight, rows, found in zip(weights, outputs, together, strict=True):
+    for weight, rows, rounded_fast in zip(weights, outputs, together, strict=True):
         (alone,) = ldlq.round_layers([weight], scheme, inputs, [rows])
-        assert torch.equal(found.dequantize(), alone.dequantize())
-        fixed = on_levels(weight, scheme, [part.double() for part in found.grid()], inputs, rows)
-        assert torch.equal(found.dequantize(), fixed.float())
+        assert torch.equal(rounded_fast.dequantize(), alone.dequantize())
+        fixed = on_levels(
+            weight, scheme, [part.double() for part in rounded_fast.grid()], inputs, rows
+        )
+        assert torch.equal(rounded_fast.dequantize(), fixed.float())
 
 
 def test_runs_of_columns_equal_the_block_form_and_lose_little(monkeypatch):
@@ -88,14 +90,14 @@ def test_runs_of_columns_equal_the_block_form_and_lose_little(monkeypatch):
     inputs, plain = ldl(h, 0.01), ldl(torch.eye(64).double(), 0)
     singly = fast(weight, inputs, plain)
     monkeypatch.setattr(ldlq, "_LEAST_RUNS", 64)
-    found = fast(weight, blocked := inputs.in_runs(4), plain)
+    rounded_fast = fast(weight, blocked := inputs.in_runs(4), plain)
 
     ordered, errors = weight[:, inputs.order], torch.zeros_like(weight)
     for run in torch.arange(256).split(4):
         codes = nearest(ordered[:, run] + errors @ blocked.upper[:, run])
-        assert torch.equal(found[:, inputs.order[run]], codes)
+        assert torch.equal(rounded_fast[:, inputs.order[run]], codes)
         errors[:, run] = ordered[:, run] - 0.4 * codes
-    losses = [((e := weight - 0.4 * codes) @ h @ e.T).trace() for codes in (found, singly)]
+    losses = [((e := weight - 0.4 * codes) @ h @ e.T).trace() for codes in (rounded_fast, singly)]
     assert losses[0] < 1.03 * losses[1]
 
 
@@ -115,10 +117,12 @@ def test_experts_together_equal_each_alone(scheme):
 
 def test_factors_of_scaled_channels_and_the_stored_triangle_equal_the_plain_ones():
     whole, scales = moment(24), torch.rand(24).double() + 0.5
-    found = ldl(whole, 0, None, 8).divided(scales)
-    assert all(len(set(group.tolist())) == 1 for group in found.order.view(3, 8) // 8)
-    rebuilt = (found.upper * found.pivots[found.order]) @ found.upper.T
-    expected = hessian.permuted(whole / scales / scales[:, None], found.order, found.order)
+    rounded_fast = ldl(whole, 0, None, 8).divided(scales)
+    assert all(len(set(group.tolist())) == 1 for group in rounded_fast.order.view(3, 8) // 8)
+    rebuilt = (rounded_fast.upper * rounded_fast.pivots[rounded_fast.order]) @ rounded_fast.upper.T
+    expected = hessian.permuted(
+        whole / scales / scales[:, None], rounded_fast.order, rounded_fast.order
+    )
     torch.testing.assert_close(rebuilt, expected)
     torch.testing.assert_close(hessian.from_triangle(hessian.triangle(whole)), whole)
 
@@ -168,8 +172,10 @@ def test_trying_the_finalists_with_feedback_lowers_the_loss(monkeypatch):
     weight, h = torch.randn(512, 64), moment(64).float()
 
     def loss():
-        (found,) = ldlq.round_layers([weight], Scheme(4, 32, False), hessian.ldl(h, 0.01, None, 32))
-        error = found.dequantize() - weight
+        (rounded_fast,) = ldlq.round_layers(
+            [weight], Scheme(4, 32, False), hessian.ldl(h, 0.01, None, 32)
+        )
+        error = rounded_fast.dequantize() - weight
         return (error @ h @ error.T).trace()
 
     tried = loss()

@@ -16,8 +16,9 @@ from benchmarks import in_memory
 from stages.core.base import disk
 from stages.core.data import batches
 from stages.core.errors import UserError
-from stages.core.model import devices, forward, loading, spilling, streaming, structure
-from stages.core.quant import artifact, footprint
+from stages.core.model import blocks, devices, forward, loading, spilling, streaming, structure
+from stages.core.quant import artifact, footprint, schemes, sensitivity
+from stages.core.quant.gptq import fisher, folding, sequential
 from stages.core.quant.settings import Compress
 
 CPU, GPU = torch.device("cpu"), emulated_gpu.GPU
@@ -39,10 +40,9 @@ def measured(folder, model, data):
 def test_the_sensitivities_do_not_depend_on_what_memory_holds(tmp_path, monkeypatch, bf16):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": bf16})
     data, results = tiny.random_examples([48] * 24 + [7]), []
-    monkeypatch.setattr(devices, "host_memory", lambda: (2**40, available))
-    for spare in (2**39, 2**23, 0):
-        available = 2**39 + spare
-        results.append(measured(tmp_path / str(spare), deep(7), data))
+    monkeypatch.setattr(devices, "host_memory", lambda: (available, available))
+    for available in (2**40, 2**23, 0):  # All blocks are measured at once, or some, or one.
+        results.append(measured(tmp_path / str(available), deep(7), data))
     assert len(results[0]) == 8 and results[0] == results[1] == results[2]
 
 
@@ -67,39 +67,61 @@ def test_the_check_of_the_disk_counts_what_memory_cannot_hold(tmp_path, monkeypa
         measured(tmp_path, deep(4), data)
 
 
-def rounded_on_gpu(monkeypatch, checkpoint, work, data, cap=2**36):
-    """Returns the error of the logits, the codes, and the GPU's costs."""
-    work.mkdir()
-    load, settings = partial(loading.load_mapped, checkpoint), Compress(group_size=32)
+def saved(folder, family, depth):
+    make = tiny.model if family == "llama" else partial(families.model, **EXPERTS)
+    model = make(family, **NARROW, num_hidden_layers=depth)
+    model.save_pretrained(folder / "model")
+    return model
+
+
+@torch.no_grad()
+def first_block(monkeypatch, folder, data, cap=2**36):
+    """Measures all blocks on a GPU, and rounds the first, which takes as much as any other.
+
+    Returns its statistics, its rounding's error, the peak of memory, and the batches' halvings.
+    """
+    (work := folder / str(cap)).mkdir()
+    load = partial(loading.load_mapped, folder / "model")
+    grids = schemes.assign(load(), Compress(group_size=16))
     with emulated_gpu.emulated(monkeypatch, cap=cap) as gpu:
-        folder = in_memory.compress_in(work, load, data, settings, GPU)
-    result = artifact.read(folder)
+        in_memory.measure(work, load(), data, GPU)
+        model, spill = streaming.stream(load(), blocks_on=GPU), spilling.Spill(work, GPU)
+        loaded = sensitivity.calibration(data, work, GPU)
+        folds, stack = (
+            folding.find(model, loaded[0], GPU),
+            blocks.capture(model, loaded, spill.keep),
+        )
+        name, matrices, vectors = next(sequential.round_blocks(stack, work, grids, folds, spill))
+    weights = artifact.QuantizedModel(matrices, vectors).replacements()
     exact, rounded = (
-        streaming.stream(load(), weights)(HELD_OUT, use_cache=False).logits
-        for weights in ({}, result.replacements())
+        streaming.stream(load(), changed)(HELD_OUT, output_hidden_states=True).hidden_states[1]
+        for changed in ({}, weights)
     )
-    return forward.relative_error(rounded, exact), result.parts(), gpu.costs.copy()
+    error = forward.relative_error(rounded, exact)
+    return fisher.stored(work, name), error, gpu.costs["peak"], spill.halvings
+
+
+def assert_alike(capped, free):
+    for key, statistic in free[0].items():
+        assert (capped[0][key] - statistic).float().norm() <= 0.02 * statistic.float().norm(), key
+    assert capped[1] == pytest.approx(free[1], rel=0.05)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_a_gpu_that_is_too_small_for_a_batch_gives_the_same_result(tmp_path, monkeypatch, family):
-    make = tiny.model if family == "llama" else partial(families.model, **EXPERTS)
-    make(family, **NARROW, num_hidden_layers=2).save_pretrained(tmp_path / "model")
+    saved(tmp_path, family, 2)
     data = tiny.random_examples([32] * 45 + [20, 9])
-    run = partial(rounded_on_gpu, monkeypatch, tmp_path / "model")
-    expected, _, costs = run(tmp_path / "free", data)
-    assert run(tmp_path / "capped", data, costs["peak"] // 3)[0] == pytest.approx(expected, rel=0.1)
+    free = first_block(monkeypatch, tmp_path, data)
+    capped = first_block(monkeypatch, tmp_path, data, free[2] // 12)
+    assert capped[3] > 0
+    assert_alike(capped, free)
 
 
-@pytest.mark.parametrize(("family", "depth"), [("llama", 100), ("qwen3_moe", 60)])
-def test_weights_three_times_the_gpus_memory(tmp_path, monkeypatch, family, depth):
-    make = tiny.model if family == "llama" else partial(families.model, **EXPERTS)
-    model = make(family, **NARROW, num_hidden_layers=depth)
-    model.save_pretrained(tmp_path / "model")
-    data, cap = tiny.random_examples([16] * 4), 2 * model.num_parameters() // 3
-    run = partial(rounded_on_gpu, monkeypatch, tmp_path / "model")
-    expected, capped = run(tmp_path / "free", data), run(tmp_path / "capped", data, cap)
-    assert capped[0] == pytest.approx(expected[0], rel=0.1)
+@pytest.mark.parametrize(("family", "depth"), [("llama", 72), ("qwen3_moe", 40)])
+def test_weights_of_three_times_the_gpus_memory(tmp_path, monkeypatch, family, depth):
+    cap = 2 * saved(tmp_path, family, depth).num_parameters() // 3
+    data = tiny.random_examples([16] * 2)
+    assert_alike(*(first_block(monkeypatch, tmp_path, data, limit) for limit in (cap, 2**36)))
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

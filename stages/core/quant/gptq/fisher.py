@@ -65,7 +65,7 @@ def measure(stack: blocks.Stack, head: Head, spill: Spill, seed: int = 0) -> Non
             tqdm(desc="sensitivity: backward", total=count, initial=count - left) as progress,
         ):
             while left:
-                first = left - (1 if gradients else _last_together(stack, spill))
+                first = left - (1 if gradients else _last_together(stack, spill.device))
                 gradients = spill.within_memory(partial(step, first, left), stack.halve)
                 progress.update(left - first)
                 if 0 < (left := first) < count and spill.save_if_due("gradients", left, gradients):
@@ -77,12 +77,14 @@ def measure(stack: blocks.Stack, head: Head, spill: Spill, seed: int = 0) -> Non
         spill.remove(kind, *spill.saved(kind))
 
 
-def _last_together(stack: blocks.Stack, spill: Spill) -> int:
+def _last_together(stack: blocks.Stack, device: torch.device) -> int:
     """Returns how many of the last blocks each batch passes at once, which spares them a pass.
 
     That pays on a CPU, where a small model's all fit. Nothing is saved meanwhile, so it is short.
     """
-    room = min(spill.room(spill.device), _TOGETHER_BYTES) if spill.device.type == "cpu" else 0
+    if device.type != "cpu":
+        return 0
+    room = min(devices.free_bytes(device) // 2, _TOGETHER_BYTES)
     tokens, seconds = sum(batch.tokens.numel() for batch in stack.batches), 0.0
     for count, block in enumerate(reversed(stack.blocks)):
         room -= footprint.measuring_bytes(stack, block)
