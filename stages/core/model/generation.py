@@ -96,22 +96,6 @@ def complete(
     return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in answers]
 
 
-def sample(
-    model: LanguageModel,
-    tokenizer: PreTrainedTokenizerBase,
-    prompts: list[str],
-    seqlen: int,
-    batch_size: BatchSize,
-    temperature: float,
-    seed: int,
-    room: int = 1,
-) -> list[str]:
-    """Does as `sample_tokens`, with texts. A completion that ends keeps its EOS."""
-    encoded = [tokenization.encode_prompt(tokenizer, prompt) for prompt in prompts]
-    rows = sampled_rows(encoded, seqlen, temperature, seed, room)
-    return texts(tokenizer, rows, generate(model, tokenizer, rows, batch_size))
-
-
 def sample_tokens(
     model: LanguageModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -125,20 +109,6 @@ def sample_tokens(
     """Returns what the model adds to the `sampled_rows` of these openings."""
     rows = sampled_rows(openings, seqlen, temperature, seed, room)
     return generate(model, tokenizer, rows, batch_size)
-
-
-def write_prose(
-    model: LanguageModel,
-    tokenizer: PreTrainedTokenizerBase,
-    count: int,
-    seqlen: int,
-    batch_size: BatchSize,
-    temperature: float,
-    seed: int,
-) -> list[str]:
-    """Returns the texts that the model makes of `prose_rows`."""
-    rows = prose_rows(tokenizer, count, seqlen, temperature, seed)
-    return texts(tokenizer, rows, generate(model, tokenizer, rows, batch_size))
 
 
 def sampled_rows(
