@@ -43,8 +43,8 @@ rotate:  # all but the method are for learned alone
   steps: 64  # optimizer steps
   lr: 1.0e-3  # peak learning rate, in radians
   batch_size: 8  # sequences per optimizer step, over all processes
-  microbatch_size: 4  # sequences per forward pass
-  gradient_checkpointing: false  # recompute activations, to save memory
+  microbatch_size: auto  # sequences per forward pass; auto: as many as fit
+  gradient_checkpointing: auto  # recompute activations, to save memory; auto: if they do not fit
   checkpoint_seconds: 300.0  # between checkpoints, besides one at each epoch; 0 for those alone
 
 compress:
@@ -68,14 +68,14 @@ finetune:
   epochs: auto  # passes over the data, or 0; auto: while the validation loss falls, for 10 cycles at most
   skip_calibrated: true  # self-distillation after gptq: tune only on what calibration did not see
   batch_size: 8  # sequences per optimizer step, over all processes
-  microbatch_size: 4  # sequences per forward pass; changes memory and speed, not the gradient
+  microbatch_size: auto  # sequences per forward pass; auto: as many as fit; the gradient is the same
   frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: see docs/training.md
   scale_lr: 2.0e-4  # peak learning rate of the scales, as a share of their size
   warmup: 0.1  # share of the steps over which the rates rise
   schedule: linear  # linear | cosine | constant: how the rates fall afterwards
   weight_decay: 0.0  # AdamW's decay, on adapters and matrices only
   max_grad_norm: 1.0  # gradients are clipped to this norm; 0 for no clipping
-  gradient_checkpointing: false  # recompute activations, to save memory
+  gradient_checkpointing: auto  # recompute activations, to save memory; auto: if they do not fit
   checkpoint_seconds: 300.0  # between checkpoints, besides one at each epoch; 0 for those alone
   select_by: loss  # loss | similarity: what makes a validated state the best
   processes: auto  # auto (one for each GPU) | N; `teacher` and `rotate` use as many

@@ -87,6 +87,6 @@ def _skipped(count: int, batch_size: int) -> int:
 if __name__ == "__main__":
     running.run(
         main,
-        "Lower finetune.microbatch_size, set finetune.gradient_checkpointing to true, lower "
-        "data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to fsdp.",
+        "Lower data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to "
+        "fsdp and finetune.microbatch_size to 1.",
     )

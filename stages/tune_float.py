@@ -74,7 +74,9 @@ def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
     with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
         history.labels = {"rounded": 0}
         phases = Phases(data, settings, p.lr, p.seed, frozen_share, 0, measure, history)
-        best = phases.first(float_tuning.learner(base, rank, tokens, p.seed, where, ranks), saved)
+        learner = float_tuning.learner(base, rank, tokens, p.seed, where, ranks, data)
+        best = phases.first(learner, saved)
+        del learner
         if ranks.leads:
             if kept := bool(best.epoch):
                 if rank:  # It has learnt its chats as this template renders them.
@@ -90,6 +92,6 @@ def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
 if __name__ == "__main__":
     running.run(
         main,
-        "Lower finetune.microbatch_size, set finetune.gradient_checkpointing to true, lower "
-        "data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to fsdp.",
+        "Lower data.seqlen or compress.lora_rank, or with several GPUs set finetune.sharding to "
+        "fsdp and finetune.microbatch_size to 1.",
     )

@@ -19,7 +19,8 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stages.core.model import loading
+from stages.core.model import devices, loading
+from stages.core.pipeline import gpus
 
 _device_constructors()
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
@@ -187,6 +188,9 @@ class _Spread(TorchDispatchMode):
             tags = {GPU}
         if name == "histc" and not args[0].is_floating_point():  # Only a GPU counts integers.
             skipped = operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        if operator is torch.ops.aten.mm.dtype and GPU in tags:  # Only a GPU has it.
+            wide = args[0].to(args[2]) @ args[1].to(args[2]) if skipped is False else skipped
+            skipped = wide.to(args[2])
         output = operator(*args, **kwargs) if skipped is False else skipped
         outputs, products = _tensors(output), _multiplications(name, args, output)
         if GPU not in tags:
@@ -364,3 +368,13 @@ def emulated(monkeypatch, skips_products=False, cap=2**36):
         patch.setattr(torch, "autocast", lambda device_type, *a, **k: autocast("cpu", *a, **k))
         with _Spread(skips_products) as mode:
             yield mode
+
+
+@contextmanager
+def as_the_runtime(monkeypatch, dtype=torch.bfloat16, cap=2**36):
+    """Does as `emulated`, and has the stages choose that GPU."""
+    where = devices.Placement(torch.device("cuda"), dtype)
+    with monkeypatch.context() as patch, emulated(patch, cap=cap) as gpu:
+        for module in (devices, gpus):
+            patch.setattr(module, "placement", lambda _: where)
+        yield gpu

@@ -5,6 +5,7 @@ import os
 import runpy
 import signal
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -65,4 +66,5 @@ def _rank(stage, folder, environment, killed_before_step):
         return take_step(*args)
 
     loop.take_step = mortal
-    runpy.run_module(f"stages.{stage}", run_name="__main__")
+    sys.argv = stage.split("@")
+    runpy.run_module(f"stages.{sys.argv[0]}", run_name="__main__")

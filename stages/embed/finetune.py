@@ -51,7 +51,7 @@ def _tune(
         for part in ("train", "validation")
     )
     validation = replace(
-        validation, watch=partial(_watch, prompter, interim, shared.microbatch_size)
+        validation, watch=partial(_watch, prompter, interim, settings.microbatch_size)
     )
     tracker = params.wandb(Params)
     with session.run(inputs, shared, curves, where, ranks, tracker) as (saved, history):

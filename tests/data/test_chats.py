@@ -202,7 +202,7 @@ def test_shares_add_up_and_are_within_one_of_their_weights(weights, samples):
 
 @pytest.mark.parametrize("microbatch_size", [1, 2, 5])
 def test_sft_equals_cross_entropy_on_full_logits(monkeypatch, microbatch_size):
-    monkeypatch.setitem(chunked_loss._CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
+    monkeypatch.setitem(chunked_loss.CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
     data = tiny.random_examples([12, 30, 7, 19, 25], unscored=4)
     student, distilling = student_and_task(
         "gemma2", data, Compress(init="rtn", group_size=32, lora_rank=8)

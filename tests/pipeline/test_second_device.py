@@ -9,8 +9,6 @@ import tiny
 import torch
 from runs import BEFORE, STAGES
 
-from stages.core.model import devices
-from stages.core.pipeline import gpus
 from stages.core.quant.gptq import hessian
 
 
@@ -18,14 +16,10 @@ def run(project, monkeypatch, stages, dtype=torch.bfloat16):
     """Returns the stages that computed on the GPU. Tracing cannot be done under the emulation."""
     busy = set()
     for stage in stages:
-        if stage.rpartition(".")[2].startswith(("export", "preflight", "resolve")):
+        if stage.rpartition(".")[2].startswith(("prepare", "preflight", "resolve")):
             project.run(stage)
             continue
-        with monkeypatch.context() as patch, emulated_gpu.emulated(patch) as gpu:
-            for module in (devices, gpus):
-                patch.setattr(
-                    module, "placement", lambda _: devices.Placement(torch.device("cuda"), dtype)
-                )
+        with emulated_gpu.as_the_runtime(monkeypatch, dtype) as gpu:
             project.run(stage)
         busy |= {stage} if gpu.costs["launches"] else set()
     return busy
@@ -51,7 +45,7 @@ def test_a_tensor_on_the_wrong_device_fails_its_stage(project, monkeypatch):
         run(project, monkeypatch, BEFORE)
 
 
-ALWAYS = {"references", "evaluate_original", "compress", "finetune"}
+ALWAYS = {"references", "compress", "finetune"}
 RECIPES = {
     "default": (
         {
@@ -61,12 +55,12 @@ RECIPES = {
             "compress.init": "gptq",
         }
         | {"finetune.select_by": "similarity", "finetune.frozen_share": 0.5},
-        {"corpus", "selection", "teacher"},
+        {"tokenize", "teacher"},
     ),
     "reround": (
         {"finetune.objective": "sft", "rotate.method": "learned", "rotate.steps": 2, "lr": 1e-2}
         | {"finetune.gradient_checkpointing": True, "finetune.frozen_share": 0.5},
-        {"rotate", "tune_float", "evaluate_float"},
+        {"rotate", "tune_float", "export_float"},
     ),
     "awq": ({"compress.init": "awq", "rotate.method": "hadamard"}, {"teacher", "rotate"}),
     "full": (

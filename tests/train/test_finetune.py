@@ -27,20 +27,23 @@ def finetune(project):
 
     def run(values):
         project.set(values)
-        project.run("resolve", "selection", "finetune")
-        return artifacts.read_manifest(Path("out/tuned"))
+        project.run("resolve", *["references"] * ("finetune.select_by" in values), "finetune")
+        return artifacts.read_manifest(Path("out/tuned/openvino"))
 
     return run
 
 
 def tuned():
-    return load_file("out/tuned/weights.safetensors")
+    file = Path("out/tuned/openvino/weights.safetensors")
+    return load_file(file) if file.exists() else {}
 
 
 def moved():
     """Returns the kinds of tensor that tuning changed."""
     start = {
-        k: v for f in Path("out/compressed").glob("*.safetensors") for k, v in load_file(f).items()
+        k: v
+        for f in Path("out/compressed/openvino").glob("*.safetensors")
+        for k, v in load_file(f).items()
     }
     changed = [key for key, one in tuned().items() if key not in start or not one.equal(start[key])]
     return {key.partition("/")[2] or "vectors" for key in changed}
@@ -85,7 +88,9 @@ def test_self_distillation_can_skip_what_gptq_saw(project, monkeypatch, init, ca
 def test_equal_runs_give_equal_files(finetune, project):
     def files():
         finetune({})
-        return project.read("out/tuned/weights.safetensors"), project.read("metrics/loss.csv")
+        return [
+            project.read(f"out/tuned/openvino/{n}") for n in ("weights.safetensors", "loss.csv")
+        ]
 
     assert files() == files()
 
@@ -102,7 +107,7 @@ def test_refining_gptq_is_kept_only_for_a_gain_of_one_percent(project, monkeypat
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
     project.set({"compress.init": "gptq", "finetune.epochs": 1})
     project.run(*BEFORE, "finetune")
-    assert artifacts.read_manifest(Path("out/tuned"))["epoch"] == epoch
+    assert artifacts.read_manifest(Path("out/tuned/openvino"))["epoch"] == epoch
 
 
 def test_the_best_epoch_is_kept_and_not_the_last(finetune, monkeypatch):
@@ -144,7 +149,7 @@ def test_codes_are_frozen_by_default_after_gptq_alone(finetune, project, monkeyp
     losses = iter([3.0, 2.0, 1.0])
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(losses)})
     project.set({"compress.init": init})
-    project.run("calibration", "sensitivity", "compress")
+    project.run("resolve", "calibration", "sensitivity", "compress")
     assert finetune({"lr": 3e-4})["epoch"] > 0
     assert (moved() == {"scales", "vectors"}) == frozen == ("codes" not in moved())
 
@@ -208,13 +213,13 @@ def test_a_non_finite_loss_stops_the_run(finetune, monkeypatch, poisoned_step, w
     def poisoned(student):
         refresh(student)
         if next(steps) == max(0, poisoned_step - 1):
-            student.model.model.layers[0].mlp.down_proj.weight.data[0, 0] = torch.nan
+            student.model.get_input_embeddings().weight.data[:, 0] = torch.nan
 
     monkeypatch.setattr(Student, "refresh", poisoned)
-    monkeypatch.setattr(heads, "verified", lambda model, _: heads.current(model))
+    monkeypatch.setattr(heads, "verified", lambda model, *_: heads.current(model))
     with pytest.raises(SystemExit, match=f"the {what} is nan at step {poisoned_step}.*Lower lr"):
         finetune({})
-    assert not Path("out/tuned").exists()
+    assert not Path("out/tuned/openvino/manifest.json").exists()
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_merged_adapters_equal_unmerged_ones(tmp_path, architecture):
     else:
         tiny.model(architecture).bfloat16().save_pretrained(checkpoint)
     learner = peft_lora.learner(
-        loading.load_on_host(checkpoint, torch.float32), 4, 0, devices.CPU, ALONE
+        loading.load_mapped(checkpoint), 4, 0, devices.CPU, ALONE, working_bytes=0
     )
     for tensor in learner.parameter_groups(0, 0)[0]["params"]:
         tensor.data.normal_(std=0.05)
@@ -108,7 +108,7 @@ def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architec
     project.set({"model": str(shutil.copytree("out/float_model", tmp_path / "second"))})
     project.set({"finetune.objective": "distill"})
     project.run(*BEFORE)
-    assert artifact.read(Path("out/compressed")).tensors
+    assert artifact.read(Path("out/compressed/openvino")).tensors
 
 
 @pytest.mark.parametrize("absorb", ["quantizer", "reround"])

@@ -19,7 +19,7 @@ WIDER = {"hidden_size": 96, "vocab_size": tiny.VOCABULARY + 64}
 @pytest.mark.parametrize("teacher_rows", [-4, 0, 64])
 @pytest.mark.parametrize(("temperature", "ce_weight"), [(1, 0), (2.5, 0), (0.5, 0.3), (1, 1)])
 def test_the_loss_equals_its_plain_form(monkeypatch, teacher_rows, temperature, ce_weight):
-    monkeypatch.setitem(chunked_loss._CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
+    monkeypatch.setitem(chunked_loss.CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
     data = tiny.random_examples([20] * 3)
     batch = batches.collate(data, range(3), devices.CPU.device)
     teacher = tiny.model(hidden_size=96, vocab_size=tiny.VOCABULARY + teacher_rows)
@@ -47,7 +47,9 @@ def test_a_wider_teacher_with_a_padded_head_teaches(project, tmp_path, checkpoin
     project.set({"teacher.model": str(teacher), "data.samples": 64})
     project.run(*STAGES[: STAGES.index("teacher") + 1])
     load, loaded = loading.load_as_saved, set()
-    monkeypatch.setattr(loading, "load_as_saved", lambda f, dtype: loaded.add(f) or load(f, dtype))
+    monkeypatch.setattr(
+        loading, "load_as_saved", lambda f, *a, **k: loaded.add(f) or load(f, *a, **k)
+    )
     project.run(*STAGES[STAGES.index("teacher") + 1 :])
     assert loaded == {checkpoint}
 

@@ -23,6 +23,7 @@ from stages.core.pipeline.sections import Runtime
 from stages.core.quant import artifact
 
 ENVIRONMENT = {"PYTHONPATH": str(tiny.ROOT), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+TUNED = Path("out/tuned/openvino")
 RECIPES = {
     "adapters": {"finetune.frozen_share": 0.5},
     "full": {"finetune.trainable": "full", "finetune.frozen_share": 0.5, "lr": 2e-4},
@@ -50,12 +51,11 @@ def chats(project):
 def result():
     """The curves and the state, which are then removed as DVC would."""
     curves = column("loss", "loss") + column("loss", "grad_norm") + column("validation", "loss")
-    state = {name: make() for name, make in artifact.read(Path("out/tuned")).replacements().items()}
-    folder = Path("out/tuned" if state else "out/adapter")
+    state = {name: make() for name, make in artifact.read(TUNED).replacements().items()}
+    folder = TUNED if state else Path("out/adapter")
     state = state or load_file(next(folder.glob("*.safetensors")))
     assert artifacts.read_manifest(folder)["epoch"] > 0
-    for made in (folder, "metrics"):
-        shutil.rmtree(made)
+    shutil.rmtree(folder)
     return curves, state
 
 
@@ -75,7 +75,7 @@ def assert_same(found, expected):
 def test_sharded_ranks_in_bf16_keep_their_norms_in_fp32(chats):
     values = {"runtime.dtype": "bf16", "finetune.frozen_share": 1, "finetune.sharding": "fsdp"}
     _, expected = alone(chats, values)
-    assert loopback.run("finetune") is None
+    assert loopback.run("finetune@openvino") is None
     norm = result()[1]["model.norm.weight"]
     assert norm == pytest.approx(expected["model.norm.weight"], abs=5e-3)
     assert not torch.equal(norm, norm.bfloat16().float())
@@ -90,7 +90,7 @@ def test_two_ranks_give_the_result_of_one(chats, recipe):
             assert loopback.run("tune_float") is None
             chats.run("finetune")
         else:
-            assert loopback.run("finetune") is None
+            assert loopback.run("finetune@openvino") is None
         assert_same(result(), expected)
     assert list(Path("out/checkpoints").iterdir()) == []
 
@@ -110,7 +110,7 @@ def test_two_ranks_learn_the_adapter_of_one_and_round_it(chats, sharding):
     assert loopback.run("tune_float", killed_before_step=4) == [-signal.SIGKILL] * 2
     assert loopback.run("tune_float", killed_before_step=2) is None
     chats.run("compress")
-    assert loopback.run("finetune") is None
+    assert loopback.run("finetune@openvino") is None
     assert_same(unrounded(), expected)
     # Float noise in the adapter gives other codes, which are as good.
     assert column("validation", "loss") == pytest.approx(validated, rel=5e-3)
@@ -120,7 +120,7 @@ def test_two_ranks_learn_the_adapter_of_one_and_round_it(chats, sharding):
 def test_three_ranks_with_unequal_rows_select_by_similarity(chats):
     expected = alone(chats, RECIPES["adapters"] | {"finetune.select_by": "similarity"})
     chats.set({"finetune.sharding": "fsdp"})
-    assert loopback.run("finetune", 3) is None
+    assert loopback.run("finetune@openvino", 3) is None
     assert_same(result(), expected)
 
 
@@ -131,7 +131,7 @@ def test_three_ranks_with_unequal_rows_select_by_similarity(chats):
 def test_a_checkpoint_of_two_ranks_resumes_on_one(chats, steps, sharding, recipe, last):
     expected = alone(chats, RECIPES[recipe] | {"finetune.checkpoint_seconds": 1e-9})
     chats.set({"finetune.sharding": sharding})
-    assert loopback.run("finetune", killed_before_step=last + 1) == [-signal.SIGKILL] * 2
+    assert loopback.run("finetune@openvino", killed_before_step=last + 1) == [-signal.SIGKILL] * 2
     steps.taken = 0
     chats.run("finetune")
     assert steps.taken == 6 - last
@@ -142,7 +142,7 @@ def test_a_checkpoint_of_one_rank_resumes_on_two(chats, steps):
     expected = alone(chats, RECIPES["adapters"] | {"finetune.checkpoint_seconds": 1e-9})
     stopped_after(chats, steps, 2)
     chats.set({"finetune.sharding": "fsdp"})
-    assert loopback.run("finetune", killed_before_step=5) is None
+    assert loopback.run("finetune@openvino", killed_before_step=5) is None
     assert_same(result(), expected)
 
 
@@ -153,7 +153,7 @@ def test_the_teacher_is_split_or_spread_over_the_ranks(chats, sharding):
         return states, chats.read("out/teacher/head.safetensors")
 
     chats.set({"teacher.sharding": sharding, "teacher.batch_size": 2})
-    chats.run(*BEFORE[:5])
+    chats.run(*BEFORE[: BEFORE.index("teacher") + 1])
     states, head = stored()
     shutil.rmtree("out/teacher")
     assert loopback.run("teacher") is None
@@ -165,7 +165,7 @@ def test_the_stage_starts_its_ranks_and_fails_if_one_dies(chats):
     chats.set({"finetune.epochs": 10_000})
     chats.run(*BEFORE)
     chats.set({"finetune.processes": 2})
-    command = [sys.executable, "-m", "stages.finetune"]
+    command = [sys.executable, "-m", "stages.finetune", "openvino"]
     with subprocess.Popen(command, env=os.environ | ENVIRONMENT, stderr=subprocess.PIPE) as stage:
         while stage.poll() is None and not list(Path("out/checkpoints").glob("*/progress.json")):
             time.sleep(0.1)
@@ -175,14 +175,14 @@ def test_the_stage_starts_its_ranks_and_fails_if_one_dies(chats):
         message = stage.communicate(timeout=120)[1].decode()
     assert stage.returncode == 1 and not any(one.is_running() for one in ranks)
     assert "rank 1 was killed by SIGKILL" in message and "Traceback" not in message
-    assert not Path("out/tuned").exists()
+    assert not (TUNED / "manifest.json").exists()
 
 
 def test_two_torchrun_agents_finish_a_run(chats):
     expected = alone(chats, RECIPES["adapters"] | {"finetune.sharding": "fsdp"})
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{loopback.free_port()}"]
-    command += ["--rdzv-id=test", "--local-addr=127.0.0.1", "-m", "stages.finetune"]
+    command += ["--rdzv-id=test", "--local-addr=127.0.0.1", "-m", "stages.finetune", "openvino"]
     agents = [subprocess.Popen(command, env=os.environ | ENVIRONMENT) for _ in range(2)]
     assert [agent.wait(300) for agent in agents] == [0, 0]
     assert_same(result(), expected)
@@ -194,7 +194,7 @@ def test_a_batch_that_cannot_be_split_is_refused_with_the_nearest(project):
         project.run("resolve")
     project.set({"finetune.processes": "auto"})
     project.run(*BEFORE)
-    assert "Set it to 6 or 9" in loopback.run("finetune", 3)
+    assert "Set it to 6 or 9" in loopback.run("finetune@openvino", 3)
 
 
 def test_auto_is_one_process_for_each_gpu():
@@ -211,5 +211,5 @@ def test_two_gpus_give_the_result_of_one(chats, sharding):
     values = {"runtime.device": "cuda", "runtime.dtype": "fp32", "finetune.processes": 1}
     expected = alone(chats, RECIPES["float full"] | values)
     chats.set({"finetune.processes": 2, "finetune.sharding": sharding})
-    chats.run("finetune")
+    chats.run("tune_float", "finetune")
     assert result()[0] == pytest.approx(expected[0], rel=2e-2)

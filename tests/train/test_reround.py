@@ -47,8 +47,10 @@ def test_the_int4_export_says_a_fact_that_only_the_data_held(project):
     tiny.write_jsonl("facts.jsonl", [chat(f"{n}. {QUESTION}") for n in range(32)])
     values = {"data.source": "facts.jsonl", "data.seqlen": 64, "finetune.epochs": 20, "lr": 1e-2}
     tune(project, values)
-    project.run("export_initial", "export_tuned")
-    assert FACT not in answer("out/original_model") and answer("out/tuned_model") == FACT
+    project.run("export")
+    assert (
+        FACT not in answer("out/prepared/openvino/float") and answer("out/exports/openvino") == FACT
+    )
 
 
 def test_the_metrics_and_the_report_set_the_gain_apart_from_the_rounding(project, capsys):
@@ -116,7 +118,7 @@ def test_the_best_state_is_rounded_even_if_it_is_the_untuned_one(
     coming = iter(losses)
     monkeypatch.setattr(TokenObjective, "scores", lambda *_: {"loss": next(coming)})
     kept = tune(project, {})
-    assert (kept["epoch"], kept["rerounded"]) == (epoch, bool(epoch))
+    assert (kept["epoch"], kept["enabled"]) == (epoch, bool(epoch))
     assert column("validation", "loss") == losses
 
 
@@ -138,7 +140,7 @@ def test_frozen_codes_get_their_share_of_however_many_steps_it_took(project, mon
 )
 def test_absorb_chooses_the_way(project, values, rerounds):
     tune(project, values)
-    assert (b"rounded" in project.read("metrics/validation.csv")) == rerounds
+    assert (b"rounded" in project.read("out/tuned/openvino/validation.csv")) == rerounds
 
 
 def test_sigkill_gives_the_files_of_an_unbroken_run(project, steps):
@@ -148,7 +150,7 @@ def test_sigkill_gives_the_files_of_an_unbroken_run(project, steps):
         return found
 
     tune(project, {"finetune.checkpoint_seconds": 1e-9, "compress.init": "rtn"})
-    unbroken, preload = files(), ["train.trainable.peft_lora", "train.phases", "runner.torchrun"]
+    unbroken, preload = files(), ["train.trainable.peft_lora", "train.phases", "pipeline.torchrun"]
     kill(
         "tune_float", "train.loop:take_step:3", "train.trainable.peft_lora:save:1", preload=preload
     )

@@ -10,21 +10,19 @@ from unittest.mock import Mock
 
 import filelock
 import numpy as np
+import psutil
 import pytest
 import tiny
 from killing import kill
 from runs import BEFORE, stopped_after
+from safetensors.torch import load_file
 
 from stages.core import running
 from stages.core.pipeline import keys, resuming
 from stages.core.train import checkpoints, snapshots
 
-RESULTS = [
-    "out/tuned/weights.safetensors",
-    "out/tuned/manifest.json",
-    "metrics/loss.csv",
-    "metrics/validation.csv",
-]
+TUNED = Path("out/tuned/openvino")
+RESULTS = ["weights.safetensors", "manifest.json", "loss.csv", "validation.csv"]
 SAVED = Path("out/checkpoints")
 
 
@@ -39,10 +37,9 @@ def unbroken(project):
 
 def finished(project):
     project.run("finetune")
-    found = [project.read(name) for name in RESULTS]
-    for folder in ("out/tuned", "metrics"):  # as DVC does before a stage
-        shutil.rmtree(folder)
-    return found
+    files = [project.read(TUNED / name) for name in RESULTS]
+    shutil.rmtree(TUNED)  # as DVC does before a stage
+    return files
 
 
 def test_a_run_goes_on_from_each_step(project, unbroken, steps):
@@ -58,13 +55,13 @@ def test_sigkill_in_steps_validation_and_writes(project, unbroken, steps):
         "train.loop:take_step:3",
         "train.loop:validate:1",
         "train.snapshots:write:1",  # a new best state, half written
-        "base.artifacts:flush:5",  # all tensors in place, and the progress not yet
+        "pipeline.artifacts:flush:5",  # all tensors in place, and the progress not yet
         "train.loop:take_step:4",
         "train.snapshots:write:2",
         "quant.artifact:write_part:1",  # the result, half written
     ]
-    preload = ["train.tuning", "train.session", "train.trainable.quantizers", "runner.torchrun"]
-    kill("finetune", *points, preload=preload)
+    preload = ["train.tuning", "train.session", "train.trainable.quantizers", "pipeline.torchrun"]
+    kill("finetune@openvino", *points, preload=preload)
     steps.taken = 0
     assert finished(project) == unbroken and steps.taken == 0
     assert list(SAVED.iterdir()) == []
@@ -78,7 +75,7 @@ def test_a_signal_saves_the_step_under_way_and_fails(project, unbroken, steps, n
     with pytest.raises(SystemExit) as stopped:
         project.run("finetune")
     signal.signal(number, before)
-    assert stopped.value.code == 130 and not Path("out/tuned").exists()
+    assert stopped.value.code == 130 and not (TUNED / "manifest.json").exists()
     assert finished(project) == unbroken and steps.taken == 9
 
 
@@ -109,7 +106,7 @@ def test_state_from_anything_else_is_not_picked_up(project, unbroken, steps, mon
     if change == "parameter":
         project.set({"lr": 1e-3})
     elif change == "input":
-        project.set({"compress.lora_rank": 4})
+        project.set({"compress.group_size": 64})
         project.run("compress")
     else:
         shutil.copytree(tiny.ROOT / "stages", "stages")
@@ -135,7 +132,9 @@ def test_an_edit_meanwhile_fails_the_stage_and_loses_nothing(project, unbroken, 
         0,
         {2: lambda: project.set({"finetune.warmup": 0.3, "wwb.samples": 2})},
     )
-    with pytest.raises(SystemExit, match=r"^error: finetune.warmup changed while finetune ran"):
+    with pytest.raises(
+        SystemExit, match=r"^error: finetune.warmup changed while finetune@openvino ran"
+    ):
         project.run("finetune")
     project.set({"finetune.warmup": 0.1})
     assert finished(project) == unbroken and steps.taken == 9
@@ -145,6 +144,26 @@ def test_checkpoints_come_by_the_clock(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints.time, "monotonic", itertools.count(0, 40).__next__)
     saved = checkpoints.Checkpoints(tmp_path, seconds=100)
     assert [saved.due() for _ in range(3)] == [False, False, True]
+
+
+def test_a_resumed_run_keeps_its_microbatches_whatever_is_free(
+    project, unbroken, steps, monkeypatch, capsys
+):
+    stopped_after(project, steps, 5)
+    capsys.readouterr()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: Mock(total=2**34, available=2**21))
+    assert finished(project) == unbroken and steps.taken == 4
+    assert "with gradient checkpointing" not in capsys.readouterr().out
+    finished(project)
+    assert "microbatches of 1, with gradient checkpointing" in capsys.readouterr().out
+
+
+def test_a_checkpoint_holds_no_frozen_codes(project, steps):
+    project.set({"finetune.frozen_share": 1})
+    project.run(*BEFORE)
+    stopped_after(project, steps, 4)
+    stored = [t for file in SAVED.rglob("*.safetensors") for t in load_file(file).values()]
+    assert stored and all(tensor.is_floating_point() for tensor in stored)
 
 
 def test_a_run_that_ran_out_of_memory_goes_on_with_lower_settings(project, unbroken, steps):

@@ -11,6 +11,7 @@ from stages.core.model import devices, forward, streaming
 from stages.core.quant.settings import Compress
 from stages.core.train import loop, optimizers
 from stages.core.train.settings import Finetune
+from stages.core.train.trainable import scales
 
 DATA = tiny.random_examples([40, 33, 48, 21] * 3)
 BATCH = batches.collate(DATA, range(len(DATA)), CPU)
@@ -57,7 +58,7 @@ def test_the_loss_falls_and_the_stored_codes_stay(mode, dtype):
     steps = [loop.take_step(tuned, optimizer, task, range(12), settings) for _ in range(10)]
     assert steps[-1]["loss"] < 0.9 * steps[0]["loss"]
 
-    end = start | tuned.state().with_fp16_scales()
+    end = start | scales.with_codes(tuned.state(), start).with_fp16_scales()
     before, after = start.tensors[NAME], end.tensors[NAME]
     assert torch.equal(before.packed, after.packed) and torch.equal(
         before.grid().low, after.grid().low

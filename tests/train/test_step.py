@@ -25,7 +25,7 @@ from stages.core.train.settings import Finetune
     [("llama", "int4_asym"), ("qwen2", "int4_sym"), ("gemma2", "int4_asym"), ("gpt2", "int4_asym")],
 )
 def test_loss_and_gradients_equal_the_stock_loop(monkeypatch, architecture, mode, checkpointing):
-    monkeypatch.setitem(chunked_loss._CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
+    monkeypatch.setitem(chunked_loss.CHUNK_ELEMENTS, "cpu", 7 * tiny.VOCABULARY)
     settings = Compress(mode=mode, init="rtn", group_size=32, lora_rank=8)
     data = tiny.random_examples([24] * 5)
     student, task = student_and_task(

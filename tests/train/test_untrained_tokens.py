@@ -54,8 +54,8 @@ def test_a_tuned_answer_stops(project, tied):
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter")
     assert forward.relative_error(loaded(tokens).logits, logits) < 1e-4
 
-    project.run(*(stage for stage in BEFORE[len(TO_TUNING) :] if stage != "export_original"))
-    rounded = migration.read(project.folder / "base", paths.COMPRESSED)
+    project.run(*BEFORE[len(TO_TUNING) :])
+    rounded = migration.read(project.folder / "base", paths.COMPRESSED / "openvino")
     head = rounded.tensors["model.embed_tokens.weight" if tied else "lm_head.weight"].dequantize()
     assert forward.relative_error(head[END], model.get_output_embeddings().weight[END]) < 0.02
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from stages.core.data.examples import Examples
 from stages.core.embedding.prompt_tokens import NO_NEGATIVE
 from stages.core.model import forward, fsdp
 from stages.core.model.ranks import Ranks
+from stages.core.train import teacher_cache
 
 Share = list[tuple[batches.Batch, bool]]  # a rank's microbatches, and whether each counts
 _CPU_GROUP = 12  # sentences of like length: on a CPU, padding costs more than further passes do
@@ -31,9 +32,14 @@ class InfoNCE:
     temperature: float
     batch_size: int  # of validation, since the loss grows with it
     watch: Callable[[PreTrainedModel], dict[str, float]] | None = None  # more scores to log
+    ranks_exchange: ClassVar[bool] = True
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def longest(self) -> int:
+        """Returns the most tokens in a sentence."""
+        return teacher_cache.longest(self.sentences)
 
     def losses(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from stages.core.errors import UserError
-from stages.core.model import blocks, wrappers
+from stages.core.model import blocks, streaming, wrappers
 from stages.core.model.devices import Placement
 from stages.core.model.ranks import Ranks, mesh
 
@@ -31,35 +31,48 @@ class _Root(nn.Module):
 
 
 def place(
-    model: PreTrainedModel, where: Placement, ranks: Ranks, in_fp32: Sequence[nn.Module] = ()
+    model: PreTrainedModel,
+    where: Placement,
+    ranks: Ranks,
+    in_fp32: Sequence[nn.Module] = (),
+    working_bytes: int | None = None,
 ) -> None:
     """Moves `model` from the host to `where`. If it is sharded, no device ever holds all of it.
 
-    The modules `in_fp32` compute in that, whatever the rest does.
+    The modules `in_fp32` compute in that, whatever the rest does. Unsharded, it streams the frozen
+    blocks that would not leave `working_bytes` free, if that is given.
     """
     in_fp32 = in_fp32 if where.dtype != torch.float32 else ()
-    wide = {weight for module in in_fp32 for weight in module.parameters()}
+    wide = {weight: weight.requires_grad for module in in_fp32 for weight in module.parameters()}
+    streams = working_bytes is not None and not ranks.sharded
     for module in in_fp32:
         module.register_forward_pre_hook(lambda _, given: _cast(given, torch.float32))
         module.register_forward_hook(lambda _, __, output: _cast(output, where.dtype))
     for weight in model.parameters():  # Buffers keep their dtype: rotary frequencies need fp32.
         if weight in wide:
             weight.data = weight.data.to(torch.float32, copy=True)
-        elif weight.is_floating_point():
+        elif weight.is_floating_point() and (weight.requires_grad or not streams):
             weight.data = weight.data.to(where.dtype)
+    if streams:
+        for weight in wide:  # What requires a gradient keeps its dtype.
+            weight.requires_grad_()
+        streaming.place(model, {}, where, working_bytes)
+        for weight, learns in wide.items():
+            weight.requires_grad_(learns)
+        return
     if not ranks.sharded:
         model.to(where.device)
         return
-    if not (found := blocks.find_all(model)):
+    if not (named := blocks.find_all(model)):
         raise UserError("the model has no blocks to shard. Set sharding to ddp.")
     root = vars(model)[_ROOT] = _Root(model)  # An attribute would make it its own child's child.
-    for module in [*in_fp32, *found.values(), root]:  # What FSDP gathers at once has one dtype.
+    for module in [*in_fp32, *named.values(), root]:  # What FSDP gathers at once has one dtype.
         fully_shard(module, mesh=mesh(where.device.type))
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     return wrappers.map_tensors(
-        lambda one: one.to(dtype) if one.is_floating_point() else one, value
+        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, value
     )
 
 

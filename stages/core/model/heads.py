@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,6 +27,8 @@ class Head:
     softcap: float = 0.0  # 0: none
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        if hidden.is_cuda and hidden.dtype == self.weight.dtype != torch.float32:
+            return self.transformed(_WideProduct.apply(hidden, self.weight))
         hidden = hidden.float()
         if self.weight.dtype == torch.float32:
             return self.transformed(onednn.linear(hidden, self.weight))
@@ -45,6 +48,23 @@ class Head:
         """Returns the same head on `device`."""
         bias = None if self.bias is None else self.bias.to(device)
         return Head(self.weight.to(device), bias, self.scale, self.softcap)
+
+
+class _WideProduct(torch.autograd.Function):
+    """Multiplies 16-bit tensors on a GPU, and returns the fp32 sums unrounded."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        product = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32)
+        return product.view(*hidden.shape[:-1], len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        gradient = outer[0].to(weight.dtype).flatten(0, -2)
+        by_weight = gradient.T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        return (gradient @ weight).view_as(hidden), by_weight
 
 
 def current(model: PreTrainedModel, widened: bool = True) -> Head:

@@ -59,6 +59,13 @@ class Ranks:
         """Returns for each flag whether it is set on any rank."""
         return [bool(votes) for votes in self.all_reduce(torch.tensor(flags, dtype=torch.int32))]
 
+    def least(self, *values: int) -> list[int]:
+        """Returns for each value the lowest on any rank."""
+        lowest = torch.tensor(values, dtype=torch.int64)
+        if self.count > 1:
+            dist.all_reduce(lowest, dist.ReduceOp.MIN)
+        return lowest.tolist()
+
     def broadcast(self, value: T) -> T:
         """Returns the leader's `value` on every rank."""
         box = [value]
@@ -130,9 +137,9 @@ class Shared:
 
     def scatter_gradients(self) -> None:
         """Sums the wholes' gradients over the ranks, and gives each shard its rows of the sum."""
-        found = [(whole.grad, whole, part) for whole, part in self._pairs if whole.grad is not None]
-        self._ranks.all_reduce_many([gradient for gradient, _, _ in found])
-        for gradient, whole, part in found:
+        given = [(whole.grad, whole, part) for whole, part in self._pairs if whole.grad is not None]
+        self._ranks.all_reduce_many([gradient for gradient, _, _ in given])
+        for gradient, whole, part in given:
             whole.grad, part.grad = None, self._ranks.rows(gradient).clone()
 
 
@@ -151,8 +158,12 @@ def _distributed(rows: Tensor, length: int) -> DTensor:
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    bucket, size = [], 0
+    bucket: list[Tensor] = []
+    size = 0
     for tensor in tensors:
+        if bucket and bucket[0].device != tensor.device:
+            yield bucket
+            bucket, size = [], 0
         bucket.append(tensor)
         if (size := size + tensor.numel()) >= _BUCKET_ELEMENTS:
             yield bucket

@@ -16,7 +16,7 @@ from stages.core.model.devices import Placement
 
 # Weights that differ from the checkpoint's, by name. Each is computed when it is needed.
 Replacements = Mapping[str, Callable[[], Tensor]]
-_GROUPED_ALIGNMENT = 8  # Torch multiplies experts together only if this divides their sizes.
+GROUPED_ALIGNMENT = 8  # Torch multiplies experts together only if this divides their sizes.
 
 
 def placed_bytes(weights: Iterable[Tensor], where: Placement) -> int:
@@ -107,7 +107,7 @@ def _has_plain_experts(block: nn.Module) -> bool:
     return bool(leaves) and all(
         type(layer) is onednn.Linear
         and not any(weight.requires_grad for weight in layer.parameters())
-        and not any(size % _GROUPED_ALIGNMENT for size in layer.weight.shape)
+        and not any(size % GROUPED_ALIGNMENT for size in layer.weight.shape)
         for layer in leaves
     )
 

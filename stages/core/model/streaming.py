@@ -6,7 +6,7 @@
 import copy
 import itertools
 import tempfile
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -55,12 +55,7 @@ def place(
     named = blocks.find(model)
     sizes = [residence.placed_bytes(residence.movable(block), where) for block in named.values()]
     staying = residence.placed_bytes(model.parameters(), where) - sum(sizes)
-    room = _usable_bytes(where) - working_bytes - staying
-    resident = len(sizes)
-    if sum(sizes) > room:  # A streamed block needs room too, and more if it is widened there.
-        room -= max(sizes, default=0) * 3 // 2
-        resident = sum(total <= room for total in itertools.accumulate(sizes))
-        print(f"{resident} of {len(sizes)} blocks stay in memory, and the others are streamed")
+    resident = resident_count(sizes, usable_bytes(where) - working_bytes - staying)
 
     outside = _outside(model, named)
     residence.compute(outside, replacements, where)
@@ -75,16 +70,26 @@ def place(
     return model
 
 
+def resident_count(sizes: Sequence[int], room: int) -> int:
+    """Returns how many blocks of these sizes, from the first, stay in `room` bytes."""
+    if sum(sizes) <= max(room, 0):
+        return len(sizes)
+    room -= max(sizes) * 3 // 2  # A streamed block needs room too, and more if it is widened there.
+    resident = sum(total <= room for total in itertools.accumulate(sizes))
+    print(f"{resident} of {len(sizes)} blocks stay in memory, and the others are streamed")
+    return resident
+
+
 def working_set(model: nn.Module, where: Placement, least_bytes: int = 0) -> int:
     """Returns the memory to leave for batches that size themselves, and need `least_bytes`."""
-    usable = _usable_bytes(where)
+    usable = usable_bytes(where)
     small, large = (max(least_bytes, int(s * usable)) for s in (_SMALL_SHARE, _LARGE_SHARE))
     return small if residence.placed_bytes(model.parameters(), where) + small <= usable else large
 
 
 def fits(model: nn.Module, where: Placement) -> bool:
     """Whether `place` would by default keep every block on the device."""
-    room = _usable_bytes(where) - working_set(model, where)
+    room = usable_bytes(where) - working_set(model, where)
     return residence.placed_bytes(model.parameters(), where) <= room
 
 
@@ -101,7 +106,8 @@ def _outside(model: nn.Module, named: Mapping[str, nn.Module]) -> dict[str, Tens
     return {name: weight for name, weight in model.named_parameters() if weight not in inside}
 
 
-def _usable_bytes(where: Placement) -> int:
+def usable_bytes(where: Placement) -> int:
+    """Returns how much of the free memory may be planned with."""
     return int(_USABLE[where.device.type] * devices.free_bytes(where.device))
 
 

@@ -45,6 +45,9 @@ MEMORY_ONLY = object()
 MicrobatchSize = Annotated[PositiveInt, MEMORY_ONLY]
 AutoBatchSize = Annotated[AutoCount, MEMORY_ONLY]
 GradientCheckpointing = Annotated[bool, MEMORY_ONLY]
+AutoCheckpointing = Annotated[
+    Literal["auto"] | bool, one_fault("use auto, true or false"), MEMORY_ONLY
+]
 CheckpointSeconds = Annotated[NonNegativeFloat, MEMORY_ONLY]
 Processes = Annotated[AutoCount, MEMORY_ONLY]
 Sharding = Annotated[Literal["ddp", "fsdp"], MEMORY_ONLY]

@@ -39,6 +39,10 @@ class Packed(ABC):
     def dequantize(self) -> Tensor:
         """Returns the weight in fp32."""
 
+    def dequantized_as(self, dtype: torch.dtype) -> Tensor:
+        """Returns the weight, rounded once to `dtype`."""
+        return self.dequantize().to(dtype)
+
     @abstractmethod
     def parts(self, name: str) -> dict[str, Tensor]:
         """Returns the tensors under the keys by which they are stored."""

@@ -91,6 +91,17 @@ class QuantizedTensor(Packed):
         zero = self.scheme.middle if self.zero_points is None else self.zero_points[..., None]
         return torch.flatten(groups.sub_(zero).mul_(self.scales[..., None].float()), -2)
 
+    def dequantized_as(self, dtype: torch.dtype) -> Tensor:
+        """On a GPU it is never written in fp32, which saves two thirds of the traffic."""
+        if self.packed.is_cpu or self.scheme.bits == 8:
+            return super().dequantized_as(dtype)
+        codes = self.codes().view(torch.int8).unflatten(-1, (-1, self.scheme.group_size))
+        points = self.zero_points
+        zero = self.scheme.middle if points is None else points.view(torch.int8)[..., None]
+        steps = codes - zero
+        weight = torch.empty_like(steps, dtype=dtype)
+        return torch.mul(steps, self.scales[..., None].float(), out=weight).flatten(-2)
+
     def grid(self) -> EvenLevels:
         """Returns each group's levels, as [..., rows, groups, 1]."""
         scales = self.scales[..., None].float()

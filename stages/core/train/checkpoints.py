@@ -9,7 +9,7 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Progress:
     best: Best
     tensors: dict[str, Tensor]  # what is tuned, and the optimizer's state
     history: list[Entry]
+    memory: dict[str, list[Any]] = field(default_factory=dict)  # what was asked for, and chosen
 
 
 class Checkpoints:
@@ -74,6 +75,7 @@ class Checkpoints:
             "step": progress.step,
             "history": progress.history,
             "best": about,
+            "memory": progress.memory,
             "quantized": list(best.state.tensors),
         }
         parts = {f"step-{progress.step}": progress.tensors, f"best-{best.step}": best.state.parts()}
@@ -116,7 +118,8 @@ class Checkpoints:
         self._kept = set(folders)
         schemes = {name: grids[name] for name in notes["quantized"]}
         best = Best(state=artifact.from_parts(parts, schemes), **notes["best"])
-        return Progress(notes["step"], best, tensors, [Entry(*row) for row in notes["history"]])
+        history = [Entry(*row) for row in notes["history"]]
+        return Progress(notes["step"], best, tensors, history, notes.get("memory", {}))
 
     def discard(self) -> None:
         """Deletes the checkpoint."""

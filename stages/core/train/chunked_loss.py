@@ -14,12 +14,12 @@ from stages.core.model.heads import Head
 # by the logits. It may overwrite its argument.
 ChunkLoss = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 # Logits in one chunk. A few arrays of this size exist at a time, whatever the batch.
-_CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**26}
+CHUNK_ELEMENTS = {"cpu": 2**24, "cuda": 2**26}
 
 
 def chunk_size(head: Head) -> int:
     """Returns how many positions' logits to make at a time."""
-    return max(1, _CHUNK_ELEMENTS[head.weight.device.type] // len(head.weight))
+    return max(1, CHUNK_ELEMENTS[head.weight.device.type] // len(head.weight))
 
 
 def summed(hidden: Tensor, head: Head, loss: ChunkLoss, chunk: int) -> Tensor:
@@ -71,4 +71,4 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(one if one is None else one.mul_(outer[0]) for one in gradients), *[None] * 4
+        return *(part if part is None else part.mul_(outer[0]) for part in gradients), *[None] * 4

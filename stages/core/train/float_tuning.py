@@ -7,6 +7,7 @@ from torch import Tensor
 from stages.core.model import devices, loading, spilling, tuned_float
 from stages.core.model.ranks import Ranks
 from stages.core.pipeline import pins
+from stages.core.train import objectives
 from stages.core.train.learner import Learner
 from stages.core.train.trainable import full_weights
 
@@ -18,14 +19,16 @@ def learner(
     seed: int,
     where: devices.Placement,
     ranks: Ranks,
+    data: objectives.Data,
 ) -> Learner:
     """Returns a learner of adapters and of the rows of `tokens`, or with no rank of all weights."""
+    model = loading.load_mapped(pins.fetch(base))
     if rank is None:
-        return full_weights.of_all(loading.load_mapped(pins.fetch(base)), where, ranks)
+        return full_weights.of_all(model, where, ranks)
     from stages.core.train.trainable import peft_lora
 
-    model = loading.load_on_host(pins.fetch(base), where.dtype)
-    return peft_lora.learner(model, rank, seed, where, ranks, tokens)
+    working_bytes = objectives.least_bytes(model, where, data)
+    return peft_lora.learner(model, rank, seed, where, ranks, tokens, working_bytes)
 
 
 def save(

@@ -51,7 +51,7 @@ class History:
     def record(self, curve: str, step: int, epoch: int, values: dict[str, float]) -> None:
         """Adds a row to a curve, in its CSV file and in the dashboards."""
         if curve == "validation":
-            values = values | {k: one for k, one in self.labels.items() if k not in values}
+            values = values | {k: label for k, label in self.labels.items() if k not in values}
         self.entries.append(Entry(curve, step, epoch, values))
         if self._board is None:
             return

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from stages.core.errors import UserError
-from stages.core.model import blocks, fsdp, onednn
+from stages.core.model import blocks, fsdp, onednn, residence
 from stages.core.model.ranks import Ranks
 from stages.core.model.wrappers import Wrapper
 from stages.core.quant.artifact import QuantizedModel
@@ -44,6 +44,10 @@ class Parametrization(Protocol):
 class Learner:
     """A model and its `Parametrization`."""
 
+    on_the_fly = False  # whether its blocks make their weights as they run
+    keeping_bytes = 0  # what those weights and their gradients take otherwise; 0 if there are none
+    making_bytes = 0  # what making those of one block takes
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -58,6 +62,7 @@ class Learner:
         self.tuned = tuned
         self.grids: dict[str, Any] = {}  # of its quantized weights
         self._input_scales = input_scales or {}
+        self._is_checkpointed = False
         self.refresh()
 
     @torch.no_grad()
@@ -95,15 +100,30 @@ class Learner:
                 state.weights[name] = weight.to(self.model.get_parameter(name).dtype).float()
         return state
 
+    def set_on_the_fly(self, on_the_fly: bool) -> None:
+        """Has an effect only on a learner with `keeping_bytes`."""
+
+    def clear_gradients(self) -> None:
+        """Forgets the gradients of a step that has failed."""
+        self.model.zero_grad()
+        for group in self.parameter_groups(0, 0):
+            for tensor in group["params"]:
+                tensor.grad = None
+
     def enable_gradient_checkpointing(self) -> None:
         """Makes each block recompute its activations in the backward pass.
 
         Transformers' own switch works only in training mode, which would turn dropout on.
         """
-        if not (found := blocks.find_all(self.model)):
+        if self._is_checkpointed:
+            return
+        if not (named := blocks.find_all(self.model)):
             raise UserError(
                 "the model has no blocks to checkpoint. Set gradient_checkpointing to false."
             )
-        for name in found:
+        self._is_checkpointed = True
+        for name in named:
             block = self.model.get_submodule(name)  # with any wrapper that it has already
-            self.model.set_submodule(name, Wrapper(block, partial(checkpoint, use_reentrant=False)))
+            if not isinstance(named[name].forward, residence.StreamedForward):  # That does it too.
+                recomputing = Wrapper(block, partial(checkpoint, use_reentrant=False))
+                self.model.set_submodule(name, recomputing)

@@ -5,7 +5,8 @@ Every rank runs all of it, on its own share of each batch.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from functools import partial
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from stages.core.errors import UserError
 from stages.core.model import devices, fsdp
 from stages.core.model.ranks import Ranks
 from stages.core.pipeline import signals
-from stages.core.train import optimizers, schedule
+from stages.core.train import memory, optimizers, schedule
 from stages.core.train.checkpoints import Best, Checkpoints, Progress
 from stages.core.train.history import History
 from stages.core.train.learner import Learner
@@ -30,7 +31,12 @@ _ALL = slice(None)
 class Work(Protocol):
     """Items to learn from, with their objective. `size` is that of a microbatch."""
 
+    ranks_exchange: ClassVar[bool]  # whether they wait for each other within `losses`
+
     def __len__(self) -> int: ...
+
+    def longest(self) -> int:
+        """Returns the most tokens in a sequence."""
 
     def losses(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
@@ -63,20 +69,24 @@ def train(
     unless it is given that result as `best`.
     """
     ranks = student.ranks
-    if settings.gradient_checkpointing:
-        student.enable_gradient_checkpointing()
     if student.model.device.type == "cpu":
         devices.keep_freed_memory()
     plan = schedule.make(len(training), settings, seed, steps, span)
 
     def checked(epoch: int, step: int, best: Best | None) -> Best:
-        scores = validate(student, validation, settings, history, similarity, epoch, step)
+        scores = validate(student, validation, fit, history, similarity, epoch, step)
         if best and merit(scores) <= merit(best.scores):
             return best
         return Best(epoch, scores, student.state(), step)
 
     optimizer = optimizers.make_optimizer(student, settings, lr)
-    if at := checkpoints.load(student.grids):
+    at, asked = checkpoints.load(student.grids), memory.asked_for(settings, student)
+    # On a CPU a resumed run is exact, so it does not choose anew by what is free today.
+    is_chosen = at and at.memory.get("asked") == asked and student.model.device.type == "cpu"
+    chosen = memory.Choice(*at.memory["chosen"]) if at and is_chosen else None
+    fit = fitted(student, [training, validation], settings, chosen)
+    print(f"training in {fit.choice}")
+    if at:
         print(f"resuming after step {at.step} of {plan.total}")
         for entry in at.history[len(history.entries) :]:
             history.record(*entry)
@@ -96,7 +106,7 @@ def train(
             optimizers.set_rates(optimizer, factor)
             entropy = np.random.SeedSequence([seed, step, ranks.index])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
-            values = take_step(student, optimizer, training, indices, settings)
+            values = take_step(student, optimizer, training, indices, settings, fit)
             _require_finite(values["loss"], "loss", step)
             _require_finite(values["grad_norm"], "gradient", step)
             history.record("train", step, epoch, values | {"lr": lr * factor})
@@ -106,25 +116,35 @@ def train(
                 best = checked(epoch, step, best)
             stopping, due = ranks.any(interrupted(), checkpoints.due())
             if milestone or stopping or due:
-                checkpoints.save(
-                    Progress(step, best, optimizers.snapshot(optimizer), history.entries)
-                )
+                tensors, choice = optimizers.snapshot(optimizer), list(fit.choice)
+                notes = {"asked": asked, "chosen": choice}
+                checkpoints.save(Progress(step, best, tensors, history.entries, notes))
             if stopping:
                 raise KeyboardInterrupt
     return best
 
 
+def fitted(
+    student: Learner, tasks: Sequence[Work], settings: Finetune, choice: memory.Choice | None = None
+) -> memory.Fit:
+    """Fits the student to the memory, as `choice` says or else as the settings allow."""
+    ranks = student.ranks
+    choice = choice or memory.choose(student, settings, lambda: max(t.longest() for t in tasks))
+    in_lockstep = ranks.sharded or (ranks.count > 1 and tasks[0].ranks_exchange)
+    return memory.Fit(student, choice, may_repeat=not in_lockstep)
+
+
 def validate(
     student: Learner,
     task: Work,
-    settings: Finetune,
+    fit: memory.Fit,
     history: History,
     similarity: Similarity | None,
     epoch: int,
     step: int,
 ) -> dict[str, float]:
     """Records and returns the student's scores."""
-    scores = task.scores(student.model, settings.microbatch_size, student.ranks)
+    scores = fit.run(lambda size: task.scores(student.model, size, student.ranks))
     _require_finite(scores["loss"], "validation loss", step)
     if similarity:
         with torch.no_grad():
@@ -142,9 +162,12 @@ def take_step(
     task: Work,
     indices: Sequence[int],
     settings: Finetune,
+    fit: memory.Fit | None = None,
 ) -> dict[str, float]:
     """Takes one optimizer step on the examples `indices`. Returns the loss and gradient norm."""
-    loss = accumulate(student, task, indices, settings.microbatch_size)
+    fit = fit or fitted(student, [task], settings)
+    loss = fit.run(partial(accumulate, student, task, indices))
+    fit.agree()
     norm = optimizers.reduce_and_clip(optimizer, settings.max_grad_norm, student.ranks)
     optimizer.step()
     optimizer.zero_grad()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,11 +13,11 @@ from transformers import PreTrainedModel
 from stages.core.data import batches, examples
 from stages.core.data.batches import Batch
 from stages.core.data.examples import Examples
-from stages.core.model import forward, fsdp, heads, vocabulary
+from stages.core.model import devices, forward, fsdp, heads, vocabulary
 from stages.core.model.heads import Head
 from stages.core.model.ranks import Ranks
 from stages.core.pipeline import artifacts
-from stages.core.train import chunked_loss, teacher_cache
+from stages.core.train import chunked_loss, memory, teacher_cache
 from stages.core.train.learner import Learner
 from stages.core.train.teacher_cache import HiddenStates
 
@@ -59,7 +60,10 @@ class Distillation:
 
     def __call__(self, model: PreTrainedModel, batch: Batch) -> tuple[Tensor, int]:
         hidden, head = forward.hidden_states(model, batch), self.head or heads.current(model)
-        loss = kl_divergence(self.targets.of(batch), self.teacher_head, self.temperature)
+        targets = self.targets.of(batch)
+        if hidden.dtype == self.teacher_head.weight.dtype:  # The teacher has computed in it too.
+            targets = targets.to(hidden.dtype)
+        loss = kl_divergence(targets, self.teacher_head, self.temperature)
         if self.ce_weight:
             loss = _mixed(loss, cross_entropy(batch), self.ce_weight)
         return chunked_loss.summed(hidden, head, loss, chunked_loss.chunk_size(head)), len(hidden)
@@ -103,9 +107,14 @@ class TokenObjective:
     examples: Examples
     objective: BatchLoss
     skipped: int = 0  # the first so many examples are no items
+    ranks_exchange: ClassVar[bool] = False
 
     def __len__(self) -> int:
         return len(self.examples) - self.skipped
+
+    def longest(self) -> int:
+        """Returns the most tokens in a sequence."""
+        return teacher_cache.longest(self.examples)
 
     def losses(
         self, model: PreTrainedModel, indices: Sequence[int], size: int, ranks: Ranks
@@ -153,14 +162,22 @@ def read_data(tokens: Path, teacher: Path) -> Data:
     return Data(train, validation, teacher if has_teacher else None)
 
 
+def least_bytes(model: PreTrainedModel, where: devices.Placement, data: Data) -> int:
+    """Returns the memory that the objectives take for the longest sequence alone."""
+    longest = max(map(teacher_cache.longest, (data.train, data.validation)))
+    teacher = teacher_cache.head_bytes(data.teacher) if data.teacher else 0
+    return memory.microbatch_bytes(model, where, longest) + teacher
+
+
 def build(
     learner: Learner, data: Data, temperature: float = 1.0, ce_weight: float = 0.0
 ) -> list[TokenObjective]:
     """Returns the objective on the training part, and on the validation part."""
     model, device = learner.model, learner.model.device
     parts = {"train": data.train, "validation": data.validation}
+    widened = device.type == "cpu"  # A GPU has less memory, and multiplies 16 bits into fp32.
     with torch.no_grad():
-        checked = fsdp.run(model, heads.verified, batches.collate(data.train, [0], device))
+        checked = fsdp.run(model, heads.verified, batches.collate(data.train, [0], device), widened)
     changing = learner.ranks.sharded or model.get_output_embeddings().weight.requires_grad
     head = None if changing else checked
     if not data.teacher:
@@ -168,7 +185,7 @@ def build(
             TokenObjective(replace(part, predicting=True), CrossEntropy(head))
             for part in parts.values()
         ]
-    teacher_head = teacher_cache.read_head(data.teacher, device)
+    teacher_head = teacher_cache.read_head(data.teacher, device, widened)
     stored = {name: teacher_cache.read(data.teacher, name, part) for name, part in parts.items()}
     return [
         TokenObjective(part, Distillation(head, teacher_head, stored[name], temperature, ce_weight))

@@ -1,44 +1,61 @@
 """Makes a block's quantized weights only while the block runs, instead of keeping them.
 
 With gradient checkpointing, the dequantized weights and their gradients then exist for one block at
-a time. The price is that each microbatch quantizes twice and backpropagates once.
+a time. The price is that each microbatch makes them twice and backpropagates once.
 """
 
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
-
-from stages.core.model import blocks
-from stages.core.model.wrappers import Wrapper
 
 Make = Callable[[str], Tensor]  # a weight's name to its present value
 Take = Callable[[str, Tensor], None]  # is given a weight's name and a gradient of it
 
 
-def install(model: nn.Module, names: Collection[str], make: Make, take: Take) -> None:
-    """Has the model's blocks ask `make` for the named weights, and give `take` their gradients."""
+class MakingForward:
+    """A block's `forward`, during which weights from `make` stand in for its empty ones."""
 
-    def around(prefix: str, keys: list[str], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        anchor = torch.zeros((), requires_grad=True)  # It puts the weights into autograd's graph.
-        weights = {key: _Made.apply(anchor, f"{prefix}.{key}", make, take) for key in keys}
-        return functional_call(block, weights, args, kwargs)
+    def __init__(
+        self,
+        block: nn.Module,
+        names: Mapping[Tensor, str],
+        learning: Collection[str],
+        make: Make,
+        take: Take,
+    ) -> None:
+        """`names` has the weights that may be empty. `take` gets the gradients of `learning`."""
+        self._forward, self._learning, self._make, self._take = block.forward, learning, make, take
+        self._slots = [
+            (module, key, weight, names[weight])
+            for module in block.modules()
+            for key, weight in module.named_parameters(recurse=False)
+            if weight in names
+        ]
 
-    for prefix, block in blocks.find_all(model).items():
-        keys = [key for key, _ in block.named_parameters() if f"{prefix}.{key}" in names]
-        model.set_submodule(prefix, Wrapper(block, partial(around, prefix, keys)))
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            for module, key, weight, name in self._slots:
+                if not weight.numel():
+                    module._parameters[key] = self._made(name)
+            return self._forward(*args, **kwargs)
+        finally:
+            for module, key, weight, _ in self._slots:
+                module._parameters[key] = weight
+
+    def _made(self, name: str) -> Any:
+        anchor = torch.zeros((), requires_grad=name in self._learning)  # for autograd's graph
+        return _Made.apply(anchor, name, self._make, self._take)
 
 
 class _Made(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, name: str, make: Make, take: Take) -> Tensor:
-        ctx.take = partial(take, name)
+        ctx.name, ctx.take = name, take
         return make(name)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
-        ctx.take(gradients[0].contiguous())
+        ctx.take(ctx.name, gradients[0].contiguous())
         return (None,) * 4

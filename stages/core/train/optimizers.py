@@ -30,11 +30,16 @@ def reduce_and_clip(optimizer: torch.optim.Optimizer, max_norm: float, ranks: Ra
     gradients = [tensor.grad for tensor in trained(optimizer) if tensor.grad is not None]
     if not ranks.sharded:  # FSDP has summed them in the backward passes.
         ranks.all_reduce_many(gradients)
-    norm = torch.nn.utils.get_total_norm([one for one in gradients if one.numel()], foreach=True)
+    by_device: dict[torch.device, list[Tensor]] = {}  # What is streamed is tuned on the host.
+    for gradient in filter(Tensor.numel, gradients):
+        by_device.setdefault(gradient.device, []).append(gradient)
+    device = trained(optimizer)[0].device
+    norms = [torch.nn.utils.get_total_norm(g, foreach=True).to(device) for g in by_device.values()]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(norms or [torch.zeros((), device=device)]))
     if ranks.sharded:
         norm = ranks.all_reduce(norm.square()).sqrt()
-    if max_norm:
-        torch.nn.utils.clip_grads_with_norm_(trained(optimizer), max_norm, norm, foreach=True)
+    for home, part in by_device.items() if max_norm else ():
+        torch._foreach_mul_(part, (max_norm / (norm + 1e-6)).clamp(max=1.0).to(home))
     return norm
 
 
@@ -43,7 +48,7 @@ def snapshot(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for number, tensor in enumerate(trained(optimizer)):
         state = optimizer.state.get(tensor, {}) | {"value": tensor}
-        tensors |= {f"{number}/{key}": one for key, one in state.items()}
+        tensors |= {f"{number}/{key}": part for key, part in state.items()}
     return tensors
 
 

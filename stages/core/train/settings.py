@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from stages.core.pipeline.sections import (
+    AutoBatchSize,
+    AutoCheckpointing,
     AutoShare,
     CheckpointSeconds,
-    GradientCheckpointing,
-    MicrobatchSize,
     OptionalName,
     Processes,
     Section,
@@ -39,8 +39,8 @@ class Finetune(Section):
     """self-distillation after gptq: tune only on what calibration did not see"""
     batch_size: PositiveInt = 8
     """sequences per optimizer step, over all processes"""
-    microbatch_size: MicrobatchSize = 4
-    """sequences per forward pass; changes memory and speed, not the gradient"""
+    microbatch_size: AutoBatchSize = "auto"
+    """sequences per forward pass; auto: as many as fit; the gradient is the same"""
     frozen_share: AutoShare = "auto"
     """last share of the steps, with the 4-bit codes frozen; auto: see docs/training.md"""
     scale_lr: NonNegativeFloat = 2e-4
@@ -53,8 +53,8 @@ class Finetune(Section):
     """AdamW's decay, on adapters and matrices only"""
     max_grad_norm: NonNegativeFloat = 1.0
     """gradients are clipped to this norm; 0 for no clipping"""
-    gradient_checkpointing: GradientCheckpointing = False
-    """recompute activations, to save memory"""
+    gradient_checkpointing: AutoCheckpointing = "auto"
+    """recompute activations, to save memory; auto: if they do not fit"""
     checkpoint_seconds: CheckpointSeconds = 300.0
     """between checkpoints, besides one at each epoch; 0 for those alone"""
     select_by: Literal["loss", "similarity"] = "loss"

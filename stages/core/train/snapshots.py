@@ -22,8 +22,8 @@ _FILE_BYTES = 2**26  # The writer builds each file in memory.
 
 def write(folder: Path, tensors: dict[str, Tensor], ranks: Ranks) -> None:
     """Stores `tensors`, which are this rank's rows."""
-    described = ranks.as_dtensors({key: one.detach().contiguous() for key, one in tensors.items()})
-    ends = accumulate(one.numel() * one.element_size() for one in described.values())
+    described = ranks.as_dtensors({key: t.detach().contiguous() for key, t in tensors.items()})
+    ends = accumulate(tensor.numel() * tensor.element_size() for tensor in described.values())
     files = {key: 1 + end // _FILE_BYTES for key, end in zip(described, ends, strict=True)}
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     with _plain_faults():

@@ -1,16 +1,23 @@
 """A learner that runs on a quantized model's weights."""
 
+from collections.abc import Collection
+from functools import partial
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.model import blocks, devices, fsdp, structure
+from stages.core.model import blocks, devices, fsdp, streaming, structure
 from stages.core.model.ranks import ALONE, Ranks
+from stages.core.quant import layouts
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.learner import Learner, Parametrization
-from stages.core.train.on_the_fly import install
+from stages.core.train.on_the_fly import MakingForward
+
+# Bytes for each element while a weight is made in fp32, or its gradient is taken.
+_MAKING_BYTES = 12
+_TUNED_SCALE_BYTES = 16  # its logarithm, the gradient and AdamW's two moments
 
 
 class ByName(Parametrization, Protocol):
@@ -18,8 +25,8 @@ class ByName(Parametrization, Protocol):
 
     names: list[str]  # of the weights that it makes
 
-    def weight(self, name: str) -> Tensor:
-        """Returns one of the `weights`."""
+    def weight(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Returns one of the `weights`, on the device."""
 
 
 class Student(Learner):
@@ -33,32 +40,52 @@ class Student(Learner):
         where: devices.Placement = devices.CPU,
         ranks: Ranks = ALONE,
         on_the_fly: bool = False,
+        working_bytes: int | None = None,
+        streamed: Collection[str] = (),
     ) -> None:
         """Takes over `model`, which is on the host and has the float weights of `start`.
 
-        `on_the_fly` saves the memory of the blocks' dequantized weights, unless they are sharded.
+        If it starts `on_the_fly`, unsharded, the blocks' codes stay packed, and `set_on_the_fly`
+        says whether their weights are kept too. The codes of the `streamed` wait on the host.
+        Float weights are streamed if they would not leave `working_bytes` free.
         """
-        made, stored = set(tuned.names), start.replacements()
-        norms = list(structure.norms(model).values())
-        in_blocks = tuple(f"{name}." for name in blocks.find_all(model))
-        matrices = {name for name in made & start.tensors.keys() if name.startswith(in_blocks)}
-        self._transient = matrices if on_the_fly and not ranks.sharded else set()
+        self._by_name, self._where, self._made = tuned, where, set(tuned.names)
+        self._input_scales = {n: scale.to(where.device) for n, scale in start.input_scales.items()}
+        self._codes = {n: t for n, t in start.tensors.items() if n not in self._made}
+        norms = list(structure.norms(model).values())  # Tuning moves them by less than bf16's step.
+        by_block = _by_block(model, start) if on_the_fly and not ranks.sharded else {}
+        self._transient = {n: model.get_parameter(n) for names in by_block.values() for n in names}
+        self.on_the_fly = bool(self._transient)
         for name, weight in model.named_parameters():
-            if name in made:  # `refresh` fills it.
-                shape = 0 if name in self._transient else weight.shape
-                weight.data = weight.data.new_empty(shape, dtype=where.dtype)
-            elif name in start.tensors:
-                weight.data = stored[name]()
-            weight.requires_grad_(name in made)
-        fsdp.place(
-            model, where, ranks, in_fp32=norms
-        )  # Tuning moves them by less than bf16's step.
-        self._by_name = tuned
-        input_scales = {name: scale.to(where.device) for name, scale in start.input_scales.items()}
-        super().__init__(model, tuned, ranks, input_scales)
+            if name in self._transient:
+                size = weight.numel() * where.dtype.itemsize
+                self.keeping_bytes += size * (1 + (name in self._made))
+                weight.data = weight.data.new_empty(0, dtype=where.dtype)
+            elif name in self._made:  # `refresh` fills it.
+                weight.data = weight.data.new_empty(weight.shape, dtype=where.dtype)
+            elif name in self._codes:
+                weight.data = self._make(name).cpu()
+                del self._codes[name]
+            weight.requires_grad_(name in self._made or name in self._transient)
+        named = {weight: name for name, weight in self._transient.items()}
+        for block, names in by_block.items():
+            block.forward = MakingForward(block, named, self._made, self._make, self._take)
+            self.making_bytes = max(self.making_bytes, _making_bytes(start, names, where))
+        for name in self._codes.keys() - streamed:
+            self._codes[name] = self._codes[name].map(lambda part: part.to(where.device))
+        fsdp.place(model, where, ranks, norms, working_bytes)
+        for name, weight in self._transient.items():  # Until now it kept them from being stacked.
+            weight.requires_grad_(name in self._made)
+        super().__init__(model, tuned, ranks, self._input_scales)
         self.grids = start.schemes()
-        if self._transient:
-            install(model, self._transient, self._make, self._take)
+
+    @torch.no_grad()
+    def set_on_the_fly(self, on_the_fly: bool) -> None:
+        """Lets go of the blocks' dequantized weights, or makes and keeps them."""
+        if on_the_fly != self.on_the_fly:
+            for name, weight in self._transient.items():
+                weight.data = weight.data.new_empty(0) if on_the_fly else self._make(name)
+            self.on_the_fly = on_the_fly
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -67,11 +94,62 @@ class Student(Learner):
             return super().refresh()
         for name in self._by_name.names:
             if name not in self._transient:
-                self.model.get_parameter(name).copy_(self._make(name))
+                weight = self.model.get_parameter(name)
+                weight.copy_(self._make(name, weight.dtype))
+            elif not self.on_the_fly:
+                self._transient[name].data = self._make(name)
 
-    def _make(self, name: str) -> Tensor:
-        return self._scaled(name, self._by_name.weight(name)).to(self.model.dtype)
+    def _make(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self._where.dtype
+        unscaled = torch.float32 if name in self._input_scales else dtype
+        if name in self._made:
+            weight = self._by_name.weight(name, unscaled)
+        else:
+            codes = self._codes[name].map(partial(devices.moved, device=self._where.device))
+            weight = codes.dequantized_as(unscaled)
+        return self._scaled(name, weight).to(dtype)
 
     def _take(self, name: str, gradient: Tensor) -> None:
         with devices.tensor_cores():
             self.tuned.backpropagate([(name, self._scaled(name, gradient))])
+
+
+def streamed_codes(
+    model: PreTrainedModel,
+    start: QuantizedModel,
+    where: devices.Placement,
+    ranks: Ranks,
+    working_bytes: int,
+) -> set[str]:
+    """Returns the weights whose codes and tuned scales would not leave `working_bytes` free."""
+    if ranks.sharded or where.device.type == "cpu":
+        return set()
+
+    def held_bytes(name: str) -> int:
+        tensor = start.tensors[name]
+        packed: int = sum(part.nbytes for part in tensor.parts(name).values())
+        return packed + int(_TUNED_SCALE_BYTES * tensor.shape.numel() // tensor.scheme.block)
+
+    by_block = list(_by_block(model, start).values())
+    inside = {name for names in by_block for name in names}
+    unpacked = sum(w.numel() for name, w in model.named_parameters() if name not in inside)
+    making = max((_making_bytes(start, names, where) for names in by_block), default=0)
+    room = streaming.usable_bytes(where) - working_bytes - making - unpacked * where.dtype.itemsize
+    for name in start.tensors.keys() - inside:
+        if layouts.is_tuned(start.tensors[name].scheme):  # The head then has gradients in fp32.
+            room -= held_bytes(name) + _MAKING_BYTES * start.tensors[name].shape.numel()
+    resident = streaming.resident_count([sum(map(held_bytes, names)) for names in by_block], room)
+    return {name for names in by_block[ranks.least(resident)[0] :] for name in names}
+
+
+def _by_block(model: nn.Module, start: QuantizedModel) -> dict[nn.Module, list[str]]:
+    """Returns the names of each block's quantized weights."""
+    return {
+        block: [name for name, _ in block.named_parameters(prefix) if name in start.tensors]
+        for prefix, block in blocks.find_all(model).items()
+    }
+
+
+def _making_bytes(start: QuantizedModel, names: list[str], where: devices.Placement) -> int:
+    sizes = [int(start.tensors[name].shape.numel()) for name in names]
+    return sum(sizes) * where.dtype.itemsize + max(sizes, default=0) * _MAKING_BYTES

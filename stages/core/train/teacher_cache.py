@@ -43,8 +43,8 @@ class HiddenStates:
 
 def working_bytes(teacher: PreTrainedModel, where: Placement, parts: Iterable[Examples]) -> int:
     """Returns the memory that `streaming.place` is to leave free for `write` on these parts."""
-    longest = max(map(_longest, parts), default=0)
-    least = longest * batching.activation_bytes(teacher.config, where.dtype)
+    tokens = max(map(longest, parts), default=0)
+    least = tokens * batching.activation_bytes(teacher.config, where.dtype)
     return streaming.working_set(teacher, where, least)
 
 
@@ -101,7 +101,8 @@ class _Rows:
     marks: Path | None  # a byte for each example, which is 1 once its rows are on disk
 
 
-def _longest(examples: Examples) -> int:
+def longest(examples: Examples) -> int:
+    """Returns the most tokens in one of them."""
     return max((len(examples[index].tokens) for index in range(len(examples))), default=1)
 
 
@@ -109,14 +110,14 @@ def _share(
     teacher: PreTrainedModel, examples: Examples, size: BatchSize, ranks: Ranks
 ) -> tuple[Iterator[tuple[batches.Batch, bool]], int]:
     """Returns this rank's batches, each with whether it counts, and the most tokens in one."""
-    device, longest = teacher.device, _longest(examples)
+    device, length = teacher.device, longest(examples)
     if not isinstance(size, int):
         tokens = batching.tokens_that_fit(teacher)
         if ranks.count == 1:
             return ((b, True) for b in batches.by_tokens(examples, tokens, device)), tokens
-        size = ranks.broadcast(max(1, tokens // longest))
+        size = ranks.broadcast(max(1, tokens // length))
     share = batches.for_rank(examples, range(len(examples)), size, device, ranks.index, ranks.count)
-    return share, size * longest
+    return share, size * length
 
 
 def _in_pieces(
@@ -217,6 +218,11 @@ def read(folder: Path, part: str, examples: Examples) -> HiddenStates:
     if artifacts.read_manifest(folder)["shapes"][part][0] != offsets[-1]:
         raise UserError(f"{folder} was made from other tokens. Run `dvc repro` to remake it.")
     return HiddenStates(np.load(folder / f"{part}.npy", mmap_mode="r"), offsets)
+
+
+def head_bytes(folder: Path) -> int:
+    """Returns what the head takes as it is stored."""
+    return (folder / _HEAD).stat().st_size
 
 
 def read_head(folder: Path, device: torch.device, widened: bool = True) -> heads.Head:

@@ -7,16 +7,18 @@ phase keeps its unfinished work apart, and a resumed run passes quickly through 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from transformers import PreTrainedModel
 
 from stages.core.model import devices
 from stages.core.model.ranks import Ranks
 from stages.core.model.streaming import Changes
 from stages.core.quant.artifact import QuantizedModel
+from stages.core.train import objectives, stacked_experts, student
 from stages.core.train.checkpoints import Best, Checkpoints
 from stages.core.train.phases import Phases
 from stages.core.train.student import Student
-from stages.core.train.trainable.scales import FrozenCodes
+from stages.core.train.trainable import scales
 
 # A model that only refines GPTQ's result must gain this share of its validation loss. Less is
 # within the noise of a few sequences, and would cost another export and evaluation.
@@ -53,17 +55,35 @@ def run(
         best, learned, saved = replace(best, state=learned), best.state, saved.within("frozen")
         devices.free_memory()
     if phases.frozen_share or not best:
-        codes = start.model | learned
-        model = codes.applied_to(start.checkpoint())
-        tuned = FrozenCodes(model, codes, where.device, ranks)
-        on_the_fly = settings.gradient_checkpointing
-        best = phases.second(Student(model, codes, tuned, where, ranks, on_the_fly), saved, best)
+        best = _with_frozen_codes(start, learned, phases, saved, best, where, ranks)
 
     first = phases.history.entries[earlier]
     is_noise = best.scores["loss"] > (1 - _WORTH_KEEPING) * first.values["loss"]
     if best.step == first.step or (start.refines and settings.select_by == "loss" and is_noise):
         return Best(0, first.values, QuantizedModel(), first.step)
     return replace(best, state=(learned | best.state).with_fp16_scales())
+
+
+def _with_frozen_codes(
+    start: Start,
+    learned: QuantizedModel,
+    phases: Phases,
+    saved: Checkpoints,
+    best: Best | None,
+    where: devices.Placement,
+    ranks: Ranks,
+) -> Best:
+    codes, members = start.model | learned, stacked_experts.Members()
+    model = codes.applied_to(start.checkpoint())
+    if where.device.type == "cuda" and devices.autocast_dtype(where.device) == torch.bfloat16:
+        codes, members = stacked_experts.stack(model, codes)  # An older GPU has no such products.
+    working_bytes = objectives.least_bytes(model, where, phases.data)
+    streamed = student.streamed_codes(model, codes, where, ranks, working_bytes)
+    tuned = scales.FrozenCodes(model, codes, where.device, ranks, streamed)
+    learner = Student(model, codes, tuned, where, ranks, True, working_bytes, streamed)
+    best = phases.second(learner, saved, best)
+    changes = stacked_experts.unstack(scales.with_codes(best.state, codes), members)
+    return replace(best, state=changes)
 
 
 def _through_quantizers(
@@ -77,5 +97,5 @@ def _through_quantizers(
     tuned = quantizers.ThroughQuantizers(
         codes, sources, start.lora_rank, phases.seed, full, where.device, ranks
     )
-    on_the_fly = phases.settings.gradient_checkpointing and not full
-    return Student(model, codes, tuned, where, ranks, on_the_fly)
+    working_bytes = objectives.least_bytes(model, where, phases.data)
+    return Student(model, codes, tuned, where, ranks, not full, working_bytes)

@@ -5,9 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from stages.core.pipeline.sections import (
+    AutoBatchSize,
+    AutoCheckpointing,
     CheckpointSeconds,
-    GradientCheckpointing,
-    MicrobatchSize,
     Section,
 )
 
@@ -29,10 +29,10 @@ class Rotate(Section):
     """peak learning rate, in radians"""
     batch_size: PositiveInt = 8
     """sequences per optimizer step, over all processes"""
-    microbatch_size: MicrobatchSize = 4
-    """sequences per forward pass"""
-    gradient_checkpointing: GradientCheckpointing = False
-    """recompute activations, to save memory"""
+    microbatch_size: AutoBatchSize = "auto"
+    """sequences per forward pass; auto: as many as fit"""
+    gradient_checkpointing: AutoCheckpointing = "auto"
+    """recompute activations, to save memory; auto: if they do not fit"""
     checkpoint_seconds: CheckpointSeconds = 300.0
     """between checkpoints, besides one at each epoch; 0 for those alone"""
 

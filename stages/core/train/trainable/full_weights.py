@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.model import devices, fsdp, structure
+from stages.core.model import devices, fsdp, streaming, structure
 from stages.core.model.ranks import Ranks
 from stages.core.quant.artifact import QuantizedModel
+from stages.core.train import memory
 from stages.core.train.learner import Learner, Named
+
+_TUNED_BYTES = 18  # for each tuned number: its master, the two gradients and AdamW's moments
 
 
 def of_all(model: PreTrainedModel, where: devices.Placement, ranks: Ranks) -> Learner:
@@ -26,10 +29,18 @@ def learner(
     where: devices.Placement,
     ranks: Ranks,
     in_fp32: Sequence[nn.Module] = (),
+    working_bytes: int | None = None,
 ) -> Learner:
-    """Takes over `model`, and tunes the weights that require gradients."""
+    """Takes over `model`, and tunes the weights that require gradients.
+
+    With `working_bytes`, which a microbatch needs, the frozen blocks that do not fit are streamed.
+    """
     starts = {name: ranks.rows(w.data) for name, w in model.named_parameters() if w.requires_grad}
-    fsdp.place(model, where, ranks, in_fp32)
+    if working_bytes is not None:
+        working_bytes += _TUNED_BYTES * sum(start.numel() for start in starts.values())
+        working_bytes += memory.tuned_head_bytes(model)
+        working_bytes = streaming.working_set(model, where, working_bytes)
+    fsdp.place(model, where, ranks, in_fp32, working_bytes)
     masters: dict[str, Tensor] = {}
     for name in list(starts):
         start, placed = starts.pop(name), fsdp.local(model.get_parameter(name))

@@ -25,16 +25,18 @@ def learner(
     where: devices.Placement,
     ranks: Ranks,
     tokens: Sequence[int] = (),
+    working_bytes: int | None = None,
 ) -> Learner:
     """Takes over `model`. It tunes adapters on each linear layer but head, experts and gates.
 
-    It also tunes the rows of `tokens` in the embeddings and the head.
+    It also tunes the rows of `tokens` in the embeddings and the head. With `working_bytes`, which a
+    microbatch needs, the blocks that do not fit are streamed.
     """
     torch.manual_seed(seed)
     bias = model.get_output_embeddings().bias
     _with_adapters(model, rank, tokens)
     model.get_output_embeddings().bias = bias  # The loss reads it, and a wrapped head hides it.
-    return of_adapters(model, where, ranks)
+    return full_weights.learner(model, where, ranks, working_bytes=working_bytes)
 
 
 def of_adapters(model: PreTrainedModel, where: devices.Placement, ranks: Ranks) -> Learner:

@@ -29,20 +29,20 @@ def sources(
     those weights. They are `model`'s, `rotated`, and rescaled as AWQ did. GPTQ's codes are not the
     nearest to any, and stay packed.
     """
-    found: Sources = {}
+    weights: Sources = {}
     tunable = structure.tunable(model)
     for name, weight in model.named_parameters():
         tensor = start.tensors.get(name)
         if not (name in tunable if full else tensor and layouts.is_tuned(tensor.scheme)):
             continue
         if tensor and init == "gptq":
-            found[name] = tensor
+            weights[name] = tensor
         elif tensor and (name in rotated or init == "awq"):
             unrounded = rotated[name]().cpu() if name in rotated else weight.data
-            found[name] = _within_levels(unrounded, tensor, rescale=init == "awq")
+            weights[name] = _within_levels(unrounded, tensor, rescale=init == "awq")
         else:
-            found[name] = weight.data
-    return found
+            weights[name] = weight.data
+    return weights
 
 
 def _within_levels(weight: Tensor, quantized: QuantizedTensor, rescale: bool) -> Tensor:
@@ -101,13 +101,13 @@ class ThroughQuantizers:
 
     def weights(self) -> Iterator[Named]:
         self._a.gather()
-        return ((name, self.weight(name)) for name in self.names)
+        return ((name, self.weight(name, torch.float32)) for name in self.names)
 
-    def weight(self, name: str) -> Tensor:
-        source = as_float(self._sources[name])
-        return (
-            fq_lora.quantize(self.quantizers[name], source) if name in self.quantizers else source
-        )
+    def weight(self, name: str, dtype: torch.dtype) -> Tensor:
+        weight = as_float(self._sources[name])
+        if name in self.quantizers:
+            weight = fq_lora.quantize(self.quantizers[name], weight)
+        return weight.to(dtype)
 
     def backpropagate(self, gradients: Iterable[Named]) -> None:
         """Passes the gradient straight through the quantizers whose ranges are not tuned."""

@@ -5,74 +5,104 @@ and carries over between models. No rounding lies in the way, so the gradients a
 stay packed, on any grid.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stages.core.model import structure
+from stages.core.model import devices, structure
 from stages.core.model.ranks import Ranks
 from stages.core.quant import layouts
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train.learner import Named
+
+_SCALES = "/tuned_scales"
 
 
 class FrozenCodes:
     """The `Parametrization` for the phase with frozen codes."""
 
     def __init__(
-        self, model: PreTrainedModel, start: QuantizedModel, device: torch.device, ranks: Ranks
+        self,
+        model: PreTrainedModel,
+        start: QuantizedModel,
+        device: torch.device,
+        ranks: Ranks,
+        streamed: Collection[str] = (),
     ) -> None:
-        """`model` has the float weights of `start`."""
+        """`model` has the float weights of `start`. What is `streamed` is tuned on the host."""
+        self._device = device
         self._tensors = {
-            name: tensor.map(lambda part: ranks.rows(part).to(device))
+            name: tensor.map(ranks.rows)
             for name, tensor in start.tensors.items()
             if layouts.is_tuned(tensor.scheme)
         }
+        self._logs: dict[str, Tensor] = {}
+        for name, tensor in self._tensors.items():
+            home = devices.CPU.device if name in streamed else device
+            self._tensors[name] = tensor.map(partial(Tensor.to, device=home))
+            shape = tensor.shape[0], tensor.shape[1] // tensor.scheme.block
+            self._logs[name] = nn.Parameter(torch.zeros(shape, device=home))
         self._vectors = {}
         body, tunable = set(model.base_model.parameters()), structure.tunable(model)
         for name, weight in model.named_parameters():
             if weight.ndim == 1 and weight in body and name in tunable:
                 self._vectors[name] = ranks.rows(weight.data).to(device, torch.float32, copy=True)
-        shapes = {
-            name: (tensor.shape[0], tensor.shape[1] // tensor.scheme.block)
-            for name, tensor in self._tensors.items()
-        } | {name: vector.shape for name, vector in self._vectors.items()}
-        self._logs = {n: nn.Parameter(torch.zeros(s, device=device)) for n, s in shapes.items()}
-        self.names = list(shapes)
+                self._logs[name] = nn.Parameter(torch.zeros_like(self._vectors[name]))
+        self.names = list(self._logs)
 
     def weights(self) -> Iterator[Named]:
-        return ((name, self.weight(name)) for name in self.names)
+        return ((name, self.weight(name, torch.float32)) for name in self.names)
 
-    def weight(self, name: str) -> Tensor:
+    def weight(self, name: str, dtype: torch.dtype) -> Tensor:
         if name in self._vectors:
-            return self._vectors[name] * self._logs[name].exp()
-        weight: Tensor = self._rescaled(name).dequantize()
+            return (self._vectors[name] * self._logs[name].exp()).to(dtype)
+        tensor = self._tensors[name].map(partial(devices.moved, device=self._device))
+        scales = _grown(tensor.scales, devices.moved(self._logs[name].detach(), self._device))
+        weight: Tensor = replace(tensor, scales=scales).dequantized_as(dtype)
         return weight
 
     def backpropagate(self, gradients: Iterable[Named]) -> None:
+        """A matrix is multiplied in the dtype of its gradient, and summed in fp32."""
         for name, gradient in gradients:
-            log = self._logs[name]
-            slope = self.weight(name).mul_(gradient).view(*log.shape, -1).sum(-1)
+            log, dtype = self._logs[name], gradient.dtype if gradient.ndim > 1 else torch.float32
+            products = self.weight(name, dtype).mul_(gradient).view(*log.shape, -1)
+            slope = products.sum(-1, dtype=torch.float32).to(log.device)
             log.grad = slope if log.grad is None else slope.add_(log.grad)
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
         return [
-            {"params": [self._logs[name] for name in names], "lr": rate, "weight_decay": 0.0}
+            {"params": list(logs), "lr": rate, "weight_decay": 0.0}
             for names, rate in [(self._vectors, lr), (self._tensors, scale_lr)]
+            for _, logs in groupby(map(self._logs.__getitem__, names), lambda log: log.device)
         ]
 
     def state(self) -> QuantizedModel:
-        return QuantizedModel(
-            {name: self._rescaled(name).map(Tensor.cpu) for name in self._tensors},
-            {name: self.weight(name).cpu() for name in self._vectors},
-        )
+        """It has no codes, so that a checkpoint is small. `with_codes` completes it."""
+        scales = {
+            name + _SCALES: _grown(tensor.scales, self._logs[name].detach()).cpu()
+            for name, tensor in self._tensors.items()
+        }
+        vectors = {name: self.weight(name, torch.float32).cpu() for name in self._vectors}
+        return QuantizedModel(weights=scales | vectors)
 
-    def _rescaled(self, name: str) -> Any:
-        """A block may have several scales, such as a step and a base, which grow together."""
-        tensor, factors = self._tensors[name], self._logs[name].detach().exp()
-        scales = tensor.scales.view(*factors.shape, -1) * factors[..., None]
-        return replace(tensor, scales=scales.flatten(1))
+
+def with_codes(state: QuantizedModel, start: QuantizedModel) -> QuantizedModel:
+    """Returns what a state of `FrozenCodes` changes in the model from which it started."""
+    vectors = dict(state.weights)
+    tensors = {
+        name: replace(tensor, scales=vectors.pop(name + _SCALES))
+        for name, tensor in start.tensors.items()
+        if name + _SCALES in vectors
+    }
+    return QuantizedModel(tensors, vectors)
+
+
+def _grown(scales: Tensor, logs: Tensor) -> Tensor:
+    """A block may have several scales, such as a step and a base, which grow together."""
+    return torch.flatten(scales.view(*logs.shape, -1) * logs.exp()[..., None], 1)
