@@ -85,11 +85,10 @@ def test_layers_together_equal_each_alone_and_the_plain_loop_on_their_grids(sche
         assert torch.equal(rounded_fast.dequantize(), fixed.float())
 
 
-def test_runs_of_columns_equal_the_block_form_and_lose_little(monkeypatch):
+def test_runs_of_columns_equal_the_block_form_and_lose_little():
     weight, h = torch.randn(64, 256).double(), moment(256, 2000)
     inputs, plain = ldl(h, 0.01), ldl(torch.eye(64).double(), 0)
     singly = fast(weight, inputs, plain)
-    monkeypatch.setattr(ldlq, "_LEAST_RUNS", 64)
     rounded_fast = fast(weight, blocked := inputs.in_runs(4), plain)
 
     ordered, errors = weight[:, inputs.order], torch.zeros_like(weight)
@@ -99,6 +98,14 @@ def test_runs_of_columns_equal_the_block_form_and_lose_little(monkeypatch):
         errors[:, run] = ordered[:, run] - 0.4 * codes
     losses = [((e := weight - 0.4 * codes) @ h @ e.T).trace() for codes in (rounded_fast, singly)]
     assert losses[0] < 1.03 * losses[1]
+
+
+def test_a_wide_layer_whose_neighbours_are_alike_loses_nothing_to_runs():
+    heads = torch.block_diag(*(moment(16, 20) for _ in range(64))).float()
+    weight, inputs = torch.randn(64, 1024), ldl(heads, 0.01, None, 16)
+    (rounded,) = ldlq.round_layers([weight], Scheme(4, 16, False), inputs)
+    singly = ldlq._fit_in_turn(weight, Scheme(4, 16, False), [], inputs, ldlq._Bands([64], []))[0]
+    assert torch.equal(rounded.dequantize(), singly)
 
 
 @pytest.mark.parametrize("scheme", [Scheme(4, 32, False), Scheme(8, 256, True), GRIDS["Q4_K"]])

@@ -49,7 +49,7 @@ class Experts(nn.ModuleList):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Weights that have moved to a GPU are laid side by side, as their product needs them."""
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         if self._is_plain() and self._layers(DOWN)[0].weight.is_cuda:
             self.lay_out()
         return self
@@ -66,7 +66,7 @@ class Experts(nn.ModuleList):
     def stacked(self, stack: str, kind: str = "weight") -> Tensor:
         """Returns the weights of `UP` or `DOWN`, [experts, outputs, inputs], or their biases."""
         parts = [getattr(layer, kind) for layer in self._layers(stack)]
-        return _joined(parts).unflatten(0, (len(self), -1))
+        return torch.unflatten(_joined(parts), 0, (len(self), -1))
 
     def _layers(self, stack: str) -> list[Any]:
         return [

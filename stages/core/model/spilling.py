@@ -98,10 +98,10 @@ class Spill:
         return sum(self._on_gpu.values())
 
     def _settle(self, limit: int) -> None:
-        """Moves what is kept to suit a new limit. Small tensors, such as positions, come first."""
+        """Moves what is kept to suit a new limit. What is on the GPU, and small, comes first."""
         self._limit = max(0, limit)
         self._on_gpu.clear()
-        for kept in sorted(self._kept.values(), key=Tensor.numel):
+        for kept in sorted(self._kept.values(), key=lambda tensor: (tensor.is_cpu, tensor.numel())):
             kept.data = self._placed(kept.data)
 
     def _placed(self, tensor: Tensor) -> Tensor:

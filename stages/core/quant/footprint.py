@@ -83,7 +83,7 @@ def working_bytes(stack: blocks.Stack, device: torch.device, head_elements: int 
         sizes = [shape.numel() for shape in dense + routed]
         squares = [max(shape) ** 2 for shape in dense + routed]
         together = min(sum(squares[len(dense) :]) // 3, EXPERT_MOMENTS[device.type])
-        rounding = 4 * max(7 * max(squares) + 14 * max(sizes), 10 * together)
+        rounding = 4 * max(7 * max(squares, default=0) + 14 * max(sizes, default=0), 10 * together)
         copies = 2 * (4 + 2) * sum(sizes)  # for each model one in fp32, and one narrowed
         needs.append(max(measuring_bytes(stack, block), copies + rounding))
     return max(needs)

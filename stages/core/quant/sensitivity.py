@@ -15,7 +15,7 @@ from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, heads
 from stages.core.model.spilling import Spill
 from stages.core.quant import footprint
-from stages.core.quant.gptq import fisher, hessian, prediction, recorder
+from stages.core.quant.gptq import fisher, hessian, recorder
 from stages.core.quant.inventory import Inventory
 
 ADVICE = "lower compress.calibration_samples"  # where the disk is too small
@@ -69,13 +69,13 @@ def with_predictions(
         if weight is head:
             fed = hessian.of_inputs(moment, tokens).shares()
             strength = _SPREAD * moment.trace()
-            predict = partial(prediction.kl_by_group, weight[rows], strength, shares)
-            kls[name] = torch.stack([predict(fed), predict(prediction.shares(moment.diagonal()))])
+            predict = partial(recorder.kl_by_group, weight[rows], strength, shares)
+            kls[name] = torch.stack([predict(fed), predict(recorder.shares(moment.diagonal()))])
         if weight is embedding:
             unit = torch.nn.functional.normalize(weight[rows], dim=1)
             strength = fisher.stored(folder, names[0])[recorder.STREAM]
             even = torch.full_like(unit[0], 1 / unit.shape[1])
-            as_embedding = prediction.kl_by_group(unit, strength, shares, even).expand(2, -1)
+            as_embedding = recorder.kl_by_group(unit, strength, shares, even).expand(2, -1)
             kls[name] = kls.get(name, 0) + as_embedding
     return inventory | {
         name: replace(inventory[name], kl=(kl / tokens).tolist(), fused=fused.get(name, ""))

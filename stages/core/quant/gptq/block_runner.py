@@ -157,7 +157,7 @@ class BlockRunner:
     def branch_output(self, group: LayerGroup, batch: int) -> Tensor:
         """Returns what the group's one layer has multiplied out, after a `final` `input_of`."""
         output = self._use(blocks.hidden_states_of(self._finished[batch][group.branch]))
-        bias = self.module.get_submodule(group.layers[0]).bias
+        bias: Any = self.module.get_submodule(group.layers[0]).bias
         return (output if bias is None else output.sub_(bias)).view(-1, output.shape[-1])
 
     def close(self) -> None:

@@ -33,6 +33,7 @@ class LDL:
     upper: Tensor  # unit upper triangular: [a, b] is the share of a's error that b makes up for
     pivots: Tensor  # the cost of an error in each channel once that is done, in the channels' order
     group: int = 1  # so many neighbouring channels are also neighbours in `order`
+    run: int = 1  # so many channels in a row are rounded at once
 
     def divided(self, scales: Tensor) -> "LDL":
         """Returns the factors for channels that are divided by `scales`."""
@@ -44,12 +45,19 @@ class LDL:
         """Returns the block form, in which so many channels in a row are rounded at once."""
         if run == 1:
             return self
-        columns = self.upper.unflatten(-1, (-1, run))
-        within = columns.unflatten(-3, (-1, run)).diagonal(0, -4, -2).movedim(-1, -3)
+        columns, within = self.upper.unflatten(-1, (-1, run)), self._within(run)
         upper = (columns.transpose(-3, -2) @ inverse(within)).transpose(-3, -2).flatten(-2)
+        return replace(self, upper=upper, pivots=self.pivots_in_runs(run), run=run)
+
+    def pivots_in_runs(self, run: int) -> Tensor:
+        """Returns the cost of an error in each channel, if its own run does not make up for it."""
         ordered = self.pivots.take_along_dim(self.order, -1).unflatten(-1, (-1, run, 1))
-        pivots = self.pivots.scatter(-1, self.order, (within.square() @ ordered).flatten(-3))
-        return replace(self, upper=upper, pivots=pivots)
+        costs = (self._within(run).square() @ ordered).flatten(-3)
+        return self.pivots.scatter(-1, self.order, costs)
+
+    def _within(self, run: int) -> Tensor:
+        runs: Tensor = self.upper.unflatten(-1, (-1, run)).unflatten(-3, (-1, run))
+        return runs.diagonal(0, -4, -2).movedim(-1, -3)
 
     def shares(self) -> Tensor:
         """Returns the pivots as shares of the trace, which includes any damping."""

@@ -8,7 +8,7 @@ no inverse.
 
 A matrix is cut into tiles. A tile waits for those above it and to its left, so an anti-diagonal is
 rounded at once, for all layers that share an input. Every tensor may have a first axis of experts,
-which are then rounded at once too. Nothing here waits for the device.
+which are then rounded at once too. Nothing in that loop waits for the device.
 """
 
 import math
@@ -31,6 +31,7 @@ from stages.core.quant.grid import Grid, Levels, P
 _BANDS = 16
 # Nor do a few columns in a row, in a layer that is wide enough for that to lose next to nothing.
 _LEAST_RUNS, _LONGEST_RUN = 512, 16
+_MOST_RUN_LOSS = 0.01  # Neighbours within an attention head are alike, and need shorter runs.
 _TILE_WIDTH = {"cpu": 32, "cuda": 64}
 _WIDEST_GROUP_TILE = 128
 _FINALISTS = 4  # the levels of a group that are tried with feedback
@@ -66,7 +67,7 @@ def round_layers(
     """
     size, bands = grid.group_size, _Bands([weight.shape[-2] for weight in weights], outputs)
     whole = torch.cat(list(weights), -2)
-    inputs = inputs.in_runs(_run_length(whole.shape[-1], inputs.group))
+    inputs = inputs.in_runs(_run_length(inputs))
     groups = whole.unflatten(-1, (-1, size))
     # To a grid, the experts' groups are all of one row.
     abreast, costs = groups.movedim(-3, 0).flatten(1, -2), inputs.pivots.reshape(-1, size)
@@ -84,10 +85,16 @@ def round_layers(
     return [grid.pack(layer[0], layer[1:]) for layer in zip(*layers, strict=True)]
 
 
-def _run_length(columns: int, group: int) -> int:
+def _run_length(inputs: LDL) -> int:
     """Returns how many columns are rounded at once. It divides the width of any tile."""
+    columns, group = inputs.order.shape[-1], inputs.group
     longest = min(_LONGEST_RUN, 1 << max(1, columns // _LEAST_RUNS).bit_length() - 1)
-    return math.gcd(longest, columns, group if group > 1 else longest)
+    run = math.gcd(longest, columns, group if group > 1 else longest)
+    most = (1 + _MOST_RUN_LOSS) * inputs.pivots.sum()
+    # An expert's runs may not depend on which others are rounded with it.
+    while run > 1 and inputs.order.ndim == 1 and inputs.pivots_in_runs(run).sum() > most:
+        run //= 2
+    return run
 
 
 class _Bands:
@@ -196,7 +203,7 @@ def _round_matrix(
     *experts, tall, _, wide, _ = tiles.shape
     # Tile columns are listed from the right, which makes those of an anti-diagonal one slice.
     across, within = (part.flip(-3) for part in _strips(inputs.upper, width, wide))
-    inverse, run = hessian.inverse(within), _run_length(weight.shape[-1], inputs.group)
+    inverse, run = hessian.inverse(within), inputs.run
 
     errors = torch.zeros_like(tiles)
     # For each layer, (errors · across)ᵀ of its finished tiles.

@@ -1,4 +1,11 @@
-"""Gathers the statistics of one block's inputs and gradients, batch by batch."""
+"""Gathers the statistics of one block's inputs and gradients, batch by batch.
+
+They predict the KL divergence that rounding a weight adds, without rounding it.
+
+With E the error, H the second moment of the inputs x and G that of the gradients g, it is about
+`½ · mean(|g|² |x|²) · trace(Eᵀ G E H) / (trace G · trace H)`. An error is spread evenly over its
+step. GPTQ's feedback leaves of each diagonal element of H and G only its LDL pivot.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -8,10 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from stages.core.model import blocks, devices, experts, structure
-from stages.core.quant.gptq import folding, hessian, prediction
+from stages.core.quant.gptq import folding, hessian
 from stages.core.quant.gptq.hessian import SecondMoment, squared_lengths
+from stages.core.quant.inventory import MEASURED_GROUPS, MEASURED_STEPS
 
 STREAM = "stream/strength"  # the sum of |g|² |x|² at the block's input
 # Without this power of their length, the few longest gradients would swamp their moment.
@@ -21,6 +30,30 @@ _TOKENS_PER_INPUT = 3  # The inputs' moment serves only the prediction, for whic
 # A few inputs are many times longer than all others. They share one direction, which feedback
 # keeps free of error. GPTQ's prediction caps squared lengths at this many times the 90th centile.
 _MASSIVE = 4
+_FINEST = MEASURED_GROUPS[0]  # The others are made of these.
+
+
+def kl_by_group(weight: Tensor, strength: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Returns the KL of `MEASURED_STEPS` in each of the `MEASURED_GROUPS`.
+
+    `strength` is `mean(|g|² |x|²)`. `rows` and `columns` are the cost of an error in each, as
+    shares of G's trace and of H's. All may have a first axis of experts.
+    """
+    width, kls = weight.shape[-1], []
+    weight = pad(weight, (0, -width % _FINEST)) if width % _FINEST else weight
+    groups = weight.unflatten(-1, (-1, _FINEST))
+    ends = torch.stack([groups.amax(-1), -groups.amin(-1)]).float().clamp_(min=0)
+    for size in (min(width, group) if group > 0 else width for group in MEASURED_GROUPS):
+        count = -(-size // _FINEST)
+        spans = pad(ends, (0, -ends.shape[-1] % count)).unflatten(-1, (-1, count)).amax(-1).sum(0)
+        costs = pad(columns, (0, -width % (count * _FINEST))).unflatten(-1, (-1, count * _FINEST))
+        kls.append((rows[..., None, :] @ spans.square() @ costs.sum(-1, keepdim=True))[..., 0, 0])
+    return torch.stack(kls, -1) * (strength[..., None] / (2 * 12 * MEASURED_STEPS**2))
+
+
+def shares(diagonal: Tensor) -> Tensor:
+    """Returns a moment's diagonal as shares of its trace, or 0 if that is 0."""
+    return (diagonal / diagonal.sum(-1, keepdim=True)).nan_to_num(0.0, 0.0)
 
 
 def shared_key(stack: str) -> str:
@@ -128,7 +161,7 @@ class Recorder:
     def results(self) -> dict[str, Tensor]:
         """Returns tensors named `LAYER/PART`, and `STREAM`.
 
-        Each layer has `kl`: `prediction.kl_by_group` summed over the scored tokens, in one row for
+        Each layer has `kl`: `kl_by_group` summed over the scored tokens, in one row for
         GPTQ and one for plain rounding. A dense one also has the parts of a `Sensitivity`, and
         `input`, a number that it shares with the layers that read the same.
         """
@@ -149,28 +182,28 @@ class Recorder:
         sizes = torch.cat(self._sizes[layers])
         capped = sizes.clamp(max=_MASSIVE * sizes.sort().values[len(sizes) * 9 // 10])
         moment = self._inputs.pop(layers).total()
-        columns = prediction.shares(moment.diagonal())
+        columns = shares(moment.diagonal())
         pivots = hessian.of_inputs(moment, tokens).shares()
         del moment
         for layer in layers:
             outputs, weight = self._outputs.pop(layer).total(), self._layers[layer].weight.float()
             results[f"{layer}/outputs"] = hessian.triangle(outputs.bfloat16())
-            plain = prediction.shares(outputs.diagonal())
+            plain = shares(outputs.diagonal())
             rows = hessian.of_outputs(outputs, tokens, weight).shares()
             scales = folding.column_scales(pivots, plain @ weight.square())
             fed = weight * scales, lengths[layer] @ capped, rows, pivots / scales.square()
-            alone = prediction.kl_by_group(weight, lengths[layer] @ sizes, plain, columns)
-            results[f"{layer}/kl"] = torch.stack([prediction.kl_by_group(*fed), alone])
+            alone = kl_by_group(weight, lengths[layer] @ sizes, plain, columns)
+            results[f"{layer}/kl"] = torch.stack([kl_by_group(*fed), alone])
         return results
 
     def _of_experts(self, name: str, stack: str) -> dict[str, Tensor]:
         module, stacked = self._stacks[name], {}
         kinds = _kinds(module, stack)
-        columns = prediction.shares(self._sums[f"{name}.{stack}/columns"])
+        columns = shares(self._sums[f"{name}.{stack}/columns"])
         for kind, weights in zip(kinds, module.stacked(stack).chunk(len(kinds), 1), strict=True):
             key = f"{name}.*.{kind}"
-            rows = prediction.shares(self._sums[f"{key}/rows"])
-            kl = prediction.kl_by_group(weights, self._sums[f"{key}/strength"], rows, columns)
+            rows = shares(self._sums[f"{key}/rows"])
+            kl = kl_by_group(weights, self._sums[f"{key}/strength"], rows, columns)
             stacked[f"{kind}/kl"] = torch.stack([kl, kl], 1)
             if stack == experts.UP:
                 moments = self._sums.pop(f"{key}/outputs").bfloat16()
