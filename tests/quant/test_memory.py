@@ -11,12 +11,12 @@ import families
 import pytest
 import tiny
 import torch
-from stages.core.base import disk
 
 from benchmarks import in_memory
 from stages.core.data import batches
 from stages.core.errors import UserError
 from stages.core.model import blocks, devices, forward, loading, spilling, streaming, structure
+from stages.core.pipeline import disk
 from stages.core.quant import artifact, footprint, schemes, sensitivity
 from stages.core.quant.gptq import fisher, folding, sequential
 from stages.core.quant.settings import Compress
