@@ -147,13 +147,13 @@ def test_a_checkpoint_of_one_rank_resumes_on_two(chats, steps):
     assert_same(result(), expected)
 
 
-@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
-def test_the_teacher_is_split_or_spread_over_the_ranks(chats, sharding):
+@pytest.mark.parametrize(("sharding", "size"), [("ddp", 2), ("fsdp", "auto")])
+def test_the_teacher_is_split_or_spread_over_the_ranks(chats, sharding, size):
     def stored():
         states = np.concatenate([np.load(f"out/teacher/{p}.npy") for p in ("train", "validation")])
         return states, chats.read("out/teacher/head.safetensors")
 
-    chats.set({"teacher.sharding": sharding, "teacher.batch_size": 2})
+    chats.set({"teacher.sharding": sharding, "teacher.batch_size": size})
     chats.run(*BEFORE[:5])
     states, head = stored()
     shutil.rmtree("out/teacher")

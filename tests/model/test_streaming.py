@@ -47,8 +47,8 @@ def test_it_gives_the_logits_of_the_whole_model_in_fp32(
 @pytest.mark.parametrize("resident", [0, 1])
 def test_only_the_resident_blocks_and_one_more_are_in_memory(tmp_path, resident):
     def count(*_):
-        alive = [one for one in gc.get_objects() if type(one) is nn.Parameter]
-        seen.append(sum(one.shape == (64, 136) and one.dtype == torch.float32 for one in alive))
+        alive = [w for w in gc.get_objects() if type(w) is nn.Parameter]
+        seen.append(sum(w.shape == (64, 136) and w.dtype == torch.float32 for w in alive))
 
     tiny.model(num_hidden_layers=4, intermediate_size=136).bfloat16().save_pretrained(tmp_path)
     model, seen = loading.load_mapped(tmp_path), []

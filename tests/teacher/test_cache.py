@@ -34,8 +34,8 @@ def test_the_stored_states_and_head_give_the_teachers_logits(tmp_path, architect
 
     assert isinstance(stored.hidden, np.memmap)
     alone = [teacher(batches.collate(DATA, [i], CPU).tokens).logits[0, 4:] for i in (4, 1)]
-    found = head(stored.of(batches.collate(DATA, [4, 1], CPU)))
-    assert forward.relative_error(found, torch.cat(alone)) < 1e-3
+    actual = head(stored.of(batches.collate(DATA, [4, 1], CPU)))
+    assert forward.relative_error(actual, torch.cat(alone)) < 1e-3
 
 
 def test_an_unknown_transform_of_the_logits_is_caught():

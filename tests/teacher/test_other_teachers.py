@@ -28,8 +28,8 @@ def test_the_loss_equals_its_plain_form(monkeypatch, teacher_rows, temperature, 
         None, heads.verified(teacher, batch), states, temperature, ce_weight
     )
     ours, plain = (tiny.model().requires_grad_(True) for _ in range(2))
-    found, count = objective(ours, batch)
-    found.backward()
+    actual, count = objective(ours, batch)
+    actual.backward()
 
     logits, shared = plain(batch.tokens).logits, tiny.VOCABULARY + min(0, teacher_rows)
     p = (teacher(batch.tokens).logits[..., :shared] / temperature).softmax(-1)
@@ -37,9 +37,9 @@ def test_the_loss_equals_its_plain_form(monkeypatch, teacher_rows, temperature, 
     ce = F.cross_entropy(logits[:, :-1].transpose(1, 2), batch.tokens[:, 1:], reduction="sum")
     expected = (1 - ce_weight) * temperature**2 * kl + ce_weight * ce
     expected.backward()
-    assert count == 60 and found.item() == pytest.approx(expected.item(), rel=1e-4)
-    for one, other in zip(ours.parameters(), plain.parameters(), strict=True):
-        assert (one.grad - other.grad).norm() <= 1e-4 * other.grad.norm()
+    assert count == 60 and actual.item() == pytest.approx(expected.item(), rel=1e-4)
+    for weight, other in zip(ours.parameters(), plain.parameters(), strict=True):
+        assert (weight.grad - other.grad).norm() <= 1e-4 * other.grad.norm()
 
 
 def test_a_wider_teacher_with_a_padded_head_teaches(project, tmp_path, checkpoint, monkeypatch):

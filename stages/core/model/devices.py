@@ -110,8 +110,9 @@ def host_memory() -> tuple[int, int]:
     limit = (_CGROUP / "memory.max").read_text() if (_CGROUP / "memory.max").exists() else ""
     if not limit.strip().isdigit() or int(limit) > memory.total:
         return memory.total, memory.available
-    used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))["anon"]
-    return int(limit), min(memory.available, int(limit) - int(used))
+    stat = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+    used = int(stat["anon"]) + int(stat.get("shmem", 0))  # Pinned memory may count as shared.
+    return int(limit), min(memory.available, int(limit) - used)
 
 
 def free_bytes(device: torch.device) -> int:

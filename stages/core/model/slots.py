@@ -58,7 +58,7 @@ class Slots:
         self._dtype, self._capacity = model.dtype, _rounded_up(longest, _ALIGNMENT)
         self._cache = _Cache(count, self._capacity)
         config = model.config.get_text_config()
-        self._kinds, self._window = _layer_kinds(config), getattr(config, "sliding_window", None)
+        self._kinds, self._window = _layer_kinds(config), getattr(config, "sliding_window", 0)
         self._inputs = torch.zeros(2, count, 1, dtype=torch.long, device=self._device)
         self._columns = torch.arange(self._capacity, device=self._device)
         self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
