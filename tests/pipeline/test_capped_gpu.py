@@ -19,6 +19,7 @@ SMALL = {
     "compress.calibration_samples": 2,
     "finetune.batch_size": 2,
     "finetune.epochs": 1,
+    "wwb.prompts": "ask.txt",
     "wwb.samples": 1,
     "wwb.max_new_tokens": 2,
     "lr": 4e-4,
@@ -55,8 +56,9 @@ def scores(project, monkeypatch, stages, cap):
 def test_the_scores_are_those_without_a_cap(
     project, monkeypatch, capsys, architecture, shape, recipe, entry
 ):
-    model = tiny.model(architecture, **shape, initializer_range=0.03).bfloat16()
-    model.save_pretrained("deep")
+    model = tiny.model(architecture, **shape, initializer_range=0.03, max_position_embeddings=32)
+    Path("ask.txt").write_text("Why?\n")
+    model.bfloat16().save_pretrained("deep")
     tiny.tokenizer().save_pretrained("deep")
     project.set(SMALL | recipe | {"model": str(Path("deep")), "export.formats": [entry]})
     capped = scores(project, monkeypatch, STAGES, cap=2 * model.num_parameters() // 3)

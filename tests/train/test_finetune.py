@@ -40,12 +40,9 @@ def tuned():
 
 def moved():
     """Returns the kinds of tensor that tuning changed."""
-    start = {
-        k: v
-        for f in Path("out/compressed/openvino").glob("*.safetensors")
-        for k, v in load_file(f).items()
-    }
-    changed = [key for key, one in tuned().items() if key not in start or not one.equal(start[key])]
+    files = Path("out/compressed/openvino").glob("*.safetensors")
+    start = {key: tensor for file in files for key, tensor in load_file(file).items()}
+    changed = [k for k, tensor in tuned().items() if k not in start or not tensor.equal(start[k])]
     return {key.partition("/")[2] or "vectors" for key in changed}
 
 
