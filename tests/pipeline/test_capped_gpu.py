@@ -47,8 +47,8 @@ def scores(project, monkeypatch, stages, cap):
 @pytest.mark.parametrize(
     ("architecture", "shape", "recipe", "entry"),
     [
-        ("llama", _NARROW | {"num_hidden_layers": 36}, DEFAULT, "openvino"),
-        ("qwen3_moe", _NARROW | _EXPERTS | {"num_hidden_layers": 24}, DEFAULT, "gguf-Q4_0"),
+        ("llama", _NARROW | {"num_hidden_layers": 64}, DEFAULT, "openvino"),
+        ("qwen3_moe", _NARROW | _EXPERTS | {"num_hidden_layers": 40}, DEFAULT, "gguf-Q4_0"),
         ("llama", _WIDE | {"num_hidden_layers": 20}, SFT, "compressed-tensors"),
         ("qwen3_moe", _WIDE | _EXPERTS | {"num_hidden_layers": 16}, SFT, "gguf-codes"),
     ],
