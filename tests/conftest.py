@@ -9,11 +9,8 @@ import pytest
 import tiny
 import torch
 import yaml
-from nncf.torch.quantization import quantize_functions
-from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
 
 from stages.core.data.readers import yaml_files
-from stages.core.formats.openvino import tracing
 from stages.core.pipeline.settings import Params
 from stages.core.train import loop
 
@@ -57,6 +54,8 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def traced(tmp_path_factory, checkpoint):
+    from stages.core.formats.openvino import tracing
+
     tracing.write(folder := tmp_path_factory.mktemp("traced"), checkpoint)
     return folder
 
@@ -115,6 +114,9 @@ def steps(monkeypatch):
 @pytest.fixture
 def no_compiler(monkeypatch):
     """Run the stock loop as NNCF does on a machine with no compiler, which saves minutes."""
+    from nncf.torch.quantization import quantize_functions
+    from nncf.torch.quantization.reference import ReferenceQuantizedFunctions
+
     monkeypatch.setattr(
         quantize_functions, "QuantizedFunctionsCPU", vars(ReferenceQuantizedFunctions)
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 def kill(stage, *points, preload=()):
     """A point is `module:function:count`, in `stages.core`. The stage dies after so many calls.
 
+    A stage for each format runs for the first, unless it names one, as `compress@gguf` does.
     One process imports the libraries, and forks the stage for each point.
     """
     root = str(Path(__file__).parents[1])
@@ -38,7 +39,14 @@ def _die_at(stage, point):
 
 
 def _main(stage, preload, *points):
-    for name in (stage, *(f"core.{one}" for one in preload.split())):
+    from stages.core import params
+    from stages.core.pipeline import keys
+
+    stage, _, entry = stage.partition("@")
+    sys.argv = [stage]
+    if keys.is_for_each_format(stage):
+        sys.argv.append(entry or params.load().export.formats[0])
+    for name in (stage, *(f"core.{module}" for module in preload.split())):
         importlib.import_module(f"stages.{name}")
     importlib.import_module("stages.core.model.spilling").SAVE_SECONDS = 0
     for point in points:

@@ -169,7 +169,7 @@ class Project:
         file.write_text(yaml.safe_dump(params))
 
     def run(self, *stages):
-        """Run stages in this process, as DVC would: `compress` for each format, or `compress@gguf`."""
+        """Run stages in this process: `compress` for each format, or `compress@gguf` for one."""
         for stage in stages:
             name, _, entry = stage.partition("@")
             entries = [entry] if entry else self.formats() if name in FOREACH else [None]

@@ -80,8 +80,7 @@ def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.
     def guarded() -> None:
         signals.stop_with_dvc()
         name = ".".join(file.relative_to(paths.ROOT / "stages").with_suffix("").parts)
-        declaration = keys.declared(name)[name]
-        _stage.set(stage := f"{name}@{_argument(name)}" if "foreach" in declaration else name)
+        _stage.set(stage := f"{name}@{_argument(name)}" if keys.is_for_each_format(name) else name)
         with signals.handled():
             key = keys.of(stage, p := _parameters(stage))
             _renew(stage, key)
@@ -92,7 +91,7 @@ def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.
             given.require_unchanged()
         if errors.FAULTS not in os.environ:  # The ranks leave it to the process that started them.
             seconds = time.monotonic() - stages.STARTED
-            print(f"{stage} took {seconds:,.0f} s. {declaration.get('desc', '')}")
+            print(f"{stage} took {seconds:,.0f} s. {keys.declared(name)[name].get('desc', '')}")
 
     failures.run(guarded, to_save_memory)
 

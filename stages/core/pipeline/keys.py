@@ -76,6 +76,11 @@ def declared(stage: str) -> dict[str, dict[str, Any]]:
     return {f"{recipe}.{name}".lstrip("."): s | s.get("do", {}) for name, s in stages.items()}
 
 
+def is_for_each_format(name: str) -> bool:
+    """Whether the stage runs for each entry of `export.formats`, and not for some other list."""
+    return declared(name)[name].get("foreach") == "${export.formats}"
+
+
 def dependencies(stage: str) -> list[Path]:
     """Returns what dvc.yaml lists for `stage`, which may have an entry, as `compress@gguf` does."""
     name, _, entry = stage.partition("@")
@@ -96,8 +101,8 @@ def file(stage: str) -> Path:
 def keyed(resolve: str, p: Any) -> list[str]:
     """Returns the stages that depend on a key, in the pipeline of the stage `resolve`."""
     stages = []
-    for name, declaration in declared(resolve).items():
-        each = "foreach" in declaration
+    for name in declared(resolve):
+        each = is_for_each_format(name)
         stages += [f"{name}@{entry}" for entry in p.export.formats] if each else [name]
     return [stage for stage in stages if file(stage) in dependencies(stage)]
 
@@ -216,13 +221,17 @@ def _source(path: Path) -> bytes:
 
 def _idle(stage: str, values: dict[str, Any]) -> set[str]:
     """Returns the libraries that the stage's code can import, but does not with these values."""
+    name, _, entry = stage.partition("@")
     selects = values.get("finetune.select_by") == "similarity"
+    # NNCF has AWQ, and the quantizers that a model learns through.
+    uses_nncf = {"compress": values.get("compress.init") == "awq", "finetune": True}.get(name)
     used = {
         "whowhatbench": values.get("wwb.engine") == "whowhatbench",
         "lm_eval": values.get("lm_eval.tasks"),
-        "sentence_transformers": _module(stage) not in ("finetune", "tune_float") or selects,
+        "sentence_transformers": name not in ("finetune", "tune_float") or selects,
+        "nncf": not entry or (uses_nncf and formats.parse(entry).follows_compress),
     }
-    return {name for name, is_used in used.items() if not is_used}
+    return {library for library, is_used in used.items() if not is_used}
 
 
 def _versions(imported: set[str]) -> dict[str, str]:
