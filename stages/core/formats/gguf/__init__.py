@@ -34,9 +34,10 @@ def parse(name: str) -> Format | None:
 
 
 def _entry(name: str, parameters: str) -> Format:
+    budget = "compress.size_mb" * ("compress.size_mb" in parameters)
     parts = {
         "limits": Part(f"{__name__}.limits", f"rotate.method {parameters}"),
-        "preparer": Part(f"{__name__}.sizes", "rotate.method"),
+        "preparer": Part(f"{__name__}.sizes", f"rotate.method {budget}"),
         "grids": Part(f"{__name__}.menu", parameters),
         "writer": Part(f"{__name__}.writer"),
         "reader": Part(f"{__name__}.reader"),

@@ -25,7 +25,10 @@ def prepare(entry: Format, p: Params, folder: Path, served: Served) -> Sizes:
     skeleton = loading.skeleton(loading.load_config(served.checkpoint))
     if p.rotate.method != "none":
         loading.untie(skeleton)
-    return count(entry, skeleton, writer.header_of(served))
+    sizes = count(entry, skeleton, writer.header_of(served))
+    # Only a budget needs the header, and without it an edit to the writer rounds nothing again.
+    is_bounded = p.compress.size_mb if entry.takes_budget else entry.size_mb
+    return sizes if is_bounded else sizes | {"header_bytes": 0}
 
 
 def count(entry: Format, model: PreTrainedModel, header: writer.Header) -> Sizes:
@@ -45,11 +48,9 @@ def count(entry: Format, model: PreTrainedModel, header: writer.Header) -> Sizes
             kind = writer.float_type(name, tensor, model.get_parameter(tensor.sources[0]))
             float_bytes += writer.tensor_bytes(tensor.shape, kind)
     used = _multiplied(entries, getattr(config, "num_experts_per_tok", None) or 1)
-    # Only a budget needs the header, and without it a new template rounds nothing again.
-    is_bounded = entry.takes_budget or entry.size_mb
     sizes: Sizes = {
         "float_bytes": float_bytes,
-        "header_bytes": writer.header_bytes(model, header) if is_bounded else 0,
+        "header_bytes": writer.header_bytes(model, header),
         "padding": gguf.GGUF_DEFAULT_ALIGNMENT * sum(map(len, units.values())),
         "units": [_described(unit, used) for unit in units.values()],
     }
