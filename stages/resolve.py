@@ -3,6 +3,7 @@
 It always runs, so it imports no torch.
 """
 
+import shutil
 from itertools import islice
 from pathlib import Path
 
@@ -62,7 +63,19 @@ def main() -> None:
         pins.write(paths.SELECTION_PROMPTS_PIN, pins.OFF)
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
     keys.write_all("resolve", p)
+    _remove_unlisted(p.export.formats)
     print(p.run.described())
+
+
+def _remove_unlisted(entries: tuple[str, ...]) -> None:
+    """`evaluate` depends on these whole folders, which must be the same in a clone.
+
+    DVC's cache keeps what a dropped entry had, for when it is put back.
+    """
+    for parent in (paths.TUNED, paths.EXPORTS, paths.SCORES, paths.LM_EVAL):
+        for folder in list(parent.glob("*/")):
+            if folder.name not in entries:
+                shutil.rmtree(folder)
 
 
 def _pin_tasks(settings: LmEval) -> None:

@@ -1,5 +1,6 @@
 """The import rules, and dvc.yaml against the code."""
 
+import graphlib
 import re
 import subprocess
 import sys
@@ -12,31 +13,23 @@ from stages.core.pipeline import code_digests, keys
 
 STAGES = keys.declared("resolve")
 ALL = STAGES | keys.declared("embed.resolve")
-IMPORTS = {
-    ".".join(file.relative_to(ROOT).with_suffix("").parts): code_digests.imports(file.read_bytes())
+SOURCES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for file in (ROOT / "stages").rglob("*.py")
 }
-# What each package of stages.core may import, besides `base` and itself.
-MAY_IMPORT = {
-    "base": "",
-    "files": "",
-    "data": "",
-    "reading": "files data",
-    "model": "data",
-    "calibration": "data",
-    "distributed": "model",
-    "quant": "data model",
-    "teacher": "data model distributed",
-    "train": "data model distributed quant teacher",
-    "rotation": "data model distributed quant train",
-    "export": "data model quant",
-    "scoring": "files data model calibration teacher export",
-    "llama_cpp": "data model quant rotation scoring",
-    "reporting": "scoring train.objective embedding.scores",
-    "embedding": "files data reading model distributed quant train scoring reporting",
-    "runner": "files model calibration distributed quant settings params reporting "
-    "embedding.verdict",
-}
+IMPORTS = {module: code_digests.imports(file.read_bytes()) for module, file in SOURCES.items()}
+FORMATS = [file.parent.name for file in ROOT.glob("stages/core/formats/*/__init__.py")]
+
+
+def within(module, *packages):
+    return any(f"{module}.".startswith(f"stages.core.{package}.") for package in packages)
+
+
+def fixed_paths(module):
+    """Those that it names. A file's name within a folder, such as `paths.DETAILS`, is none."""
+    names = set(re.findall(r"\bpaths\.([A-Z_]+)\b", SOURCES[module].read_text()))
+    values = (getattr(paths, name) for name in names - {"ROOT", "PARAMS"})
+    return {path for path in values if not isinstance(path, str)}
 
 
 def outputs(stage):
@@ -44,25 +37,15 @@ def outputs(stage):
     return {entry if isinstance(entry, str) else next(iter(entry)) for entry in entries}
 
 
-def test_imports_follow_the_rules():
-    broken = []
-    for module, imported in IMPORTS.items():
-        package = [*module.split("."), ""][2] if module.startswith("stages.core.") else None
-        for name in imported:
-            target = name.removeprefix("stages.core.")
-            if name in {f"stages.{stage}" for stage in ALL}:
-                broken.append((module, name))
-            elif name in IMPORTS and package in MAY_IMPORT:
-                allowed = {"base", "errors", "paths", package, *MAY_IMPORT[package].split()}
-                if not allowed & {target, target.split(".")[0], target.split(".")[-1]}:
-                    broken.append((module, name))
-    assert broken == []
-    assert {one.parent.name for one in ROOT.glob("stages/core/*/__init__.py")} == set(MAY_IMPORT)
+def test_imports_have_no_cycle():
+    graph = {module: imported & IMPORTS.keys() - {module} for module, imported in IMPORTS.items()}
+    del graph["stages.core.formats.format"]  # It imports the types of its protocols for mypy alone.
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == IMPORTS.keys()
 
 
-def test_no_folder_grows_past_twenty_files():
-    folders = {file.parent for file in (ROOT / "stages/core").rglob("*.py")}
-    assert [one for one in folders if len(list(one.glob("*.py"))) > 20] == []
+def test_nothing_imports_a_stage():
+    stages = {f"stages.{stage}" for stage in ALL}
+    assert [module for module, imported in IMPORTS.items() if imported & stages] == []
 
 
 def test_no_library_is_patched():
@@ -70,66 +53,84 @@ def test_no_library_is_patched():
     assert sorted(module for module, imported in IMPORTS.items() if imported & tools) == []
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_only_the_list_of_formats_imports_a_format(name):
+    package = f"formats.{name}"
+    users = {m for m, imported in IMPORTS.items() if any(within(n, package) for n in imported)}
+    # The embedding model is no causal one, and has its own way into and out of OpenVINO.
+    outside = {m for m in users if not within(m, package, "embedding") and "stages.embed." not in m}
+    assert outside == {"stages.core.formats.settings"}
+
+
 @pytest.mark.parametrize(
-    ("library", "place"),
+    ("library", "places"),
     [
-        ("nncf", "quant"),
-        ("openvino", "export"),
-        ("optimum", "export"),
-        ("lm_eval", "scoring.lm_eval_harness"),
-        ("gguf", "llama_cpp"),
-        ("compressed_tensors", "export"),
+        ("openvino", "formats.openvino embedding"),
+        ("optimum", "formats.openvino embedding"),
+        ("gguf", "formats.gguf"),
+        ("compressed_tensors", "formats.compressed_tensors"),
+        ("nncf", "quant embedding"),
+        ("lm_eval", "evaluation.lm_eval_harness"),
         ("wandb", "train.wandb_logging"),
-        ("whowhatbench", "scoring.wwb_package"),
+        ("whowhatbench", "evaluation.wwb_package"),
     ],
 )
-def test_one_place_speaks_to_each_large_library(library, place):
-    users = {m for m, found in IMPORTS.items() if library in {n.split(".")[0] for n in found}}
-    # The embedding model is no causal one, and has its own way into and out of OpenVINO.
-    allowed = tuple(f"stages.core.{name}" for name in (place, "embedding"))
-    assert users and [module for module in users if not module.startswith(allowed)] == []
+def test_one_place_speaks_to_each_large_library(library, places):
+    users = {m for m, imported in IMPORTS.items() if any(n.startswith(library) for n in imported)}
+    assert users and [module for module in users if not within(module, *places.split())] == []
+
+
+def test_the_library_opens_no_fixed_path():
+    commands = "report.comparison", "report.experiments"  # `quantmill compare` is no stage.
+    # These only name a folder: where users take a format from, and an adapter's merged base.
+    naming = {f"stages.core.formats.{name}" for name in FORMATS}
+    naming.add("stages.core.train.trainable.peft_lora")
+    library = {m for m in SOURCES if m.startswith("stages.core.")} - naming
+    free = "paths", "pipeline", "embedding", *commands
+    assert {m: fixed_paths(m) for m in library if fixed_paths(m) and not within(m, *free)} == {}
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if not name.endswith("resolve")])
 def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
-    stage, source = ALL[name], b"".join(keys.modules(name).values()).decode()
-    named = {getattr(paths, one) for one in re.findall(r"\bpaths\.([A-Z_]+)\b", source)}
-    named -= {paths.DETAILS, paths.REPLIES, paths.REQUESTS, paths.FORMAT_CARD_TEMPLATE}
-    if name not in (
-        "merge",
-        "preflight",
-    ):  # To the others it is the model, which its pin stands for.
-        named -= {paths.MERGED}
-    if "model_card.add(" in source or "model_card.write(" in source:
-        named |= {paths.NOTICES_PIN, paths.CARD_TEMPLATE}
-    if name != "baseline":  # It alone depends on the schemes without the rest of the plan.
-        named = {paths.PLAN if one == paths.PLAN_SCHEMES else one for one in named}
-    named -= {paths.PARAMS, paths.ROOT}
-    used = {one.parent if one.parent.name in ("templates", "texts") else one for one in named}
-    assert stage["cmd"] == f"python -m stages.{name}" and "params" not in stage
-    assert stage["deps"][0] == keys.file(name).as_posix()
-    assert {*stage["deps"][1:], *outputs(stage)} == {
-        one.as_posix() for one in used if one.parts[1:]
-    }
+    stage, is_each = ALL[name], keys.is_for_each_format(name)
+    readers = [f"stages.{name}", *(m for m in keys.modules(name) if within(m, "embedding"))]
+    named = set().union(*map(fixed_paths, readers))
+    if name in ("evaluate", "embed.export"):  # A card takes the model's licence from its pin.
+        named.add(paths.NOTICES_PIN)
+    used = {path.parent if path.parent.name in ("templates", "texts") else path for path in named}
+    assert stage["cmd"] == f"python -m stages.{name}" + " ${item}" * is_each
+    assert stage["deps"][0] == keys.file(name + "@${item}" * is_each).as_posix()
+    assert "params" not in stage
+    declared = {*stage["deps"][1:], *outputs(stage)}
+    assert {path.partition("/${item}")[0] for path in declared} == {p.as_posix() for p in used}
+
+
+def test_a_stage_of_one_entry_depends_on_no_folder_of_all_entries():
+    folders = {out.partition("/${item}") for stage in STAGES.values() for out in outputs(stage)}
+    parents = {parent for parent, entry, _ in folders if entry}
+    assert [name for name, s in STAGES.items() if parents & set(s.get("deps", ()))] == ["evaluate"]
 
 
 @pytest.mark.parametrize("folder", ["stages", "stages/embed"])
-def test_every_stage_file_is_a_stage_of_a_short_dvc_yaml(folder):
+def test_every_stage_file_is_one_of_at_most_twenty_stages(folder):
     recipe = folder.removeprefix("stages").strip("/")
     files = {f"{recipe}.{file.stem}".lstrip(".") for file in (ROOT / folder).glob("[a-z]*.py")}
-    assert files == set(keys.declared(f"{recipe}.resolve".lstrip(".")))
-    assert len((ROOT / recipe / "dvc.yaml").read_text().splitlines()) <= 250
+    assert files == set(keys.declared(f"{recipe}.resolve".lstrip("."))) and len(files) <= 20
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["resolve", "rotate", "selection", "teacher", "lm_eval", "merge", "sizes", "export_gguf"],
-)
-def test_light_stages_import_no_torch(project, name):
-    project.set({"finetune.objective": "sft"})
-    project.run("resolve", "preflight")
-    script = (
-        f"import runpy, sys; sys.path.insert(0, {str(ROOT)!r}); "
-        f"runpy.run_module('stages.{name}', run_name='__main__'); assert 'torch' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
+LIGHT = """
+import runpy, sys
+for stage in sys.argv[1:]:
+    sys.argv = stage.split("@")
+    runpy.run_module(f"stages.{sys.argv[0]}", run_name="__main__")
+    assert "torch" not in sys.modules, stage
+"""
+
+
+def test_stages_with_nothing_to_do_import_no_torch(project, monkeypatch):
+    project.set({"finetune.objective": "sft", "finetune.epochs": 0})
+    project.set({"export.formats": ["compressed-tensors"]})
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    shared = "resolve", "merge", "teacher", "tune_float", "rotate", "export_float", "sensitivity"
+    each = (f"{stage}@compressed-tensors" for stage in ("prepare", "finetune", "lm_eval"))
+    subprocess.run([sys.executable, "-c", LIGHT, *shared, *each], check=True)

@@ -69,12 +69,12 @@ def restricted(declared: Sequence[str] | None) -> Iterator[None]:
 
 
 def _only(section: Section, declared: Sequence[str], prefix: str) -> _Declared:
-    found = {}
-    for name in {one.partition(".")[0] for one in declared}:
-        inner = [one.partition(".")[2] for one in declared if one.startswith(f"{name}.")]
+    values = {}
+    for name in {dotted.partition(".")[0] for dotted in declared}:
+        inner = [dotted.partition(".")[2] for dotted in declared if dotted.startswith(f"{name}.")]
         value = getattr(section, name)
-        found[name] = value if name in declared else _only(value, inner, f"{prefix}{name}.")
-    return _Declared(_prefix=prefix, **found)
+        values[name] = value if name in declared else _only(value, inner, f"{prefix}{name}.")
+    return _Declared(_prefix=prefix, **values)
 
 
 def wandb(recipe: type[Section]) -> tuple[Wandb, dict[str, Any]]:
@@ -96,20 +96,19 @@ def parse(content: str, origin: str, recipe: type[Recipe] = Params) -> Recipe:  
     try:
         return recipe.model_validate(values)
     except ValidationError as error:
-        found = error.errors()
         # A list whose entries are at fault is also called too short.
-        found = [one for one in found if one["type"] != "too_short" or not one["input"]]
-        faults = "".join(f"\n  {_describe(fault, recipe)}" for fault in found)
-        raise UserError(f"fix {origin}:{faults}") from error
+        faults = (f for f in error.errors() if f["type"] != "too_short" or not f["input"])
+        lines = "".join(f"\n  {_describe(fault, recipe)}" for fault in faults)
+        raise UserError(f"fix {origin}:{lines}") from error
 
 
 def names(section: type[Section] = Params) -> list[str]:
     """Returns every parameter's dotted name."""
-    found = []
+    dotted = []
     for name, field in section.model_fields.items():
         kind: Any = type(field.default)
-        found += [f"{name}.{key}" for key in names(kind)] if issubclass(kind, Section) else [name]
-    return found
+        dotted += [f"{name}.{key}" for key in names(kind)] if issubclass(kind, Section) else [name]
+    return dotted
 
 
 def _describe(fault: ErrorDetails, recipe: type[Section]) -> str:

@@ -105,9 +105,9 @@ def scratch() -> Path:
 def shareable(value: Any) -> Any:
     """Returns `value` with each path of this machine cut down to its last part."""
     if isinstance(value, dict):
-        return {key: shareable(one) for key, one in value.items()}
+        return {key: shareable(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [shareable(one) for one in value]
+        return [shareable(inner) for inner in value]
     if not isinstance(value, str) or "/" not in value:
         return value
     places = Path(value), workspace() / value
@@ -119,15 +119,16 @@ def shareable(value: Any) -> Any:
 def locate(name: str) -> Path:
     """Finds a path from the parameters. An experiment's copy lacks untracked and outside files."""
     path = Path(name).expanduser()
-    own = workspace() / path
+    original = workspace() / path
     if not path.exists():
-        return own
-    if not path.is_dir() or not own.is_dir() or own.samefile(path):
+        return original
+    if not path.is_dir() or not original.is_dir() or original.samefile(path):
         return path
     copied = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
-    if len(filecmp.cmpfiles(path, own, copied)[0]) == len(copied):
-        return own
-    lacking = (file for file in own.rglob("[!.]*") if not (path / file.relative_to(own)).exists())
+    if len(filecmp.cmpfiles(path, original, copied)[0]) == len(copied):
+        return original
+    names = (file.relative_to(original) for file in original.rglob("[!.]*"))
+    lacking = (name for name in names if not (path / name).exists())
     if file := next(lacking, None):
         raise UserError(
             f"{name} has changed since this experiment was queued, and git holds only a part of "

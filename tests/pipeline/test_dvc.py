@@ -12,25 +12,44 @@ import pytest
 import tiny
 import yaml
 
-AFTER_LR = {"resolve", "finetune", "export_tuned", "evaluate_tuned", "layers", "speed", "lm_eval"}
-AFTER_LR |= {"tune_float", "export_gguf_codes", "export_compressed_tensors", "export", "evaluate"}
+STAGES = yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"]
+SHARED = STAGES.keys() - tiny.FOREACH
+MODEL = "out/gguf/model.gguf"
+AFTER_A_NEW_LIST = {"resolve", "preflight", "evaluate"}
 
 
-def shell(command, folder=None, status=0):
+def run(command, folder=None, status=0, **variables):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "DVC_SITE_CACHE_DIR": str(Path.cwd().parent / "site-cache"),
         "COLUMNS": "200",
     }
     done = subprocess.run(
-        command.split(), cwd=folder, env=environment, capture_output=True, text=True
+        command.split(), cwd=folder, env=environment | variables, capture_output=True, text=True
     )
     assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def shell(command, folder=None, status=0):
+    done = run(command, folder, status)
     return done.stdout + done.stderr * bool(status)
 
 
+def stages_in(log):
+    return re.findall(r"Running stage '(.+)'", log)
+
+
 def ran(command):
-    return set(re.findall(r"Running stage '(\w+)'", shell(command)))
+    return set(stages_in(shell(command)))
+
+
+def of_entry(entry, stages=tiny.FOREACH):
+    return {f"{stage}@{entry}" for stage in stages}
+
+
+def scores(folder="."):
+    return json.loads(Path(folder, "metrics/eval.json").read_bytes())
 
 
 def append(name, text):
@@ -60,27 +79,16 @@ def edit(name, old, new):
     Path(name).write_text(text.replace(old, new))
 
 
-def assert_a_failed_gate_loses_nothing(repository, baseline):
-    weights = repository.read("out/model/openvino_model.bin")
-    assert shell("quantmill check").startswith("PASSED")
-    repository.set({"gates.max_kl": 1e-6, "export.formats": ["gguf-codes"]})
+def assert_a_failed_gate_loses_nothing(repository):
+    weights, baseline = repository.read(MODEL), scores()
+    repository.set({"gates.max_kl": 1e-6})
     assert "out of date" in shell("quantmill check", status=2)
-    assert ran("dvc repro") == {
-        "resolve",
-        "preflight",
-        "export_gguf",
-        "export_gguf_codes",
-        "export",
-        "evaluate",
-    }
-    said = shell("quantmill check", status=1)
-    assert said.startswith("FAILED: KL divergence") and "compress.init to gptq" in said
-    assert json.loads(repository.read("metrics/eval.json")) == json.loads(baseline) | {
-        "passed": False
-    }
-    assert repository.read("out/model/openvino_model.bin") == weights
-    assert all(b"FAILED" in repository.read(f"out/{n}") for n in ("report.html", "model/README.md"))
-    assert repository.read("out/gguf_codes/model.gguf").startswith(b"GGUF")
+    assert ran("dvc repro") == {"resolve", "evaluate"}
+    assert shell("quantmill check", status=1).startswith("FAILED: KL divergence")
+    failed = {"gguf": baseline["formats"]["gguf"] | {"passed": False}}
+    assert scores() == baseline | {"passed": False, "formats": failed}
+    assert repository.read(MODEL) == weights
+    assert all(b"FAILED" in repository.read(f"out/{n}") for n in ("report.html", "gguf/README.md"))
 
     # `dvc status` sees neither of these.
     for file, addition, named in [
@@ -126,33 +134,24 @@ def assert_a_queued_sweep_is_compared():
 
 def assert_the_rules_of_keys(repository, monkeypatch):
     """Each stage that reruns here gives what it gave before, so that no later one follows."""
+    repository.set({"finetune.microbatch_size": 2, "finetune.gradient_checkpointing": True})
+    repository.set({"finetune.processes": 2, "finetune.sharding": "fsdp", "teacher.batch_size": 3})
+    repository.set({"finetune.checkpoint_seconds": 9, "wwb.batch_size": 2})
     edit("stages/core/train/loop.py", "The one training loop", "The loop")
     edit("stages/core/train/loop.py", "so training has stopped", "so it ends")
     append("stages/core/paths.py", "# a comment\n")
     assert ran("dvc repro") == {"resolve"}
-
-    repository.set({"finetune.microbatch_size": 2, "finetune.gradient_checkpointing": True})
-    repository.set({"finetune.processes": 2, "finetune.sharding": "fsdp", "teacher.batch_size": 3})
-    repository.set({"finetune.checkpoint_seconds": 9, "wwb.batch_size": 2})
-    assert ran("dvc repro") == {"resolve"}
     shell("git checkout params.yaml")
 
     append("stages/core/train/loop.py", "LOGIC = True\n")
-    assert set(json.loads(shell("dvc status --json"))) <= {
-        "resolve",
-        "selection",
-    }  # It cannot see that yet.
-    assert ran("dvc repro") == {"resolve", "rotate", "tune_float", "finetune"}
+    assert set(json.loads(shell("dvc status --json"))) <= {"resolve"}  # It cannot see that yet.
+    assert ran("dvc repro") == {"resolve", "rotate", "tune_float", "finetune@gguf"}
 
     upgrade = Path("../site/matplotlib-99.dist-info")
     upgrade.mkdir(parents=True)
     (upgrade / "METADATA").write_text("Metadata-Version: 2.1\nName: matplotlib\nVersion: 99\n")
     monkeypatch.setenv("PYTHONPATH", str(upgrade.parent.resolve()))
-    assert ran("dvc repro") == {"resolve", "export_gguf", "evaluate"}
-
-    Path("../cpuinfo").write_text("model name\t: Another processor\n")
-    edit("stages/core/pipeline/keys.py", "/proc/cpuinfo", "../cpuinfo")
-    assert ran("dvc repro") == {"resolve", "speed"}
+    assert ran("dvc repro") == {"resolve", "evaluate"}
 
 
 OWN_STAGE = """
@@ -190,20 +189,48 @@ def test_a_stage_of_ones_own_reruns_when_what_it_reads_changes(repository):
     assert "reads lr, which it does not declare" in shell("dvc repro mine", status=255)
 
 
-def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatch):
-    assert ran("dvc repro") == set(yaml.safe_load(repository.read("dvc.yaml"))["stages"])
-    shell("git add --all")
-    shell("git commit -m baseline")
-    baseline = repository.read("metrics/eval.json")
-    weights = repository.read("out/model/openvino_model.bin")
-    assert ran("dvc repro") == {"resolve"}
+def assert_a_gguf_alone_needs_no_openvino(repository):
+    done = run("dvc exp run -S export.formats=[gguf]", PYTHONPROFILEIMPORTTIME="1")
+    order = stages_in(done.stdout)
+    assert set(order) == SHARED | of_entry("gguf")
+    assert order[:4] == ["resolve", "merge", "preflight", "prepare@gguf"]
+    imported = set(re.findall(r"^import time:.*\| +(\w+)\.", done.stderr, re.MULTILINE))
+    assert "torch" in imported and not imported & {"openvino", "optimum", "nncf"}
+    assert not list(Path("out").rglob("*.xml"))
+    assert repository.read(MODEL).startswith(b"GGUF")
+    assert all(b"PASSED" in repository.read(f"out/{n}") for n in ("report.html", "gguf/README.md"))
+    assert {"initial", "baseline", "original"} <= scores().keys()
+    assert shell("quantmill check").startswith("PASSED")
 
-    # A second clone gets the model from a remote that holds no hidden states.
+
+def assert_entries_come_and_go(repository):
+    weights, alone = repository.read(MODEL), scores()
+    repository.set({"export.formats": ["gguf", "openvino"]})
+    assert "export.formats" in shell("quantmill check", status=2)
+    assert ran("dvc repro") == AFTER_A_NEW_LIST | of_entry("openvino")
+    both, graph = scores(), repository.read("out/model/openvino_model.bin")
+    assert list(both["formats"]) == ["gguf", "openvino"] and repository.read(MODEL) == weights
+    assert both["formats"]["gguf"] == alone["formats"]["gguf"]
+    assert shell("quantmill check").startswith("PASSED")
+
+    repository.set({"export.formats": ["gguf"]})
+    assert ran("dvc repro") <= AFTER_A_NEW_LIST and scores() == alone
+    assert not Path("out/model/openvino_model.bin").exists()
+    repository.set({"export.formats": ["gguf", "openvino"]})
+    assert ran("dvc repro") <= AFTER_A_NEW_LIST and scores() == both
+    assert repository.read("out/model/openvino_model.bin") == graph
+    repository.set({"export.formats": ["gguf"]})
+    shell("dvc repro")
+    assert shell("quantmill check").startswith("PASSED")
+
+
+def assert_a_clone_trusts_the_verdict(repository):
+    """It gets the model from a remote that holds no hidden states, and no dropped entry."""
     shell("git clone . ../laptop")
-    for folder, command in [(".", "dvc push"), ("../laptop", "dvc pull out/model")]:
+    for folder, command in [(".", "dvc push"), ("../laptop", "dvc pull out/gguf")]:
         shell("dvc remote add --local --default store ../store", folder)
         shell(command, folder)
-    assert Path("../laptop/out/model/openvino_model.bin").read_bytes() == weights
+    assert Path("../laptop", MODEL).read_bytes() == repository.read(MODEL)
     assert shell("quantmill check", "../laptop").startswith("PASSED")
     assert shell("quantmill compare", "../laptop").split()[-1] == "passed"
     edit("../laptop/params.yaml", "seed: 0", "seed: 1")
@@ -212,8 +239,17 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatc
     shell("dvc pull --allow-missing", "../laptop")
     assert Path("../laptop/out/report.html").exists()
     assert not Path("../laptop/out/teacher/train.npy").exists()
+    assert shell("quantmill check", "../laptop").startswith("PASSED")
 
-    assert ran("dvc exp run -S lr=5e-4") == AFTER_LR
+    edit("../laptop/dvc.lock", "        lr:", "        gguf: {types: []}\n        lr:")  # as before
+    assert "changed: params.yaml. Run `dvc repro`" in shell("quantmill check", "../laptop", 2)
+
+
+def assert_a_new_rate_only_tunes_again(repository):
+    weights, baseline = repository.read(MODEL), scores()
+    tuning = of_entry("gguf", ["finetune", "export", "score", "lm_eval"])
+    # `tune_float` only writes the same marker again.
+    assert ran("dvc exp run -S lr=5e-4") == {"resolve", "tune_float", *tuning, "evaluate"}
     difference = json.loads(shell("dvc metrics diff --json"))["metrics/eval.json"]
     assert difference["kl"]["diff"] != 0 and "initial.kl" not in difference
     assert difference["tuning.loss_after"]["diff"] != 0
@@ -222,28 +258,47 @@ def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatc
     assert not plots.get("errors")
 
     assert ran(f"dvc exp run -S lr={tiny.SMALL_RUN['lr']}") == {"resolve"}
-    assert repository.read("metrics/eval.json") == baseline
-    assert repository.read("out/model/openvino_model.bin") == weights
+    assert scores() == baseline and repository.read(MODEL) == weights
 
     # The same experiment in a copy of the workspace, as `--queue` runs it, is found in the cache.
     assert ran("dvc exp run --temp -S lr=5e-4") == {"resolve"}
     shell("git checkout .")
 
-    assert_a_failed_gate_loses_nothing(repository, baseline)
+
+def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatch):
+    shell("git add --all")
+    shell("git commit -m start")
+    assert_a_gguf_alone_needs_no_openvino(repository)
+    assert_entries_come_and_go(repository)
+    shell("git add --all")
+    shell("git commit -m baseline")
+    assert_a_clone_trusts_the_verdict(repository)
+    assert_a_new_rate_only_tunes_again(repository)
+    assert_a_failed_gate_loses_nothing(repository)
     assert_a_queued_sweep_is_compared()
-
-    repository.set({"selection.samples": 2})  # Selection is off, so its marker stays the same.
-    assert ran("dvc repro") == {"resolve", "selection"}
-
     assert_the_rules_of_keys(repository, monkeypatch)
 
-    repository.set({"rotate.method": "hadamard"})
-    assert ran("dvc repro references rotate") == {"resolve", "preflight", "rotate"}
-    repository.set({"rotate.method": "none"})
-
-    repository.set({"wwb.samples": 3})
-    assert ran("dvc repro finetune") == {"resolve"}
-    assert "references" in json.loads(shell("dvc status --json"))
+    # `references` runs again, but what it leaves for tuning stays the same.
+    repository.set({"wwb.samples": 3, "selection.samples": 2, "compress.lora_rank": 4})
+    assert ran("dvc repro compress references") == {"resolve", "references", "tune_float"}
 
     append("../text.txt", "One more line of text, long enough to count as a new one.\n")
-    assert ran("dvc repro corpus") == {"resolve", "preflight", "corpus"}
+    assert ran("dvc repro tokenize") == {"resolve", "preflight", "tokenize"}
+
+
+ALL_STAGES = """
+import pathlib, sys, runs, tiny
+tiny.Project(pathlib.Path()).run(*runs.STAGES)
+assert not {"openvino", "optimum", "nncf"} & sys.modules.keys()
+"""
+
+
+def test_compressed_tensors_alone_needs_no_openvino(repository, monkeypatch):
+    repository.set({"export.formats": ["compressed-tensors"], "compress.init": "gptq"})
+    monkeypatch.setenv("PYTHONPATH", str(tiny.ROOT / "tests"))
+    subprocess.run([sys.executable, "-c", ALL_STAGES], check=True)
+    shell("dvc commit --force")
+    assert shell("quantmill check").startswith("PASSED")
+    pages = "report.html", "compressed_tensors/README.md"
+    assert all(b"PASSED" in repository.read(f"out/{name}") for name in pages)
+    assert not list(Path("out").rglob("*.xml"))

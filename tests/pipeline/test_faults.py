@@ -35,15 +35,21 @@ def raising(error):
     return fail
 
 
+@pytest.fixture
+def project(project):
+    """With a format that needs no trace."""
+    project.set({"export.formats": ["gguf-codes"]})
+    return project
+
+
 def test_a_truncated_artifact_is_named(project):
-    project.run(*BEFORE, "references", "export_initial", "finetune")
+    project.run(*BEFORE, "finetune")
     readers = {
-        "out/corpus/train.jsonl": "tokenize",
         "out/tokens/train.tokens.npy": "teacher",
         "out/calibration/manifest.json": "compress",
         "out/teacher/train.npy": "finetune",
-        "out/compressed/model.layers.1.safetensors": "finetune",
-        "out/tuned/weights.safetensors": "export_tuned",
+        "out/compressed/gguf-codes/model.layers.1.safetensors": "finetune",
+        "out/tuned/gguf-codes/weights.safetensors": "export",
     }
     for name, stage in readers.items():
         whole = project.read(name)
@@ -97,24 +103,31 @@ def allocate_too_much(*_):
             raising(torch.OutOfMemoryError("CUDA out of memory")),
             "Lower teacher.batch_size",
         ),
-        ("references", loading, "load", raising(MemoryError()), "out of memory.*wwb.batch_size"),
+        (
+            "references",
+            loading,
+            "load_mapped",
+            raising(MemoryError()),
+            "out of memory.*wwb.batch_size",
+        ),
         ("tokenize", examples, "write", raising(OSError(errno.ENOSPC, "")), "the disk is full"),
     ],
 )
 def test_running_out_names_the_remedy(project, monkeypatch, stage, module, name, fault, message):
-    project.run(*BEFORE)
+    project.run(*BEFORE[: (*BEFORE, "finetune").index(stage)])
     monkeypatch.setattr(module, name, fault)
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         project.run(stage)
 
 
 def test_an_interrupt_that_a_library_swallows_still_fails_the_stage(project, monkeypatch):
-    def swallowing(*_):
+    def swallowing(*given):
         with suppress(KeyboardInterrupt):
             signal.raise_signal(signal.SIGTERM)
-        return {"train": {"examples": 1, "scored": 1}, "validation": {"examples": 1, "scored": 1}}
+        return write(*given)
 
-    project.run(*BEFORE[:3])
+    write = examples.write
+    project.run(*BEFORE[:2])
     monkeypatch.setattr(examples, "write", swallowing)
     with pytest.raises(SystemExit) as stopped:
         project.run("tokenize")
@@ -125,11 +138,11 @@ def test_data_that_changed_after_it_was_pinned_is_not_used(project):
     project.run(*BEFORE[:2])
     project.set({"data.source": "data/eval_prompts.txt"})
     with pytest.raises(SystemExit, match=r"data.source or data.test changed after it was pinned"):
-        project.run("corpus")
+        project.run("tokenize")
     project.run("resolve")
     Path("data/eval_prompts.txt").write_text("other text")
     with pytest.raises(SystemExit, match=r"eval_prompts.txt changed after it was pinned"):
-        project.run("corpus")
+        project.run("tokenize")
 
 
 def test_tokens_reach_no_message_and_no_parameter(project, monkeypatch):
@@ -194,19 +207,17 @@ def test_remote_code_runs_only_when_allowed(project, checkpoint, tmp_path, monke
     with pytest.raises(SystemExit, match=r"set runtime.trust_remote_code to true"):
         project.run("resolve", "preflight")
     (folder / "config.json").write_text(json.dumps(config))
-    project.run(*BEFORE, "export_initial")
+    project.set({"export.formats": ["openvino"]})  # Its exporter loads the model by itself.
+    project.run(*BEFORE, "score_initial")
     assert not Path("it-ran").exists()
 
     # Transformers registers the classes for the rest of the process.
     project.set({"runtime.trust_remote_code": True})
-    script = (
-        "import runpy, sys\nfor s in sys.argv[1:]: runpy.run_module('stages.' + s, {}, __name__)"
-    )
+    script = "import pathlib, sys, tiny; tiny.Project(pathlib.Path()).run(*sys.argv[1:])"
     environment = os.environ | {
-        "PYTHONPATH": str(tiny.ROOT),
+        "PYTHONPATH": f"{tiny.ROOT}{os.pathsep}{tiny.ROOT / 'tests'}",
         "HF_MODULES_CACHE": str(tmp_path / "m"),
     }
-    subprocess.run(
-        [sys.executable, "-c", script, *BEFORE, "export_initial"], env=environment, check=True
-    )
+    command = [sys.executable, "-c", script, *BEFORE, "score_initial"]
+    subprocess.run(command, env=environment, check=True)
     assert Path("it-ran").exists()

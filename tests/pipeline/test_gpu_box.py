@@ -29,6 +29,13 @@ from stages.core.train import teacher_cache, wandb_logging
 from stages.core.train.settings import Wandb
 
 
+@pytest.fixture
+def project(project):
+    """With a format that needs no trace."""
+    project.set({"export.formats": ["gguf-codes"]})
+    return project
+
+
 def test_torch_is_told_to_compile_nothing_before_it_is_imported():
     script = "import stages, torch._native.common_utils as c; assert c.check_native_jit_disabled()"
     environment = {k: v for k, v in os.environ.items() if k != "TORCH_DISABLE_NATIVE_JIT"}
@@ -74,7 +81,7 @@ def test_experiments_share_the_gpus(two_gpus, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
         torch_run, "run", lambda o: launched.append((o, os.environ["CUDA_VISIBLE_DEVICES"]))
     )
-    torchrun.run("finetune", None, "auto", False, Runtime())
+    torchrun.run("finetune@gguf", None, "auto", False, Runtime())
     assert "waiting for 2 GPUs" in capsys.readouterr().out
     assert launched[0][1] == "5,3" and gpus.visible([1]) == "3"
     assert launched[0][0].shutdown_timeout >= 300
@@ -127,12 +134,13 @@ def test_a_small_dev_shm_gets_its_own_advice():
 
 def test_the_advice_for_compress_costs_only_that_stage(project, monkeypatch):
     def on_gpu(*given):
-        if given[5].type == "cuda":
+        if given[4].type == "cuda":
             raise torch.OutOfMemoryError("CUDA out of memory")
         return real(*given)
 
     project.run(*BEFORE[:-1])
-    real, before = compression.quantize, {name: keys.of(name, params.load()) for name in BEFORE[1:]}
+    real, p = compression.quantize, params.load()
+    before = {name: keys.of(name, p) for name in keys.keyed("resolve", p)}
     monkeypatch.setattr(gpus, "placement", lambda _: devices.Placement(torch.device("cuda"), None))
     monkeypatch.setattr(compression, "quantize", on_gpu)
     with pytest.raises(SystemExit, match=r"set compress\.device to cpu"):
@@ -189,14 +197,15 @@ def test_a_task_that_cannot_run_is_refused_at_the_start(project, more, message):
 
 def test_likelihood_tasks_see_the_precision_of_the_kv_cache(project):
     with_task(project)
-    project.set({"finetune.epochs": 0})
-    project.run(*BEFORE, "finetune", "export_tuned")
-    found = set()
+    project.set({"finetune.epochs": 0, "export.formats": ["openvino"]})
+    project.run(*BEFORE, "finetune", "export")
+    perplexities = set()
     for precision in ("f32", "u4"):
         project.set({"evaluate.kv_cache_precision": precision})
         project.run("lm_eval")
-        found.add(json.loads(project.read("metrics/lm_eval.json"))["mine"]["perplexity"])
-    assert max(found) / min(found) > 1.005
+        metrics = json.loads(project.read("out/lm_eval/openvino/manifest.json"))["metrics"]
+        perplexities.add(metrics["mine"]["perplexity"])
+    assert max(perplexities) / min(perplexities) > 1.005
 
 
 def test_a_terminal_in_ascii_can_show_the_example(project, monkeypatch):

@@ -48,11 +48,11 @@ def hub(project, checkpoint, tmp_path, monkeypatch):
 def test_preflight_fetches_all_and_no_later_stage_asks_the_hub(project, hub):
     names = {"model": "a/m", "wwb.similarity_model": "a/w", "selection.similarity_model": "a/s"}
     pinning.REVISIONS.write_text("".join(f"{name}: {'a' * 40}\n" for name in names.values()))
-    project.set(names | {"finetune.select_by": "similarity"})
+    project.set(names | {"finetune.select_by": "similarity", "export.formats": ["gguf"]})
     project.run("resolve", "preflight")
     assert set(hub.asked) == set(names.values())
     hub.asked.clear()
-    project.run("corpus", "tokenize", "references")
+    project.run("tokenize", "references")
     assert hub.asked == []
 
     hub.patience = 0

@@ -48,6 +48,15 @@ def test_a_pin_changes_with_its_content_and_with_nothing_else(project, checkpoin
     assert changed(third, all_pins(project)) == {"notices"}
 
 
+def test_what_preflight_settles_does_not_depend_on_the_list(project):
+    written = []
+    for entries in (["gguf"], ["compressed-tensors"], ["gguf-codes", "openvino", "gguf-Q8_0"]):
+        project.set({"export.formats": entries})
+        project.run("resolve", "preflight")
+        written.append(digests.of(Path("out/preflight")))
+    assert len(set(written)) == 1
+
+
 def test_linked_folders_are_read_and_pinned(project):
     for name in ("rows", "elsewhere"):
         Path(name).mkdir()
@@ -131,6 +140,7 @@ def test_offline_a_new_id_is_pinned_from_the_hubs_cache(project, hub, tmp_path, 
     ("values", "message"),
     [
         ({"lr": "abc"}, "lr is 'abc'"),
+        ({"export.formats": []}, "list the formats to write.*`quantmill upgrade`"),
         ({"model": "./missing"}, "not a folder with a config.json"),
         ({"data.source": "data/missing.txt"}, "data.source: data/missing.txt does not exist"),
         ({"data.source": "."}, "holds the pipeline's outputs"),
@@ -193,7 +203,7 @@ def test_a_checkpoint_that_lacks_weights_is_not_filled_with_noise(project):
     tiny.model().config.save_pretrained("model")
     project.set({"model": "model"})
     with pytest.raises(SystemExit, match=r"lacks 9 weights"):
-        project.run("resolve", "preflight", "references")
+        project.run("resolve", "preflight", "tokenize", "references")
 
 
 @pytest.mark.parametrize(

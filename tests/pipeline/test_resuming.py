@@ -25,17 +25,18 @@ def prepared(project, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "deep")
     project.set({"model": str(tmp_path / "deep"), "teacher.batch_size": 4})
     project.set({"compress.init": "gptq", "compress.calibration_samples": 24})
+    project.set({"export.formats": ["gguf-codes"], "wwb.samples": 0})
     project.run(*BEFORE[:-1])
     return project
 
 
 def finished(project, stage):
     project.run(stage)
-    folder = Path("out", {"compress": "compressed"}.get(stage, stage))
-    found = {file.name: file.read_bytes() for file in folder.iterdir()}
+    folder = Path("out", {"compress": "compressed/gguf-codes"}.get(stage, stage))
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
     shutil.rmtree(folder)  # as DVC does before a stage
     assert list(SAVED.iterdir()) == []
-    return found
+    return files
 
 
 def counted(monkeypatch, module, name, stop_at=0, stop=None):
@@ -77,7 +78,7 @@ def test_sensitivity_and_compress_survive_sigkill_in_each_pass(prepared, monkeyp
     )
     rounded = counted(monkeypatch, sequential, "_round_block")
     assert finished(prepared, "compress") == alone
-    assert not backward and [one[0].name[-1] for one in rounded] == ["1", "2"]
+    assert not backward and [block.name[-1] for block, *_ in rounded] == ["1", "2"]
 
 
 def test_teacher_survives_sigkill(prepared, monkeypatch):
@@ -85,10 +86,10 @@ def test_teacher_survives_sigkill(prepared, monkeypatch):
     kill(
         "teacher",
         "model.forward:hidden_states:3",
-        "teacher.cache:_mark:2",
-        "base.artifacts:flush:1",
-        "teacher.cache:_stored:2",
-        preload=["runner.torchrun", "teacher.inference"],
+        "train.teacher_cache:_mark:2",
+        "pipeline.artifacts:flush:1",
+        "train.teacher_cache:_stored:2",
+        preload=["pipeline.torchrun", "train.teacher_pass"],
     )
     batches = counted(monkeypatch, forward, "hidden_states")
     assert finished(prepared, "teacher") == unbroken
@@ -126,7 +127,7 @@ def test_a_damaged_working_file_is_named_and_not_used(prepared, monkeypatch, alw
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         counted(patch, sequential, "_round_group", 6, full_disk)
         prepared.run("compress")
-    os.truncate(next(SAVED.glob("*/streams.1/*")), 999)
+    os.truncate(next(SAVED.glob("*/rounding/streams.1/*")), 999)
     assert finished(prepared, "compress") == unbroken
     assert "truncated or damaged" in capsys.readouterr().out
 

@@ -82,9 +82,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     fields = read_record(folder / MANIFEST)
     for name, expected in fields.pop("bytes", {}).items():
         file = folder / name
-        if (found := file.stat().st_size if file.exists() else 0) < expected:
+        if (size := file.stat().st_size if file.exists() else 0) < expected:
             fault = (
-                f"truncated: it has {found:,} of {expected:,} bytes" if file.exists() else "missing"
+                f"truncated: it has {size:,} of {expected:,} bytes" if file.exists() else "missing"
             )
             raise UserError(f"{file} is {fault}. {_remedy(folder)}")
     return fields

@@ -29,7 +29,11 @@ def main() -> int:
         folder = paths.MODEL if embeds else p.export.entries()[0].folder
         if not paths.EVAL_METRICS.exists() or not folder.exists():
             raise UserError(f"there are no results here. Run `dvc repro`, or `dvc pull {folder}`.")
-        if changes := list(dict.fromkeys(_changes(p, "embed.resolve" if embeds else "resolve"))):
+        metrics = json.loads(paths.EVAL_METRICS.read_bytes())
+        changes = list(_changes(p, "embed.resolve" if embeds else "resolve"))
+        if not embeds and tuple(metrics.get("formats", ())) != p.export.formats:
+            changes.append("export.formats")
+        if changes := list(dict.fromkeys(changes)):
             more = f", and {len(changes) - _SHOWN} more" * (len(changes) > _SHOWN)
             raise UserError(
                 f"the results are out of date, since these have changed: "
@@ -38,15 +42,14 @@ def main() -> int:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    metrics = json.loads(paths.EVAL_METRICS.read_bytes())
     if embeds:
-        found = embedding_gates.apply(p.gates, metrics, p.result_values())
+        judged = embedding_gates.apply(p.gates, metrics, p.result_values())
     else:
         scores = metrics["formats"]
-        found = gates.together(
+        judged = gates.together(
             {e.name: gates.apply(p, e, scores[e.name]) for e in p.export.entries()}
         )
-    verdict = gates.described(found)
+    verdict = gates.described(judged)
     failures.run(lambda: print(pages.verdict_text(verdict)))
     return 0 if verdict["passed"] else 1
 
@@ -65,10 +68,11 @@ def _changes(p: Section, resolve: str) -> Iterator[str]:
                 yield from (n for n in both if then.get(part, {}).get(n) != now[part].get(n))
     for file in sorted(paths.MODEL_PIN.parent.glob("*.json")):
         yield from (pin.name for pin in pins.read_all(file) if not pinning.is_current(pin))
-    yield from _changes_that_dvc_sees(type(p))
+    yield from _changes_that_dvc_sees()
+    yield from _changed_parameters(type(p))
 
 
-def _changes_that_dvc_sees(recipe: type[Section]) -> Iterator[str]:
+def _changes_that_dvc_sees() -> Iterator[str]:
     """An output that is only missing, as after `dvc pull`, does not outdate anything."""
     command = [sys.executable, "-m", "dvc", "status", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -83,13 +87,19 @@ def _changes_that_dvc_sees(recipe: type[Section]) -> Iterator[str]:
             for files in entry.values() if isinstance(entry, dict) else ():
                 changed = [name for name, state in files.items() if state in ("modified", "new")]
                 yield from (name for name in changed if name != str(paths.PARAMS))
-    # No key has the names of models and data. Both files are read as DVC reads them.
-    locked, present = (YAML(typ="safe").load(one) for one in (Path("dvc.lock"), paths.PARAMS))
-    then, now = (
-        params.parse(json.dumps(values, default=str), "dvc.lock", recipe).result_values()
-        for values in (locked["stages"]["resolve"]["params"]["params.yaml"], present)
-    )
-    yield from (name for name in now if then[name] != now[name] and not name.startswith("wandb."))
+
+
+def _changed_parameters(recipe: type[Section]) -> list[str]:
+    """No key has the names of models and data. Both files are read as DVC reads them."""
+    try:
+        locked, present = (YAML(typ="safe").load(file) for file in (Path("dvc.lock"), paths.PARAMS))
+        then, now = (
+            params.parse(json.dumps(values, default=str), "dvc.lock", recipe).result_values()
+            for values in (locked["stages"]["resolve"]["params"]["params.yaml"], present)
+        )
+    except (FileNotFoundError, KeyError, UserError):  # No run of this version is recorded there.
+        return [str(paths.PARAMS)]
+    return [name for name in now if then[name] != now[name] and not name.startswith("wandb.")]
 
 
 if __name__ == "__main__":

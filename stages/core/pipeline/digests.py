@@ -18,7 +18,7 @@ def visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Pa
     """Returns the files at any depth, sorted by name, through links and without hidden ones."""
     if folder.resolve() in above:  # A link to a folder that holds it adds nothing.
         return []
-    found = []
+    files = []
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith(".") or entry.name == "__pycache__":  # A task's code makes that.
             continue
@@ -27,10 +27,10 @@ def visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Pa
                 f"{entry} is a link to {entry.readlink()}, which is gone. Mend or delete it."
             )
         if entry.is_dir():
-            found += visible_files(entry, above | {folder.resolve()})
+            files += visible_files(entry, above | {folder.resolve()})
         elif entry.is_file():
-            found.append(entry)
-    return found
+            files.append(entry)
+    return files
 
 
 def of(path: Path, without: re.Pattern[str] | None = None) -> str:

@@ -18,7 +18,7 @@ def require_room(folder: Path, needed: int, what: str, advice: str) -> None:
 
 def free(folder: Path) -> int:
     """Returns the free bytes on the disk where `folder` is, or will be."""
-    return shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents)))).free
 
 
 def used(folder: Path) -> int:

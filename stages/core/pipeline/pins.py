@@ -61,8 +61,8 @@ def write_all(path: Path, blend: list[Pin]) -> None:
 def read_all(path: Path) -> list[Pin]:
     """Returns the pins that `write_all` or `write` stored, and then any adapter's base."""
     record = artifacts.read_record(path)
-    found = [_parsed(fields) for fields in record.get("blend", [record])]
-    return found + [pin.base for pin in found if pin.base]
+    pinned = [_parsed(fields) for fields in record.get("blend", [record])]
+    return pinned + [pin.base for pin in pinned if pin.base]
 
 
 def _parsed(fields: dict[str, Any]) -> Pin:

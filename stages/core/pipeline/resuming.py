@@ -58,7 +58,7 @@ def lock(parent: Path, fingerprint: str) -> Iterator[None]:
         print("waiting for another process, which runs this stage on the same inputs", flush=True)
         held = file_lock(file, wait=True)
     with held:
-        if others := [one for one in parent.iterdir() if one.is_dir() and one.name != fingerprint]:
+        if others := [run for run in parent.iterdir() if run.is_dir() and run.name != fingerprint]:
             print(
                 f"{parent} holds {len(others)} other unfinished runs; delete those you gave up. "
                 f"This run's folder is {fingerprint}."

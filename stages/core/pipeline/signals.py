@@ -28,14 +28,16 @@ def handled(*, patient: bool = False) -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt
 
     heeded = [
-        one for one in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(one) != signal.SIG_IGN
+        number
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) != signal.SIG_IGN
     ]
-    before = {one: signal.signal(one, note) for one in heeded}
+    before = {number: signal.signal(number, note) for number in heeded}
     try:
         yield lambda: bool(received)
     finally:
-        for one, handler in before.items():
-            signal.signal(one, handler)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     if received:
         raise KeyboardInterrupt
 

@@ -93,7 +93,7 @@ def _torchrun(stage: str, count: int, given: dict[str, str]) -> None:
 def _death(failures: dict[int, Any]) -> str:
     """Of a rank that left no message. torchrun ends the others with SIGTERM."""
     codes = {rank: failure.exitcode for rank, failure in failures.items()}
-    rank = min(codes, key=lambda one: (codes[one] == -signal.SIGTERM, codes[one]))
+    rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank]))
     code = codes[rank]
     fate = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
     hint = " The kernel does that when memory runs out." if code == -signal.SIGKILL else ""

@@ -33,7 +33,7 @@ def require_even_split(key: str, batch_size: int, processes: int) -> None:
 def visible_gpus() -> int:
     """Returns the driver's count of GPUs, for a stage that has no time to import torch."""
     try:
-        driver, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
+        driver, gpus = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(0)
     except OSError:
         return 0
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(found)) else found.value
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(gpus)) else gpus.value
