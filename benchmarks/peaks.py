@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,12 +24,28 @@ def of_python(*arguments: str) -> tuple[float, int]:
     start, peak = time.perf_counter(), 0
     with subprocess.Popen([sys.executable, *arguments], env=environment) as process:
         while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = max(peak, sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))))
+            peak = max(peak, held_bytes(process.pid))
             time.sleep(0.02)
     if process.returncode:
         sys.exit(f"error: {arguments[-1]} failed, as it says above.")
-    return time.perf_counter() - start, 1024 * peak
+    return time.perf_counter() - start, peak
+
+
+def held_bytes(pid: int) -> int:
+    """Returns the memory that a process holds now, other than mapped files."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
+
+
+def disk_bytes(*folders: Path) -> int:
+    """Returns what their files take up. Files that are linked to each other count once."""
+    sizes = {}
+    for parent, _, names in chain.from_iterable(map(os.walk, folders)):
+        for name in names:
+            with suppress(FileNotFoundError):  # A stage may be at work there.
+                status = Path(parent, name).lstat()
+                sizes[status.st_ino] = 512 * status.st_blocks
+    return sum(sizes.values())
 
 
 def write_text(file: Path, words: int) -> None:
