@@ -22,7 +22,8 @@ def main(arguments: list[str] | None = None) -> None:
                     "estimate covers the language-model pipeline alone. Run it in such a folder."
                 )
             options = ["--json"] * given.json + [f"--gpus={given.gpus}"] * (given.gpus is not None)
-            sys.exit(_in_the_pipeline("capacity", options))
+            options += [f"--gpu-gb={given.gpu_gb}"] * (given.gpu_gb is not None)
+            sys.exit(_in_the_pipeline("estimate", options))
         elif given.command == "check":
             sys.exit(_in_the_pipeline("check", []))
         elif given.command == "compare":
@@ -61,7 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     use = commands.add_parser("use", help="merge a preset into params.yaml")
     use.add_argument("preset", help="the name of a file in presets/, such as gpu")
-    estimate = commands.add_parser("estimate", help="print the memory and disk that a run needs")
+    estimate = commands.add_parser(
+        "estimate", help="print whether a run fits, and its disk and time"
+    )
     estimate.add_argument(
         "--gpus",
         type=int,
@@ -69,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="for N GPUs, or 0 for a CPU, in place of this machine",
     )
-    estimate.add_argument("--json", action="store_true", help="print bytes, as JSON")
+    estimate.add_argument("--gpu-gb", type=float, metavar="GB", help="for GPUs with this memory")
+    estimate.add_argument("--json", action="store_true", help="print bytes and seconds, as JSON")
     commands.add_parser("check", help="print the gates; exit with 1 if one fails")
     compare = commands.add_parser("compare", help="list the experiments, the best first")
     compare.add_argument("-n", "--num", type=int, metavar="N", help="those of the last N commits")

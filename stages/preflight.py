@@ -13,7 +13,7 @@ from stages.core.data.readers import prompt_files, row_formats, sources
 from stages.core.data.settings import Data
 from stages.core.evaluation import lm_eval_harness
 from stages.core.model import generation_config, loading, vocabulary, weight_files
-from stages.core.pipeline import artifacts, capacity, checks, pins, recipes
+from stages.core.pipeline import artifacts, checks, estimate, pins, recipes
 from stages.core.quant.rotation import residual_roles
 
 PARAMS = (
@@ -48,7 +48,7 @@ def main() -> None:
         config = _float_config("teacher.model", pins.fetch_config(teacher), p.data.seqlen)
         _skeleton("teacher.model", config)
         configs["teacher.model"] = config
-    capacity.warn()
+    estimate.warn()
 
     described = pins.fetch_tokenizer(model)
     if loading.is_multimodal(skeleton.config) and not any(described.glob("*processor_config.json")):

@@ -1,276 +1,421 @@
-"""Each stage's peak memory and disk, calculated from the model's config and the parameters.
+"""Whether a run can fit, and its disk and time: `quantmill estimate`, and preflight's warnings.
 
-Memory leaves out mapped files, which the kernel can drop at any time.
+Stages size their batches and stream blocks by themselves, so a stage's memory here is the least
+with which it runs. It leaves out mapped files, which the kernel can drop at any time.
 """
 
-from dataclasses import dataclass, replace
+import argparse
+import copy
+import json
+import math
+import os
+import re
+import sys
+from contextlib import redirect_stdout
+from itertools import accumulate
+from operator import add
+from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from transformers import PreTrainedConfig
 
-from stages.core.data import sizes as auto_sizes
+from stages.core import params, paths
+from stages.core.data import sizes
+from stages.core.data.readers import quotas, row_formats, sources
 from stages.core.data.settings import held_out
-from stages.core.evaluation.settings import Selection, Wwb
-from stages.core.model import streaming
-from stages.core.model.devices import CPU, Placement
-from stages.core.pipeline import model_sizes, tuning_memory, workload
-from stages.core.pipeline.model_sizes import Sizes
+from stages.core.errors import UserError
+from stages.core.formats.format import Format
+from stages.core.model import batching, blocks, devices, loading, original_model, structure
+from stages.core.pipeline import disk, failures, pinning, pins, world_size
 from stages.core.pipeline.settings import Params
-from stages.core.pipeline.workload import Workload
-from stages.core.quant import footprint
-from stages.core.quant.gptq import block_runner
+from stages.core.quant import footprint, schemes
+from stages.core.report import pages
 
-# What the imports take: GenAI; torch with Transformers; then with NNCF, and with optimum besides.
-_GENAI, _TORCH, _NNCF, _OPTIMUM = 500e6, 560e6, 720e6, 900e6
-_ENCODER = 250e6  # activations of the similarity model, whose weights stay mapped
-_SPARE = 2**30
-_PROMPT_TOKENS = 64
-_ALLOCATOR = 1.1  # for a GPU's caching allocator and its context
-# How many square arrays of the widest layer's inputs are held at once: statistics and factors.
-_SQUARES_TO_MEASURE, _SQUARES_TO_ROUND = 7, 12
+# In a second, on one core and on a GPU like the H100. The first three count weights × tokens.
+RATES = {
+    "forward": (4.5e10, 1.5e14),
+    "training": (1.1e10, 3e13),
+    "rounding": (1.3e10, 2.9e13),  # in `sensitivity`, and again in `compress`
+    "decoding": (5e9, 1.5e12),  # bytes of weights and of the KV cache that are read
+    "decoding steps": (1e3, 1e4),  # of one block, however little it reads
+    "placing": (1e9, 4e9),  # bytes of weights that are loaded or unpacked
+    "streaming": (math.inf, 2e10),  # bytes of the blocks that are brought again for each step
+    "writing": (3.3e8, 3.3e8),  # bytes of outputs, with DVC's hashing, on any number of cores
+    "starts": (0.1, 0.1),  # of a stage, on any number of cores
+}
+_TOKENS_PER_ROUNDING = 4000  # The rounding itself costs as much as calibrating on so many.
+_USUAL_EPOCHS, _TEST_TEXT_TOKENS, _BYTES_PER_TOKEN, _MOST_ROWS = 3, 10_000, 4, 512
+_LIBRARIES, _LOGITS, _USUAL_GPU = 1e9, 1.5e9, 80e9  # bytes
 
 
-@dataclass(frozen=True)
-class Need:
-    """The bytes that one process of a stage takes at its peak."""
+class Work(NamedTuple):
+    """Numbers of tokens, with every `auto` worked out."""
+
+    train: int
+    held_out: int
+    calibration: int
+    longest: int  # sequence
+
+
+class Need(NamedTuple):
+    """What one process of a stage takes, in bytes but for the `seconds`."""
 
     host: float
-    gpu: float = 0
-    disk: float = 0  # that its outputs keep
-    working_disk: float = 0  # that it takes besides while it runs
-    advice: str = "choose a smaller model"
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """The needs of each costly stage, in the pipeline's order, and the sizes of the two models."""
-
-    stages: dict[str, Need]
-    checkpoint_bytes: int
-    export_bytes: int
-    work: Workload
+    gpu: float
+    disk: float  # that its outputs keep
+    working_disk: float  # that it takes besides while it runs
     seconds: float
 
+
+class Estimate(NamedTuple):
+    """The needs of each costly stage, in the pipeline's order."""
+
+    stages: dict[str, Need]
+    exports: dict[str, int]  # the bytes of each format's weights
+    work: Work
+
+    @property
+    def seconds(self) -> float:
+        return sum(need.seconds for need in self.stages.values())
+
+    @property
     def disk(self) -> float:
-        """Returns the most that out/ and DVC's cache hold. The cache copies a stage's outputs."""
-        kept = sum(one.disk for one in self.stages.values())
-        return 2 * kept + max(one.working_disk for one in self.stages.values())
+        """The most that out/ holds at any time. DVC's cache links to its files."""
+        kept = accumulate(need.disk for need in self.stages.values())
+        return max(map(add, kept, (need.working_disk for need in self.stages.values())))
+
+
+class _Model:
+    """Counts of a model's elements, from its config alone."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.skeleton = skeleton = loading.skeleton(copy.deepcopy(config))
+        self.config, stack = config.get_text_config(), list(blocks.find(skeleton).values())
+        self.weights, self.depth = skeleton.num_parameters(), len(stack)
+        in_blocks = [sum(weight.numel() for weight in block.parameters()) for block in stack]
+        self.block, self.outside = max(in_blocks, default=0), self.weights - sum(in_blocks)
+        self.head = (head := skeleton.get_output_embeddings()).weight.numel()
+        self.width, heads = head.in_features, getattr(self.config, "num_attention_heads", 1)
+        routed = [layer for block in stack for layer in structure.routed(block).items()]
+        experts = len({structure.kind_and_number(name)[1] for name, _ in routed}) or 1
+        idle = 1 - (getattr(self.config, "num_experts_per_tok", None) or experts) / experts
+        self.active = sum(in_blocks) + self.head - idle * sum(w.weight.numel() for _, w in routed)
+        self.shapes = [w.weight.shape for block in stack for w in structure.dense(block).values()]
+        head_width = getattr(self.config, "head_dim", None) or self.width // heads
+        cached_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        self.cache = 2 * self.depth * cached_heads * head_width  # of one token
+
+    def export_bytes(self, entry: Format, p: Params) -> int:
+        inventory = schemes.inventory_of(self.skeleton)
+        if budget := entry.budget_mb(p.compress):
+            return round(min(budget * 1e6, 2 * self.weights))
+        if "preparer" not in entry.parts:  # Its bytes then follow from the shapes.
+            menu = entry.grids.menu(entry, p, self.skeleton, inventory, {})
+            return menu.other_bytes + (menu.fixed.size if menu.fixed else 0)
+        if bits := re.search(r"\d+", entry.variant or ""):  # Scales and wider layers add a bit.
+            return self.weights * min(16, int(bits[0]) + 1) // 8
+        chosen, named = schemes.assign(self.skeleton, p.compress), self.skeleton.named_parameters()
+        return sum(footprint.exported_bytes(w.shape, chosen.get(name)) for name, w in named)
+
+
+def _work(config: PreTrainedConfig, p: Params) -> Work:
+    """Counts the user's files by their bytes. A data set on the hub is taken to be large enough."""
+    suited = sizes.of(config, p.data.seqlen, p.compress.calibration_samples)
+    limit = p.data.seqlen if p.data.seqlen != "auto" else loading.context_length(config) or 2**31
+    written = suited.answer if p.data.seqlen == "auto" else limit
+    tokens, sequences, longest, is_all_read = 0.0, 0.0, suited.window, True
+    for source in p.data.sources():
+        if source.source == "self" or not paths.locate(source.source).exists():
+            is_all_read = False
+            continue
+        for item in sources.read(pins.Pin("local", source.source), source, p.keeps_documents):
+            if isinstance(item, row_formats.Chat):
+                text = json.dumps([item.messages, item.tools], ensure_ascii=False, default=str)
+                length = min(limit, len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)
+                sequences, longest = sequences + 1, max(longest, length)
+            else:
+                text = item if isinstance(item, str) else item.text
+                length = len(text.encode(errors="replace")) // _BYTES_PER_TOKEN
+                sequences += length / suited.window
+            tokens += length
+    usual = tokens / sequences if tokens else written if p.data.source == "self" else suited.window
+    need, held = p.training_need, sum(held_out(p.data).values()) * usual
+    train = need.sequences * usual + need.calibrations * suited.calibration
+    if is_all_read:
+        held = min(held, quotas.SMALL_SHARE * tokens)
+        train = min(train or tokens, tokens - held)
+    train = train or max(tokens, suited.calibration)
+    calibration = min(suited.calibration, train) if p.data.mix == 0 else suited.calibration
+    return Work(round(train), round(held), round(calibration), longest)
 
 
 def of(
-    config: PreTrainedConfig, teacher: PreTrainedConfig, p: Params, where: Placement, ranks: int = 1
+    config: PreTrainedConfig,
+    teacher: PreTrainedConfig,
+    p: Params,
+    where: devices.Placement,
+    ranks: int = 1,
+    gpu_bytes: float = _USUAL_GPU,
+    merges: bool = False,
 ) -> Estimate:
-    """Returns the estimate for a run on `where`, with so many `ranks`."""
-    work = workload.of(config, p)
-    calibration = work.calibration
-    sizes = model_sizes.of(config, p.compress, p.rotate.method != "none", calibration)
-    taught = model_sizes.of(teacher, p.compress.model_copy(update={"mode": "none"}))
-    plan = _Calculation(sizes, work, p, where)
-    stages = {}
-    if any(one.source == "self" for one in p.data.sources()):
-        rows = min(p.data.batch_size, max(work.train, work.held_out) // work.seqlen)
-        stages["corpus"] = plan.generation(rows, work.seqlen, "lower data.batch_size")
-    if not p.compress.is_plain and p.data.mix != 0 and calibration > auto_sizes.WRITTEN_TOKENS:
-        window = auto_sizes.of(config, p.data.seqlen).window
-        stages["calibration"] = plan.generation(p.data.batch_size, window, "lower data.batch_size")
-    if p.wwb.samples:
-        stages["references"] = plan.answers(p.wwb, work.answer, "lower wwb.batch_size")
-    if p.finetune.select_by == "similarity":
-        stages["selection"] = plan.answers(
-            p.selection, p.selection.max_new_tokens, "lower selection.batch_size"
-        )
-    stages["export_original"] = plan.trace()
-    exact = _Calculation(sizes, work, p, Placement(where.device, CPU.dtype))
-    stages["evaluate_original"] = exact.hidden_states(sizes, 1024, 4 * held_out(p.data)["test"])
-    if distils := p.run.needs_teacher:
-        tokens = p.teacher.batch_size * work.seqlen
-        rows = work.train // work.seqlen + held_out(p.data)["validation"]
-        stages["teacher"] = plan.hidden_states(taught, tokens, 2 * rows)
-    if p.rotate.method != "none":
-        stages["rotate"] = plan.rotation(ranks)
-    if p.run.tunes_in_float:
-        tuned = 4 * tuning_memory.trained(sizes, p, "float")
-        stages["tune_float"] = replace(
-            plan.tuning("float", taught.head * distils, ranks), disk=tuned
-        )
-    rounds = _Calculation(sizes, work, p, CPU) if p.compress.device == "cpu" else plan
-    if p.compress.needs_sensitivity:
-        stages["sensitivity"] = rounds.sensitivity(calibration)
-    stages["compress"] = rounds.compression(calibration)
-    if p.compress.mode != "none":
-        stages["baseline"] = plan.baseline()
-    stages["export_initial"], stages["evaluate_initial"] = plan.export(), plan.evaluation()
-    if p.run.tunes_rounded:
-        stages["finetune"] = _finetune(plan, taught.head * distils, ranks)
-    stages["export_tuned"], stages["evaluate_tuned"] = plan.export(tuned=True), plan.evaluation()
-    for name in p.export.formats:
-        stages[f"export_{name.replace('-', '_')}"] = plan.other_format()
-    stages["layers"] = plan.layers()
-    if p.speed.enabled:
-        stages["speed"] = plan.speed()
-    stages["export"] = Need(0, disk=sizes.export_bytes)
-    seconds = workload.seconds(sizes, work, p, plan.gpu)
-    return Estimate(stages, sizes.stored_bytes * sizes.weights, sizes.export_bytes, work, seconds)
-
-
-def _finetune(plan: "_Calculation", teacher_head: int, ranks: int) -> Need:
-    """The stage takes its phases one after another, and keeps the files of both."""
-    s, p = plan.s, plan.p
-    route = p.run
-    shares: dict[tuning_memory.Phase, float] = {
-        "quantizer": (1 - route.frozen_share) * (not route.tunes_in_float),
-        "frozen": route.frozen_share,
+    """Returns the estimate for a run on `where`. It `merges` if `model` is an adapter."""
+    model, work, run = _Model(config), _work(config, p), p.run
+    taught, cores = _Model(teacher) if run.has_other_teacher else model, os.sched_getaffinity(0)
+    on_cpu = {
+        k: core * len(cores) ** (k not in ("writing", "starts")) for k, (core, _) in RATES.items()
     }
-    needs = [plan.tuning(phase, teacher_head, ranks) for phase, share in shares.items() if share]
-    return Need(
-        max(need.host for need in needs),
-        max(need.gpu for need in needs),
-        s.export_bytes * bool(p.finetune.epochs),
-        sum(need.working_disk for need in needs),
-        max(needs, key=lambda need: (need.gpu, need.host)).advice,
+    on_gpu, narrow = where.device.type == "cuda", where.dtype.itemsize
+    rates = {kind: gpu for kind, (_, gpu) in RATES.items()} if on_gpu else on_cpu
+    suited, stages = sizes.of(config, p.data.seqlen), dict[str, Need]()
+    compared = original_model.for_comparing(config, where).dtype.itemsize
+
+    def add_stage(
+        name: str,
+        seconds: float,
+        device: float = 0,
+        host: float = 0,
+        disk: float = 0,
+        working: float = 0,
+        gpu: bool = on_gpu,
+    ) -> None:
+        seconds += 1 / rates["starts"] + disk / rates["writing"]
+        stages[name] = Need(
+            _LIBRARIES + host + device * (not gpu), device * gpu, disk, working, seconds
+        )
+
+    def least(of: _Model, itemsize: int) -> float:
+        """Returns the bytes for one sequence through streamed blocks, and for the head in fp32."""
+        token = batching.activation_bytes(of.config, torch.float32) * itemsize / 4
+        return float(itemsize * (of.outside + 1.5 * of.block) + 4 * of.head + work.longest * token)
+
+    def passes(of: _Model, tokens: float) -> float:
+        return float(narrow * of.weights / rates["placing"] + tokens * of.active / rates["forward"])
+
+    def writing(tokens: float, length: int) -> float:
+        """Returns the seconds to generate so many tokens, in rows of that length."""
+        weights, row = narrow * model.weights, narrow * model.cache * length
+        resident = weights if not on_gpu or weights < 0.85 * gpu_bytes else 0.6 * gpu_bytes
+        rows = (
+            min(_MOST_ROWS, max(1, 0.8 * (gpu_bytes - resident) // max(1, row))) if on_gpu else 64
+        )
+        steps = math.ceil(tokens / length / rows) * length
+        step = weights / rates["decoding"] + model.depth / rates["decoding steps"]
+        step += (weights - resident) / rates["streaming"]
+        cached = tokens * row / 2 / rates["decoding"]
+        return float(steps * step + cached + passes(model, tokens)) if tokens else 0
+
+    shards = ranks if p.finetune.sharding == "fsdp" else 1
+    epochs = p.finetune.epochs if p.finetune.epochs != "auto" else _USUAL_EPOCHS**run.learns
+    tuning = epochs * work.train * model.active / rates["training"] / ranks + passes(
+        model, work.held_out
     )
+    adapters = p.compress.lora_rank * sum(map(sum, model.shapes))
+    tuned = model.weights if p.finetune.trainable == "full" else adapters
+    # Each block's input, the backward pass of one block, and the logits with the teacher's head.
+    learning = least(model, narrow) + 4 * model.block + min(_LOGITS, 16 * model.head)
+    learning += work.longest * narrow * model.depth * model.width
+    learning += work.longest * batching.activation_bytes(model.config, where.dtype)
+    length = suited.answer if p.wwb.max_new_tokens == "auto" else p.wwb.max_new_tokens
+    scored = _TEST_TEXT_TOKENS + work.held_out * 2 // 3
+    answers, states = p.wwb.samples * length, 4 * scored * model.width + 2 * model.head
+    exports = {entry.name: model.export_bytes(entry, p) for entry in p.export.entries()}
 
+    if merges:
+        add_stage("merge", 0, host=4 * model.weights, disk=4 * model.weights)
+    for entry in p.export.entries():
+        if "runtime" in entry.parts:  # The runtime opens a 16-bit graph, and lays it out anew.
+            traced = 2 * model.weights
+            seconds = 4 * traced / rates["placing"] + traced / rates["writing"]
+            add_stage(f"prepare@{entry.name}", seconds, host=traced, disk=traced, working=traced)
+    written = (work.train + work.held_out) * any(s.source == "self" for s in p.data.sources())
+    add_stage("tokenize", writing(written, suited.answer), least(model, narrow) * bool(written))
+    mixed = work.calibration * sizes.mix_share(p.data.mix, p.data.is_shipped_self)
+    mixed = max(0, mixed - sizes.WRITTEN_TOKENS) * (not p.compress.is_plain)
+    add_stage("calibration", writing(mixed, suited.window), least(model, narrow) * bool(mixed))
+    if run.needs_teacher:
+        cached = 2 * ((work.train + work.held_out) * taught.width + taught.head)
+        add_stage("teacher", passes(taught, work.train / ranks), least(taught, narrow), disk=cached)
+    scoring = passes(model, scored) + writing(answers, length)
+    add_stage("references", scoring, least(model, compared), disk=states)
+    if run.tunes_in_float:
+        device = learning + 16 * tuned / shards
+        add_stage("tune_float", tuning, device, 4 * tuned, 4 * tuned, 2 * 16 * tuned)
+        whole = 2 * model.weights * (tuned == model.weights or run.stays_float)
+        add_stage("export_float", scoring, least(model, compared), whole, states + whole)
+    if p.rotate.method == "learned":
+        tokens = p.rotate.steps * p.rotate.batch_size * work.longest
+        device = learning + 3 * narrow * model.weights / shards
+        add_stage("rotate", tokens * model.active / rates["training"] / ranks, device)
 
-class _Calculation:
-    def __init__(self, sizes: Sizes, work: Workload, p: Params, where: Placement) -> None:
-        self.s, self.work, self.p, self.where = sizes, work, p, where
-        self.quantized = p.compress.mode != "none"
-        self.gpu, self.bytes = where.device.type == "cuda", where.dtype.itemsize
-
-    def need(self, host: float, device: float, advice: str, **disk: float) -> Need:
-        if self.gpu:
-            return Need(host, _ALLOCATOR * device, advice=advice, **disk)
-        return Need(host + device, advice=advice, **disk)
-
-    def generation(self, rows: int, length: int, advice: str) -> Need:
-        s = self.s
-        prefill = _PROMPT_TOKENS * s.activations
-        each = 4 * (2 * length * s.cache + prefill + 4 * s.vocabulary)
-        narrow = self.bytes < 4 and s.stored_bytes < 4  # One matrix at a time is then widened.
-        weights = 2 * s.weights + 4 * s.head if narrow else 4 * s.weights
-        return self.need(_TORCH, weights + rows * each, advice)
-
-    def answers(self, settings: Wwb | Selection, length: int, advice: str) -> Need:
-        rows = min(settings.batch_size, settings.samples)
-        return self.generation(rows, _PROMPT_TOKENS + length, advice)
-
-    def hidden_states(self, s: Sizes, tokens: int, bytes_per_position: int) -> Need:
-        resident = self.bytes * (s.weights - s.outside)
-        if not self.gpu and resident > streaming.HOST_RESIDENT_BYTES:
-            block = self.bytes * s.block
-            resident = (streaming.HOST_RESIDENT_BYTES // block + 1) * block
-        if self.gpu and self.bytes == 4:  # Scoring streams what does not fit.
-            resident = min(resident, 2 * (s.weights - s.outside))
-        head = (4 + 2 + 4 * (self.bytes < 4)) * s.head  # It is compared with its 16-bit copy.
-        device = resident + self.bytes * (s.outside + tokens * s.activations) + head
-        disk = bytes_per_position * self.work.seqlen * s.width + s.stored_bytes * s.head
-        return self.need(_TORCH, device, "lower teacher.batch_size", disk=disk)
-
-    def trace(self) -> Need:
-        s = self.s
-        narrowed = 2 * s.weights * (s.stored_bytes != 2)  # A 16-bit checkpoint stays mapped.
-        checked = 2 * s.weights  # GenAI lays the weights out anew.
-        return Need(
-            _OPTIMUM + s.blocks * 2e6 + max(narrowed, checked), 0, 2 * s.weights, 2 * s.weights
+    rounds_on_gpu = on_gpu and p.compress.device != "cpu"
+    rounding = work.calibration * model.active + _TOKENS_PER_ROUNDING * model.weights
+    rounding /= (rates if rounds_on_gpu else on_cpu)["rounding"]
+    matrix, side = max(shape.numel() for shape in model.shapes), max(map(max, model.shapes))
+    block = 12 * model.block + 4 * (5 * side**2 + 8 * matrix)  # two copies, statistics and factors
+    measured = footprint.sensitivity_bytes(model.skeleton, work.calibration)
+    saves = footprint.sensitivity_disk_bytes(model.skeleton, work.calibration) - measured
+    if p.compress.needs_sensitivity:
+        add_stage("sensitivity", rounding, block, 0, measured, saves, rounds_on_gpu)
+    for entry in p.export.entries():
+        size, init = exports[entry.name], p.compress.init if entry.follows_compress else "gptq"
+        device = {"gptq": block, "awq": 8 * model.weights, "rtn": 16 * matrix}[init]
+        measures = init == "gptq" and not p.compress.needs_sensitivity
+        working = footprint.gptq_disk_bytes(model.skeleton, work.calibration) * (init == "gptq")
+        seconds = rounding * ((init != "rtn") + measures)
+        add_stage(
+            f"compress@{entry.name}",
+            seconds,
+            device,
+            0,
+            size,
+            working + measures * measured,
+            rounds_on_gpu,
         )
-
-    def rotation(self, ranks: int) -> Need:
-        s, own = self.s, self.p.rotate
-        host = _NNCF + 4 * (s.outside + s.block + 3 * s.head)
-        if own.method != "learned":
-            return Need(host)
-        blocks = 1 if own.gradient_checkpointing else s.blocks
-        activations = own.microbatch_size * self.work.seqlen * blocks * s.activations
-        shards = ranks if self.p.finetune.sharding == "fsdp" else 1
-        weights = (2 * self.bytes + s.stored_bytes) * s.weights // shards
-        device = weights + self.bytes * activations + 4 * 6 * s.head
-        return self.need(host, device, "set rotate.gradient_checkpointing to true")
-
-    def sensitivity(self, tokens: int) -> Need:
-        """It holds one block where the rounding holds two, but all of that block's statistics."""
-        s = self.s
-        passing = s.measuring_bytes - s.sensitivity_bytes
-        return self.gptq(
-            tokens, _SQUARES_TO_MEASURE, disk=s.sensitivity_bytes, working_disk=passing
+        served, seconds = size * ("runtime" in entry.parts), scoring
+        if served:  # It runs on the CPU: a sample, or for a small model all that is scored.
+            tokens = scored + answers if original_model.is_small(config) else 1000
+            seconds += 2.5 * tokens * model.active / on_cpu["forward"]
+        device = least(model, compared)
+        add_stage(
+            f"score_initial@{entry.name}",
+            seconds + 2 * passes(model, scored),
+            device,
+            served,
+            size,
+            states,
         )
-
-    def compression(self, tokens: int) -> Need:
-        s, settings = self.s, self.p.compress
-        rotated = 4 * s.weights * (self.p.rotate.method != "none")
-        disk = s.export_bytes if self.quantized else rotated
-        if not self.quantized or settings.init == "rtn":
-            return self.need(_TORCH + s.outside, 4 * s.matrix, Need.advice, disk=disk)
-        if settings.init == "awq":
-            statistics = tokens // self.work.seqlen * s.blocks * s.activations
-            device = 4 * (2 * s.weights + statistics + self.work.seqlen * s.vocabulary)
-            return self.need(_NNCF + s.weights, device, "set compress.init to gptq", disk=disk)
-        return self.gptq(tokens, _SQUARES_TO_ROUND, disk=disk, working_disk=s.gptq_disk_bytes)
-
-    def gptq(self, tokens: int, squares: int, **disk: float) -> Need:
-        s = self.s
-        at_once = footprint.GPTQ_TOKENS_AT_ONCE["cuda" if self.gpu else "cpu"]
-        streams = footprint.GPTQ_STREAMS * 4 * tokens * s.width
-        streams = min(streams, _SPARE)  # They take more only while there is room, which is no need.
-        cached = min(block_runner.CACHE_BYTES, 4 * 2 * tokens * s.widest)
-        floats = 2 * s.block + squares * s.widest**2 + 8 * s.matrix + s.expert_moments
-        floats += min(at_once, tokens) * s.activations + s.head * self.gpu
-        device = 4 * floats + cached + streams * (not self.gpu)
-        host = _TORCH + 4 * s.outside
-        return self.need(host, device, "lower compress.calibration_samples", **disk)
-
-    def tuning(self, phase: tuning_memory.Phase, teacher_head: int, ranks: int) -> Need:
-        s, p = self.s, self.p
-        shards, learns = ranks if p.finetune.sharding == "fsdp" else 1, bool(p.finetune.epochs)
-        parts = tuning_memory.lasting(s, p, phase, self.bytes, shards)
-        if not self.gpu and phase == "quantizer" and p.compress.init == "gptq":
-            parts.pop("frozen weights", 0)  # They stay mapped.
-        passing = tuning_memory.passing(
-            s, p, self.work.seqlen, phase, self.bytes, self.gpu, shards
-        ).values()
-        device = sum(parts.values()) + 4 * teacher_head + 4 * s.head * (self.bytes < 4)
-        device += sum(passing) if learns else max(passing)  # Validation keeps none.
-        tuned = 4 * tuning_memory.trained(s, p, phase)
-        state = tuned if phase == "float" else s.code_bytes + 2 * s.groups
-        host = _NNCF + (2 * state if learns else 4 * s.groups) + 4 * s.head * self.gpu
-        advice = (
-            "set finetune.gradient_checkpointing to true, or lower finetune.microbatch_size "
-            "or compress.lora_rank"
+        if run.tunes_rounded:
+            moved = tuned * (run.frozen_share < 1 and not run.tunes_in_float) + model.weights / 64
+            seconds_tuning = tuning * (run.frozen_share if run.tunes_in_float else 1)
+            add_stage(
+                f"finetune@{entry.name}",
+                seconds_tuning,
+                learning + 16 * moved / shards,
+                size,
+                size,
+                2 * 16 * moved,
+            )
+            add_stage(f"export@{entry.name}", passes(model, 0), host=served, disk=size)
+        timed = 2 * model.weights * (p.speed.enabled and "timer" in entry.parts)
+        seconds = (
+            seconds * run.tunes_rounded
+            + timed * (1 + p.speed.runs) * p.speed.new_tokens / on_cpu["decoding"]
         )
-        return self.need(host, device, advice, working_disk=2 * learns * (3 * tuned + state))
+        add_stage(
+            f"score@{entry.name}",
+            seconds,
+            device * run.tunes_rounded,
+            max(served, timed),
+            0,
+            states,
+        )
+    return Estimate(stages, exports, work)
 
-    def export(self, tuned: bool = False) -> Need:
-        s = self.s
-        checked = 4 * (s.outside + s.block + 3 * min(256, self.work.seqlen) * s.vocabulary)
-        float_model = 4 * s.weights * (tuned and not self.quantized)
-        peak = max(s.export_bytes + checked, float_model)
-        return Need(_TORCH + peak, disk=s.export_bytes + float_model)
 
-    def other_format(self) -> Need:
-        """Either format takes up to a fifth more than OpenVINO's, and one has a 16-bit head."""
-        s = self.s
-        return Need(_TORCH + 4 * s.head + 8 * s.matrix, disk=1.2 * s.export_bytes + s.head)
+def for_parameters(p: Params, gpus: int | None = None, gpu_bytes: float = _USUAL_GPU) -> Estimate:
+    """Returns the estimate on this machine's devices, or else on so many `gpus` with bf16."""
+    if gpus is None:
+        where, gpu_bytes = devices.placement(p.runtime), _limits(p).get("gpu", 0)
+        ranks = world_size.count(p.finetune.processes, p.runtime, torch.cuda.device_count())
+    else:
+        bf16 = p.runtime.dtype == "bf16" or (gpus and p.runtime.dtype == "auto")
+        dtype, ranks = torch.bfloat16 if bf16 else torch.float32, max(1, gpus)
+        where = devices.Placement(torch.device("cuda" if gpus else "cpu"), dtype)
+    config, merges = _config("model", p.model, p)
+    teacher = _config("teacher.model", p.teacher.model, p)[0] if p.teacher.model else config
+    with redirect_stdout(sys.stderr):  # The readers' notes are no part of the JSON.
+        return of(config, teacher, p, where, ranks, gpu_bytes, merges)
 
-    def comparing(self) -> float:
-        s = self.s
-        return 4 * (s.head + 8 * 128 * s.vocabulary + self.work.seqlen * s.cache)
 
-    def evaluation(self) -> Need:
-        s, wwb = self.s, self.p.wwb
-        rows, length = min(wwb.batch_size, wwb.samples), _PROMPT_TOKENS + self.work.answer
-        # The prompts' logits exist twice: in OpenVINO, and as the copy that it returns.
-        generating = 4 * rows * (length * s.cache + 2 * _PROMPT_TOKENS * s.vocabulary)
-        peak = max(generating + _ENCODER, self.comparing())
-        return Need(_OPTIMUM + s.export_bytes + peak, advice="lower wwb.batch_size")
+def _config(key: str, name: str, p: Params) -> tuple[PreTrainedConfig, bool]:
+    """Returns the config, and whether it is that of an adapter's base. It hashes no checkpoint."""
+    pin, remote_code = pins.Pin("local", name), p.runtime.trust_remote_code
+    if not (paths.locate(name) / "config.json").is_file() or pins.is_adapter(pin):
+        pin = pinning.pin_with_base(key, name, remote_code)
+    config = loading.load_config(pins.fetch_config(pin.base or pin))
+    if not loading.is_causal(config):
+        raise UserError(f"{key}: {name} is no causal language model. Choose a decoder-only one.")
+    return config, bool(pin.base)
 
-    def baseline(self) -> Need:
-        """It also holds the codes that it rounds first."""
-        codes = self.s.export_bytes
-        return Need(_OPTIMUM + 2 * codes + self.comparing(), working_disk=codes)
 
-    def layers(self) -> Need:
-        s = self.s
-        tokens = min(4, held_out(self.p.data)["test"]) * min(256, self.work.seqlen)
-        traces = tokens * (6 * s.blocks * s.width + 2 * s.activations)
-        return Need(_TORCH + 4 * (s.outside + s.block + traces))
+def _limits(p: Params) -> dict[str, float]:
+    """Returns this machine's bytes."""
+    limits = {"host": devices.host_memory()[0], "disk": disk.free(Path("out"))}
+    if devices.placement(p.runtime).device.type == "cuda":
+        limits["gpu"] = torch.cuda.get_device_properties(0).total_memory
+    return dict(limits)
 
-    def speed(self) -> Need:
-        return Need(_GENAI + 2 * self.s.weights, advice="set speed.enabled to false")
+
+def _shortages(estimate: Estimate, limits: dict[str, float]) -> list[str]:
+    advice = {
+        "gpu sensitivity|gpu compress": "set compress.device to cpu",
+        "\\w+ (tune_float|finetune)": "lower data.seqlen or compress.lora_rank, tune adapters, "
+        "or on several GPUs set finetune.sharding to fsdp",
+        "host prepare": "list a GGUF or compressed-tensors in export.formats instead",
+        "host score@": "set speed.enabled to false",
+        "": "lower data.seqlen, or choose a smaller model",
+    }
+    warnings = [
+        f"warning: {name} needs about {disk.size(getattr(need, kind))} of "
+        f"{'GPU ' * (kind == 'gpu')}memory, and there is {disk.size(limits[kind])}: "
+        f"{next(fix for case, fix in advice.items() if re.match(case, f'{kind} {name}'))}."
+        for name, need in estimate.stages.items()
+        for kind in ("host", "gpu")
+        if getattr(need, kind) > limits.get(kind, math.inf)
+    ]
+    if estimate.disk > limits.get("disk", math.inf):
+        warnings.append(
+            f"warning: a whole run needs about {disk.size(estimate.disk)} of disk, and "
+            f"{disk.size(limits['disk'])} is free: free some, or list fewer export.formats."
+        )
+    return warnings
+
+
+def warn() -> None:
+    """Prints what this machine lacks for the present parameters."""
+    p = params.load_all(Params)
+    for warning in _shortages(for_parameters(p), _limits(p)):
+        print(warning)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Prints the estimate for params.yaml."""
+    parser = argparse.ArgumentParser(prog="quantmill estimate")
+    parser.add_argument("--gpus", type=int)
+    parser.add_argument("--gpu-gb", type=float)
+    parser.add_argument("--json", action="store_true")
+    given, p = parser.parse_args(arguments), params.load()
+    if given.gpu_gb is not None and (not 0 < given.gpu_gb < math.inf or given.gpus == 0):
+        raise UserError("--gpu-gb is each GPU's memory. Give it a number above 0, and no --gpus 0.")
+    gpus = 1 if given.gpu_gb and given.gpus is None else given.gpus
+    gpu_bytes = given.gpu_gb * 1e9 if given.gpu_gb else _USUAL_GPU
+    estimate = for_parameters(p, gpus, gpu_bytes)
+    warnings = _shortages(estimate, _limits(p) if gpus is None else {"gpu": gpu_bytes})
+    stages, exports, work = estimate
+    if given.json:
+        needs = {
+            name: dict(zip(Need._fields, map(round, need), strict=True))
+            for name, need in stages.items()
+        }
+        totals = {"disk": round(estimate.disk), "seconds": round(estimate.seconds)}
+        weights = {"export": exports[p.export.entries()[0].name], "exports": exports}
+        print(json.dumps({"fits": not warnings, **totals, **weights, "stages": needs}, indent=2))
+        return
+    rows = [["Stage", "Host memory", "GPU memory", "Output", "Working files", "Minutes"]]
+    for name, (*counts, seconds) in stages.items():
+        rows.append([name, *(disk.size(n) if n else "-" for n in counts), f"{seconds / 60:,.1f}"])
+    print(f"{p.model}\n\n{pages.aligned(rows)}\n")
+    for name, size in exports.items():
+        print(f"The weights of {name} take about {disk.size(size)}.")
+    print(
+        f"The run calibrates on {work.calibration:,} tokens, and has {work.train:,} to train on, "
+        f"in sequences of up to {work.longest:,}.\nIt takes roughly {estimate.seconds / 60:,.0f} "
+        f"minutes, and {disk.size(estimate.disk)} of disk besides the checkpoint."
+    )
+    place = "this machine" if gpus is None else f"a GPU of {disk.size(gpu_bytes)}"
+    print(*warnings or [f"It fits {place}."] * (gpus != 0), sep="\n")
+
+
+if __name__ == "__main__":
+    failures.run(main)
