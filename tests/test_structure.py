@@ -97,6 +97,8 @@ def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     named = set().union(*map(fixed_paths, readers))
     if name in ("evaluate", "embed.export"):  # A card takes the model's licence from its pin.
         named.add(paths.NOTICES_PIN)
+    if name.startswith("embed."):  # Its pin says whether the model's own code may run.
+        named.add(paths.MODEL_PIN)
     used = {path.parent if path.parent.name in ("templates", "texts") else path for path in named}
     assert stage["cmd"] == f"python -m stages.{name}" + " ${item}" * is_each
     assert stage["deps"][0] == keys.file(name + "@${item}" * is_each).as_posix()

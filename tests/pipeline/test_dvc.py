@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forking
 import pytest
 import tiny
 import yaml
@@ -18,21 +19,9 @@ MODEL = "out/gguf/model.gguf"
 AFTER_A_NEW_LIST = {"resolve", "preflight", "evaluate"}
 
 
-def run(command, folder=None, status=0, **variables):
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "DVC_SITE_CACHE_DIR": str(Path.cwd().parent / "site-cache"),
-        "COLUMNS": "200",
-    }
-    done = subprocess.run(
-        command.split(), cwd=folder, env=environment | variables, capture_output=True, text=True
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
-
-
 def shell(command, folder=None, status=0):
-    done = run(command, folder, status)
+    done = subprocess.run(command.split(), cwd=folder, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr * bool(status)
 
 
@@ -58,7 +47,10 @@ def append(name, text):
 
 
 @pytest.fixture
-def repository(project, tmp_path):
+def repository(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path / "site-cache"))
+    monkeypatch.setenv("COLUMNS", "200")
     shutil.copytree(tiny.ROOT / "stages", "stages")
     Path(".dvc").mkdir()
     for name in ["dvc.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"]:
@@ -71,6 +63,14 @@ def repository(project, tmp_path):
     shell("git config user.name Test")
     shell("git config user.email test@example.com")
     return project
+
+
+@pytest.fixture
+def imported(repository, monkeypatch):
+    """Makes stages start quickly. It is the file with the packages that they have imported."""
+    with forking.python() as folder:
+        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+        yield folder / "imported"
 
 
 def edit(name, old, new):
@@ -189,13 +189,12 @@ def test_a_stage_of_ones_own_reruns_when_what_it_reads_changes(repository):
     assert "reads lr, which it does not declare" in shell("dvc repro mine", status=255)
 
 
-def assert_a_gguf_alone_needs_no_openvino(repository):
-    done = run("dvc exp run -S export.formats=[gguf]", PYTHONPROFILEIMPORTTIME="1")
-    order = stages_in(done.stdout)
+def assert_a_gguf_alone_needs_no_openvino(repository, imported):
+    order = stages_in(shell("dvc exp run -S export.formats=[gguf]"))
     assert set(order) == SHARED | of_entry("gguf")
     assert order[:4] == ["resolve", "merge", "preflight", "prepare@gguf"]
-    imported = set(re.findall(r"^import time:.*\| +(\w+)\.", done.stderr, re.MULTILINE))
-    assert "torch" in imported and not imported & {"openvino", "optimum", "nncf"}
+    packages = set(imported.read_text().split())
+    assert "gguf" in packages and not packages & {"openvino", "optimum", "nncf"}
     assert not list(Path("out").rglob("*.xml"))
     assert repository.read(MODEL).startswith(b"GGUF")
     assert all(b"PASSED" in repository.read(f"out/{n}") for n in ("report.html", "gguf/README.md"))
@@ -265,10 +264,10 @@ def assert_a_new_rate_only_tunes_again(repository):
     shell("git checkout .")
 
 
-def test_a_change_reruns_what_it_touches_and_nothing_else(repository, monkeypatch):
+def test_a_change_reruns_what_it_touches_and_nothing_else(repository, imported, monkeypatch):
     shell("git add --all")
     shell("git commit -m start")
-    assert_a_gguf_alone_needs_no_openvino(repository)
+    assert_a_gguf_alone_needs_no_openvino(repository, imported)
     assert_entries_come_and_go(repository)
     shell("git add --all")
     shell("git commit -m baseline")
