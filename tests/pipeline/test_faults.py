@@ -208,7 +208,7 @@ def test_remote_code_runs_only_when_allowed(project, checkpoint, tmp_path, monke
         project.run("resolve", "preflight")
     (folder / "config.json").write_text(json.dumps(config))
     project.set({"export.formats": ["openvino"]})  # Its exporter loads the model by itself.
-    project.run(*BEFORE, "score_initial")
+    project.run(*BEFORE, "export_float", "score_initial")
     assert not Path("it-ran").exists()
 
     # Transformers registers the classes for the rest of the process.
@@ -218,6 +218,6 @@ def test_remote_code_runs_only_when_allowed(project, checkpoint, tmp_path, monke
         "PYTHONPATH": f"{tiny.ROOT}{os.pathsep}{tiny.ROOT / 'tests'}",
         "HF_MODULES_CACHE": str(tmp_path / "m"),
     }
-    command = [sys.executable, "-c", script, *BEFORE, "score_initial"]
+    command = [sys.executable, "-c", script, *BEFORE, "export_float", "score_initial"]
     subprocess.run(command, env=environment, check=True)
     assert Path("it-ran").exists()

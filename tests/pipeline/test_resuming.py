@@ -19,8 +19,9 @@ SAVED = Path("out/checkpoints")
 
 
 @pytest.fixture
-def prepared(project, tmp_path):
+def prepared(project, tmp_path, monkeypatch):
     """A bf16 model of three blocks, and two batches to calibrate on."""
+    monkeypatch.setattr(spilling, "HOST_SHARE", 1)  # Other programs' memory sends nothing to disk.
     tiny.model(num_hidden_layers=3).bfloat16().save_pretrained(tmp_path / "deep")
     tiny.tokenizer().save_pretrained(tmp_path / "deep")
     project.set({"model": str(tmp_path / "deep"), "teacher.batch_size": 4})
