@@ -240,7 +240,8 @@ def assert_a_clone_trusts_the_verdict(repository):
     assert not Path("../laptop/out/teacher/train.npy").exists()
     assert shell("quantmill check", "../laptop").startswith("PASSED")
 
-    edit("../laptop/dvc.lock", "        lr:", "        gguf: {types: []}\n        lr:")  # as before
+    # An earlier version recorded a section that is gone.
+    edit("../laptop/dvc.lock", "\n        lr:", "\n        gguf: {types: []}\n        lr:")
     assert "changed: params.yaml. Run `dvc repro`" in shell("quantmill check", "../laptop", 2)
 
 
