@@ -21,8 +21,8 @@ def main() -> None:
     suited = sizes.of(config, p.data.seqlen, asked)
     share = sizes.mix_share(p.data.mix, p.data.is_shipped_self)
     most = None if asked == "auto" else round((1 - share) * asked)
-    own = list(mix.up_to(islice(train, most), (1 - share) * suited.calibration))
-    own_tokens = sum(len(example.tokens) for example in own)
+    from_source = list(mix.up_to(islice(train, most), (1 - share) * suited.calibration))
+    own_tokens = sum(len(example.tokens) for example in from_source)
     tokenizer = model.tokenizer()
 
     @functools.cache
@@ -32,8 +32,10 @@ def main() -> None:
         )
 
     def continued(openings: list[mix.Tokens], round_number: int) -> list[mix.Tokens]:
-        how = suited.window, p.data.batch_size, mix.TEMPERATURE, p.seed + round_number
-        rests = generation.sample_tokens(writer(), tokenizer, openings, *how)
+        seed = p.seed + round_number
+        rests = generation.sample_tokens(
+            writer(), tokenizer, openings, suited.window, p.data.batch_size, mix.TEMPERATURE, seed
+        )
         return [opening + rest for opening, rest in zip(openings, rests, strict=True)]
 
     mixed = []
@@ -44,10 +46,10 @@ def main() -> None:
         )
         more = None if p.compress.is_plain else continued  # Plain rounding would not read it.
         mixed = mix.draw(texts, suited.calibration - own_tokens, suited.window, start, more)
-    counts = examples.write(paths.CALIBRATION, {"calibration": own + mixed})["calibration"]
+    counts = examples.write(paths.CALIBRATION, {"calibration": from_source + mixed})["calibration"]
     artifacts.write_manifest(
         paths.CALIBRATION,
-        own_sequences=len(own),
+        own_sequences=len(from_source),
         own_tokens=own_tokens,
         mix_tokens=counts["tokens"] - own_tokens,
         suited_tokens=sizes.of(config).calibration,

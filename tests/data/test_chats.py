@@ -116,7 +116,7 @@ def test_a_tokenizer_without_offsets_gives_the_same(monkeypatch):
 
 def corpus(project, values):
     project.set({"data.seqlen": 128} | values)
-    project.run("resolve", "preflight", "corpus", "tokenize")
+    project.run("resolve", "preflight", "tokenize")
     return {part: list(read(Path("out/corpus"), part)) for part in quotas.PARTS}
 
 
@@ -145,7 +145,7 @@ def test_a_conversation_is_tokenized_once_and_the_template_probed_once(project, 
 
     for module in (rendering, reply_spans):
         monkeypatch.setattr(module, "render", counted)
-    project.run("corpus", "tokenize")
+    project.run("tokenize")
     assert sum(turns[-1]["content"] == "Yes." for turns in rendered) == 32
     assert sum(turns[0]["content"] == "Hello" for turns in rendered) <= 6
 

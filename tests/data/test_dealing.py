@@ -116,7 +116,7 @@ def test_no_source_trains_on_an_evaluation_prompt(project, kind):
     tiny.write_jsonl("d.jsonl", rows[kind])
     project.set({"data.source": "self" if kind == "self" else "d.jsonl", "data.prompts": "d.jsonl"})
     project.set({"data.samples": 4, "data.seqlen": 96, "finetune.objective": "sft"})
-    project.run("resolve", "preflight", "corpus")
+    project.run("resolve", "preflight", "tokenize")
     for part in splits.PARTS:
         dealt = list(corpus.read(Path("out/corpus"), part))
         assert dealt and all("Topic" in str(row) for row in dealt)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import tiny
-from runs import BEFORE
 
 from stages.core import paths
 from stages.core.data import builtin_texts, examples, mix
@@ -77,7 +76,7 @@ def test_a_kind_keeps_its_share_though_the_model_ends_its_texts_early():
 
 def calibrated(project, values):
     project.set({"compress.init": "gptq", "data.mix": "auto"} | values)
-    project.run(*BEFORE[:4], "calibration")
+    project.run("resolve", "preflight", "tokenize", "calibration")
     return artifacts.read_manifest(paths.CALIBRATION)
 
 

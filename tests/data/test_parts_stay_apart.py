@@ -29,7 +29,9 @@ def deal(*sources, auto=()):
         return unit.row | {"tokens": unit.row.get("text", "a b").split()}
 
     wanted = {"test": 32, "validation": 16, "train": 0}
-    dealt = [splits.SourceSplit("d", items, dict(wanted), own=own) for items, own in sources]
+    dealt = [
+        splits.SourceSplit("d", items, dict(wanted), held_out=parts) for items, parts in sources
+    ]
     options = {"auto": auto} if auto else {}
     splits.Dealer(tokenize, 32, 0, 0, math.inf, **options).assign(dealt)
     return {part: [row for s in dealt for row in s.parts[part]] for part in quotas.PARTS}
@@ -81,7 +83,7 @@ def test_the_stage_scores_the_same_old_rows_after_more_are_added(project):
     def held_out(count):
         rows = [{"prompt": f"Topic {n}", "completion": "Yes."} for n in range(count)]
         tiny.write_jsonl("d.jsonl", rows)
-        project.run("resolve", "corpus", "tokenize")
+        project.run("resolve", "tokenize")
         parts = [list(corpus.read(Path("out/corpus"), part)) for part in quotas.HELD_OUT]
         assert len(examples.read(Path("out/tokens"), "test")) == len(parts[0]) > 32
         return [{int(row["messages"][0]["content"][6:]) for row in rows} for rows in parts]
@@ -176,7 +178,7 @@ def test_sft_keeps_a_text_file_of_tests_out_of_rows_of_text(project):
     project.set(
         AUTO | {"data.source": "d.jsonl", "data.test": "t.txt", "finetune.objective": "sft"}
     )
-    project.run("resolve", "preflight", "corpus")
+    project.run("resolve", "preflight", "tokenize")
     rows = (
         row for part in ("train", "validation") for row in corpus.read(Path("out/corpus"), part)
     )

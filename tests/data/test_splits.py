@@ -124,7 +124,7 @@ def test_only_the_completion_is_scored(template, opening):
 def test_the_models_own_answers_are_seeded_and_the_held_out_ones_stay_put(project):
     def written(values):
         project.set(values)
-        project.run("corpus")
+        project.run("tokenize")
         return {part: list(corpus.read(Path("out/corpus"), part)) for part in PARTS}
 
     project.set({"data.source": "self", "data.samples": 6, "data.seqlen": 64})
@@ -141,7 +141,7 @@ def test_the_models_own_answers_are_seeded_and_the_held_out_ones_stay_put(projec
 def test_prose_is_spread_through_the_training_part_alone(project, share, kinds):
     values = {"data.samples": 8, "data.seqlen": 64, "data.prose_share": share}
     project.set({"data.source": "self"} | values)
-    project.run("resolve", "preflight", "corpus", "tokenize")
+    project.run("resolve", "preflight", "tokenize")
     train, test = (list(corpus.read(Path("out/corpus"), part)) for part in ("train", "test"))
     assert "".join("p" if "prose" in row else "a" for row in train) == kinds
     assert all("prompt" in row for row in test)
@@ -177,7 +177,7 @@ def hub_data_set(project, tmp_path, monkeypatch):
 
 def test_a_hub_data_set_gives_the_same_tokens_as_its_text_in_a_file(project, hub_data_set):
     def tokens():
-        project.run("resolve", "preflight", "corpus", "tokenize")
+        project.run("resolve", "preflight", "tokenize")
         return [examples.read(Path("out/tokens"), part).tokens.tolist() for part in PARTS]
 
     from_hub = tokens()
@@ -194,4 +194,4 @@ def test_a_hub_data_set_gives_the_same_tokens_as_its_text_in_a_file(project, hub
 def test_a_wrong_name_in_a_data_set_lists_the_right_ones(project, hub_data_set, key, message):
     project.set({f"data.{key}": "wrong"})
     with pytest.raises(SystemExit, match=message):
-        project.run("resolve", "preflight", "corpus")
+        project.run("resolve", "preflight", "tokenize")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from stages.core.data import corpus, examples, served, sizes
+from stages.core.data import corpus, examples, sizes
 from stages.core.data.readers import prompt_files
 from stages.core.data.settings import Need
 from stages.core.model import loading
@@ -25,7 +25,7 @@ def chats(name, numbers, reply="Yes."):
 def dealt(project, values):
     project.run("resolve", "preflight")
     project.set({"data.source": "d.jsonl", "data.samples": "auto", "data.seqlen": "auto"} | values)
-    project.run("resolve", "corpus", "tokenize")
+    project.run("resolve", "tokenize")
     return [examples.read(Path("out/tokens"), part) for part in ("train", "validation", "test")]
 
 
@@ -54,7 +54,7 @@ def test_a_conversation_is_cut_at_the_context_that_preflight_found(project):
     dealt(project, SFT)
     found = artifacts.read_manifest(Path("out/preflight"))
     artifacts.write_manifest(Path("out/preflight"), **found | {"context": 64})
-    project.run("corpus", "tokenize")
+    project.run("tokenize")
     assert {len(example.tokens) for example in examples.read(Path("out/tokens"), "train")} == {64}
     assert list(artifacts.read_manifest(Path("out/tokens"))["remarks"].values()) == [5]
 
@@ -79,7 +79,7 @@ def test_a_blend_keeps_its_weights_until_a_source_runs_out(project):
 @pytest.mark.parametrize("long", ["system", "prompts"])
 def test_auto_leaves_room_for_the_answer_to_a_long_prompt(project, long):
     project.run("resolve", "preflight")
-    answer, tokenizer, text = sizes.of(config()).answer, served.tokenizer(), ""
+    answer, tokenizer, text = sizes.of(config()).answer, tiny.tokenizer(), ""
     while len(tokenizer.encode(text)) <= answer:
         text += "Be brief. "
     Path("p.txt").write_text("".join(f"{text * (long == 'prompts')}Topic {n}\n" for n in range(30)))
@@ -114,7 +114,7 @@ def test_what_training_needs(values, need):
 
 def test_the_mix_does_not_rerun_the_corpus_of_a_users_source():
     first, second = (Params(data={"source": "d.txt", "mix": mix}) for mix in ("auto", 0.5))
-    assert keys.parameters("corpus", first) == keys.parameters("corpus", second)
+    assert keys.parameters("tokenize", first) == keys.parameters("tokenize", second)
 
 
 @pytest.mark.parametrize(("rows", "counts"), [(3, [1, 1, 1]), (20, [15, 3, 2])])

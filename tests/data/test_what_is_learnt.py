@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from runs import BEFORE, STAGES
+from runs import STAGES
 
 from stages.core.data import chat_template, examples, preview, tokenization
 from stages.core.data.sequences import packed, tokenized
@@ -136,7 +136,7 @@ def test_with_sft_each_row_of_text_is_a_document(project, tmp_path, form):
     project.set(
         {"model": str(tmp_path / "m"), "data.source": "d.jsonl", "finetune.objective": "sft"}
     )
-    project.run(*BEFORE[:4])
+    project.run("resolve", "preflight", "tokenize")
     found = sequences()
     assert len(found) == 24 and all(one.rfind("<s>") == 0 for one in found)
     documents = "".join(found).replace("<s>", "").split("</s>")[:-1]
@@ -160,6 +160,7 @@ def test_options_and_the_date_reach_the_template_and_the_run_shows_it(project, t
     )
     project.set({"model": str(tmp_path / "m"), "data.source": "d.jsonl", "data.seqlen": 99})
     project.set({"chat.options": {"enable_thinking": False}, "chat.date": "2020-02-03"})
+    project.set({"export.formats": ["compressed-tensors"], "wwb.samples": 0, "finetune.epochs": 0})
     project.run(*STAGES)
     openings = {one.partition("<s>")[0] for one in sequences() + sequences("test")}
     assert openings == {"03 Feb 2020 quick"}

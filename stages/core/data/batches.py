@@ -73,8 +73,8 @@ def for_rank(
     """
     ordered = _longest_first(examples, indices)
     for start in range(0, len(ordered[::ranks]), size):
-        own = ordered[rank::ranks][start : start + size]
-        yield collate(examples, own or ordered[-1:], device), bool(own)
+        share = ordered[rank::ranks][start : start + size]
+        yield collate(examples, share or ordered[-1:], device), bool(share)
 
 
 def _longest_first(examples: Examples, indices: Sequence[int]) -> list[int]:

@@ -32,7 +32,7 @@ def encode(
     changed or lost.
     """
     messages = rendering.with_system(tokenizer, messages) if messages else messages
-    wanted = [index for index, one in enumerate(messages) if _is_learnt(one)]
+    wanted = [index for index, turn in enumerate(messages) if _is_learnt(turn)]
     if not any(_parts(messages[index]) for index in wanted):
         raise UnusableError("they have no reply")
     messages = _without_marks(tokenizer, messages[: wanted[-1] + 1])
@@ -41,8 +41,8 @@ def encode(
         text, spans = _templated(tokenizer, messages, tools, note)
     else:
         text, spans = _plain(tokenizer, messages)
-    replies = (one for one in messages if one["role"] == "assistant")
-    spans = [span for span, one in zip(spans, replies, strict=True) if _is_learnt(one)]
+    replies = (turn for turn in messages if turn["role"] == "assistant")
+    spans = [span for span, turn in zip(spans, replies, strict=True) if _is_learnt(turn)]
     tokens, learnt = _tokenized(tokenizer, text[: seqlen * _LONGEST_TOKEN], spans)
     if not tokenizer.chat_template:
         tokens, learnt = opening + tokens, [False] * len(opening) + learnt
@@ -64,18 +64,21 @@ def _parts(reply: Message) -> list[str]:
     names = [call["function"]["name"] for call in reply.get("tool_calls", ())]
     content = reply["content"].replace("<think>", "").split(END_OF_THOUGHT)
     return [
-        one.strip() for one in (reply.get("reasoning_content", ""), *content, *names) if one.strip()
+        part.strip()
+        for part in (reply.get("reasoning_content", ""), *content, *names)
+        if part.strip()
     ]
 
 
 def _without_marks(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> Messages:
     """Rows often hold the special tokens that the template is about to add."""
-    ends = {one.strip() for one in rendering.closings(tokenizer)}
+    ends = {closing.strip() for closing in rendering.closings(tokenizer)}
     last = [tokenizer.eos_token, *ends.intersection(rendering.special_tokens(tokenizer))]
     bare = (
-        tokenization.without_marks(one["content"], [tokenizer.bos_token], last) for one in messages
+        tokenization.without_marks(turn["content"], [tokenizer.bos_token], last)
+        for turn in messages
     )
-    return [one | {"content": content} for one, content in zip(messages, bare, strict=True)]
+    return [turn | {"content": content} for turn, content in zip(messages, bare, strict=True)]
 
 
 def _templated(
@@ -95,7 +98,7 @@ def _templated(
         text, spans = reply_spans.find(tokenizer, [*messages[:-1], last], tools)
         for tag, disguise in _DISGUISES.items():
             text = text.replace(disguise, tag)
-    replies = (one for one in messages if one["role"] == "assistant")
+    replies = (turn for turn in messages if turn["role"] == "assistant")
     if not all(is_whole(*pair) for pair in zip(replies, spans, strict=True) if _is_learnt(pair[0])):
         note(
             "the chat template leaves out part of a reply, such as an earlier turn's reasoning, "
@@ -107,12 +110,12 @@ def _templated(
 def _plain(tokenizer: PreTrainedTokenizerBase, messages: Messages) -> tuple[str, list[Span]]:
     """Turn after turn, as a model without a template is prompted. EOS ends a reply."""
     text, spans, joined = "", [], True
-    for one in messages:
+    for turn in messages:
         start = len(text)  # A served prompt ends here, so the model has to write the line break.
-        if not (joined or text[-1:].isspace() or one["content"][:1].isspace()):
+        if not (joined or text[-1:].isspace() or turn["content"][:1].isspace()):
             text += "\n"
-        joined = one["role"] == "assistant"
-        text += one["content"]
+        joined = turn["role"] == "assistant"
+        text += turn["content"]
         if joined:
             text += tokenizer.eos_token or "\n"
             spans.append((start, len(text)))

@@ -66,10 +66,10 @@ def write(
         source.items = sources.read(
             pin, entry, recipe.keeps_documents, most * passages.CHARS_PER_TOKEN
         )
-        source.own = sources.held_out(pin, entry, recipe.keeps_documents)
+        source.held_out = sources.held_out(pin, entry, recipe.keeps_documents)
         if data.test:
-            source.own.pop("test", None)
-        for part in source.own:
+            source.held_out.pop("test", None)
+        for part in source.held_out:
             print(f"{pin.name}: its own {part} split is held out")
     if data.test:
         rows = sources.read(test, source_of_test(data.test, entries), recipe.keeps_documents)
@@ -83,7 +83,7 @@ def write(
         tokenize, size.window, data.split_seed, recipe.seed, to_read, is_reserved, by_tokens, auto
     ).assign(dealt)
 
-    tested = (row for source in dealt if "test" in source.own for row in source.parts["test"])
+    tested = (row for source in dealt if "test" in source.held_out for row in source.parts["test"])
     reserved |= {
         passages.fingerprint(t.casefold()) for row in tested for t in passages.prompts(row)
     }
@@ -97,8 +97,8 @@ def write(
             prompts, share, data.split_seed, recipe.seed, data.samples != "auto"
         )
         texts = _written_by(writer(), tokenizer, asked, data, size.answer, room, recipe.seed)
-        for part, own in texts.items():
-            source.parts[part] = [sequences.tokenized(tokenizer, longest, row) for row in own]
+        for part, answers in texts.items():
+            source.parts[part] = [sequences.tokenized(tokenizer, longest, row) for row in answers]
     splits.require_every_part(dealt)
     _store(folder, dealt, tokenization.bos_prefix(tokenizer), size.window, data.samples == "auto")
 
@@ -125,9 +125,9 @@ def _store(
     """Stores the rows, with the number of sequences that each part is to take of them."""
 
     def count(source: splits.SourceSplit, part: str) -> int:
-        found = sum(1 for _ in sequences.packed(source.parts[part], window, start))
-        is_whole = is_auto if part == "train" else part == "test" and part in source.own
-        return found if is_whole or part in source.uncut else min(found, source.wanted[part])
+        packed = sum(1 for _ in sequences.packed(source.parts[part], window, start))
+        is_whole = is_auto if part == "train" else part == "test" and part in source.held_out
+        return packed if is_whole or part in source.uncut else min(packed, source.wanted[part])
 
     shares = [{part: count(source, part) for part in quotas.PARTS} for source in dealt]
     dropped: Counter[str] = Counter()
@@ -150,11 +150,11 @@ def _usable(
     tokenizer: PreTrainedTokenizerBase,
     longest: int,
 ) -> list[str]:
-    own = [prompt for prompt in prompts if not is_reserved(prompt)]
-    if dropped := len(prompts) - len(own):
+    free = [prompt for prompt in prompts if not is_reserved(prompt)]
+    if dropped := len(prompts) - len(free):
         print(f"{dropped} prompts are also in wwb.prompts or the test part, and are left out")
-    short = [text for text in own if len(tokenization.encode_prompt(tokenizer, text)) <= longest]
-    if dropped := len(own) - len(short):
+    short = [text for text in free if len(tokenization.encode_prompt(tokenizer, text)) <= longest]
+    if dropped := len(free) - len(short):
         print(f"{dropped} prompts leave no room for an answer in data.seqlen, and are left out")
     return short
 

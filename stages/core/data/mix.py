@@ -29,10 +29,10 @@ def draw(
     A kind's share is that of its texts among all. `start` opens each window within a text.
     Unless they are `continued`, there are no more tokens than the texts have.
     """
-    found = {kind: list(_windows(texts, window, start)) for kind, texts in kinds.items()}
+    by_kind = {kind: list(_windows(texts, window, start)) for kind, texts in kinds.items()}
     if continued:
-        _extend(found, kinds, tokens, window, continued)
-    blended = corpus.blend([(sequences, len(sequences)) for sequences in found.values()])
+        _extend(by_kind, kinds, tokens, window, continued)
+    blended = corpus.blend([(sequences, len(sequences)) for sequences in by_kind.values()])
     return list(up_to(map(builtin_texts.scored_whole, blended), tokens))
 
 
@@ -58,7 +58,7 @@ def _windows(texts: list[Example], window: int, start: Tokens) -> Iterator[Token
 
 
 def _extend(
-    found: dict[str, list[Tokens]],
+    by_kind: dict[str, list[Tokens]],
     kinds: dict[str, list[Example]],
     tokens: int,
     window: int,
@@ -70,16 +70,16 @@ def _extend(
     openings = {k: cycle([_opening(text, window) for text in texts]) for k, texts in kinds.items()}
     lengths: dict[str, list[int]] = {kind: [] for kind in kinds}
     rounds = count()
-    while sum(map(_length, found.values())) < tokens:
+    while sum(map(_length, by_kind.values())) < tokens:
         asked = []
-        for kind, sequences in found.items():
+        for kind, sequences in by_kind.items():
             lacking = math.ceil(
                 (wanted[kind] - _length(sequences)) / fmean(lengths[kind] or [window])
             )
             asked += [(kind, opening) for opening in islice(openings[kind], max(0, lacking))]
         written = continued([opening for _, opening in asked], next(rounds))
         for (kind, _), sequence in zip(asked, written, strict=True):
-            found[kind].append(sequence)
+            by_kind[kind].append(sequence)
             lengths[kind].append(len(sequence))
 
 

@@ -14,7 +14,7 @@ _CHARACTERS, _PIECES = 600, 12  # of a piece, and of an example
 def pieces(tokenizer: PreTrainedTokenizerBase, example: Example) -> list[Piece]:
     """Returns the example's text in runs. A token is scored if the prediction of it counts."""
     tokens, scored = example.tokens.tolist(), [False, *example.scored[:-1].tolist()]
-    found, end, before = [], 0, ""
+    runs, end, before = [], 0, ""
     for counts, run in itertools.islice(itertools.groupby(scored), _PIECES):
         end += len(list(run))
         # Decoded alone, a run could lose its first space.
@@ -22,13 +22,13 @@ def pieces(tokenizer: PreTrainedTokenizerBase, example: Example) -> list[Piece]:
             "\ufffd"
         )
         text, before, half = upto[len(before) :], upto, _CHARACTERS // 2
-        found.append(
+        runs.append(
             (f"{text[:half]} … {text[-half:]}" if len(text) > _CHARACTERS else text, counts)
         )
-    return found + [(" …", False)] * (end < len(tokens))
+    return runs + [(" …", False)] * (end < len(tokens))
 
 
-def for_terminal(found: list[Piece]) -> str:
+def for_terminal(runs: list[Piece]) -> str:
     """Returns the pieces with brackets around the scored ones, and control characters spelled."""
-    text = "".join(f"⟦{piece}⟧" if counts else piece for piece, counts in found)
+    text = "".join(f"⟦{piece}⟧" if counts else piece for piece, counts in runs)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

@@ -122,12 +122,12 @@ def _rendered(
     if re.search(r"""[.'"]type\b""", text) and "image" in text and "string" not in text:
         # A multimodal model's template may take only lists of parts.
         messages = [
-            one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages
+            turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages
         ]
     # Some templates know no system role, and some take a call's arguments as text.
     for turns in [messages] if keeps_system else [messages, _without_system(messages)]:
         for spelled in (False, True):
-            given = [_for_template(one, spelled) for one in turns]
+            given = [_for_template(turn, spelled) for turn in turns]
             try:
                 return str(
                     tokenizer.apply_chat_template(
@@ -140,7 +140,7 @@ def _rendered(
 
 
 def _without_system(messages: list[Message]) -> list[Message]:
-    roles = [one["role"] for one in messages[:2] if isinstance(one["content"], str)]
+    roles = [turn["role"] for turn in messages[:2] if isinstance(turn["content"], str)]
     if roles != ["system", "user"]:
         return messages
     system, user, *rest = messages
@@ -154,7 +154,7 @@ def _for_template(message: Message, spell_arguments: bool) -> Message:
     if spell_arguments and "tool_calls" in message:
         calls = message["tool_calls"]
         given["tool_calls"] = [
-            with_arguments(one, dumped(one["function"]["arguments"])) for one in calls
+            with_arguments(call, dumped(call["function"]["arguments"])) for call in calls
         ]
     return given
 
@@ -175,7 +175,7 @@ def closing(after: str, after_last: str, special: list[str]) -> str:
     That is the special token that follows it, or else the text that follows every reply.
     """
     space = len(after) - len(after.lstrip())
-    ends = [space + len(one) for one in special if after.startswith(one, space)]
+    ends = [space + len(token) for token in special if after.startswith(token, space)]
     return after[: max(ends)] if ends else commonprefix([after, after_last])
 
 

@@ -23,7 +23,7 @@ def find(
 ) -> tuple[str, list[Span]]:
     """Returns the rendered text, and where each reply lies in it."""
     text = render(tokenizer, messages, tools)
-    if not any(_has_structure(one) for one in messages):
+    if not any(_has_structure(turn) for turn in messages):
         return text, _of_plain_replies(tokenizer, messages, tools, text)
     header, spans = _header(tokenizer), [(0, 0)]
     for index, message in enumerate(messages):
@@ -40,9 +40,9 @@ def _has_structure(message: Message) -> bool:
 def _of_plain_replies(
     tokenizer: PreTrainedTokenizerBase, messages: list[Message], tools: Tools, text: str
 ) -> list[Span]:
-    replies = [one["content"] for one in messages if one["role"] == "assistant"]
+    replies = [turn["content"] for turn in messages if turn["role"] == "assistant"]
     masked = [
-        one | {"content": STAND_IN} if one["role"] == "assistant" else one for one in messages
+        turn | {"content": STAND_IN} if turn["role"] == "assistant" else turn for turn in messages
     ]
     frames = render(tokenizer, masked, tools).split(STAND_IN)
     if len(frames) != len(replies) + 1:
@@ -51,9 +51,9 @@ def _of_plain_replies(
     for reply, (before, after) in zip(replies, itertools.pairwise(frames), strict=True):
         start = end + len(commonprefix([before, text[end : end + len(before)]]))
         closing = rendering.closing(after, frames[-1], special)
-        kept = (one for one in (reply, reply.strip()) if text.startswith(one + after, start))
-        if (found := next(kept, None)) is not None:
-            end = start + len(found)
+        kept = (form for form in (reply, reply.strip()) if text.startswith(form + after, start))
+        if (shown := next(kept, None)) is not None:
+            end = start + len(shown)
         elif not closing or (end := text.find(closing, start)) < 0:  # The template rewrote it.
             raise UnusableError(_LOST)
         start -= len(_lead_in(tokenizer)) * text.endswith(_lead_in(tokenizer), 0, start)
@@ -98,7 +98,7 @@ def _of_one(
     marked = reply | {key: STAND_IN for key in ("content", "reasoning_content") if reply.get(key)}
     if "tool_calls" in reply:
         calls = reply["tool_calls"]
-        marked["tool_calls"] = [rendering.with_arguments(one, {STAND_IN: 0}) for one in calls]
+        marked["tool_calls"] = [rendering.with_arguments(call, {STAND_IN: 0}) for call in calls]
     elif not reply["content"]:
         marked["content"] = STAND_IN
     if (other := instead(marked)) == text:
@@ -114,7 +114,7 @@ def _of_one(
         )
     # A turn that calls a tool may have an ending of its own.
     alone = render(tokenizer, messages[: index + 1], tools).rstrip()
-    endings = [one for one in rendering.special_tokens(tokenizer) if alone.endswith(one)]
+    endings = [token for token in rendering.special_tokens(tokenizer) if alone.endswith(token)]
     endings += filter(None, rendering.closings(tokenizer))
-    ends = [at + len(one) for one in endings if (at := text.find(one, last)) >= 0]
+    ends = [at + len(token) for token in endings if (at := text.find(token, last)) >= 0]
     return start, min(ends, default=last)

@@ -32,16 +32,16 @@ def write(
     folder: Path, tokenizer: PreTrainedTokenizerBase, test: Iterable[Row], train: Iterable[Row]
 ) -> None:
     """Stores the requests among the `test` rows, and what kind of task they are."""
-    found = [request for row in test if (request := _of(tokenizer, row))]
-    if not found:
+    asked = [request for row in test if (request := _of(tokenizer, row))]
+    if not asked:
         return
-    replies = Counter(request.expected for request in found)
+    replies = Counter(request.expected for request in asked)
     taught = {final(_reply(row)["content"]) for row in train if "messages" in row} & replies.keys()
-    task: dict[str, Any] = {"count": len(found)}
-    task["are_short"] = median(request.length for request in found) <= _SHORT
-    if 2 * sum(replies[reply] for reply in taught) >= len(found):  # They are a few labels.
-        task["commonest_share"] = round(max(replies.values()) / len(found), 6)
-    artifacts.write_record(folder / paths.REQUESTS, task=task, requests=list(map(asdict, found)))
+    task: dict[str, Any] = {"count": len(asked)}
+    task["are_short"] = median(request.length for request in asked) <= _SHORT
+    if 2 * sum(replies[reply] for reply in taught) >= len(asked):  # They are a few labels.
+        task["commonest_share"] = round(max(replies.values()) / len(asked), 6)
+    artifacts.write_record(folder / paths.REQUESTS, task=task, requests=list(map(asdict, asked)))
 
 
 def read(folder: Path) -> tuple[list[Request], dict[str, Any]]:

@@ -97,7 +97,7 @@ class Data(Section):
     @classmethod
     def _name_or_blend(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
         if isinstance(value, list | tuple):
-            entries = [{"source": one} if isinstance(one, str) else one for one in value]
+            entries = [{"source": entry} if isinstance(entry, str) else entry for entry in value]
             return _BLEND.validate_python(entries)
         if not value or not isinstance(value, str):
             raise ValueError("use self, a file, a folder, a hub id, or a list of these")
@@ -112,7 +112,7 @@ class Data(Section):
     def sources(self) -> list[Source]:
         entries = [Source(source=self.source)] if isinstance(self.source, str) else self.source
         shared = {key: getattr(self, key) for key in ("config", "split", "format", "column")}
-        return [Source(**shared | one.model_dump(exclude_unset=True)) for one in entries]
+        return [Source(**shared | entry.model_dump(exclude_unset=True)) for entry in entries]
 
 
 def held_out(data: Data) -> dict[str, int]:

@@ -22,21 +22,21 @@ def fitted(
     if tools and not re.search(r"\btools\b", source):
         note("the chat template takes no tools, so they are listed in the system message")
         listed = "\n".join(["<tools>", *map(dumped, tools), "</tools>"])
-        opening = [one["content"] for one in messages[:1] if one["role"] == "system"]
+        opening = [turn["content"] for turn in messages[:1] if turn["role"] == "system"]
         system = {"role": "system", "content": "\n\n".join([*opening, listed])}
         messages, tools = [system, *messages[len(opening) :]], ()
-    if any("tool_calls" in one for one in messages) and "tool_calls" not in source:
+    if any("tool_calls" in turn for turn in messages) and "tool_calls" not in source:
         note("the chat template takes no tool calls, so they are written in <tool_call> tags")
-        messages = [_calls_as_text(one) for one in messages]
-    if any(one["role"] == "tool" for one in messages) and not _shows_results(
+        messages = [_calls_as_text(turn) for turn in messages]
+    if any(turn["role"] == "tool" for turn in messages) and not _shows_results(
         tokenizer, messages, tools
     ):
         note("the chat template takes no tools' results, so they are the user's turns")
         messages = _results_as_text(messages)
     reads_thoughts = re.search(rf"""[.'"]({"|".join(REASONING)})\b""", source)
-    if any("reasoning_content" in one for one in messages) and not reads_thoughts:
+    if any("reasoning_content" in turn for turn in messages) and not reads_thoughts:
         note("the chat template takes no reasoning, so it is written in <think> tags")
-        messages = [thought_as_text(one) for one in messages]
+        messages = [thought_as_text(turn) for turn in messages]
     return messages, tools
 
 
@@ -50,8 +50,8 @@ def thought_as_text(message: Message) -> Message:
 
 def _calls_as_text(message: Message) -> Message:
     rest = dict(message)
-    calls = (dumped(one["function"]) for one in rest.pop("tool_calls", ()))
-    parts = [rest["content"], *(f"<tool_call>\n{one}\n</tool_call>" for one in calls)]
+    calls = (dumped(call["function"]) for call in rest.pop("tool_calls", ()))
+    parts = [rest["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
     return rest | {"content": "\n".join(filter(None, parts))}
 
 
@@ -59,7 +59,7 @@ def _shows_results(
     tokenizer: PreTrainedTokenizerBase, messages: list[Message], tools: Tools
 ) -> bool:
     source = rendering.source(tokenizer)
-    marked = [one | {"content": STAND_IN} if one["role"] == "tool" else one for one in messages]
+    marked = [turn | {"content": STAND_IN} if turn["role"] == "tool" else turn for turn in messages]
     try:
         return bool(source) and STAND_IN in rendering.render(tokenizer, marked, tools)
     except UnusableError:  # One that knows tools has another reason, which the user should see.
@@ -68,11 +68,11 @@ def _shows_results(
 
 def _results_as_text(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
-    for before, one in zip([{"role": ""}, *messages], messages, strict=False):
-        if one["role"] != "tool":
-            turns.append(one)
+    for before, turn in zip([{"role": ""}, *messages], messages, strict=False):
+        if turn["role"] != "tool":
+            turns.append(turn)
             continue
         earlier = [turns.pop()["content"]] if before["role"] == "tool" else []
-        result = f"<tool_response>\n{one['content']}\n</tool_response>"
+        result = f"<tool_response>\n{turn['content']}\n</tool_response>"
         turns.append({"role": "user", "content": "\n".join([*earlier, result])})
     return turns

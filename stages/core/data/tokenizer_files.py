@@ -31,24 +31,28 @@ _AS_ITS_JSON = (
 def load(folder: Path) -> PreTrainedTokenizerBase:
     """Returns the checkpoint's tokenizer, or refuses a folder that has none."""
     try:
-        found = AutoTokenizer.from_pretrained(folder, trust_remote_code=pins.may_run_code())
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=pins.may_run_code())
     except (OSError, ValueError, ImportError) as error:
         if "trust_remote_code" in str(error):
             raise needs_remote_code("tokenizer") from error
         raise UserError(f"no tokenizer in {folder} ({first_line(error)}). {_SAVE}") from error
     # Given no files, Transformers builds a tokenizer that knows only its special tokens.
-    if len(found) <= len(found.all_special_ids):
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"no tokenizer in {folder}. {_SAVE}")
-    if _first_differing(folder, found, [_VARIED, _SPACED]):
-        found = PreTrainedTokenizerFast.from_pretrained(folder, **found.special_tokens_map)
+    if _first_differing(folder, tokenizer, [_VARIED, _SPACED]):
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, **tokenizer.special_tokens_map)
     files = {file.name for file in folder.iterdir()}
-    if _is_built_in(found) and files & {"tokenizer.json", "tokenizer.model"} == {"tokenizer.model"}:
-        found = _as_sentencepiece(folder, found)
-    if not found.chat_template and "chat_template.json" in files:  # that of a multimodal processor
-        found.chat_template = json.loads((folder / "chat_template.json").read_bytes())[
+    if _is_built_in(tokenizer) and files & {"tokenizer.json", "tokenizer.model"} == {
+        "tokenizer.model"
+    }:
+        tokenizer = _as_sentencepiece(folder, tokenizer)
+    if (
+        not tokenizer.chat_template and "chat_template.json" in files
+    ):  # that of a multimodal processor
+        tokenizer.chat_template = json.loads((folder / "chat_template.json").read_bytes())[
             "chat_template"
         ]
-    return found
+    return tokenizer
 
 
 def require_as_its_json(
@@ -96,22 +100,24 @@ def require_same_text(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 def _first_differing(
-    folder: Path, found: PreTrainedTokenizerBase, texts: Iterable[str]
+    folder: Path, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str]
 ) -> str | None:
-    rebuilt = type(found) is not PreTrainedTokenizerFast and _is_built_in(found)
+    rebuilt = type(tokenizer) is not PreTrainedTokenizerFast and _is_built_in(tokenizer)
     if not (rebuilt and (folder / "tokenizer.json").exists()):
         return None
-    own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    own.no_truncation()
-    own.no_padding()
-    own.add_special_tokens([t for t in found.get_added_vocab() if own.token_to_id(t) is None])
+    from_json = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    from_json.no_truncation()
+    from_json.no_padding()
+    from_json.add_special_tokens(
+        [t for t in tokenizer.get_added_vocab() if from_json.token_to_id(t) is None]
+    )
     options = {"add_special_tokens": False}
     for text in texts:
-        tokens = found.encode(text, **options)
-        if own.encode(text, **options).ids != tokens:
+        tokens = tokenizer.encode(text, **options)
+        if from_json.encode(text, **options).ids != tokens:
             return text
-        written = found.decode(tokens, clean_up_tokenization_spaces=False).lstrip(" ")
-        if written not in (text.lstrip(" "), own.decode(tokens, False).lstrip(" ")):
+        written = tokenizer.decode(tokens, clean_up_tokenization_spaces=False).lstrip(" ")
+        if written not in (text.lstrip(" "), from_json.decode(tokens, False).lstrip(" ")):
             return text
     return None
 
@@ -121,16 +127,16 @@ def _is_built_in(tokenizer: PreTrainedTokenizerBase) -> bool:
     return type(tokenizer).__module__.startswith("transformers.")
 
 
-def _as_sentencepiece(folder: Path, found: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def _as_sentencepiece(folder: Path, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     import sentencepiece
 
     try:
-        own = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+        processor = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
     except (OSError, RuntimeError):  # The name also serves tiktoken's files.
-        return found
-    expected = own.encode(_PLAIN, out_type=str)
-    if found.tokenize(_PLAIN) == expected:
-        return found
+        return tokenizer
+    expected = processor.encode(_PLAIN, out_type=str)
+    if tokenizer.tokenize(_PLAIN) == expected:
+        return tokenizer
     for kind in (transformers.LlamaTokenizer, transformers.GemmaTokenizer):
         if (other := kind.from_pretrained(folder)).tokenize(_PLAIN) == expected:
             return other

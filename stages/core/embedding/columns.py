@@ -11,10 +11,6 @@ RELEVANCE = ("relevance", "relevant", "is_relevant", "rel", "is_duplicate")
 SCORES = ("score", "similarity", "label")
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _LIST = re.compile(r"""[\[(]\s*+(?:(?:None|null),?\s*+)*+(?:['"{\]]|np\.str_\()""")
-# A string or an object's end, and the gap before a next item. Or NumPy's name for a string.
-_ITEM = re.compile(
-    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\}|None)(\s++(?=['"{N]))?|np\.str_""", re.DOTALL
-)
 
 
 def filled(value: Any, where: str, advice: str) -> dict[str, Any] | None:
@@ -46,16 +42,11 @@ def text(cell: Any, column: str, where: str) -> str:
 
 
 def _spelled_list(cell: str, where: str) -> Any:
-    """Returns the list that a table's cell spells, or else the cell.
-
-    `datasets` and pandas write an array as NumPy prints it, with no commas. Python would take its
-    strings for the parts of one.
-    """
+    """Returns the list that a table's cell spells, or else the cell."""
     spelled = cell.strip()
     if not (_LIST.match(spelled) and spelled.endswith("]" if spelled[0] == "[" else ")")):
         return cell
-    with_commas = _ITEM.sub(lambda item: (item[1] or "") + "," * bool(item[2]), spelled)
-    listed = cells.parsed(with_commas, where)
+    listed = cells.parsed(spelled, where)
     if listed is None and spelled[0] == "[":
         raise UserError(
             f"{where}: {spelled[:60]} looks like a list, but is not a whole one. Write it in JSON, "

@@ -152,9 +152,9 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
     suited = {"max_kl" if run.needs_teacher else "max_loss_increase", "max_size_mb"}
     suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
     suited |= set() if run.learns else {"max_worst_kl", "min_top1", "min_similarity", "max_runaway"}
-    found = []
+    gates = []
     if has_learnt and not metrics["tuning"]["kept_epoch"]:
-        found.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
+        gates.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
     for key, (title, value, form, automatic, advice) in scores.items():
         if (limit := getattr(settings, key)) == "auto":
             limit = automatic if key in suited and value is not None else None
@@ -162,8 +162,8 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
             value = math.nan
             advice = _NO_GAIN if key == "min_gain_kept" else _NOT_MEASURED.format(key)
         if limit is not None:
-            found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
-    return found
+            gates.append(Gate(f"gates.{key}", title, value, limit, form, advice))
+    return gates
 
 
 def _least_exact_match(metrics: dict[str, Any]) -> float | None:
@@ -181,7 +181,7 @@ def _least_exact_match(metrics: dict[str, Any]) -> float | None:
 
 def described(gates: list[Gate]) -> dict[str, Any]:
     """Returns `passed`, a `sentence` that says so, the `table`, and `advice` on the failures."""
-    failed = [one for one in gates if not one.holds]
+    failed = [gate for gate in gates if not gate.holds]
     advice = dict.fromkeys(gate.advice for gate in failed).keys()
     if failed:
         rows = map(Gate.cells, failed)

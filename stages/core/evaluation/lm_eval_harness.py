@@ -17,29 +17,29 @@ def folder(pin: pins.Pin) -> Path | None:
     return None if pin == pins.OFF else pins.fetch(pin).resolve()
 
 
-def manager(names: tuple[str, ...], own: Path | None) -> Any:
+def manager(names: tuple[str, ...], task_folder: Path | None) -> Any:
     """Returns the harness's index of tasks, once it is seen to have these."""
     from lm_eval.tasks import TaskManager
 
-    found = TaskManager(include_path=own, include_defaults=False)
-    if not set(names) <= set(found.all_tasks):  # Listing the harness's own takes seconds.
-        found = TaskManager(include_path=own)
+    index = TaskManager(include_path=task_folder, include_defaults=False)
+    if not set(names) <= set(index.all_tasks):  # Listing the harness's own takes seconds.
+        index = TaskManager(include_path=task_folder)
     for name in names:
-        if name not in found.all_tasks:
-            near = difflib.get_close_matches(name, found.all_tasks, n=1)
+        if name not in index.all_tasks:
+            near = difflib.get_close_matches(name, index.all_tasks, n=1)
             guess = f"Did you mean {near[0]}? " if near else ""
             raise UserError(
                 f"lm_eval.tasks: there is no task {name}. {guess}"
                 "One of your own needs a valid YAML file in lm_eval.folder."
             )
-    return found
+    return index
 
 
-def load(names: tuple[str, ...], own: Path | None) -> Any:
+def load(names: tuple[str, ...], task_folder: Path | None) -> Any:
     """Returns the index of tasks, once these have loaded with their data and are seen to run."""
-    index = manager(names, own)
+    index = manager(names, task_folder)
     try:
-        with contextlib.chdir(own or "."):
+        with contextlib.chdir(task_folder or "."):
             tasks = index.load(list(names))["tasks"]
     except Exception as error:  # A task's file can make the harness raise anything.
         raise UserError(
@@ -50,15 +50,19 @@ def load(names: tuple[str, ...], own: Path | None) -> Any:
     if unsafe := [name for name, task in tasks.items() if getattr(task, "UNSAFE_CODE", False)]:
         raise UserError(
             f"lm_eval.tasks: {unsafe[0]} runs code that the model writes, which this pipeline does "
-            "not allow. Remove it, and run it on out/model in a sandbox."
+            "not allow. Remove it, and run it on the export in a sandbox."
         )
     return index
 
 
 def score(
-    model: Any, logits: Callable[[Any], Any], tokenizer: Any, settings: LmEval, own: Path | None
+    model: Any,
+    logits: Callable[[Any], Any],
+    tokenizer: Any,
+    settings: LmEval,
+    task_folder: Path | None,
 ) -> dict[str, Any]:
-    """Returns each task's metrics. A relative path in a task's file starts from `own`.
+    """Returns each task's metrics. A relative path in a task's file starts from `task_folder`.
 
     `model` generates, and `logits` takes sequences that are padded on the right.
     """
@@ -70,9 +74,9 @@ def score(
             return logits(inps)
 
     model.generation_config.stop_strings = None  # A task has its own.
-    index = load(settings.tasks, own)
-    with contextlib.chdir(own or "."):
-        found = simple_evaluate(
+    index = load(settings.tasks, task_folder)
+    with contextlib.chdir(task_folder or "."):
+        evaluated = simple_evaluate(
             Exported(model, backend="causal", tokenizer=tokenizer, batch_size=settings.batch_size),
             tasks=list(settings.tasks),
             task_manager=index,
@@ -81,7 +85,7 @@ def score(
             apply_chat_template=settings.chat and bool(tokenizer.chat_template),
             log_samples=False,
         )
-    return {task: _numbers(row) for task, row in found["results"].items()}
+    return {task: _numbers(row) for task, row in evaluated["results"].items()}
 
 
 def _numbers(row: dict[str, Any]) -> dict[str, float]:

@@ -58,7 +58,7 @@ class Params(Section):
     @property
     def keeps_documents(self) -> bool:
         """Whether text files are read as whole documents, whose ends the model learns."""
-        reads_rows = any(one.source != "self" for one in self.data.sources())
+        reads_rows = any(entry.source != "self" for entry in self.data.sources())
         return reads_rows and not self.run.needs_teacher
 
     @property

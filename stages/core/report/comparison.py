@@ -37,13 +37,13 @@ _MARKS: dict[str, str] = {
 }
 
 
-def table(found: list[Experiment]) -> str:
+def table(runs: list[Experiment]) -> str:
     """Returns the table. Runs that pass their gates come first, and among them the best.
 
     The task's score leads, and then lm-eval's. If any ran `sft`, the loss is shown too.
     """
-    measured = {key for run in found for key in run.metrics}
-    if all(run.params.get("finetune.objective") != "sft" for run in found):
+    measured = {key for run in runs for key in run.metrics}
+    if all(run.params.get("finetune.objective") != "sft" for run in runs):
         measured.discard("loss")
     if "reply_similarity" in measured:  # Long replies are hardly ever right to the letter.
         measured.remove("exact_match")
@@ -54,29 +54,29 @@ def table(found: list[Experiment]) -> str:
         values = [sign * run.metrics.get(key, sign * math.inf) for key, sign in signs.items()]
         return not run.metrics, not run.metrics.get("passed", True), values
 
-    found = sorted(found, key=rank)
+    runs = sorted(runs, key=rank)
     results = [
-        [_SCORES[key][0] + " ", *(_score(one, found[0], key) for one in found)] for key in scores
+        [_SCORES[key][0] + " ", *(_score(run, runs[0], key) for run in runs)] for key in scores
     ]
     results.append(
-        ["MB", *(f"{one.metrics['size_mb']:,.1f}" if one.metrics else "" for one in found)]
+        ["MB", *(f"{run.metrics['size_mb']:,.1f}" if run.metrics else "" for run in runs)]
     )
-    results.append(["Verdict", *map(_verdict, found)])
-    names = ["Experiment", *(_cut(one.name) for one in found)]
+    results.append(["Verdict", *map(_verdict, runs)])
+    names = ["Experiment", *(_cut(run.name) for run in runs)]
 
     # Parameters that find no room as columns go on a line under each row.
     columns: list[list[str]] = []
     below = []
-    for key, title in _differing(found).items():
-        column = [_cut(title), *(_cut(_shown(one.params, key)) for one in found)]
+    for key, title in _differing(runs).items():
+        column = [_cut(title), *(_cut(_shown(run.params, key)) for run in runs)]
         fits = max(map(len, _aligned([names, *columns, column], results).splitlines())) <= WIDTH
-        if fits and len(set(column[1:])) == len({_shown(one.params, key) for one in found}):
+        if fits and len(set(column[1:])) == len({_shown(run.params, key) for run in runs}):
             columns.append(column)
         else:
             below.append(key)
     header, *rows = _aligned([names, *columns], results).splitlines()
     lines = [header]
-    for row, experiment in zip(rows, found, strict=True):
+    for row, experiment in zip(rows, runs, strict=True):
         more = " ".join(f"{key}={_shown(experiment.params, key)}" for key in below)
         lines += [row, *textwrap.wrap(more, WIDTH, initial_indent="    ", subsequent_indent="    ")]
     marks = {cell[-1:] for column in results[: len(scores)] for cell in column}
@@ -84,11 +84,11 @@ def table(found: list[Experiment]) -> str:
     return "\n".join([*lines, *[""] * bool(legend), *legend])
 
 
-def _differing(found: list[Experiment]) -> dict[str, str]:
+def _differing(runs: list[Experiment]) -> dict[str, str]:
     """Returns the parameters that differ, each with its last part as its title if that is clear."""
-    every = list(dict.fromkeys(key for one in found for key in one.params))
+    every = list(dict.fromkeys(key for run in runs for key in run.params))
     # A run from before a parameter existed does not make it differ.
-    differ = [k for k in every if len({_shown(o.params, k) for o in found if k in o.params}) > 1]
+    differ = [k for k in every if len({_shown(o.params, k) for o in runs if k in o.params}) > 1]
     lasts = [key.rpartition(".")[2] for key in every]
     return {k: last if lasts.count(last := k.rpartition(".")[2]) == 1 else k for k in differ}
 
@@ -137,13 +137,13 @@ def _mark(run: Experiment, best: Experiment, key: str) -> str:
     return " " if change["outcome"] in ("better", "worse") else "~"
 
 
-def _verdict(one: Experiment) -> str:
-    if one.state:
-        return "crashed" if one.state == "failed" else one.state
-    return {True: "passed", False: "FAILED", None: "-"}[one.metrics.get("passed")]
+def _verdict(run: Experiment) -> str:
+    if run.state:
+        return "crashed" if run.state == "failed" else run.state
+    return {True: "passed", False: "FAILED", None: "-"}[run.metrics.get("passed")]
 
 
 def main(options: list[str]) -> None:
     """Prints the table. `options` are those of `dvc exp show`."""
-    found = experiments.read(options)
-    print(table(found) if found else "There are no results yet. Run `dvc exp run`.")
+    runs = experiments.read(options)
+    print(table(runs) if runs else "There are no results yet. Run `dvc exp run`.")

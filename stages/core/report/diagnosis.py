@@ -9,11 +9,11 @@ _NOTICEABLE = 0.01  # of the validation loss
 
 def of_calibration(counts: dict[str, int], rounding: dict[str, Any]) -> str:
     """Returns what the rounding was calibrated on, if on anything, given the manifest of that."""
-    own, mix, suited = counts["own_tokens"], counts["mix_tokens"], counts["suited_tokens"]
+    source, mix, suited = counts["own_tokens"], counts["mix_tokens"], counts["suited_tokens"]
     if not rounding["calibrated"]:
         return ""
-    said = f"It was calibrated on {own:,} tokens of data.source and {mix:,} of the built-in mix."
-    if own + mix >= _ROUGH * suited:
+    said = f"It was calibrated on {source:,} tokens of data.source and {mix:,} of the built-in mix."
+    if source + mix >= _ROUGH * suited:
         return said
     return (
         f"This result is rough. {said} With data.mix and compress.calibration_samples at auto it "

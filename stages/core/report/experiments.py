@@ -41,10 +41,10 @@ class Experiment:
             folder = subprocess.check_output(["git", "rev-parse", "--show-prefix"], text=True)
             file, revision = folder.rstrip("\n") + file, self.revision
         try:
-            found = json.loads(dvc.api.read(file, rev=revision))
+            details = json.loads(dvc.api.read(file, rev=revision))
         except (DvcException, OSError):
             return None
-        return {**found, "similarity": [row["similarity"] for row in found.get("prompts", ())]}
+        return {**details, "similarity": [row["similarity"] for row in details.get("prompts", ())]}
 
 
 def read(options: list[str]) -> list[Experiment]:
@@ -56,10 +56,10 @@ def read(options: list[str]) -> list[Experiment]:
             f"`dvc exp show` failed ({first_line(Exception(done.stderr))}). "
             "Run this in the folder of dvc.yaml, after a first `git commit`."
         )
-    workspace, *found = _all(json.loads(done.stdout))
+    workspace, *runs = _all(json.loads(done.stdout))
     # A commit from before any run, or a workspace that repeats another row, says nothing.
-    repeats = any(one.metrics == workspace.metrics for one in found)
-    return [one for one in [workspace] * (not repeats) + found if one.metrics or one.state]
+    repeats = any(run.metrics == workspace.metrics for run in runs)
+    return [run for run in [workspace] * (not repeats) + runs if run.metrics or run.state]
 
 
 def _all(commits: list[dict[str, Any]]) -> Iterator[Experiment]:
@@ -79,7 +79,7 @@ def _parsed(record: dict[str, Any], name: str | None, state: str) -> Experiment:
     params: dict[str, Any] = {}
     for key, value in content("params", paths.PARAMS).items():
         inner = value.items() if isinstance(value, dict) else [("", value)]
-        params |= {f"{key}.{own}".rstrip("."): one for own, one in inner}
+        params |= {f"{key}.{part}".rstrip("."): setting for part, setting in inner}
     # One that has not finished still has the metrics of the commit that it started from.
     metrics = {} if state else content("metrics", paths.EVAL_METRICS)
     tasks = content("metrics", paths.LM_EVAL_METRICS).values() if metrics else ()
@@ -87,9 +87,9 @@ def _parsed(record: dict[str, Any], name: str | None, state: str) -> Experiment:
         [v for k, v in task.items() if k.startswith(_SHARES) and "stderr" not in k]
         for task in tasks
     ]
-    if firsts := [own[0] for own in shares if own]:
+    if firsts := [scores[0] for scores in shares if scores]:
         metrics["lm_eval"] = fmean(firsts)
-    outputs = {path: one.get("hash") for path, one in (data.get("outs") or {}).items()}
+    outputs = {path: output.get("hash") for path, output in (data.get("outs") or {}).items()}
     revision = record["rev"]
     title = name or (revision if revision == _WORKSPACE else revision[:7])
     return Experiment(title, revision, params, metrics, state, outputs)

@@ -87,8 +87,13 @@ def _held_out_rows(result: Result, shared: Shared) -> list[dict[str, Any]]:
     given = {title: artifacts.read_record(file) for title, file in files.items() if file.exists()}
     if not given:
         return []
-    asked, own = artifacts.read_record(shared.tokens / paths.REQUESTS)["requests"], given["Export"]
-    order = sorted(range(len(asked)), key=lambda n: (own["right"][n], own["similarity"][n : n + 1]))
+    asked, exports = (
+        artifacts.read_record(shared.tokens / paths.REQUESTS)["requests"],
+        given["Export"],
+    )
+    order = sorted(
+        range(len(asked)), key=lambda n: (exports["right"][n], exports["similarity"][n : n + 1])
+    )
     return [
         asked[n]
         | {"replies": {t: (its["replies"][n], its["right"][n]) for t, its in given.items()}}
@@ -101,8 +106,8 @@ def _layer_charts(layers: dict[str, Any]) -> list[str]:
     drawn = []
     for kind, title in titles.items():
         lines: dict[str, charts.Line] = {
-            name: [(block, 100 * error) for block, error in enumerate(found[kind])]
-            for name, found in layers.items()
+            name: [(block, 100 * error) for block, error in enumerate(errors[kind])]
+            for name, errors in layers.items()
         }
         if all(lines.values()):
             drawn.append(charts.draw(title, "Layer", lines, from_zero=True))

@@ -23,12 +23,12 @@ _OF_THE_TASK = {
 def tuning(loss_curve: Path, validation_curve: Path, kept_epoch: int) -> dict[str, float]:
     """Returns the steps, what is kept, and the validation loss before and at its best after."""
     steps, checks = curve_files.read(loss_curve), curve_files.read(validation_curve)
-    found: dict[str, float] = {"steps": len(steps), "kept_epoch": kept_epoch}
-    found |= {"loss_before": checks[0]["loss"]} if checks else {}
+    course: dict[str, float] = {"steps": len(steps), "kept_epoch": kept_epoch}
+    course |= {"loss_before": checks[0]["loss"]} if checks else {}
     trained = [
         r["loss"] for r in checks if r["step"] and r.get("rounded") == checks[-1].get("rounded")
     ]
-    return found | ({"loss_after": min(trained)} if trained else {})
+    return course | ({"loss_after": min(trained)} if trained else {})
 
 
 def task(metrics: dict[str, Any], tasks: dict[str, Any]) -> list[list[str]]:
@@ -38,9 +38,9 @@ def task(metrics: dict[str, Any], tasks: dict[str, Any]) -> list[list[str]]:
     rows = _rows(_OF_THE_TASK, columns, metrics)
     rows = rows if metrics.get("replies", {}).get("are_short") else rows[::-1]
     for name, scores in tasks.items():
-        own = ((key, value) for key, value in scores.items() if "stderr" not in key)
+        values = ((key, value) for key, value in scores.items() if "stderr" not in key)
         rows += [
-            [f"{name}, {key}", *[""] * (len(columns) - 1), f"{value:.4f}"] for key, value in own
+            [f"{name}, {key}", *[""] * (len(columns) - 1), f"{value:.4f}"] for key, value in values
         ]
     title = (
         f"On {metrics['replies']['count']:,} held-out replies" if "replies" in metrics else "Task"

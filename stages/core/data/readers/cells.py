@@ -12,6 +12,11 @@ from stages.core.errors import UserError
 
 _MAX_PYTHON_CHARS = 2**19  # Its parser takes up to 500 bytes for each.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# A string or an item's end, and the gap before a next item. Or NumPy's name for a string.
+_ITEM = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[}\]]|None)(\s++(?=['"{\[N]))?|np\.str_""",
+    re.DOTALL,
+)
 
 
 def once(origin: str) -> Note:
@@ -53,16 +58,20 @@ def text(value: Any, where: str) -> str:
             f"{where}: {str(value)[:60]} stands where text should. "
             "Mend the row, or choose other columns with data.column."
         )
-    found = str(value)
-    if len(found) > plain_text.MAX_ROW_CHARS:
+    spelled = str(value)
+    if len(spelled) > plain_text.MAX_ROW_CHARS:
         raise plain_text.too_long(where)
-    if half := _SURROGATE.search(found):
+    if half := _SURROGATE.search(spelled):
         raise UserError(f"{where}: {half[0]!a} is half of a character. Mend or delete it.")
-    return found.replace("\r\n", "\n").replace("\r", "\n")
+    return spelled.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parsed(cell: Any, where: str) -> Any:
-    """Returns the value that a table's cell spells in JSON or Python, or None if it spells none."""
+    """Returns the value that a table's cell spells in JSON or Python, or None if it spells none.
+
+    `datasets` and pandas write an array as NumPy prints it, with no commas. Python would take its
+    strings for the parts of one.
+    """
     if not isinstance(cell, str):
         return cell
     with suppress(ValueError):
@@ -74,8 +83,15 @@ def parsed(cell: Any, where: str) -> Any:
             f"{where}: a list that is not valid JSON is longer than the limit of "
             f"{_MAX_PYTHON_CHARS:,} characters. Write it as JSON, or split the row."
         )
+    with_commas = _ITEM.sub(lambda item: (item[1] or "") + "," * bool(item[2]), cell)
+    value = _literal(with_commas, where)
+    # In an object, `pprint` does write one long string in parts.
+    return _literal(cell, where) if value is None else value
+
+
+def _literal(spelled: str, where: str) -> Any:
     try:
-        value = ast.literal_eval(cell.strip())
+        value = ast.literal_eval(spelled.strip())
     except (RecursionError, MemoryError):
         raise plain_text.too_deep(where) from None
     except (ValueError, SyntaxError, TypeError):

@@ -74,9 +74,9 @@ def _header(
     filled = [index for index, line in enumerate(top) if line.strip(DELIMITERS + " \r\n")]
     if not filled:
         raise UserError(f"{path} is empty. It needs a header and rows. {expected}")
-    if found := headers.find(rows_from, filled, DELIMITERS, is_known, unnamed, f"{path}, line"):
-        _refuse_markdown(path, top, found.above)
-        return found
+    if header := headers.find(rows_from, filled, DELIMITERS, is_known, unnamed, f"{path}, line"):
+        _refuse_markdown(path, top, header.above)
+        return header
     raise UserError(
         f"{path}, line {filled[0] + 1}: {top[filled[0]].strip()[:80]!r} is not a header with known "
         f"columns, nor is any of the first {headers.SEARCHED_ROWS} lines. {expected}"

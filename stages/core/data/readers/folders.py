@@ -22,8 +22,8 @@ def held_out_splits(path: Path, split: str) -> list[str]:
     everything = digests.visible_files(path)
     has_rows = any(plain_text.suffix(file) in STRUCTURED for file in everything)
     usable = [file for file in everything if not _reason_to_skip(file, has_rows, prose=True)]
-    found = split_names.of(_split_names(path, usable, split), split)
-    return [name for name in ("test", "validation") if name in found.values()]
+    splits = split_names.of(_split_names(path, usable, split), split)
+    return [name for name in ("test", "validation") if name in splits.values()]
 
 
 def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
@@ -46,9 +46,9 @@ def files(path: Path, split: str = "train", prose: bool = True) -> list[Path]:
     skipped = defaultdict(list)
     for file in sorted(set(everything).difference(chosen)):
         skipped[reasons[file] or elsewhere].append(file.relative_to(path).as_posix())
-    for reason, found in skipped.items():
-        more = f" and {len(found) - _NAMED_AT_MOST:,} more" * (len(found) > _NAMED_AT_MOST)
-        print(f"{path}: skipped, as {reason}: {', '.join(found[:_NAMED_AT_MOST])}{more}")
+    for reason, names in skipped.items():
+        more = f" and {len(names) - _NAMED_AT_MOST:,} more" * (len(names) > _NAMED_AT_MOST)
+        print(f"{path}: skipped, as {reason}: {', '.join(names[:_NAMED_AT_MOST])}{more}")
     return chosen
 
 

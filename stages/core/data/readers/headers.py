@@ -39,8 +39,10 @@ def find(
 
     def readings(index: int) -> list[Header]:
         split = ((next(iter(rows_from(index, mark))), mark) for mark in delimiters)
-        found = (Header(index + 1, list(map(plain_name, cells)), mark) for cells, mark in split)
-        return [header for header in found if is_known(set(header.names))]
+        candidates = (
+            Header(index + 1, list(map(plain_name, cells)), mark) for cells, mark in split
+        )
+        return [header for header in candidates if is_known(set(header.names))]
 
     def width(header: Header) -> tuple[int, int]:
         return sum(map(bool, header.names)), len(header.names)
@@ -51,11 +53,11 @@ def find(
         bare = [(sum(map(bool, f)), mark != ",", f[0], mark) for mark, f in fits.items() if f[0]]
         if bare:
             return Header(index, *max(bare)[2:])
-        if found := readings(index):
+        if candidates := readings(index):
             # A title such as "Prompts" looks like a header of one column.
-            if width(found[0])[0] == 1 and position + 1 < len(filled):
-                found += readings(filled[position + 1])
-            best = max(found, key=width)
+            if width(candidates[0])[0] == 1 and position + 1 < len(filled):
+                candidates += readings(filled[position + 1])
+            best = max(candidates, key=width)
             if twice := [name for name in best.names if name and best.names.count(name) > 1]:
                 raise UserError(
                     f"{place} {best.above}: two columns are named {twice[0]!r}. Rename one."

@@ -49,8 +49,12 @@ def read(cell: Any, where: str, note: Note) -> list[Message]:
             f"{where}: {str(cell)[:60]!r} is not a list of messages. Write it as JSON: "
             '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
         )
-    found = [one for turn in turns for one in _turn(records.fields(turn, where), where, note)]
-    return [one for one in found if one["role"] != "system" or one["content"].strip()]
+    parsed = [
+        message for turn in turns for message in _turn(records.fields(turn, where), where, note)
+    ]
+    return [
+        message for message in parsed if message["role"] != "system" or message["content"].strip()
+    ]
 
 
 def context(cell: Any, where: str, note: Note) -> list[Message]:
@@ -70,18 +74,18 @@ def history(cell: Any, where: str, note: Note) -> list[Message]:
 
 def tools(cell: Any, where: str) -> list[dict[str, Any]]:
     """Returns the tools that a cell describes, each as `{"type": "function", "function": …}`."""
-    found = []
-    for one in _objects(cell, where):
-        described = {key: value for key, value in one.items() if value is not None}
+    functions = []
+    for tool in _objects(cell, where):
+        described = {key: value for key, value in tool.items() if value is not None}
         if "function" not in described:
             described = {"function": {k: v for k, v in described.items() if k != "type"}}
-        found.append({"type": "function"} | described)
-    return found
+        functions.append({"type": "function"} | described)
+    return functions
 
 
 def _turn(turn: dict[str, Any], where: str, note: Note) -> list[Message]:
     speaker, said = ("role", "content") if turn.get("role") is not None else ("from", "value")
-    calls = [one for key in _CALLS for one in _objects(turn.get(key), where)]
+    calls = [call for key in _CALLS for call in _objects(turn.get(key), where)]
     if turn.get(speaker) is None or not (said in turn or calls):
         raise UserError(
             f"{where}: a message has {records.column_list(turn) or 'nothing'}. "
@@ -120,7 +124,7 @@ def _turn(turn: dict[str, Any], where: str, note: Note) -> list[Message]:
     if role == "assistant":
         message |= _filled(
             reasoning_content="\n\n".join(filter(str.strip, thoughts)),
-            tool_calls=[_call(one, where) for one in calls],
+            tool_calls=[_call(call, where) for call in calls],
         )
         message |= {} if _is_learnt(turn, where, note) else {"weight": 0}
     return results if results and is_empty(content) else [*results, message]
@@ -131,7 +135,7 @@ def _filled(**fields: Any) -> dict[str, Any]:
 
 
 def _is_learnt(turn: dict[str, Any], where: str, note: Note) -> bool:
-    for key in (one for one in _WEIGHTS if not is_empty(turn.get(one))):
+    for key in (name for name in _WEIGHTS if not is_empty(turn.get(name))):
         spelled = str(turn[key]).strip().casefold()
         try:
             weight = float({"true": "1", "false": "0"}.get(spelled, spelled))
@@ -171,10 +175,10 @@ def _objects(cell: Any, where: str) -> list[dict[str, Any]]:
     if is_empty(cell):
         return []
     value = cells.parsed(cell, where)
-    found = [cells.parsed(one, where) for one in value] if isinstance(value, list) else [value]
-    if not all(isinstance(one, dict) for one in found):
+    objects = [cells.parsed(item, where) for item in value] if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in objects):
         raise UserError(
             f"{where}: {str(cell)[:60]!r} stands where tools or their calls should. "
             'Write them as JSON: [{"name": "...", ...}].'
         )
-    return list(json_rows.with_numbers(found))
+    return list(json_rows.with_numbers(objects))

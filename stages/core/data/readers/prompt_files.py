@@ -18,13 +18,13 @@ def read(path: Path, limit: int | None = None) -> list[str]:
     """Returns the first `limit` distinct prompts of a text, table, JSON or YAML file."""
     if plain_text.suffix(path) in records.STRUCTURED:
         rows, note = records.read(path, _is_known, _EXPECTED), cells.once(str(path))
-        found: Iterator[str] = (cell for where, row in rows for cell in _of_row(row, where, note))
+        prompts: Iterator[str] = (cell for where, row in rows for cell in _of_row(row, where, note))
     elif plain_text.suffix(path) in (".yaml", ".yml"):
-        found = _of_yaml(yaml_files.parse(yaml_files.read(path), path, yaml_files.Text), path)
+        prompts = _of_yaml(yaml_files.parse(yaml_files.read(path), path, yaml_files.Text), path)
     else:
         records.require_plain(path, _is_known)
-        found = plain_text.whole_lines(path)
-    distinct = list(dict.fromkeys(filter(None, (cell.strip() for cell in found))))
+        prompts = plain_text.whole_lines(path)
+    distinct = list(dict.fromkeys(filter(None, (cell.strip() for cell in prompts))))
     if not distinct:
         raise UserError(f"{path} holds no prompts. Add some.")
     return distinct[:limit]
@@ -53,20 +53,20 @@ def _of_row(value: Any, where: str, note: Note) -> Iterator[str]:
     ):
         yield _first_question(turns, where, note)
     elif isinstance(value, list):
-        yield from (cell for one in value for cell in _of_row(one, where, note))
+        yield from (cell for item in value for cell in _of_row(item, where, note))
     else:
         yield cells.text(value, where)
 
 
 def _first_question(turns: list[Any], where: str, note: Note) -> str:
     try:
-        found = messages.read(turns, where, note)
+        conversation = messages.read(turns, where, note)
     except messages.NotTextError:
         note("conversations with images or other parts that are not text are left out")
         return ""
-    if len(found) > 1:
+    if len(conversation) > 1:
         note("a prompt is one user's turn, so only the first of a conversation is used")
-    return next((one["content"] for one in found if one["role"] == "user"), "")
+    return next((turn["content"] for turn in conversation if turn["role"] == "user"), "")
 
 
 def _of_yaml(content: Any, path: Path) -> Iterator[str]:

@@ -69,11 +69,11 @@ class Reader:
         self.formats = {"named": tuple(map(headers.plain_name, columns))}
         if self.formats["named"] == FORMATS["text"]:
             self.formats = {
-                form: own
-                for form, own in (FORMATS | _VARIANTS).items()
+                form: needed
+                for form, needed in (FORMATS | _VARIANTS).items()
                 if source.format in ("auto", form.partition("/")[0])
             }
-        listed = "; ".join(" and ".join(own) for own in self.formats.values())
+        listed = "; ".join(" and ".join(needed) for needed in self.formats.values())
         self.expected = f"Expected: {listed}. data.format and data.column choose other columns."
 
     def knows(self, names: Collection[str]) -> bool:
@@ -82,25 +82,27 @@ class Reader:
 
     def items(self, value: Any, where: str) -> Iterator[Item]:
         """Yields the row's conversation, its document, or the lines of its text."""
-        found: str | Chat
+        content: str | Chat
         try:
             if isinstance(value, dict):
-                found = self._of_row(value, where)
+                content = self._of_row(value, where)
             elif isinstance(value, list):
-                found = Chat(messages.read(value, where, self.note), where)
+                content = Chat(messages.read(value, where, self.note), where)
             else:
-                found = text(value, where)
+                content = text(value, where)
         except messages.NotTextError:
-            found = Chat([], where, fault="they hold images or other parts that are not text")
-        if isinstance(found, Chat):
-            yield found
-        elif self.documents and found.strip():
-            yield Document(found, where)
-        elif found and not self.documents:
-            yield from io.StringIO(found.removesuffix("\n") + "\n")
+            content = Chat([], where, fault="they hold images or other parts that are not text")
+        if isinstance(content, Chat):
+            yield content
+        elif self.documents and content.strip():
+            yield Document(content, where)
+        elif content and not self.documents:
+            yield from io.StringIO(content.removesuffix("\n") + "\n")
 
     def _fitting(self, names: Collection[str]) -> list[str]:
-        return [form for form, own in self.formats.items() if all(name in names for name in own)]
+        return [
+            form for form, needed in self.formats.items() if all(name in names for name in needed)
+        ]
 
     def _of_row(self, value: dict[Any, Any], where: str) -> str | Chat:
         row = records.fields(value, where)
@@ -114,21 +116,21 @@ class Reader:
         if others:
             alike = " or as ".join([form, *others])
             raise UserError(f"{where}: the row can be read as {alike}. Set data.format to one.")
-        own = [row.pop(name) for name in self.formats.get(form, ())]
+        values = [row.pop(name) for name in self.formats.get(form, ())]
         is_text = form == "text" or (
-            form == "named" and len(own) == 1 and not messages.holds_turns(own[0])
+            form == "named" and len(values) == 1 and not messages.holds_turns(values[0])
         )
         if verdict := _rejection(row, form, is_text):
             return Chat([], where, fault=f"their {verdict} says not to learn them")
-        found: str | Chat = ""
+        content: str | Chat = ""
         if is_text:
-            found = text(own[0], where)
+            content = text(values[0], where)
             if self.documents and len(self.formats) > 1:
                 _refuse_labels(row, where)
-        elif own:
-            found = _conversation(form, own, row, where, self.note)
+        elif values:
+            content = _conversation(form, values, row, where, self.note)
         cells.note_unused(row, (), self.note)
-        return found
+        return content
 
 
 def _rejection(rest: dict[str, Any], form: str, is_text: bool) -> str | None:
@@ -153,30 +155,32 @@ def _refuse_labels(rest: dict[str, Any], where: str) -> None:
             )
 
 
-def _conversation(form: str, own: list[Any], rest: dict[str, Any], where: str, note: Note) -> Chat:
-    """`own` are the cells of the format's columns. What is used of the `rest` is taken out."""
+def _conversation(
+    form: str, values: list[Any], rest: dict[str, Any], where: str, note: Note
+) -> Chat:
+    """`values` are the cells of the format's columns. What is used of the `rest` is taken out."""
     if _take(rest, *_MEDIA) is not None:
         raise messages.NotTextError
     choices = [name for name in rest if _CHOICES.fullmatch(name) and not is_empty(rest[name])]
-    if choices and len(own) > 1 and form != "named":
+    if choices and len(values) > 1 and form != "named":
         raise UserError(
             f"{where}: the model would not see the column {choices[0]}. Write the choices into "
             "the question, and the answer as it should be given. To do without them, name the "
             "two columns in data.column."
         )
-    system = own.pop(0) if len(own) == 3 else _take(rest, "system", "system_prompt")
+    system = values.pop(0) if len(values) == 3 else _take(rest, "system", "system_prompt")
     turns = [] if is_empty(told := _take(rest, "history")) else messages.history(told, where, note)
-    if len(own) == 1:
-        turns += messages.read(own[0], where, note)
+    if len(values) == 1:
+        turns += messages.read(values[0], where, note)
     else:
-        if messages.holds_turns(own[0]):
-            turns += messages.context(own[0], where, note)
+        if messages.holds_turns(values[0]):
+            turns += messages.context(values[0], where, note)
         else:
-            turns += question(text(own[0], where), rest, where, note)
-        if messages.holds_turns(own[1]):
-            turns += messages.read(own[1], where, note)
+            turns += question(text(values[0], where), rest, where, note)
+        if messages.holds_turns(values[1]):
+            turns += messages.read(values[1], where, note)
         else:
-            reply = {"role": "assistant", "content": text(own[1], where)}
+            reply = {"role": "assistant", "content": text(values[1], where)}
             thought = text(_take(rest, *REASONING), where)
             turns.append(reply | ({"reasoning_content": thought} if thought else {}))
     if not is_empty(system) and not any(turn["role"] == "system" for turn in turns):

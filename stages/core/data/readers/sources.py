@@ -62,16 +62,16 @@ def held_out(pin: pins.Pin, source: Source, documents: bool) -> dict[str, Iterab
 
 def shared_system(pinned: list[tuple[pins.Pin, Source]]) -> str | None:
     """Returns the system prompt that opens every conversation of the sources, if there is one."""
-    found: set[str | None] = set()
+    prompts: set[str | None] = set()
     for pin, source in pinned:
         with closing(read(pin, source)) as items:
             for item in islice(items, _ROWS_FOR_SYSTEM):
                 if isinstance(item, Chat) and item.messages and not item.fault:
                     first = item.messages[0]
-                    found.add(first["content"] if first["role"] == "system" else None)
-                if len(found) > 1 or None in found:
+                    prompts.add(first["content"] if first["role"] == "system" else None)
+                if len(prompts) > 1 or None in prompts:
                     return None
-    return next(iter(found), None)
+    return next(iter(prompts), None)
 
 
 def named_rows(

@@ -23,8 +23,8 @@ def of(names: Mapping[T, Sequence[str]], split: str) -> dict[T, str | None]:
     chats_train or chats. It is a usual one, or `split`.
     """
     wanted = _plain(split)
-    plain = {item: [_plain(name) for name in own] for item, own in names.items()}
-    every = {name for own in plain.values() for name in own}
+    plain = {item: [_plain(name) for name in spellings] for item, spellings in names.items()}
+    every = {name for spellings in plain.values() for name in spellings}
     known = {name: name for name in (*_SPELLINGS, wanted)}
     for name in (name for name in every if "train" in name.split()):
         twins = {name.replace("train", other): other for other in _SPELLINGS}
@@ -35,17 +35,21 @@ def of(names: Mapping[T, Sequence[str]], split: str) -> dict[T, str | None]:
             known.setdefault(f"{part} {name}", part)
             known.setdefault(f"{name} {part}", part)
     return {
-        item: wanted if split in names[item] else next(filter(None, map(known.get, own)), None)
-        for item, own in plain.items()
+        item: wanted
+        if split in names[item]
+        else next(filter(None, map(known.get, spellings)), None)
+        for item, spellings in plain.items()
     }
 
 
 def choose(names: Mapping[T, Sequence[str]], split: str, origin: str) -> list[T]:
     """Returns the items to read for `split`. One that names none is training data, if none does."""
     wanted, splits = _plain(split), of(names, split)
-    named = [item for item, found in splits.items() if found == wanted]
-    others = sorted({found for found in splits.values() if found and found != wanted})
-    unnamed = [item for item, found in splits.items() if not found]
+    named = [item for item, its_split in splits.items() if its_split == wanted]
+    others = sorted(
+        {its_split for its_split in splits.values() if its_split and its_split != wanted}
+    )
+    unnamed = [item for item, its_split in splits.items() if not its_split]
     if named and (others or wanted != "train"):
         return named
     if not others:  # Nothing here is a split, so one that is meant for the hub changes nothing.

@@ -36,7 +36,9 @@ class SourceSplit:
     items: Iterable[Item]
     wanted: dict[str, int]  # sequences for each part, at most
     weight: float = 1.0
-    own: dict[str, Iterable[Item]] = field(default_factory=dict)  # held-out parts that it brings
+    held_out: dict[str, Iterable[Item]] = field(
+        default_factory=dict
+    )  # held-out parts that it brings
     parts: dict[str, list[Row]] = field(default_factory=lambda: {part: [] for part in PARTS})
     tokens: Counter[str] = field(default_factory=Counter)  # in each part
     filled: Counter[str] = field(default_factory=Counter)  # the same, with a chat as one window
@@ -79,7 +81,7 @@ class Dealer:
 
     def assign(self, sources: list[SourceSplit]) -> None:
         """Deals each source's own held-out parts, then those that it lacks, then training."""
-        tests = [list(passages.units(s.own.get("test", ()), self.window)) for s in sources]
+        tests = [list(passages.units(s.held_out.get("test", ()), self.window)) for s in sources]
         given = [unit for test in tests for unit in test]
         for source in sources:
             self._read(source, given)
@@ -91,7 +93,7 @@ class Dealer:
         for source, test in zip(sources, tests, strict=True):
             for unit in test:
                 self._deal(source, "test", unit, is_given=True)
-            units = passages.units(source.own.get("validation", ()), self.window)
+            units = passages.units(source.held_out.get("validation", ()), self.window)
             supply = _apart(source, self._ranked(source, units), tested)
             brought += [unit.row for unit in supply]
             self._fill(source, "validation", supply, source.wanted["validation"])
