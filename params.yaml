@@ -106,12 +106,13 @@ evaluate:
   dynamic_quantization_group_size: 32  # OpenVINO's 8-bit activations; 32 is GenAI's default, and 0 is off
 
 gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null switches one off
-  max_kl: auto  # auto: 0.10; with a teacher, the original's; none after sft
-  max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.20, if the model teaches itself
-  min_top1: auto  # auto: 0.83, if the model teaches itself
-  min_similarity: auto  # auto: 0.75, if the model teaches itself
+  max_kl: auto  # auto: 0.10 at 4 bits, and more at fewer; with a teacher, the original's; none after sft
+  max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.20 at 4 bits, if the model teaches itself
+  min_top1: auto  # auto: 0.83 at 4 bits, if the model teaches itself
+  min_similarity: auto  # auto: 0.75 at 4 bits, if the model teaches itself
   max_runaway: auto  # answers that loop or fail to stop, unlike the original's; auto: 0.20, if it teaches itself
-  max_size_mb: auto  # auto: compress.size_mb
+  max_runtime_kl: auto  # openvino: between the export in its runtime and its weights in torch; auto: 0.02
+  max_size_mb: auto  # auto: compress.size_mb for the formats that it bounds, and the size in a name like gguf-95
   max_loss_increase: auto  # held-out loss less the original's; auto: 0 after sft
   min_exact_match: auto  # after sft with short replies; auto: above guessing and the original, near the float model
   min_gain_kept: auto  # the share of tuning's gain in float that survives the rounding; auto: 0.5

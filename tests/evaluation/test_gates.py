@@ -1,4 +1,4 @@
-"""The gates' limits, defaults and advice. tests/runner/test_dvc.py runs them in DVC."""
+"""The gates' limits, defaults and advice. tests/pipeline/test_dvc.py runs them in DVC."""
 
 import itertools
 import math
@@ -14,15 +14,26 @@ from stages.core.pipeline.settings import Params
 GOOD = {"kl": 0.05, "top1": 0.9, "similarity": 0.86, "size_mb": 86.0, "loss": 1.02}
 GOOD |= {"original": {"loss": 0.96}, "kl_by_kind": {"chat": 0.05, "german": 0.1}, "worst_kl": 0.1}
 GOOD |= {"tuning": {"kept_epoch": 1}, "runaway": 0.08, "prompts": 48, "test_sequences": 32}
+GOOD |= {"bits_per_weight": 4.3125, "runtime_kl": 0.002}
 FAR = GOOD | {"kl": 0.9, "top1": 0.5, "similarity": 0.4}
 SFT = {"finetune.objective": "sft"}
+TAUGHT = {"teacher.model": "another"}
 TASK = "finetune: {objective: sft}\ndata: {source: a.csv}"
+BOTH = "export: {formats: [gguf, openvino]}"
 
 
-def applied(metrics, recipe=None, gguf=None, **limits):
-    return gates.apply(
-        Gates(**limits), metrics, Params().result_values() | (recipe or {}), gguf or {}
-    )
+def parameters(recipe):
+    sections = {}
+    for name, value in recipe.items():
+        section, key = name.split(".")
+        sections.setdefault(section, {})[key] = value
+    return Params(**sections)
+
+
+def applied(metrics, recipe=None, **limits):
+    """The limits skip the checks of `resolve`, as they do when a run lacks a score after all."""
+    p = parameters(recipe or {}).model_copy(update={"gates": Gates(**limits)})
+    return gates.apply(p, p.export.entries()[0], metrics)
 
 
 def failed(*args, **limits):
@@ -40,13 +51,52 @@ def test_one_bad_kind_of_text_fails_a_copy_and_is_named():
     assert "on german text is 0.2800" in gates.described(applied(bad))["sentence"]
 
 
-def test_only_the_export_that_an_npu_needs_may_be_coarser():
-    coarse = GOOD | {"kl": 0.14, "top1": 0.82}
-    rows, npu = {"compress.group_size": -1}, {"export.device": "npu"}
-    assert failed(coarse, rows | npu) == []
-    assert failed(coarse, rows) == failed(coarse, npu) == ["max_kl", "min_top1"]
-    assert failed(GOOD, rows | npu, {"Q4_0": coarse}) == ["max_kl", "min_top1"]
-    assert failed(GOOD | {"kl": 0.25, "top1": 0.77}, rows | npu) == ["max_kl", "min_top1"]
+def at(bits, kl, worst, top1):
+    scores = {"bits_per_weight": bits, "kl": kl, "top1": top1}
+    return GOOD | scores | {"worst_kl": worst, "kl_by_kind": {"chat": worst}}
+
+
+def test_the_default_has_the_documented_limits():
+    limits = {gate.name: gate.limit for gate in applied(GOOD)}
+    assert list(limits.values()) == [0.10, 0.20, 0.83, 0.75, 0.20, 0.02]
+
+
+@pytest.mark.parametrize(
+    ("good", "plain"),
+    [
+        (at(4.02, 0.136, 0.25, 0.84), at(4.02, 0.77, 1.27, 0.47)),  # whole rows, for an NPU
+        (at(3.3, 0.28, 0.6, 0.75), at(3.3, 1.38, 2.81, 0.30)),
+        (at(4.3125, 0.071, 0.11, 0.88), at(4.3125, 0.26, 0.55, 0.77)),
+    ],
+)
+def test_the_limits_follow_the_bits_so_that_gptq_passes_and_plain_rounding_fails(good, plain):
+    assert failed(good) == [] and failed(plain) == ["max_kl", "max_worst_kl", "min_top1"]
+
+
+def test_more_bits_never_loosen_a_limit_and_never_tighten_those_on_answers():
+    ladder = [gates.limits_at(tenths / 10) for tenths in range(15, 161)]
+    for coarse, fine in itertools.pairwise(ladder):
+        assert fine.max_kl <= coarse.max_kl and fine.max_worst_kl <= coarse.max_worst_kl
+        assert fine.min_top1 >= coarse.min_top1 > 0
+        assert 0 <= coarse.min_similarity <= fine.min_similarity <= 0.75
+        assert 1 >= coarse.max_runaway >= fine.max_runaway >= 0.20
+    assert failed(at(8.5, 0.08, 0.09, 0.95)) == ["max_kl"]
+
+
+def test_a_presets_limits_follow_the_bits_too():
+    coarse = at(4.02, 0.3, 0.9, 0.76)
+    assert failed(coarse, preset="qat") == []
+    assert failed(coarse | {"bits_per_weight": 4.3125}, preset="qat") == [
+        *("max_kl", "max_worst_kl", "min_top1")
+    ]
+
+
+def test_the_runtime_is_gated_in_any_run_but_only_for_a_format_that_has_one():
+    broken = GOOD | {"runtime_kl": 0.3}
+    assert failed(broken) == failed(broken | {"loss": 0.5}, SFT) == ["max_runtime_kl"]
+    assert failed(broken, max_runtime_kl=0.3) == []
+    in_torch = {key: value for key, value in GOOD.items() if key != "runtime_kl"}
+    assert failed(in_torch, {"export.formats": ["gguf", "openvino"]}, max_runtime_kl=0) == []
 
 
 def test_the_limit_on_the_similarity_is_the_same_however_noisy_that_is():
@@ -94,6 +144,7 @@ def test_a_copy_whose_answers_run_away_fails():
         ("max_runaway", "wwb: {samples: 0}", "wwb.samples is 0", ""),
         ("min_exact_match", "data: {source: a.csv}", "objective to sft", TASK),
         ("min_exact_match", "finetune: {objective: sft}", "data.source is self", TASK),
+        ("max_runtime_kl", "export: {formats: [gguf]}", "put openvino in", BOTH),
         ("min_gain_kept", "", "absorb to reround", "finetune: {absorb: reround}"),
         ("min_gain_kept", "finetune: {objective: sft, absorb: quantizer}", "in float", TASK),
         ("min_gain_kept", "finetune: {objective: sft, epochs: 0}", "in float", TASK),
@@ -170,7 +221,7 @@ def test_fewer_rows_excuse_no_loss_against_the_float_model(scale):
 def test_a_verdict_that_rests_on_the_test_data_needs_ten_sequences():
     few = GOOD | {"test_sequences": 9, "loss": 0.5}
     taught = few | {"kl_to_original": 0.2, "original": {"loss": 0.96, "kl": 0.85}}
-    assert failed(few, SFT) == failed(taught) == ["data.test_samples"]
+    assert failed(few, SFT) == failed(taught, TAUGHT) == ["data.test_samples"]
     assert failed(few | {"test_sequences": 10}, SFT) == []
     assert failed(few) == [] and failed(few, max_worst_kl=None) == ["data.test_samples"]
 
@@ -186,7 +237,7 @@ def test_after_sft_the_export_must_beat_the_original_and_keep_what_was_learnt():
 
 def test_with_a_teacher_the_export_must_be_nearer_to_it_than_the_original():
     taught = FAR | {"kl": 0.8, "kl_to_original": 0.2, "original": {"loss": 0.96, "kl": 0.85}}
-    assert failed(taught) == [] and failed(taught | {"kl": 0.86}) == ["max_kl"]
+    assert failed(taught, TAUGHT) == [] and failed(taught | {"kl": 0.86}, TAUGHT) == ["max_kl"]
 
 
 @pytest.mark.parametrize(
@@ -219,10 +270,21 @@ def test_short_replies_must_beat_guessing_and_the_original(
     assert ("Rounding costs" in advice) == (passes or tuned > export)
 
 
-def test_the_first_gguf_file_alone_is_held_to_the_gates_too():
-    assert failed(GOOD, {}, {"Q6_K": GOOD, "Q2_K": FAR}) == []
-    verdict = gates.described(applied(GOOD, {}, {"Q2_K": FAR}))
-    assert "Q2_K.gguf: KL" in verdict["sentence"] and "gguf.types" in verdict["advice"][0]
+def test_every_format_is_held_to_the_gates_and_named():
+    p = parameters({"export.formats": ["gguf-Q6_K", "gguf-Q2_K"]})
+    scores = zip(p.export.entries(), (GOOD, FAR), strict=True)
+    judged = {entry.name: gates.apply(p, entry, metrics) for entry, metrics in scores}
+    verdict = gates.described(gates.together(judged))
+    assert verdict["sentence"].startswith("FAILED: gguf-Q2_K: KL")
+    assert "Q6_K" not in verdict["sentence"] and "than gguf-Q2_K in" in verdict["advice"][0]
+
+
+@pytest.mark.parametrize(
+    ("entry", "fits"), [("gguf", False), ("gguf-Q8_0", True), ("gguf-90", True), ("gguf-85", False)]
+)
+def test_a_size_gates_only_the_formats_that_it_bounds(entry, fits):
+    recipe = {"export.formats": [entry], "compress.size_mb": 80}
+    assert failed(GOOD, recipe) == ["max_size_mb"] * (not fits)
 
 
 def test_a_limit_is_inclusive_and_null_switches_it_off():
@@ -241,6 +303,13 @@ def test_a_limit_is_inclusive_and_null_switches_it_off():
         ({"compress.init": "rtn"}, {"max_kl": 0.01}, "set compress.init to gptq"),
         ({}, {"max_size_mb": 80}, "set compress.size_mb to 80"),
         (SFT, {"max_kl": 0.01, "max_loss_increase": 1}, "lower lr or finetune.epochs"),
+        ({"export.formats": ["gguf-Q8_0"]}, {"max_size_mb": 80}, "in place of gguf-Q8_0"),
+        (
+            {"export.formats": ["gguf"], "compress.mode": "int8"},
+            {"max_size_mb": 80},
+            "set compress.size_mb to 80.",
+        ),
+        ({"compress.size_mb": 80}, {}, "set compress.size_mb to 80"),
         (SFT, {}, "raise lr, set finetune.epochs to auto"),
     ],
 )

@@ -10,21 +10,20 @@ from runs import STAGES
 
 from stages.core import paths
 from stages.core.data import examples
-from stages.core.evaluation import evaluation, kinds, runaway
+from stages.core.evaluation import kinds, runaway
 from stages.core.formats.openvino import runtime
 from stages.core.pipeline import artifacts
 
 
-def test_the_kl_by_kind_equals_its_definition_and_decides_the_verdict(project, monkeypatch, capsys):
-    scored, evaluate = [], evaluation.evaluate
-    monkeypatch.setattr(evaluation, "evaluate", lambda *a: scored.append(a[0]) or evaluate(*a))
+def test_the_kl_by_kind_equals_its_definition_and_decides_the_verdict(project, capsys):
     project.set({"finetune.epochs": 0, "wwb.samples": 0, "gates.max_worst_kl": 1e-4})
     project.set({"compress.init": "gptq", "wwb.similarity_model": "no/such-model"})
     project.run(*STAGES)
-    assert paths.EVALUATION not in scored  # The tuned export is the untuned one.
+    printed = capsys.readouterr().out
+    assert printed.count("on the worst kind") == 1  # The tuned export is the untuned one.
     metrics = json.loads(project.read("metrics/eval.json"))
 
-    export, original = runtime.load(paths.MODEL, runtime.EXACT), tiny.model()
+    export, original = runtime.compiled(paths.MODEL, runtime.EXACT), tiny.model()
     names, kl = artifacts.read_manifest(paths.KINDS)["kinds"], {}
     for name, text in zip(names, examples.read(paths.KINDS, kinds.PART), strict=True):
         tokens = torch.tensor(text.tokens[None].astype(np.int64))
@@ -40,8 +39,9 @@ def test_the_kl_by_kind_equals_its_definition_and_decides_the_verdict(project, m
 
     worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
     pages = [project.read(f"out/{name}").decode() for name in ("report.html", "model/README.md")]
-    for text in (capsys.readouterr().out, *pages):
+    for text in (printed, *pages):
         assert f"KL divergence on {worst} text is" in text and "This result is rough." in text
+        assert "export.formats." not in text and "llama.cpp" not in text
         assert text.index("KL by kind of text") < text.rindex("Perplexity")
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import openvino_genai
 import pytest
 import tiny
-from runs import BEFORE, STAGES
+from runs import STAGES
 
+from stages.core import paths
 from stages.core.data import requests, served
 from stages.core.evaluation import intervals
 from stages.core.pipeline import artifacts
@@ -28,6 +29,10 @@ def task(project, system=SYSTEM, held_out=12):
     auto = "data.samples", "data.seqlen", "data.validation_samples", "finetune.epochs"
     project.set(dict.fromkeys(auto, "auto") | {"wwb.samples": 0, "lr": 1e-2})
     return rows[:12]
+
+
+def system_prompt():
+    return served.read(paths.PREFLIGHT, paths.MODEL_PIN).chat.system
 
 
 def test_a_model_that_has_learnt_passes_and_is_served_as_it_was_scored(project, capsys):
@@ -49,7 +54,8 @@ def test_a_model_that_has_learnt_passes_and_is_served_as_it_was_scored(project, 
     assert all(asked in page and asked not in card for _, asked, _ in rows)
 
     tuned = project.read("out/keys/tune_float.json"), project.read("out/preflight/manifest.json")
-    project.set({"compress.size_mb": 0.07, "compress.group_size": 64, "gguf.types": "Q8_0"})
+    project.set({"compress.size_mb": 0.07, "compress.group_size": 64})
+    project.set({"export.formats": ["openvino", "gguf-Q8_0"]})
     project.run("resolve", "preflight")
     assert tuned == (
         project.read("out/keys/tune_float.json"),
@@ -59,21 +65,21 @@ def test_a_model_that_has_learnt_passes_and_is_served_as_it_was_scored(project, 
 
 def test_a_model_that_has_hardly_moved_fails_with_the_reason(project):
     task(project, held_out=6)
-    project.set({"lr": 1e-6, "finetune.epochs": 1})
+    project.set({"lr": 1e-6, "finetune.epochs": 1, "export.formats": ["compressed-tensors"]})
     project.run(*STAGES)
     assert not json.loads(project.read("metrics/eval.json"))["passed"]
     page = project.read("out/report.html").decode()
     assert "Exact match is 0.0%, and should be at least 50.0%" in page and "raise lr" in page
     thin = "The number of held-out replies is 6, and should be at least 10"
-    assert thin in page and thin in project.read("out/model/README.md").decode()
+    assert thin in page and thin in project.read("out/compressed_tensors/README.md").decode()
 
 
 def test_a_limit_on_exact_match_is_refused_before_any_tuning_if_the_data_has_no_replies(project):
     project.set({"finetune.objective": "sft", "gates.min_exact_match": 0.99})
     with pytest.raises(SystemExit, match="no held-out row is a conversation"):
-        project.run(*BEFORE[:4])
+        project.run("resolve", "preflight", "tokenize")
     task(project)
-    project.run(*BEFORE[:4])
+    project.run("resolve", "preflight", "tokenize")
     assert len(requests.read(Path("out/tokens"))[0]) == 12
 
 
@@ -81,12 +87,12 @@ def test_a_limit_on_exact_match_is_refused_before_any_tuning_if_the_data_has_no_
 def test_the_datas_system_prompt_is_only_the_default(project, given, settled):
     task(project)
     project.set({"chat.system": given})
-    project.run(*BEFORE[:2])
-    assert served.chat().system == settled
+    project.run("resolve", "preflight")
+    assert system_prompt() == settled
     with Path("train.csv").open("a") as file:
         file.write("Another.,sea,blue\n")
-    project.run(*BEFORE[:2])
-    assert served.chat().system == given
+    project.run("resolve", "preflight")
+    assert system_prompt() == given
 
 
 def test_a_request_is_the_conversation_up_to_its_last_reply(project):
@@ -94,7 +100,7 @@ def test_a_request_is_the_conversation_up_to_its_last_reply(project):
     tiny.write_jsonl("chats.jsonl", [{"messages": chat} for chat in chats])
     project.set({"data.source": "chats.jsonl", "finetune.objective": "sft", "data.seqlen": "auto"})
     project.set({"chat.system": SYSTEM, "data.test_samples": 6})
-    project.run(*BEFORE[:4])
+    project.run("resolve", "preflight", "tokenize")
     found, kind = requests.read(Path("out/tokens"))
     by_reply, tokenizer = {chat[-1]["content"]: chat[:-1] for chat in chats}, tiny.tokenizer()
     for request in found:
@@ -114,3 +120,16 @@ def test_the_interval_of_a_share_is_wilsons():
         low, high = stats.binomtest(right, 200).proportion_ci(method="wilson")
         furthest = max(high - right / 200, right / 200 - low)
         assert intervals.of_share(right / 200, 200) == pytest.approx(furthest, rel=1e-3)
+
+
+@pytest.mark.parametrize("absorb", ["reround", "quantizer"])
+def test_a_layers_error_does_not_count_what_was_learnt(project, absorb):
+    task(project)
+    project.set({"export.formats": ["compressed-tensors"], "compress.mode": "int8"})
+    project.set({"finetune.absorb": absorb, "finetune.epochs": 1})
+    project.run(*STAGES)
+    assert json.loads(project.read("metrics/eval.json"))["worst_kl"] > 0.5
+    (errors,) = artifacts.read_manifest(paths.SCORES / "compressed-tensors")["layers"].values()
+    assert all(0 < error < 0.03 for error in errors["own"] + errors["accumulated"])
+    page = project.read("out/report.html").decode()
+    assert ("measured before tuning" in page) == (absorb == "quantizer")

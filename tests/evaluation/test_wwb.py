@@ -11,6 +11,7 @@ import tiny
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from runs import BEFORE
 
 from stages.core.data.readers import csv_rows
 from stages.core.evaluation import answers, wwb, wwb_package
@@ -44,17 +45,17 @@ def test_builtin_reproduces_the_scores_of_whowhatbench(monkeypatch):
 def test_the_real_package_and_builtin_agree_on_a_whole_run(project):
     def results(engine):
         project.set({"wwb.engine": engine})
-        project.run("resolve", "references", "evaluate_initial")
-        folder = Path("out/initial_evaluation")
+        project.run("resolve", "references", "score_initial")
+        folder = Path("out/initial_scores/openvino")
         metrics = json.loads((folder / "manifest.json").read_text())["metrics"]
         table = [row for _, row in csv_rows.rows(folder / "scores.csv", bool, "")]
         texts = [[row[name] for row in table] for name in ("prompt", "reference", "answer")]
         return metrics, texts
 
-    project.run("resolve", "preflight", "corpus", "tokenize", "rotate", "compress")
-    project.run("teacher", "export_initial")
+    project.run(*BEFORE, "export_float")
     (ours, our_texts), (theirs, their_texts) = results("builtin"), results("whowhatbench")
     assert our_texts == their_texts and our_texts[1] != our_texts[2]
+    assert ours.pop("kl_by_kind") == pytest.approx(theirs.pop("kl_by_kind"), abs=1e-4)
     assert ours == pytest.approx(theirs, abs=1e-4)
 
 

@@ -1,4 +1,11 @@
-"""The table of `quantmill compare`. tests/runner/test_dvc.py reads it from DVC."""
+"""The table of `quantmill compare`, and the runs that it reads from DVC."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
 
 from stages.core.embedding import scores as embedding_scores
 from stages.core.report import comparison
@@ -112,3 +119,33 @@ def test_embedding_models_are_ordered_by_their_highest_scores():
         ["close", "1.000~", "0.100"],
         ["reversed", "-1.000", "0.450~"],
     ]
+
+
+def test_runs_of_the_last_release_and_of_several_formats_are_compared(
+    tmp_path, monkeypatch, capsys
+):
+    def command(*words):
+        subprocess.run(words, check=True, capture_output=True)
+
+    def commit(kl, folder, formats, more):
+        made = run("", kl, noise=kl > 0.05)
+        files = {"metrics/eval.json": made.metrics | more}
+        files[f"{folder}/details.json"] = made.details | {"prompts": [{"similarity": 0.8}] * 4}
+        for name, content in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(json.dumps(content))
+        Path("params.yaml").write_text(yaml.safe_dump({"export": {"formats": formats}}))
+        command("git", "add", ".")
+        command("git", "-c", "user.name=a", "-c", "user.email=a@b.c", "commit", "-m", folder)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DVC_NO_ANALYTICS", "1")
+    command("git", "init")
+    command(sys.executable, "-m", "dvc", "init")
+    Path("dvc.yaml").write_text("metrics: [metrics/eval.json]")
+    commit(0.051, "out/evaluation", ["gguf"], {})
+    formats = {"gguf-95.5": {}, "compressed-tensors": {}}
+    commit(0.05, "out/scores/gguf-95.5", list(formats), {"formats": formats})
+    comparison.main(["--num", "2"])
+    _, new, old, *_ = capsys.readouterr().out.splitlines()
+    assert "0.0500 " in new and "0.0510~" in old and "0.800~" in old

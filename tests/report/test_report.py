@@ -4,19 +4,22 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+import transformers
 import yaml
 from huggingface_hub import ModelCard
 from runs import STAGES
 from scipy import stats
 
-from stages.core.evaluation import intervals, layer_error, text_diff
-from stages.core.pipeline import pins
+from stages.core.evaluation import answers, intervals, layer_error
+from stages.core.formats.openvino import runtime
+from stages.core.pipeline import artifacts, pins
 from stages.core.quant.rotation import fusion, residual_roles
 from stages.core.report import model_card
 
@@ -32,6 +35,12 @@ doc_to_choice: choices
 doc_to_target: answer
 metric_list: [{metric: acc}]
 """
+FOLDERS = {
+    "openvino": "out/model",
+    "gguf": "out/gguf",
+    "gguf-Q8_0": "out/gguf",
+    "compressed-tensors": "out/compressed_tensors",
+}
 ITEMS = [
     {"question": f"What is {n} and {n}?", "choices": [f"{n + n}", "blue", "a cat"], "answer": n % 3}
     for n in range(12)
@@ -82,7 +91,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     tiny.write_jsonl("tasks/sums.jsonl", ITEMS)
     project.set({"model": str(base), "wwb.prompts": "prompts.txt", "speed.enabled": True})
     project.set({"lm_eval.tasks": "sums", "lm_eval.folder": "tasks", "speed.prompt_tokens": 999})
-    project.set({"export.formats": ["gguf", "compressed-tensors"]})
+    project.set({"export.formats": list(FOLDERS)})
     project.set({"wandb.project": "tests", "wandb.offline": True})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
@@ -94,12 +103,12 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
 
     page = Page("out/report.html")
     assert all(text in page.text for text in [*MARKUP, *kls, "Each layer's own error"])
-    assert page.text.index(verdict) < page.text.index("The model takes")
+    assert page.text.index(verdict) < page.text.index("As openvino, the model takes")
     tags = [tag for tag, _ in page.tags]
-    assert tags.count("svg") == 6 and "mark" in tags and not {"script", "img", "link"} & set(tags)
+    assert tags.count("svg") == 7 and "mark" in tags and not {"script", "img", "link"} & set(tags)
     links = [v for _, given in page.tags for k, v in given.items() if k.endswith(("href", "src"))]
     assert all(link.startswith("#") for link in links)
-    details = json.loads(project.read("out/evaluation/details.json"))
+    details = json.loads(project.read("out/scores/openvino/details.json"))
     for key in ("kl", "loss"):
         assert sum(details[key]) / len(details[key]) == pytest.approx(metrics[key], abs=1e-5)
     gain = re.search(r"Tuning lowered the KL divergence by ([\d.]+), which is more", printed)
@@ -116,7 +125,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     exec(snippet.replace("print(", "len("))
 
     published = [*Path("metrics").iterdir(), Path("out/report.html")]
-    for folder in map(Path, ("out/model", "out/gguf", "out/compressed_tensors")):
+    for folder in map(Path, set(FOLDERS.values())):
         assert ModelCard.load(folder / "README.md").data.license == "mit"
         assert [file.name for file in folder.glob("[Ll][Ii]*")] == ["LICENSE"]
         published += folder.iterdir()
@@ -129,16 +138,20 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     assert not speed.keys() & metrics.keys() - {"original"}
 
     tasks = json.loads(project.read("metrics/lm_eval.json"))
-    assert tasks["sums"]["acc"] == pytest.approx(accuracy_by_hand(), abs=1e-5)
+    assert tasks["sums"]["acc"] == pytest.approx(accuracy_by_hand(in_openvino()), abs=1e-5)
 
-    training, concluding = sorted(Path("logs/wandb").glob("offline-run-*"))
+    in_torch = artifacts.read_manifest(Path("out/lm_eval/compressed-tensors"))["metrics"]
+    assert in_torch["sums"]["acc"] == pytest.approx(accuracy_by_hand(in_transformers()), abs=1e-5)
+    assert_each_card_is_its_own(metrics["formats"], page.text, printed)
+
+    training, *_, concluding = sorted(Path("logs/wandb").glob("offline-run-*"))
     assert training.name.rpartition("-")[2] == concluding.name.rpartition("-")[2]
     steps = [row["step"] for row in logged(training, "history") if "train/loss" in row]
     assert steps == list(range(1, 7))
     assert metrics["kl"] in [row.get("kl") for row in logged(concluding, "summary")]
 
     before = project.read("out/report.html")
-    project.run("export", "evaluate")
+    project.run("evaluate")
     assert project.read("out/report.html") == before
 
     Path("tasks/sums.jsonl").unlink()
@@ -146,17 +159,37 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
         project.run("resolve", "preflight")
 
 
-def accuracy_by_hand():
-    from stages.core.formats.openvino import runtime
+def assert_each_card_is_its_own(formats, page, printed):
+    assert list(formats) == list(FOLDERS)
+    for text in (page, printed):
+        assert "about openvino, the first of export.formats" in text
+        assert all(f"{scores['kl']:.4f}" in text for scores in formats.values())
+    for name, folder in FOLDERS.items():
+        card, scores = Path(folder, "README.md").read_text(), formats[name]
+        assert f"{scores['kl']:.4f} |" in card and f"{scores['similarity']:.3f} ± " in card
+        assert "| sums, acc |" in card
+        recipe = yaml.safe_load(re.search(r"```yaml\n(.*?)```", card, re.DOTALL)[1])
+        assert recipe["export.formats"] == [n for n in FOLDERS if FOLDERS[n] == folder]
+        assert ("compress.group_size" in recipe) == (folder != "out/gguf")
+        only_of_openvino = re.search(r"(?i)openvino|genai|export\.device|KV cache|runtime", card)
+        assert bool(only_of_openvino) == (name == "openvino")
 
-    model, tokenizer = (
-        runtime.load(Path("out/model"), runtime.EXACT),
-        tiny.tokenizer(),
-    )
+
+def in_openvino():
+    return partial(runtime.logits, runtime.compiled(Path("out/model"), runtime.EXACT))
+
+
+def in_transformers():
+    model = transformers.AutoModelForCausalLM.from_pretrained("out/compressed_tensors")
+    return torch.no_grad()(lambda tokens: model(tokens).logits[0])
+
+
+def accuracy_by_hand(logits):
+    tokenizer = tiny.tokenizer()
 
     def likelihood(question, choice):
         tokens = torch.tensor([tokenizer.encode(f"{question} {choice}")])
-        each = runtime.logits(model, tokens).log_softmax(-1)[:-1].gather(1, tokens[0, 1:, None])
+        each = logits(tokens).log_softmax(-1)[:-1].gather(1, tokens[0, 1:, None])
         return each[len(tokenizer.encode(question)) - 1 :].sum()
 
     chosen = [
@@ -210,19 +243,19 @@ def test_a_gain_is_judged_by_the_paired_t_test(after, outcome):
     ],
 )
 def test_the_first_differing_token_is_found(texts, marked):
-    spans = text_diff.first_differing_spans(tiny.tokenizer(), *texts)
+    spans = answers.first_differing_spans(tiny.tokenizer(), *texts)
     assert [text[slice(*span)] for text, span in zip(texts, spans, strict=True)] == marked
-    assert text_diff.first_differing_spans(tiny.tokenizer(), texts[0], texts[0]) == [None, None]
+    assert answers.first_differing_spans(tiny.tokenizer(), texts[0], texts[0]) == [None, None]
 
 
 def test_an_error_is_laid_to_the_layer_that_makes_it_also_after_a_rotation():
-    sequences, student = [torch.arange(2, 30)[None]], tiny.model()
+    sample, student = tiny.random_examples([28, 9]), tiny.model()
     matrices = fusion.random(residual_roles.find(student), seed=0)
     for name, make in fusion.replacements(student, matrices, student.device).items():
         student.get_parameter(name).data = make()
+    expected = layer_error.trace(student, sample)
     student.model.layers[0].mlp.down_proj.weight.mul_(1.2)
-    expected = layer_error.trace(tiny.model(), sequences, matrices[fusion.R1])
-    found = layer_error.errors(student, sequences, expected)
+    found = layer_error.errors(student, sample, expected)
     assert found["own"][0] > 0.05 and found["own"][1] < 1e-4 and found["accumulated"][1] > 0.05
 
 
@@ -238,7 +271,7 @@ def test_an_error_is_laid_to_the_layer_that_makes_it_also_after_a_rotation():
 def test_the_licence_is_read_or_said_to_be_unknown(tmp_path, card, licence):
     (tmp_path / "README.md").write_text(card)
     template, base = (
-        Path("stages/core/templates/format_card.md"),
+        Path("stages/core/templates/float_card.md"),
         pins.Pin("local", str(tmp_path), "0"),
     )
     assert model_card.write(tmp_path / "out", template, base, {})["licence"] == licence

@@ -56,8 +56,9 @@ def compare(
     )
     if not all(values.isfinite().all() for values in kls.values()):
         raise UserError(
-            "the logits are not finite on the test data. Set evaluate.kv_cache_precision to f32, "
-            "and evaluate.dynamic_quantization_group_size to 0."
+            "the logits are not finite on the test data. If the model was tuned, lower lr. For "
+            "openvino, set evaluate.kv_cache_precision to f32, and "
+            "evaluate.dynamic_quantization_group_size to 0."
         )
     return Fidelity(torch.cat(losses).cpu().double(), kls, tops)
 

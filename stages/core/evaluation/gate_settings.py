@@ -12,21 +12,25 @@ _Cosine = Annotated[float, Field(ge=-1, le=1)]
 
 class Gates(Section):
     max_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = "auto"
-    """auto: 0.10; with a teacher, the original's; none after sft"""
+    """auto: 0.10 at 4 bits, and more at fewer; with a teacher, the original's; none after sft"""
     max_worst_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = (
         "auto"
     )
-    """on the kind of text that fares worst; auto: 0.20, if the model teaches itself"""
+    """on the kind of text that fares worst; auto: 0.20 at 4 bits, if the model teaches itself"""
     min_top1: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = "auto"
-    """auto: 0.83, if the model teaches itself"""
+    """auto: 0.83 at 4 bits, if the model teaches itself"""
     min_similarity: Annotated[Auto | _Cosine, one_fault("use auto, null, or from -1 to 1")] = "auto"
-    """auto: 0.75, if the model teaches itself"""
+    """auto: 0.75 at 4 bits, if the model teaches itself"""
     max_runaway: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = (
         "auto"
     )
     """answers that loop or fail to stop, unlike the original's; auto: 0.20, if it teaches itself"""
+    max_runtime_kl: Annotated[
+        Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")
+    ] = "auto"
+    """openvino: between the export in its runtime and its weights in torch; auto: 0.02"""
     max_size_mb: Annotated[Auto | PositiveFloat, one_fault("use auto, null, or above 0")] = "auto"
-    """auto: compress.size_mb"""
+    """auto: compress.size_mb for the formats that it bounds, and the size in a name like gguf-95"""
     max_loss_increase: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
     """held-out loss less the original's; auto: 0 after sft"""
     min_exact_match: Annotated[

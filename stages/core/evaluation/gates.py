@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stages.core.evaluation import evidence
 from stages.core.formats.format import Format
 from stages.core.pipeline.settings import Params
@@ -22,7 +24,10 @@ class Limits(NamedTuple):
 
 # They lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
 LIMITS = Limits(0.10, 0.20, 0.83, 0.75, 0.20)
-_BITS_OF_THE_LIMITS = 4.3125  # 4 bits, with a scale and a zero point for each 64 weights
+# The factor on the KL of `LIMITS` at so many bits a weight. 4.3125 is 4 bits with a scale and a
+# zero point for each 64 weights, and 4.03 is 4 bits by whole rows.
+_KL_FACTORS = {2.03: 32.0, 4.03: 2.0, 4.3125: 1.0, 5.0: 1.0, 8.0: 0.5}
+_RUNTIME_KL = 0.02
 _CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
     # Tuning must beat AWQ alone, and on the kinds of text that it never sees, plain rounding.
     "qat": Limits(0.16, 0.50, 0.815, 0.70, 0.30)._asdict(),
@@ -41,6 +46,11 @@ _NO_GAIN = (
     f"{_TO_LEARN_MORE}"
 )
 _NOT_MEASURED = "This run did not measure the score that gates.{} limits. Set that gate to auto."
+_RUNS_OTHERWISE = (
+    "The runtime predicts otherwise than the same weights do in torch. Set "
+    "evaluate.kv_cache_precision to f16 and evaluate.dynamic_quantization_group_size to 0. If "
+    "that mends it, deploy with those settings; if not, the runtime misreads this export."
+)
 _TO_STRAY_LESS = (
     "This run learns something new, and so moves away from the original. To move less, lower "
     "lr or finetune.epochs; or set the gates on that distance to auto."
@@ -74,9 +84,8 @@ class Gate:
 def apply(p: Params, entry: Format, metrics: dict[str, Any]) -> list[Gate]:
     """Returns each gate that is on, for one format's scores."""
     settings = p.gates
-    limits = limits_at(metrics["bits_per_weight"])
-    if settings.preset in _CHANGED_BY_PRESET and not p.run.learns:
-        limits = limits._replace(**_CHANGED_BY_PRESET[settings.preset])
+    changed = {} if p.run.learns else _CHANGED_BY_PRESET.get(settings.preset or "auto", {})
+    limits = limits_at(metrics["bits_per_weight"], LIMITS._replace(**changed))
     gates = _gates(p, entry, limits, metrics)
     measured = {
         gate.name.removeprefix("gates."): gate.limit for gate in gates if not math.isnan(gate.value)
@@ -97,13 +106,22 @@ def together(judged: dict[str, list[Gate]]) -> list[Gate]:
     return [replace(g, title=f"{name}: {g.title}") for name, gates in judged.items() for g in gates]
 
 
-def limits_at(bits: float) -> Limits:
-    """Returns the limits for so many bits a weight. Each bit less quadruples the KL."""
-    error = 2 ** max(0.0, _BITS_OF_THE_LIMITS - bits)  # of a weight, beside that at `LIMITS`
-    kl, worst, top1, similarity, runaway = LIMITS
-    assert worst and similarity and runaway
-    top1, similarity = (max(0.0, 1 - (1 - share) * error) for share in (top1, similarity))
-    return Limits(kl * error**2, worst * error**2, top1, similarity, min(1.0, runaway * error))
+def limits_at(bits: float, limits: Limits = LIMITS) -> Limits:
+    """Returns what `limits`, which hold at the default's 4.3125 bits a weight, are at so many."""
+    logarithms = np.log2(list(_KL_FACTORS.values()))
+    factor = 2 ** float(np.interp(bits, list(_KL_FACTORS), logarithms))
+    # Two tokens change places about as often as the logits err, and the KL is that error squared.
+    error = math.sqrt(factor)
+    # The answers of even an almost exact copy part ways, so their limits never tighten.
+    in_answers = max(1.0, error)
+    kl, worst, top1, similarity, runaway = limits
+    return Limits(
+        round(kl * factor, 4),
+        worst and round(worst * factor, 4),
+        round(1 - (1 - top1) * error, 3),
+        similarity and round(max(0.0, 1 - (1 - similarity) * in_answers), 3),
+        runaway and round(min(1.0, runaway * in_answers), 3),
+    )
 
 
 def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) -> list[Gate]:
@@ -143,13 +161,23 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
             "Share of answers that run away", metrics.get("runaway"), ".1%",
             limits.max_runaway, nearer_to_original,
         ),
+        "max_runtime_kl": (
+            "KL divergence that the runtime adds", metrics.get("runtime_kl"), ".4f",
+            _RUNTIME_KL, _RUNS_OTHERWISE,
+        ),
         "max_size_mb": ("Size, MB", metrics["size_mb"], ",.3f", budget, shrink),
         "max_loss_increase": (
             "Loss over the original's", metrics["loss"] - original["loss"], "+.4f", allowed, better,
         ),
         "min_gain_kept": ("Share of tuning's gain that is kept", kept, ".0%", _GAIN_KEPT, better),
     }  # fmt: skip
-    suited = {"max_kl" if run.needs_teacher else "max_loss_increase", "max_size_mb"}
+    if "runtime" not in entry.parts:
+        del scores["max_runtime_kl"]
+    suited = {
+        "max_kl" if run.needs_teacher else "max_loss_increase",
+        "max_runtime_kl",
+        "max_size_mb",
+    }
     suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
     suited |= set() if run.learns else {"max_worst_kl", "min_top1", "min_similarity", "max_runaway"}
     gates = []
@@ -198,7 +226,8 @@ def described(gates: list[Gate]) -> dict[str, Any]:
 
 def _to_cover(kind: str, p: Params, entry: Format) -> str:
     if kind == "long":
-        return "For long texts, raise data.seqlen, or deploy and score with a finer KV cache. "
+        cache = ", or deploy and score with a finer KV cache" * ("runtime" in entry.parts)
+        return f"For long texts, raise data.seqlen{cache}. "
     if entry.follows_compress and p.compress.init == "rtn":
         return ""
     fix = "add some to data.source" if p.data.mix == "auto" else "set data.mix to auto"
@@ -222,9 +251,11 @@ def _to_round_finer(compress: Compress, entry: Format) -> str:
 
 
 def _to_shrink(p: Params, entry: Format) -> str:
-    megabytes = p.gates.max_size_mb
+    is_set = p.gates.is_number("max_size_mb")
+    megabytes = p.gates.max_size_mb if is_set else entry.budget_mb(p.compress)
     if not entry.takes_budget:
         return f"To make it smaller: in place of {entry.name}, list one of at most {megabytes} MB."
-    mode = "" if p.compress.mode.startswith("int4") else "compress.mode to int4_asym, "
+    is_fine = entry.follows_compress and not p.compress.mode.startswith("int4")
+    mode = "compress.mode to int4_asym, " * is_fine
     embeddings = ", and compress.embedding_bits to auto" * entry.follows_compress
     return f"To make it smaller: set {mode}compress.size_mb to {megabytes}{embeddings}."

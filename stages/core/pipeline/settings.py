@@ -93,6 +93,10 @@ class Params(Section):
         if not self.wwb.samples:
             no_answers = "wwb.samples is 0, so there are no answers to hold against it: raise that"
             reasons |= dict.fromkeys(("min_similarity", "max_runaway"), no_answers)
+        if not any("runtime" in entry.parts for entry in self.export.entries()):
+            reasons["max_runtime_kl"] = (
+                "no listed format is run in its runtime here: put openvino in export.formats"
+            )
         if self.run.needs_teacher:
             reasons["min_exact_match"] = (
                 f"{self.finetune.objective} scores no replies: set finetune.objective to sft"

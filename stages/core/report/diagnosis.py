@@ -48,8 +48,8 @@ def of_training(tuning: dict[str, Any], recipe: dict[str, Any], teaches_itself: 
     advice = "Raise lr, finetune.epochs or data.samples."
     if change >= _NOTICEABLE:
         advice = "Lower lr."
-    elif teaches_itself and recipe["compress.init"] == "gptq":
-        advice = "After GPTQ, raising compress.calibration_samples or compress.size_mb gains more."
+    elif teaches_itself and recipe.get("compress.init", "gptq") == "gptq":
+        advice = "After GPTQ, raising compress.calibration_samples or the size gains more."
     outcome = "the run was too short, or its rate too low, to matter"
     return [
         f"{steps} step{'s' * (steps > 1)} at lr {recipe['lr']:g} changed the validation loss by "

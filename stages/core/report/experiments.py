@@ -33,9 +33,11 @@ class Experiment:
         import dvc.api
         from dvc.exceptions import DvcException
 
+        formats = self.metrics.get("formats", ())
         # The embedding pipeline has one export, and so has a run of an earlier release.
-        first = next(iter(self.metrics.get("formats", ())), None)
-        scores = paths.SCORES / first if first else paths.EVALUATION
+        scores = paths.EVALUATION
+        if listed := [n for n in self.params.get("export.formats") or () if n in formats]:
+            scores = paths.SCORES / listed[0]
         file, revision = str(scores / paths.DETAILS), None
         if self.revision != _WORKSPACE:  # In a commit, paths start at git's root, as above embed/.
             folder = subprocess.check_output(["git", "rev-parse", "--show-prefix"], text=True)

@@ -9,7 +9,7 @@ from stages.core.evaluation import intervals
 from stages.core.pipeline import artifacts
 from stages.core.pipeline.run_kind import Run
 from stages.core.report import charts, diagnosis, sizing, summary
-from stages.core.report.results import Result, Shared
+from stages.core.report.results import Result, Shared, ladder, verdict
 
 _WORST, _ROWS = 8, 30
 _AIMS = {"kl": "KL divergence", "loss": "cross-entropy"}  # by the score that tuning lowers
@@ -28,7 +28,7 @@ _SENTENCES = {
 
 
 def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
-    """Returns the template's values. The first format gives all but the table of them all."""
+    """Returns the template's values. The first format gives all but the verdict and the ladder."""
     first, tokens = results[0], artifacts.read_manifest(shared.tokens)
     metrics, rounding, aim = first.metrics, first.rounding, _AIMS[run.metric]
     files = paths.INITIAL_DETAILS, paths.DETAILS
@@ -46,12 +46,14 @@ def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
     _, _, gain = gains.get(run.metric) or gains["loss"]
     amount = np.format_float_positional(abs(gain["change"]), 2, fractional=False, trim="-")
     notes = diagnosis.of_rounding(metrics, aim)
-    notes += diagnosis.of_training(metrics["tuning"], shared.recipe, not run.learns)
+    notes += diagnosis.of_training(metrics["tuning"], shared.recipe_of([first]), not run.learns)
     return {
+        "gates": verdict(results),
+        "entry": first.entry,
         "metrics": metrics,
         "task": summary.task(metrics, first.tasks),
         "rows": _held_out_rows(first, shared),
-        "ladder": summary.ladder(formats) if len(formats) > 1 else [],
+        "ladder": ladder(results),
         "ladder_chart": sizing.ladder_chart(formats) if len(formats) > 1 else "",
         "table": summary.table(metrics),
         "kinds": summary.by_kind(metrics),
@@ -64,6 +66,7 @@ def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
         "outcome": gain["outcome"],
         "curves": charts.losses(*first.curves),
         "layers": _layer_charts(first.layers),
+        "layers_are_untuned": "tuned" not in first.layers,
         "above_four_bits": rounding["above_four_bits"],
         "schemes": sizing.scheme_grid(rounding["schemes"]),
         "experts": rounding["experts"],

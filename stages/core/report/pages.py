@@ -51,10 +51,11 @@ def announce(content: dict[str, Any], folders: object, report: Path) -> None:
         print(f"\n{aligned(content['task'])}")
     if "gates" in content:
         print(f"\n{verdict_text(content['gates'])}")
-    if "kinds" in content:
-        print(f"\n{aligned(content['kinds'])}\n\n{content['calibration']}".rstrip())
     if content.get("ladder"):
         print(f"\n{aligned(content['ladder'])}")
+        print(f"\nWhat follows is about {content['entry'].name}, the first of export.formats.")
+    if "kinds" in content:
+        print(f"\n{aligned(content['kinds'])}\n\n{content['calibration']}".rstrip())
     print(f"\n{aligned(content['table'])}\n\n{content['verdict']}")
     for note in content.get("notes", ()):
         print(note)

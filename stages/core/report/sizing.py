@@ -57,12 +57,12 @@ def outlook(
         (count / 1e6 + others, predicted * kl / plan["kl"]) for count, predicted in plan["curve"]
     ]
     larger = min(_MORE * size, curve[-1][0])
-    size_is = "compress.size_mb at" if entry.takes_budget else "a size in MB of"
+    at_size = "With compress.size_mb at {:.4g}" if entry.takes_budget else "At {:.4g} MB"
     sentence = "No mix of this format's grids is larger."
     if larger > size * 1.005:
         then = np.interp(larger, [x for x, _ in curve], [y for _, y in curve])
         sentence = (
-            f"With {size_is} {larger:.4g}, which is {larger / size - 1:.0%} more, the KL "
+            f"{at_size.format(larger)}, which is {larger / size - 1:.0%} more, the KL "
             f"divergence that rounding adds is predicted to go from {kl:.4f} to {then:.4f}."
         )
     lines = {"this run": [(size, kl)], "predicted": curve}

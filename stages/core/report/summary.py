@@ -37,23 +37,33 @@ def task(metrics: dict[str, Any], tasks: dict[str, Any]) -> list[list[str]]:
     columns = {t: metrics[key] for t, key in models.items() if key in metrics} | {"Export": metrics}
     rows = _rows(_OF_THE_TASK, columns, metrics)
     rows = rows if metrics.get("replies", {}).get("are_short") else rows[::-1]
-    for name, scores in tasks.items():
-        values = ((key, value) for key, value in scores.items() if "stderr" not in key)
-        rows += [
-            [f"{name}, {key}", *[""] * (len(columns) - 1), f"{value:.4f}"] for key, value in values
-        ]
+    blanks = [""] * (len(columns) - 1)
+    rows += [[title, *blanks, score] for title, score in _of_lm_eval(tasks).items()]
     title = (
         f"On {metrics['replies']['count']:,} held-out replies" if "replies" in metrics else "Task"
     )
     return [[title, *columns], *rows] if rows else []
 
 
-def ladder(files: dict[str, Any]) -> list[list[str]]:
-    """Returns rows of text with the size and the scores of each format."""
-    wanted = _OF_THE_TASK | {key: _ROWS[key] for key in ("size_mb", "kl", "top1", "similarity")}
+def ladder(files: dict[str, Any], tasks: list[dict[str, Any]]) -> list[list[str]]:
+    """Returns rows of text with the size and the scores of each format, and its `tasks`'."""
+    wanted = _OF_THE_TASK | {"bits_per_weight": ("Bits a weight", ".2f")}
+    wanted |= {key: _ROWS[key] for key in ("size_mb", "kl", "top1", "similarity", "runaway")}
     wanted["kl_to_float"] = "KL from the tuned float model", ".4f"
     first = next(iter(files.values()))
-    return [["Format", *files], *_rows(wanted, files, first), *_by_kind(files, first)]
+    scores = list(map(_of_lm_eval, tasks))
+    rows = [[title, *(column.get(title, "") for column in scores)] for title in scores[0]]
+    kinds = [[f"KL by kind: {name}", *cells] for name, *cells in _by_kind(files, first)]
+    return [["Format", *files], *rows, *_rows(wanted, files, first), *kinds]
+
+
+def _of_lm_eval(tasks: dict[str, Any]) -> dict[str, str]:
+    return {
+        f"{name}, {key}": f"{value:.4f}"
+        for name, scores in tasks.items()
+        for key, value in scores.items()
+        if "stderr" not in key
+    }
 
 
 def _rows(
