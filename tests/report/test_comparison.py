@@ -121,9 +121,7 @@ def test_embedding_models_are_ordered_by_their_highest_scores():
     ]
 
 
-def test_runs_of_the_last_release_and_of_several_formats_are_compared(
-    tmp_path, monkeypatch, capsys
-):
+def test_it_reads_new_runs_and_those_of_the_last_release(tmp_path, monkeypatch, capsys):
     def command(*words):
         subprocess.run(words, check=True, capture_output=True)
 
