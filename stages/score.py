@@ -27,7 +27,8 @@ def main() -> None:
     else:
         artifacts.clear(folder)
         scores = initial | _scored(export, p)
-        scores["metrics"]["bits_per_weight"] = initial["metrics"]["bits_per_weight"]
+        for key in ("bits_per_weight", "head_bits"):
+            scores["metrics"][key] = initial["metrics"][key]
         layers |= {"tuned": scores.pop("layers")} if "layers" in scores else {}
     artifacts.share(before / paths.DETAILS, folder / paths.INITIAL_DETAILS)
     text = examples.read(paths.TOKENS, "test")

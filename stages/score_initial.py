@@ -1,6 +1,9 @@
 """Scores what no new `lr` can move: one format's untuned rounding, and plain rounding to it."""
 
 from functools import partial
+from typing import Any
+
+from transformers import PreTrainedModel
 
 from stages.core import params, paths, running
 from stages.core.data import examples, served
@@ -9,6 +12,7 @@ from stages.core.formats.format import Export
 from stages.core.model import loading, tuned_float
 from stages.core.pipeline import artifacts, digests, gpus
 from stages.core.quant import artifact, footprint, migration, planning, schemes
+from stages.core.quant.grid import Grid
 from stages.core.quant.rotation import fusion
 
 PARAMS = "runtime wwb"
@@ -44,6 +48,7 @@ def main() -> None:
     grids, shapes = rounded.schemes(), rounded.applied_to(loading.load_mapped(model.checkpoint))
     matrices, size = schemes.inventory_of(shapes), {"size_mb": scores["metrics"]["size_mb"]}
     scores["metrics"]["bits_per_weight"] = round(planning.bits_per_weight(grids, matrices), 4)
+    scores["metrics"]["head_bits"] = round(_head_bits(shapes, grids), 4)
     if grids:
         tuned = partial(tuned_float.replacements, paths.ADAPTER, device=where.device)
         plain = partial(artifact.plainly_rounded, grids, tuned, where.device)
@@ -55,6 +60,13 @@ def main() -> None:
     rounding["schemes"] = planning.labels(grids, matrices)
     rounding["above_four_bits"] = footprint.above_four_bits(shapes, grids)
     artifacts.write_manifest(folder, **scores, rounding=rounding, made_of=made_of)
+
+
+def _head_bits(model: PreTrainedModel, grids: dict[str, Grid[Any]]) -> float:
+    """Returns the bits for each weight of the head, with its scales. In float they count as 16."""
+    head = model.get_output_embeddings().weight
+    name = next(name for name, weight in model.named_parameters() if weight is head)
+    return 8 * grids[name].bytes(head.numel()) / head.numel() if name in grids else 16.0
 
 
 if __name__ == "__main__":

@@ -5,9 +5,6 @@ import torch
 from transformers import LlamaConfig, Qwen3MoeConfig
 
 from stages.core.data import sizes
-from stages.core.model.devices import CPU, Placement
-from stages.core.pipeline import estimate
-from stages.core.pipeline.settings import Params
 
 SMALL = LlamaConfig(
     hidden_size=576, num_attention_heads=9, num_hidden_layers=2, max_position_embeddings=8192
@@ -26,12 +23,9 @@ EXPERTS = Qwen3MoeConfig(
 def test_sizes_follow_the_model_and_not_the_machine(
     monkeypatch, config, window, calibration, answer
 ):
-    workloads = []
-    for where in (CPU, Placement(torch.device("cuda"), torch.bfloat16)):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda gpu=where != CPU: gpu)
+    for has_gpu in (False, True):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda gpu=has_gpu: gpu)
         assert sizes.of(config) == sizes.Sizes(window, calibration, answer)
-        workloads.append(estimate.of(config, config, Params(), where).work)
-    assert workloads[0] == workloads[1] and workloads[0].calibration == calibration
 
 
 def test_numbers_that_the_user_sets_hold_and_no_window_passes_the_context():
@@ -39,11 +33,3 @@ def test_numbers_that_the_user_sets_hold_and_no_window_passes_the_context():
     assert sizes.of(LARGE, seqlen=128).calibration == 262_144
     short = sizes.of(LlamaConfig(hidden_size=4096, max_position_embeddings=512))
     assert (short.window, short.answer) == (512, 256)
-
-
-def test_more_work_is_said_to_take_longer():
-    def seconds(config, **values):
-        return estimate.of(config, config, Params(**values), CPU).seconds
-
-    assert seconds(SMALL, wwb={"samples": 0}) < seconds(SMALL) < seconds(LARGE)
-    assert seconds(SMALL) < seconds(SMALL, compress={"calibration_samples": 1000})

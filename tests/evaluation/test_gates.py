@@ -51,8 +51,8 @@ def test_one_bad_kind_of_text_fails_a_copy_and_is_named():
     assert "on german text is 0.2800" in gates.described(applied(bad))["sentence"]
 
 
-def at(bits, kl, worst, top1):
-    scores = {"bits_per_weight": bits, "kl": kl, "top1": top1}
+def at(bits, kl, worst, top1, head_bits=8.04):
+    scores = {"bits_per_weight": bits, "head_bits": head_bits, "kl": kl, "top1": top1}
     return GOOD | scores | {"worst_kl": worst, "kl_by_kind": {"chat": worst}}
 
 
@@ -65,6 +65,7 @@ def test_the_default_has_the_documented_limits():
     ("good", "plain"),
     [
         (at(4.02, 0.136, 0.25, 0.84), at(4.02, 0.77, 1.27, 0.47)),  # whole rows, for an NPU
+        (at(4.7, 0.12, 0.25, 0.83, 4.5), at(4.7, 0.6, 0.9, 0.65, 4.5)),  # Q3_K_M, with a large head
         (at(3.3, 0.28, 0.6, 0.75), at(3.3, 1.38, 2.81, 0.30)),
         (at(4.3125, 0.071, 0.11, 0.88), at(4.3125, 0.26, 0.55, 0.77)),
     ],
@@ -73,11 +74,11 @@ def test_the_limits_follow_the_bits_so_that_gptq_passes_and_plain_rounding_fails
     assert failed(good) == [] and failed(plain) == ["max_kl", "max_worst_kl", "min_top1"]
 
 
-def test_more_bits_never_loosen_a_limit_and_never_tighten_those_on_answers():
+def test_more_bits_never_loosen_a_limit_and_tighten_only_those_on_the_kl():
     ladder = [gates.limits_at(tenths / 10) for tenths in range(15, 161)]
     for coarse, fine in itertools.pairwise(ladder):
         assert fine.max_kl <= coarse.max_kl and fine.max_worst_kl <= coarse.max_worst_kl
-        assert fine.min_top1 >= coarse.min_top1 > 0
+        assert 0 <= coarse.min_top1 <= fine.min_top1 <= 0.83
         assert 0 <= coarse.min_similarity <= fine.min_similarity <= 0.75
         assert 1 >= coarse.max_runaway >= fine.max_runaway >= 0.20
     assert failed(at(8.5, 0.08, 0.09, 0.95)) == ["max_kl"]

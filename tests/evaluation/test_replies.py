@@ -128,7 +128,7 @@ def test_a_layers_error_does_not_count_what_was_learnt(project, absorb):
     project.set({"export.formats": ["compressed-tensors"], "compress.mode": "int8"})
     project.set({"finetune.absorb": absorb, "finetune.epochs": 1})
     project.run(*STAGES)
-    assert json.loads(project.read("metrics/eval.json"))["worst_kl"] > 0.5
+    assert json.loads(project.read("metrics/eval.json"))["worst_kl"] > 0.005  # 8 bits give 1e-4
     (errors,) = artifacts.read_manifest(paths.SCORES / "compressed-tensors")["layers"].values()
     assert all(0 < error < 0.03 for error in errors["own"] + errors["accumulated"])
     page = project.read("out/report.html").decode()

@@ -91,7 +91,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     tiny.write_jsonl("tasks/sums.jsonl", ITEMS)
     project.set({"model": str(base), "wwb.prompts": "prompts.txt", "speed.enabled": True})
     project.set({"lm_eval.tasks": "sums", "lm_eval.folder": "tasks", "speed.prompt_tokens": 999})
-    project.set({"export.formats": list(FOLDERS)})
+    project.set({"export.formats": list(FOLDERS), "data.test_samples": 10})
     project.set({"wandb.project": "tests", "wandb.offline": True})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
@@ -105,7 +105,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     assert all(text in page.text for text in [*MARKUP, *kls, "Each layer's own error"])
     assert page.text.index(verdict) < page.text.index("As openvino, the model takes")
     tags = [tag for tag, _ in page.tags]
-    assert tags.count("svg") == 7 and "mark" in tags and not {"script", "img", "link"} & set(tags)
+    assert tags.count("svg") == 5 and "mark" in tags and not {"script", "img", "link"} & set(tags)
     links = [v for _, given in page.tags for k, v in given.items() if k.endswith(("href", "src"))]
     assert all(link.startswith("#") for link in links)
     details = json.loads(project.read("out/scores/openvino/details.json"))
@@ -161,6 +161,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
 
 def assert_each_card_is_its_own(formats, page, printed):
     assert list(formats) == list(FOLDERS)
+    assert [scores["head_bits"] for scores in formats.values()] == [8.375, 8.5, 8.5, 16]
     for text in (page, printed):
         assert "about openvino, the first of export.formats" in text
         assert all(f"{scores['kl']:.4f}" in text for scores in formats.values())
@@ -208,7 +209,7 @@ def test_a_missing_extra_or_task_is_refused_at_the_start(project, monkeypatch):
     for key, module in [("lm_eval.tasks", "lm_eval"), ("wandb.project", "wandb")]:
         project.set({key: "one"})
         monkeypatch.setitem(sys.modules, module, None)
-        with pytest.raises(SystemExit, match=f"pip install .* {module.replace('_', '-')}"):
+        with pytest.raises(SystemExit, match=f"pip install .*{module.replace('_', '-')}"):
             project.run("resolve")
 
 

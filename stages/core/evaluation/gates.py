@@ -27,6 +27,8 @@ LIMITS = Limits(0.10, 0.20, 0.83, 0.75, 0.20)
 # The factor on the KL of `LIMITS` at so many bits a weight. 4.3125 is 4 bits with a scale and a
 # zero point for each 64 weights, and 4.03 is 4 bits by whole rows.
 _KL_FACTORS = {2.03: 32.0, 4.03: 2.0, 4.3125: 1.0, 5.0: 1.0, 8.0: 0.5}
+_COARSE_HEAD = 4.5  # bits a weight, at which the head may add as much KL as `LIMITS` allows
+_FINE_HEAD = 8.0  # and from which it may add none
 _RUNTIME_KL = 0.02
 _CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
     # Tuning must beat AWQ alone, and on the kinds of text that it never sees, plain rounding.
@@ -85,7 +87,8 @@ def apply(p: Params, entry: Format, metrics: dict[str, Any]) -> list[Gate]:
     """Returns each gate that is on, for one format's scores."""
     settings = p.gates
     changed = {} if p.run.learns else _CHANGED_BY_PRESET.get(settings.preset or "auto", {})
-    limits = limits_at(metrics["bits_per_weight"], LIMITS._replace(**changed))
+    bits = metrics["bits_per_weight"], metrics.get("head_bits", _FINE_HEAD)
+    limits = limits_at(*bits, LIMITS._replace(**changed))
     gates = _gates(p, entry, limits, metrics)
     measured = {
         gate.name.removeprefix("gates."): gate.limit for gate in gates if not math.isnan(gate.value)
@@ -106,21 +109,22 @@ def together(judged: dict[str, list[Gate]]) -> list[Gate]:
     return [replace(g, title=f"{name}: {g.title}") for name, gates in judged.items() for g in gates]
 
 
-def limits_at(bits: float, limits: Limits = LIMITS) -> Limits:
-    """Returns what `limits`, which hold at the default's 4.3125 bits a weight, are at so many."""
+def limits_at(bits: float, head_bits: float = _FINE_HEAD, limits: Limits = LIMITS) -> Limits:
+    """Returns what `limits`, which hold for the default, are at so many bits a weight."""
     logarithms = np.log2(list(_KL_FACTORS.values()))
     factor = 2 ** float(np.interp(bits, list(_KL_FACTORS), logarithms))
+    # A plan may save its bytes on the head, which is a third of a small model.
+    factor += 4 ** (_COARSE_HEAD - head_bits) if head_bits < _FINE_HEAD else 0
     # Two tokens change places about as often as the logits err, and the KL is that error squared.
-    error = math.sqrt(factor)
-    # The answers of even an almost exact copy part ways, so their limits never tighten.
-    in_answers = max(1.0, error)
+    # Even an almost exact copy turns some near ties, so the limits on those never tighten.
+    error = math.sqrt(max(1.0, factor))
     kl, worst, top1, similarity, runaway = limits
     return Limits(
         round(kl * factor, 4),
         worst and round(worst * factor, 4),
-        round(1 - (1 - top1) * error, 3),
-        similarity and round(max(0.0, 1 - (1 - similarity) * in_answers), 3),
-        runaway and round(min(1.0, runaway * in_answers), 3),
+        round(max(0.0, 1 - (1 - top1) * error), 3),
+        similarity and round(max(0.0, 1 - (1 - similarity) * error), 3),
+        runaway and round(min(1.0, runaway * error), 3),
     )
 
 
