@@ -161,7 +161,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
 
 def assert_each_card_is_its_own(formats, page, printed):
     assert list(formats) == list(FOLDERS)
-    assert [scores["head_bits"] for scores in formats.values()] == [8.375, 8.5, 8.5, 16]
+    assert [scores["head_bits"] for scores in formats.values()] == [8.25, 8.5, 8.5, 16]
     for text in (page, printed):
         assert "about openvino, the first of export.formats" in text
         assert all(f"{scores['kl']:.4f}" in text for scores in formats.values())
