@@ -1,9 +1,13 @@
 """Tiny random vision-language models, for the embedding recipe."""
 
+from pathlib import Path
+
 import tiny
 import torch
 import transformers
 import yaml
+
+from stages.core.pipeline import curve_files
 
 STAGES = [
     f"embed.{n}" for n in yaml.safe_load((tiny.ROOT / "embed/dvc.yaml").read_text())["stages"]
@@ -32,3 +36,7 @@ def save(folder, kind):
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+def column(curve, name):
+    return [row[name] for row in curve_files.read(Path(f"metrics/{curve}.csv"))]

@@ -93,7 +93,10 @@ def test_auto_leaves_room_for_the_answer_to_a_long_prompt(project, long):
 def test_the_shipped_prompts_get_only_as_many_answers_as_tuning_needs(project):
     train, *_ = dealt(project, GPTQ | {"data.source": "self", "data.mix": "auto"})
     assert len(train) == 64
-    assert max(example.scored.sum() for example in train) <= sizes.of(config()).answer
+    answer = sizes.of(config()).answer
+    for row in corpus.read(Path("out/corpus"), "train"):
+        # A random model writes stray bytes, and the mark that replaces one takes three tokens.
+        assert sum(row["scored"]) - 2 * row["completion"].count("\ufffd") <= answer
 
 
 @pytest.mark.parametrize(

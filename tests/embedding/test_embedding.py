@@ -18,7 +18,7 @@ import torch
 import transformers
 from runs import crash
 from safetensors.torch import load_file
-from tiny_embedding import STAGES
+from tiny_embedding import STAGES, column
 
 from benchmarks import photographs
 from stages.core.data import examples
@@ -28,7 +28,7 @@ from stages.core.embedding.infonce import InfoNCE
 from stages.core.embedding.settings import Data, Export, Lora, Prompts
 from stages.core.model import devices, forward, loading
 from stages.core.model.ranks import ALONE
-from stages.core.pipeline import curve_files, failures, pins
+from stages.core.pipeline import failures, pins
 from stages.core.train import loop
 from stages.core.train.trainable import peft_lora
 
@@ -94,10 +94,6 @@ def test_both_passes_drop_the_same_inputs_and_validation_none(monkeypatch):
     assert torch.allclose(first, second, atol=1e-6) and not torch.allclose(
         first, validated, atol=0.01
     )
-
-
-def column(curve, name):
-    return [row[name] for row in curve_files.read(Path(f"metrics/{curve}.csv"))]
 
 
 def result():

@@ -16,9 +16,8 @@ import tiny
 import tiny_embedding
 import transformers
 from PIL import Image
-from runs import column
 from safetensors.torch import load_file, save_file
-from tiny_embedding import STAGES
+from tiny_embedding import STAGES, column
 
 from stages.core.embedding import (
     base_models,
