@@ -20,7 +20,11 @@ from stages.core.embedding.triplets import Triplet
 from stages.core.pipeline import pins
 
 ROWS = [Triplet('A café, "open"', "NA", "1; 2"), Triplet("Two\nlines", "null", "")]
-PAIRS = [("A café, open", "NA", 2.5), ('He said "no"', "3", 0.0), ("a; b", "c", 5.0)]
+PAIRS = [
+    ("A café, open for a crème brûlée", "NA", 2.5),  # One accent alone fits other code pages too.
+    ('He said "no"', "3", 0.0),
+    ("a; b", "c", 5.0),
+]
 
 
 def local(file):
