@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from quantmill import folders, presets, template
+from quantmill import folders, params_file, presets, template, upgrade
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -15,6 +15,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         if given.command == "init":
             for line in folders.init(given.folder.expanduser(), given.recipe):
+                print(line)
+        elif given.command == "upgrade":
+            for line in upgrade.run(Path()):
                 print(line)
         elif given.command == "estimate":
             if Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes():
@@ -33,7 +36,7 @@ def main(arguments: list[str] | None = None) -> None:
         else:
             changes = presets.use(Path(), given.preset)
             print("\n".join(changes) or f"params.yaml already has the values of {given.preset}")
-    except (folders.FolderError, presets.PresetError) as error:
+    except (folders.FolderError, params_file.ParamsError) as error:
         sys.exit(f"error: {error}")
 
 
@@ -61,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     use = commands.add_parser("use", help="merge a preset into params.yaml")
     use.add_argument("preset", help="the name of a file in presets/, such as gpu")
+    commands.add_parser("upgrade", help="adapt the params.yaml and out/ of an earlier release")
     estimate = commands.add_parser("estimate", help="print the memory and disk that a run needs")
     estimate.add_argument(
         "--gpus",

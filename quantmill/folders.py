@@ -56,7 +56,8 @@ def _require_room(folder: Path, files: dict[Path, Path], differing: list[Path]) 
     if code := [name for name in differing if name.parts[0] in ("dvc.yaml", "stages")]:
         raise FolderError(
             f"{folder / code[0]} belongs to another pipeline or version, and two would not work "
-            "as one. Nothing was written. Name a new folder, or move dvc.yaml and stages/ away."
+            "as one. Nothing was written. Name a new folder, or move dvc.yaml and stages/ away. "
+            f"To upgrade this one, follow {template.source() / 'CHANGELOG.md'}."
         )
 
 
@@ -71,10 +72,10 @@ def _copy(source: Path, target: Path) -> None:
         raise
 
 
-def _lacking(own: Path, shipped: Path) -> str:
-    if not own.name.endswith("ignore") or not own.is_file():
+def _lacking(existing: Path, shipped: Path) -> str:
+    if not existing.name.endswith("ignore") or not existing.is_file():
         return ""
-    present = own.read_text("utf-8", "replace").split()
+    present = existing.read_text("utf-8", "replace").split()
     missing = [line for line in shipped.read_text("utf-8").split() if line not in present]
     return f"; add these lines to it: {' '.join(missing)}" if missing else ""
 

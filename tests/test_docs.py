@@ -40,4 +40,16 @@ def test_every_stage_and_preset_is_described(folder, page):
     text = (ROOT / f"docs/{page}.md").read_text("utf-8")
     stages = yaml.safe_load((ROOT / folder / "dvc.yaml").read_text())["stages"]
     presets = [file.stem for file in (ROOT / folder / "presets").glob("*.yaml")]
-    assert [name for name in [*stages, *presets] if f"`{name}`" not in text] == []
+    assert [name for name in [*stages, *presets] if not re.search(f"`{name}(@F)?`", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_names_only_stages_and_outputs_that_exist(page):
+    files = (ROOT / folder / "dvc.yaml" for folder in (".", "embed"))
+    declared, text = [file.read_text() for file in files], page.read_text("utf-8")
+    stages = {name for content in declared for name in yaml.safe_load(content)["stages"]}
+    commands = re.findall(r"dvc (?:repro|commit)((?: [\w-]+)+)", text)
+    assert {w for words in commands for w in words.split() if w[0] != "-"} - stages == set()
+    output = r"\b(?:out/\w+|metrics/\w+\.\w+)"
+    known = {*re.findall(output, "".join(declared)), "out/checkpoints", "out/note"}
+    assert set(re.findall(output, text)) - known == set()

@@ -36,7 +36,7 @@ def test_a_new_folder_has_all_that_its_stages_need_and_is_committed(recipe, caps
     cli.main(["init", "my runs/é", "--recipe", recipe])
     folder = Path("my runs/é")
     stages = yaml.safe_load((folder / "dvc.yaml").read_text())["stages"].values()
-    code = {stage["cmd"].split()[-1].replace(".", "/") + ".py" for stage in stages}
+    code = {s.get("do", s)["cmd"].split()[2].replace(".", "/") + ".py" for s in stages}
     shared = [*ROOT.glob("stages/core/**/*.py"), *ROOT.glob("stages/core/templates/*")]
     code |= {file.relative_to(ROOT).as_posix() for file in shared}
     assert code <= set(git("ls-files", folder).split())
@@ -52,16 +52,18 @@ def test_a_users_files_and_staged_work_are_left_alone(capsys):
     git("init")
     git("config user.name Test")
     git("config user.email test@example.com")
-    own = {"params.yaml": "lr: 1", ".gitignore": "data/\n", "notes.txt": "mine"}
-    for name, text in own.items():
+    mine = {"params.yaml": "lr: 1", ".gitignore": "data/\n", "notes.txt": "mine"}
+    for name, text in mine.items():
         Path(name).write_text(text)
     Path("revisions.yaml").symlink_to("elsewhere")
     git("add notes.txt")
     cli.main(["init", "."])
-    assert {name: Path(name).read_text() for name in own} == own and not Path("elsewhere").exists()
+    assert {name: Path(name).read_text() for name in mine} == mine and not Path(
+        "elsewhere"
+    ).exists()
     assert "kept your .gitignore; add these lines to it: /.venv/ /out/" in capsys.readouterr().out
     committed = git("ls-tree -r --name-only HEAD").split()
-    assert "data/eval_prompts.txt" in committed and not own.keys() & set(committed)
+    assert "data/eval_prompts.txt" in committed and not mine.keys() & set(committed)
     assert git("log --format=%an") == "Test\n" and "A  notes.txt" in git("status --porcelain")
 
 
@@ -95,7 +97,7 @@ def test_the_wheel_holds_one_package_that_writes_the_repositorys_own_files():
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(Path.cwd()), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
-    assert [one.name for one in Path("site").iterdir() if one.suffix != ".dist-info"] == [
+    assert [path.name for path in Path("site").iterdir() if path.suffix != ".dist-info"] == [
         "quantmill"
     ]
     for recipe in template.RECIPES:

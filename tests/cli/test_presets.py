@@ -62,7 +62,8 @@ def limits(p, **more):
     scores = {"kl": 0.1, "top1": 0.9, "worst_kl": 0.1, "kl_by_kind": {"chat": 0.1}, "loss": 1}
     scores |= {"similarity": 0.8, "runaway": 0.1, "prompts": 48, "test_sequences": 32}
     scores |= {"size_mb": 1, "original": {"loss": 1}, "tuning": {"kept_epoch": 1}}
-    applied = gates.apply(p.gates, scores | more, p.result_values(), {})
+    scores |= {"bits_per_weight": 4.3125}
+    applied = gates.apply(p, p.export.entries()[0], scores | more)
     return {gate.name.removeprefix("gates."): gate.limit for gate in applied}
 
 
@@ -70,7 +71,8 @@ def test_a_preset_brings_its_limits_on_a_copy_and_leaves_the_users():
     looser = {"max_kl": 0.16, "max_worst_kl": 0.5, "min_top1": 0.815, "min_similarity": 0.7}
     assert looser.items() <= limits(use("qat")).items()
     assert limits(use("benchmark")) == {"max_kl": 0.1, "min_top1": 0.83}
-    assert limits(use("benchmark", "npu")) == {"max_kl": 0.2, "min_top1": 0.8}
+    coarser = limits(use("benchmark", "npu"), bits_per_weight=4.03)  # whole rows
+    assert coarser.keys() == {"max_kl", "min_top1"} and 0.1 < coarser["max_kl"] <= 0.2
     Path("presets/mine.yaml").write_text("gates: {max_worst_kl: 0.3}")
     assert limits(use("mine", "qat"))["max_worst_kl"] == 0.3
 
@@ -96,9 +98,16 @@ def test_a_preset_adds_the_parameters_that_an_older_file_lacks(capsys):
     assert use("cpu", "gpu") == expected
 
 
-@pytest.mark.parametrize(("earlier", "later"), list(itertools.permutations(RECIPES, 2)))
-def test_no_value_is_left_over_from_an_earlier_preset(earlier, later):
-    assert use(earlier, later) == use("cpu", later)
+def test_no_value_is_left_over_from_an_earlier_preset():
+    alone = {name: (use("cpu", name), Path("params.yaml").read_text()) for name in RECIPES}
+    for earlier, later in itertools.permutations(RECIPES, 2):
+        Path("params.yaml").write_text(alone[earlier][1])
+        assert use(later) == alone[later][0], (earlier, later)
+
+
+def test_a_preset_sets_the_formats():
+    Path("presets/mine.yaml").write_text("export: {formats: [gguf-95, compressed-tensors]}")
+    assert use("mine", "gpu").export.formats == ("gguf-95", "compressed-tensors")
 
 
 def test_comments_are_kept_and_changes_are_printed(capsys):

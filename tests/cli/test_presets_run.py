@@ -27,9 +27,9 @@ ANTEATER = [
     {
         "system": "",
         "mask": "User",
-        "conversations": [{"from": m["role"].title(), "value": m["content"]} for m in one],
+        "conversations": [{"from": m["role"].title(), "value": m["content"]} for m in turns],
     }
-    for one in tiny.conversations(60)
+    for turns in tiny.conversations(60)
 ]
 ORCA = [
     {"id": "", "system_prompt": "Hi", "question": q["content"], "response": a["content"]}
