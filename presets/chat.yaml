@@ -13,5 +13,3 @@ finetune:
   objective: sft
   epochs: 1
   batch_size: 32
-  microbatch_size: 2
-  gradient_checkpointing: true

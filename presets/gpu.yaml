@@ -12,7 +12,6 @@ data:
   validation_samples: 32
 rotate:
   steps: 100
-  microbatch_size: 2
 compress:
   lora_rank: 256
   calibration_samples: 128
@@ -20,7 +19,6 @@ finetune:
   epochs: 10
   skip_calibrated: false
   batch_size: 32
-  microbatch_size: 2
   frozen_share: 0.5
   scale_lr: 1.0e-4
   select_by: similarity

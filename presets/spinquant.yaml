@@ -14,13 +14,10 @@ rotate:
   activation_bits: 8
   kv_bits: 8
   steps: 100
-  microbatch_size: 1
-  gradient_checkpointing: true
 compress:
   calibration_samples: 128
 finetune:
   objective: sft
   epochs: 0
   batch_size: 32
-  microbatch_size: 2
   scale_lr: 1.0e-4

@@ -213,7 +213,8 @@ def _mend_what_is_refused(editor: _Editor) -> None:
             reason = "of the GGUF entries, only gguf-codes can learn through the quantizers"
             editor.set("finetune.absorb", "reround", reason)
     editor.validated(gates={})
-    for gate, limit in list(editor.params["gates"].items()):
+    limits = {gate: limit for gate, limit in editor.params["gates"].items() if limit != "auto"}
+    for gate, limit in limits.items():
         try:
             editor.validated(gates={gate: limit})
         except ParamsError as error:
