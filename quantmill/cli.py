@@ -62,9 +62,9 @@ def _parser() -> argparse.ArgumentParser:
         default="llm",
         help="llm: a faithful 4-bit language model (the default); embed: a retriever",
     )
+    commands.add_parser("upgrade", help="adapt the params.yaml and out/ of an earlier release")
     use = commands.add_parser("use", help="merge a preset into params.yaml")
     use.add_argument("preset", help="the name of a file in presets/, such as gpu")
-    commands.add_parser("upgrade", help="adapt the params.yaml and out/ of an earlier release")
     estimate = commands.add_parser("estimate", help="print the memory and disk that a run needs")
     estimate.add_argument(
         "--gpus",
