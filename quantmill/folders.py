@@ -33,7 +33,7 @@ def init(folder: Path, recipe: str) -> Iterator[str]:
     for name in differing:
         yield f"kept your {name}{_lacking(folder / name, files[name])}"
     yield from _commit(folder, [name.as_posix() for name in files if name not in differing])
-    yield f"The pipeline is in {folder.resolve()}. There, look over params.yaml, and run `dvc repro`."
+    yield f"The pipeline is in {folder.resolve()}. Look over its params.yaml, then run `dvc repro`."
 
 
 def _taken(path: Path) -> bool:
