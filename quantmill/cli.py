@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from quantmill import folders, presets, template
+from quantmill import folders, params_file, presets, template, upgrade
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -16,13 +16,17 @@ def main(arguments: list[str] | None = None) -> None:
         if given.command == "init":
             for line in folders.init(given.folder.expanduser(), given.recipe):
                 print(line)
+        elif given.command == "upgrade":
+            for line in upgrade.run(Path()):
+                print(line)
         elif given.command == "estimate":
             if Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes():
                 raise folders.FolderError(
                     "estimate covers the language-model pipeline alone. Run it in such a folder."
                 )
             options = ["--json"] * given.json + [f"--gpus={given.gpus}"] * (given.gpus is not None)
-            sys.exit(_in_the_pipeline("capacity", options))
+            options += [f"--gpu-gb={given.gpu_gb}"] * (given.gpu_gb is not None)
+            sys.exit(_in_the_pipeline("estimate", options))
         elif given.command == "check":
             sys.exit(_in_the_pipeline("check", []))
         elif given.command == "compare":
@@ -33,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
         else:
             changes = presets.use(Path(), given.preset)
             print("\n".join(changes) or f"params.yaml already has the values of {given.preset}")
-    except (folders.FolderError, presets.PresetError) as error:
+    except (folders.FolderError, params_file.ParamsError) as error:
         sys.exit(f"error: {error}")
 
 
@@ -59,9 +63,12 @@ def _parser() -> argparse.ArgumentParser:
         default="llm",
         help="llm: a faithful 4-bit language model (the default); embed: a retriever",
     )
+    commands.add_parser("upgrade", help="adapt the params.yaml and out/ of an earlier release")
     use = commands.add_parser("use", help="merge a preset into params.yaml")
     use.add_argument("preset", help="the name of a file in presets/, such as gpu")
-    estimate = commands.add_parser("estimate", help="print the memory and disk that a run needs")
+    estimate = commands.add_parser(
+        "estimate", help="print whether a run fits, and its disk and time"
+    )
     estimate.add_argument(
         "--gpus",
         type=int,
@@ -69,7 +76,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="for N GPUs, or 0 for a CPU, in place of this machine",
     )
-    estimate.add_argument("--json", action="store_true", help="print bytes, as JSON")
+    estimate.add_argument("--gpu-gb", type=float, metavar="GB", help="for GPUs with this memory")
+    estimate.add_argument("--json", action="store_true", help="print bytes and seconds, as JSON")
     commands.add_parser("check", help="print the gates; exit with 1 if one fails")
     compare = commands.add_parser("compare", help="list the experiments, the best first")
     compare.add_argument("-n", "--num", type=int, metavar="N", help="those of the last N commits")

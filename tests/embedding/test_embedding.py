@@ -16,9 +16,9 @@ import tiny
 import tiny_embedding
 import torch
 import transformers
-from runs import column, crash
+from runs import crash
 from safetensors.torch import load_file
-from tiny_embedding import STAGES
+from tiny_embedding import STAGES, column
 
 from benchmarks import photographs
 from stages.core.data import examples

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stages.core.evaluation import evidence
 from stages.core.formats.format import Format
 from stages.core.pipeline.settings import Params
@@ -22,7 +24,12 @@ class Limits(NamedTuple):
 
 # They lie between what GPTQ reaches and what weaker methods do: see docs/evaluation.md.
 LIMITS = Limits(0.10, 0.20, 0.83, 0.75, 0.20)
-_BITS_OF_THE_LIMITS = 4.3125  # 4 bits, with a scale and a zero point for each 64 weights
+# The factor on the KL of `LIMITS` at so many bits a weight. 4.3125 is 4 bits with a scale and a
+# zero point for each 64 weights, and 4.03 is 4 bits by whole rows.
+_KL_FACTORS = {2.03: 32.0, 4.03: 2.0, 4.3125: 1.0, 5.0: 1.0, 8.0: 0.5}
+_COARSE_HEAD = 4.5  # bits a weight, at which the head may add as much KL as `LIMITS` allows
+_FINE_HEAD = 8.0  # and from which it may add none
+_RUNTIME_KL = 0.02
 _CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
     # Tuning must beat AWQ alone, and on the kinds of text that it never sees, plain rounding.
     "qat": Limits(0.16, 0.50, 0.815, 0.70, 0.30)._asdict(),
@@ -41,6 +48,11 @@ _NO_GAIN = (
     f"{_TO_LEARN_MORE}"
 )
 _NOT_MEASURED = "This run did not measure the score that gates.{} limits. Set that gate to auto."
+_RUNS_OTHERWISE = (
+    "The runtime predicts otherwise than the same weights do in torch. Set "
+    "evaluate.kv_cache_precision to f16 and evaluate.dynamic_quantization_group_size to 0. If "
+    "that mends it, deploy with those settings; if not, the runtime misreads this export."
+)
 _TO_STRAY_LESS = (
     "This run learns something new, and so moves away from the original. To move less, lower "
     "lr or finetune.epochs; or set the gates on that distance to auto."
@@ -74,9 +86,9 @@ class Gate:
 def apply(p: Params, entry: Format, metrics: dict[str, Any]) -> list[Gate]:
     """Returns each gate that is on, for one format's scores."""
     settings = p.gates
-    limits = limits_at(metrics["bits_per_weight"])
-    if settings.preset in _CHANGED_BY_PRESET and not p.run.learns:
-        limits = limits._replace(**_CHANGED_BY_PRESET[settings.preset])
+    changed = {} if p.run.learns else _CHANGED_BY_PRESET.get(settings.preset or "auto", {})
+    bits = metrics["bits_per_weight"], metrics.get("head_bits", _FINE_HEAD)
+    limits = limits_at(*bits, LIMITS._replace(**changed))
     gates = _gates(p, entry, limits, metrics)
     measured = {
         gate.name.removeprefix("gates."): gate.limit for gate in gates if not math.isnan(gate.value)
@@ -97,13 +109,23 @@ def together(judged: dict[str, list[Gate]]) -> list[Gate]:
     return [replace(g, title=f"{name}: {g.title}") for name, gates in judged.items() for g in gates]
 
 
-def limits_at(bits: float) -> Limits:
-    """Returns the limits for so many bits a weight. Each bit less quadruples the KL."""
-    error = 2 ** max(0.0, _BITS_OF_THE_LIMITS - bits)  # of a weight, beside that at `LIMITS`
-    kl, worst, top1, similarity, runaway = LIMITS
-    assert worst and similarity and runaway
-    top1, similarity = (max(0.0, 1 - (1 - share) * error) for share in (top1, similarity))
-    return Limits(kl * error**2, worst * error**2, top1, similarity, min(1.0, runaway * error))
+def limits_at(bits: float, head_bits: float = _FINE_HEAD, limits: Limits = LIMITS) -> Limits:
+    """Returns what `limits`, which hold for the default, are at so many bits a weight."""
+    logarithms = np.log2(list(_KL_FACTORS.values()))
+    factor = 2 ** float(np.interp(bits, list(_KL_FACTORS), logarithms))
+    # A plan may save its bytes on the head, which is a third of a small model.
+    factor += 4 ** (_COARSE_HEAD - head_bits) if head_bits < _FINE_HEAD else 0
+    # Two tokens change places about as often as the logits err, and the KL is that error squared.
+    # Even an almost exact copy turns some near ties, so the limits on those never tighten.
+    error = math.sqrt(max(1.0, factor))
+    kl, worst, top1, similarity, runaway = limits
+    return Limits(
+        round(kl * factor, 4),
+        worst and round(worst * factor, 4),
+        round(max(0.0, 1 - (1 - top1) * error), 3),
+        similarity and round(max(0.0, 1 - (1 - similarity) * error), 3),
+        runaway and round(min(1.0, runaway * error), 3),
+    )
 
 
 def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) -> list[Gate]:
@@ -143,18 +165,28 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
             "Share of answers that run away", metrics.get("runaway"), ".1%",
             limits.max_runaway, nearer_to_original,
         ),
+        "max_runtime_kl": (
+            "KL divergence that the runtime adds", metrics.get("runtime_kl"), ".4f",
+            _RUNTIME_KL, _RUNS_OTHERWISE,
+        ),
         "max_size_mb": ("Size, MB", metrics["size_mb"], ",.3f", budget, shrink),
         "max_loss_increase": (
             "Loss over the original's", metrics["loss"] - original["loss"], "+.4f", allowed, better,
         ),
         "min_gain_kept": ("Share of tuning's gain that is kept", kept, ".0%", _GAIN_KEPT, better),
     }  # fmt: skip
-    suited = {"max_kl" if run.needs_teacher else "max_loss_increase", "max_size_mb"}
+    if "runtime" not in entry.parts:
+        del scores["max_runtime_kl"]
+    suited = {
+        "max_kl" if run.needs_teacher else "max_loss_increase",
+        "max_runtime_kl",
+        "max_size_mb",
+    }
     suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
     suited |= set() if run.learns else {"max_worst_kl", "min_top1", "min_similarity", "max_runaway"}
-    found = []
+    gates = []
     if has_learnt and not metrics["tuning"]["kept_epoch"]:
-        found.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
+        gates.append(Gate("finetune.epochs", "Tuned states that were kept", 0, 1, "d", _NONE_KEPT))
     for key, (title, value, form, automatic, advice) in scores.items():
         if (limit := getattr(settings, key)) == "auto":
             limit = automatic if key in suited and value is not None else None
@@ -162,8 +194,8 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
             value = math.nan
             advice = _NO_GAIN if key == "min_gain_kept" else _NOT_MEASURED.format(key)
         if limit is not None:
-            found.append(Gate(f"gates.{key}", title, value, limit, form, advice))
-    return found
+            gates.append(Gate(f"gates.{key}", title, value, limit, form, advice))
+    return gates
 
 
 def _least_exact_match(metrics: dict[str, Any]) -> float | None:
@@ -181,7 +213,7 @@ def _least_exact_match(metrics: dict[str, Any]) -> float | None:
 
 def described(gates: list[Gate]) -> dict[str, Any]:
     """Returns `passed`, a `sentence` that says so, the `table`, and `advice` on the failures."""
-    failed = [one for one in gates if not one.holds]
+    failed = [gate for gate in gates if not gate.holds]
     advice = dict.fromkeys(gate.advice for gate in failed).keys()
     if failed:
         rows = map(Gate.cells, failed)
@@ -198,7 +230,8 @@ def described(gates: list[Gate]) -> dict[str, Any]:
 
 def _to_cover(kind: str, p: Params, entry: Format) -> str:
     if kind == "long":
-        return "For long texts, raise data.seqlen, or deploy and score with a finer KV cache. "
+        cache = ", or deploy and score with a finer KV cache" * ("runtime" in entry.parts)
+        return f"For long texts, raise data.seqlen{cache}. "
     if entry.follows_compress and p.compress.init == "rtn":
         return ""
     fix = "add some to data.source" if p.data.mix == "auto" else "set data.mix to auto"
@@ -222,9 +255,11 @@ def _to_round_finer(compress: Compress, entry: Format) -> str:
 
 
 def _to_shrink(p: Params, entry: Format) -> str:
-    megabytes = p.gates.max_size_mb
+    is_set = p.gates.is_number("max_size_mb")
+    megabytes = p.gates.max_size_mb if is_set else entry.budget_mb(p.compress)
     if not entry.takes_budget:
         return f"To make it smaller: in place of {entry.name}, list one of at most {megabytes} MB."
-    mode = "" if p.compress.mode.startswith("int4") else "compress.mode to int4_asym, "
+    is_fine = entry.follows_compress and not p.compress.mode.startswith("int4")
+    mode = "compress.mode to int4_asym, " * is_fine
     embeddings = ", and compress.embedding_bits to auto" * entry.follows_compress
     return f"To make it smaller: set {mode}compress.size_mb to {megabytes}{embeddings}."
