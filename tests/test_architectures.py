@@ -21,6 +21,7 @@ VARIATIONS = {
     "gemma2": {"evaluate.dynamic_quantization_group_size": 32},
     "gpt2": {"compress.init": "awq"},
 }
+LOSSY = ("mistral", "gemma2")  # OpenVINO rounds their cache or their activations.
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -33,6 +34,7 @@ def test_tuning_improves_the_export(project, tmp_path, architecture):
     metrics = json.loads(project.read("metrics/eval.json"))
     assert metrics.keys() >= CONTRACT and metrics["initial"].keys() >= CONTRACT
     assert 0 < metrics["kl"] < metrics["initial"]["kl"]
+    assert metrics["runtime_kl"] < (2e-3 if architecture in LOSSY else 1e-6)
     assert metrics["size_mb"] < metrics["original"]["size_mb"] / 2
     assert metrics["perplexity"] == pytest.approx(metrics["original"]["perplexity"], rel=0.2)
     pipeline = openvino_genai.LLMPipeline("out/model", "CPU")

@@ -47,10 +47,11 @@ def test_a_family_goes_through_every_stage(project, tmp_path, family):
         {"finetune.epochs": 1, "speed.enabled": True, "speed.runs": 1, "speed.new_tokens": 2}
     )
     project.set({"data.samples": 32} | RECIPES[family])
-    project.run(*STAGES)  # Each export stage holds its logits and GenAI's answer against torch.
+    project.run(*STAGES)  # The writer holds each export's logits and GenAI's answer against torch.
 
     metrics = json.loads(project.read("metrics/eval.json"))
     assert 0 < metrics["initial"]["kl"] < 0.1 and metrics["initial"]["similarity"] > 0.5
+    assert metrics["runtime_kl"] < 1e-6 and metrics["initial"]["runtime_kl"] < 1e-6
     assert metrics["tuning"]["kept_epoch"] > 0
     untuned, *tuned = column("validation", "loss")
     assert min(tuned) < (0.98 if "finetune.objective" not in RECIPES[family] else 1) * untuned
@@ -60,7 +61,9 @@ def test_a_family_goes_through_every_stage(project, tmp_path, family):
     assert str(said[0]) and ("VLMPipeline" in card) == (family in families.MULTIMODAL)
 
     four_bit = {
-        n for n, one in artifact.read(Path("out/compressed")).schemes().items() if one.bits == 4
+        n
+        for n, one in artifact.read(Path("out/compressed/openvino")).schemes().items()
+        if one.bits == 4
     }
     spared = re.compile(r"router|\.gate\.|conv(1d)?\.weight|in_proj_[ab]\.|embed_tokens|lm_head")
     page, original = project.read("out/report.html").decode(), loading.load(model)
@@ -69,6 +72,6 @@ def test_a_family_goes_through_every_stage(project, tmp_path, family):
         assert (f"<td>{re.sub(r'[.][0-9]+(?=[.])', '.*', name)}</td>" in page) != (name in four_bit)
 
     tokenizer = tiny.tokenizer()
-    for one in (original, runtime.load(Path("out/model"), runtime.EXACT)):
+    for one in (original, runtime.compiled(Path("out/model"), runtime.EXACT)):
         together, alone = (generation.answer(one, tokenizer, PROMPTS, 6, size) for size in (4, 1))
         assert together == alone

@@ -10,6 +10,7 @@ import openvino_genai
 import pytest
 import sentencepiece
 import tiny
+from codes import as_served
 from runs import BEFORE, STAGES
 
 from stages.core.data import tokenization
@@ -29,7 +30,7 @@ def with_template(folder, template):
 
 def trace_with(template, folder, chat=None):
     model = with_template(folder / "m", template)
-    served = genai_template.to_export(model, chat or Chat())
+    served = genai_template.to_export(as_served(model, chat))
     tracing.write(folder / "out", model, chat_template=served)
 
 
@@ -38,9 +39,9 @@ def test_every_export_keeps_the_generation_config(project, checkpoint, capsys):
     project.set(
         {"model": str(tiny.with_generation_config(checkpoint, Path("m"), **kept, min_length=2))}
     )
-    project.set({"compress.mode": "none"})
+    project.set({"compress.mode": "none", "finetune.epochs": 1, "wwb.samples": 0})
     project.run(*STAGES)
-    for name in ("original_model", "initial_model", "model"):
+    for name in ("prepared/openvino/float", "initial_exports/openvino", "model"):
         assert json.loads(project.read(f"out/{name}/generation_config.json")) == kept
     greedy = kept | {"do_sample": False, "temperature": 0}  # as vLLM needs it said
     assert json.loads(project.read("out/float_model/generation_config.json")) == greedy
@@ -58,9 +59,11 @@ def test_after_sft_the_export_stops_where_the_template_ends_a_turn(project):
     tiny.write_jsonl("d.jsonl", [{"question": f"No. {n}", "answer": "Yes"} for n in range(40)])
     project.set({"model": "m", "data.source": "d.jsonl", "finetune.objective": "sft"})
     project.set({"lr": 1e-2, "finetune.epochs": 10})
-    project.run(*BEFORE, "export_original", "finetune", "export_tuned")
+    project.run(*BEFORE, "finetune", "export")
     assert (
-        openvino_genai.LLMPipeline("out/tuned_model", "CPU").generate("No. 77", max_new_tokens=30)
+        openvino_genai.LLMPipeline("out/exports/openvino", "CPU").generate(
+            "No. 77", max_new_tokens=30
+        )
         == "Yes"
     )
 
@@ -110,15 +113,15 @@ def test_a_tokenizer_model_alone_will_do(project, template):
     )
     config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": template}
     Path("m/tokenizer_config.json").write_text(json.dumps(config))
-    project.set({"model": "m"})
-    project.run(*BEFORE, "export_original", "export_initial")
+    project.set({"model": "m", "finetune.epochs": 0})
+    project.run(*BEFORE, "finetune", "export")
     expected = sentencepiece.SentencePieceProcessor("m/tokenizer.model").encode("Why is it so?")
-    found = openvino_genai.Tokenizer("out/initial_model").encode(
+    found = openvino_genai.Tokenizer("out/exports/openvino").encode(
         "Why is it so?", add_special_tokens=False
     )
     assert found.input_ids.data[0].tolist() == expected
     assert (
-        tokenization.load_tokenizer(Path("out/initial_model")).encode("Why is it so?")[
+        tokenization.load_tokenizer(Path("out/exports/openvino")).encode("Why is it so?")[
             -len(expected) :
         ]
         == expected
@@ -136,7 +139,7 @@ def test_the_run_and_the_card_say_if_batching_cannot_open_it(project, capsys, ar
             "out/model", openvino_genai.SchedulerConfig(), "CPU"
         )
     flag = ["runtime_options", "KV_CACHE_PRECISION"]
-    graphs = [ir.read(Path("out", name)) for name in ("original_model", "model")]
+    graphs = [ir.read(Path("out", name)) for name in ("prepared/openvino/float", "model")]
     assert [one.has_rt_info(flag) for one in graphs] == [True, False]
     assert graphs[1].has_rt_info(["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
 
@@ -152,7 +155,7 @@ def test_scores_do_not_depend_on_the_trainings_dtype(project):
     for dtype in ("bf16", "fp32"):
         project.set({"runtime.dtype": dtype})
         project.run(*STAGES)
-        found.append(json.loads(project.read("metrics/eval.json")) | {"tuning": None})
+        found.append(json.loads(project.read("metrics/eval.json")))
     assert found[0] == found[1]
     assert (found[0]["kl"], found[0]["top1"], found[0]["similarity"]) == (0, 1, 1)
 
@@ -162,7 +165,7 @@ def test_nor_do_those_against_another_teacher(project):
     found = []
     for dtype in ("bf16", "fp32"):
         project.set({"runtime.dtype": dtype})
-        project.run(*BEFORE[:5])
+        project.run("resolve", "preflight", "tokenize", "calibration", "teacher", "references")
         found.append([project.read(f"out/{n}.npy") for n in ("teacher_test/test", "teacher/train")])
     assert found[0][0] == found[1][0] and found[0][1] != found[1][1]
 
@@ -193,7 +196,7 @@ def test_users_text_stays_text_and_their_paths_stay_here(project, checkpoint, tm
     project.run(*STAGES)
 
     def column(name, key):
-        with Path("out/evaluation", name).open(newline="") as file:
+        with Path("out/scores/openvino", name).open(newline="") as file:
             return [row[key] for row in csv.DictReader(file)]
 
     assert column("scores.csv", "prompt") == [f"'{one}" for one in prompts]

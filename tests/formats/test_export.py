@@ -5,21 +5,21 @@ import math
 import pytest
 import tiny
 import torch
+from codes import export_in, write
 
 from benchmarks import whole_logits
 from stages.core.data import batches, tokenization
 from stages.core.data.readers import prompt_files
 from stages.core.errors import UserError
 from stages.core.evaluation import fidelity, intervals
-from stages.core.formats.openvino import ir, runtime, tracing, writer
+from stages.core.formats.openvino import ir, runtime, tracing
 from stages.core.formats.settings import Evaluate
 from stages.core.model import forward, generation, loading, streaming
-from stages.core.pipeline import artifacts, digests
+from stages.core.pipeline import digests
 from stages.core.quant import grid, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.settings import Compress
 
-DATA = tiny.random_examples([40, 25])
 PROMPTS = prompt_files.read(tiny.ROOT / "data/eval_prompts.txt", 7)
 
 
@@ -33,9 +33,14 @@ def compressed(mode="int4_asym"):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, traced, checkpoint):
-    folder = tmp_path_factory.mktemp("export")
-    writer.export(folder, traced, checkpoint, compressed(), DATA)
-    return folder
+    export = export_in(tmp_path_factory.mktemp("export"), "openvino", checkpoint, traced)
+    write(export, compressed())
+    return export.folder
+
+
+@pytest.fixture
+def export(tmp_path, traced, checkpoint):
+    return export_in(tmp_path, "openvino", checkpoint, traced)
 
 
 def test_weights_and_zero_points_are_real_four_bit_constants(exported):
@@ -43,19 +48,19 @@ def test_weights_and_zero_points_are_real_four_bit_constants(exported):
     assert ir.four_bit_elements(exported) == weights + weights // 32
 
 
-def test_an_export_with_other_codes_fails(tmp_path, traced, checkpoint, monkeypatch):
-    tuned, write = compressed(), ir.write
+def test_an_export_with_other_codes_fails(export, monkeypatch):
+    tuned, write_graph = compressed(), ir.write
     tuned.tensors["model.layers.1.mlp.down_proj.weight"].packed[:, ::4] ^= 1
-    monkeypatch.setattr(ir, "write", lambda *given: write(*given[:2], compressed()))
+    monkeypatch.setattr(ir, "write", lambda *given: write_graph(*given[:2], compressed()))
     with pytest.raises(UserError, match="logits disagree"):
-        writer.export(tmp_path, traced, checkpoint, tuned, DATA)
-    assert not (tmp_path / "manifest.json").exists()
+        write(export, tuned)
+    assert not (export.folder / "manifest.json").exists()
 
 
-def test_an_export_in_float_fails(tmp_path, traced, checkpoint, monkeypatch):
+def test_an_export_in_float_fails(export, monkeypatch):
     monkeypatch.setattr(ir, "replace", lambda *_: None)
     with pytest.raises(UserError, match="only 0 of 73,728 weights in 4 bits"):
-        writer.export(tmp_path, traced, checkpoint, compressed(), DATA)
+        write(export, compressed())
 
 
 def test_a_weight_that_the_graph_lacks_is_named(tmp_path, traced):
@@ -65,12 +70,12 @@ def test_a_weight_that_the_graph_lacks_is_named(tmp_path, traced):
 
 @pytest.mark.parametrize("mode", ["int4_asym", "int4_sym"])
 def test_the_runtime_keeps_the_weights_in_4_bits_and_nothing_is_traced(
-    tmp_path, traced, checkpoint, monkeypatch, mode
+    export, traced, monkeypatch, mode
 ):
     before = digests.of(traced)
     monkeypatch.delattr(torch.jit, "trace")
-    writer.export(tmp_path, traced, checkpoint, compressed(mode), DATA)
-    running = runtime.load(tmp_path, runtime.EXACT).request.get_compiled_model()
+    write(export, compressed(mode))
+    running = runtime.compiled(export.folder, runtime.EXACT).request.get_compiled_model()
     kinds = [
         node.input(1).get_element_type().get_type_name()
         for node in running.get_runtime_model().get_ops()
@@ -100,26 +105,25 @@ def test_every_vector_can_be_replaced_though_all_were_equal_when_traced(tmp_path
 
 def test_logits_in_chunks_are_those_of_one_call(exported):
     model, tokens = (
-        runtime.load(exported, runtime.EXACT),
+        runtime.compiled(exported, runtime.EXACT),
         torch.arange(5, 45)[None],
     )
-    chunks = list(runtime.logit_chunks(model, tokens, 16))
+    chunks = [chunk[0] for chunk in runtime.Running(model).logit_chunks(tokens, 16)]
     assert list(map(len, chunks)) == [16, 16, 8]
     assert forward.relative_error(torch.cat(chunks), runtime.exact_logits(exported, tokens)) < 1e-5
 
 
-def test_a_float_export_is_not_faulted_for_storing_fp16(tmp_path, traced, checkpoint):
+def test_a_float_export_is_not_faulted_for_storing_fp16(export):
     """A large part that all tokens share shifts the logits, and leaves fp16 few digits."""
     name = "model.embed_tokens.weight"
     weights = {name: tiny.model().get_parameter(name).data + 20}
-    writer.export(tmp_path, traced, checkpoint, QuantizedModel(weights=weights), DATA)
-    assert artifacts.read_manifest(tmp_path) == {"four_bit_weights": 0}
+    assert write(export, QuantizedModel(weights=weights)) == {"four_bit_weights": 0}
 
 
 def test_openvinos_settings_reach_the_runtime(exported):
     settings = Evaluate(kv_cache_precision="u8", dynamic_quantization_group_size=32)
     for asked, expected in [(settings, ("u8", 32)), (runtime.EXACT, ("f32", 0))]:
-        running = runtime.load(exported, asked).request.get_compiled_model()
+        running = runtime.compiled(exported, asked).request.get_compiled_model()
         assert expected == (
             running.get_property("KV_CACHE_PRECISION").get_type_name(),
             running.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE"),
@@ -128,7 +132,7 @@ def test_openvinos_settings_reach_the_runtime(exported):
 
 @pytest.mark.parametrize("precision", ["u8", "u4"])
 def test_logits_pass_through_a_quantized_cache_as_they_do_in_generation(exported, precision):
-    model = runtime.load(exported, Evaluate(kv_cache_precision=precision))
+    model = runtime.compiled(exported, Evaluate(kv_cache_precision=precision))
     tokens, past, expected = torch.arange(5, 45)[None], None, []
     for end in range(1, 41):
         output = model(tokens[:, end - 1 : end], torch.ones_like(tokens[:, :end]), past)
@@ -136,7 +140,7 @@ def test_logits_pass_through_a_quantized_cache_as_they_do_in_generation(exported
         expected.append(output.logits[0, 0].clone())
     found, exact = (
         runtime.logits(model, tokens),
-        runtime.logits(runtime.load(exported, runtime.EXACT), tokens),
+        runtime.logits(runtime.compiled(exported, runtime.EXACT), tokens),
     )
     assert forward.relative_error(found, torch.stack(expected)) < 1e-4
     assert forward.relative_error(found, exact) > 1e-3
@@ -144,7 +148,9 @@ def test_logits_pass_through_a_quantized_cache_as_they_do_in_generation(exported
 
 @pytest.mark.parametrize("engine", ["torch", "openvino"])
 def test_batched_answers_equal_those_generated_one_at_a_time(checkpoint, exported, engine):
-    model = loading.load(checkpoint) if engine == "torch" else runtime.load(exported, runtime.EXACT)
+    model = (
+        loading.load(checkpoint) if engine == "torch" else runtime.compiled(exported, runtime.EXACT)
+    )
     tokenizer = tokenization.load_tokenizer(checkpoint)
     # Many tokens end an answer, so rows finish at different times.
     model.generation_config.update(eos_token_id=list(range(1, 40)), repetition_penalty=1.3)

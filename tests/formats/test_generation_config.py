@@ -36,7 +36,7 @@ def alone(model, tokenizer, **settings):
 
 @pytest.fixture(scope="module")
 def running(traced):
-    return runtime.load(traced, runtime.EXACT)
+    return runtime.compiled(traced, runtime.EXACT)
 
 
 MANY = list(range(1, 120))

@@ -9,15 +9,12 @@ import pytest
 import tiny
 import torch
 import transformers
+from codes import export_in, write
+from runs import BEFORE
 from safetensors.torch import load_file, save_file
-from test_other_formats import mixed
-from tests.llama_cpp.test_files import written
 
-from stages.core import paths
-from stages.core.data import served
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
-from stages.core.formats.compressed_tensors import writer
 from stages.core.formats.openvino import exporter, genai_check, ir, token_check, tracing, writer
 from stages.core.formats.settings import Export
 from stages.core.model import loading, weight_files
@@ -96,8 +93,8 @@ def test_by_default_no_text_may_get_other_tokens(traced):
         token_check.require_same(traced, tokenizer, texts, Export().max_token_mismatch)
 
 
-@pytest.mark.parametrize("writer", ["trace", "graph", "gguf"])
-def test_a_full_disk_is_named(tmp_path, checkpoint, traced, monkeypatch, writer):
+@pytest.mark.parametrize("kind", ["trace", "graph", "gguf"])
+def test_a_full_disk_is_named(tmp_path, checkpoint, traced, monkeypatch, kind):
     def clear(folder):
         for place in (folder, folder / ".marked"):
             place.mkdir(exist_ok=True)
@@ -105,13 +102,18 @@ def test_a_full_disk_is_named(tmp_path, checkpoint, traced, monkeypatch, writer)
                 (place / name).symlink_to("/dev/full")
 
     monkeypatch.setattr("stages.core.pipeline.artifacts.clear", clear)
-    write = {
+
+    def write_gguf():
+        clear((export := export_in(tmp_path, "gguf-F16", checkpoint)).folder)
+        write(export, QuantizedModel())
+
+    writers = {
         "trace": lambda: tracing.write(tmp_path, checkpoint),
         "graph": lambda: ir.write(tmp_path, traced, QuantizedModel()),
-        "gguf": lambda: clear(tmp_path) or written(tmp_path, checkpoint, QuantizedModel()),
+        "gguf": write_gguf,
     }
     with pytest.raises(SystemExit, match=r"^error: the disk is full"):
-        failures.run(write[writer])
+        failures.run(writers[kind])
 
 
 def test_a_trace_leaves_nothing_outside_its_output(tmp_path, checkpoint, monkeypatch):
@@ -135,17 +137,13 @@ def test_every_export_loads_elsewhere_and_holds_no_path(project, checkpoint, tmp
     edit_json(model / "config.json", _name_or_path=str(model), auto_map=classes)
     edit_json(model / "tokenizer_config.json", special_tokens_map_file=f"{model}/map.json")
     project.set({"model": str(model), "runtime.trust_remote_code": own_code})
-    project.run("resolve", "preflight", "export_original")
-    traced, codes = paths.ORIGINAL_MODEL, mixed(model)
-    writer.export(paths.TUNED_MODEL, traced, model, codes, tiny.random_examples([9]))
-    paths.GGUF.mkdir()
-    written(paths.GGUF, model, codes)
-    settled = served.exported_tokenizer(), served.generation()
-    writer.write(paths.COMPRESSED_TENSORS, model, codes, *settled)
-    for name in ("original_model", "tuned_model", "gguf", "compressed_tensors"):
+    entries = ["openvino", "gguf-codes", "compressed-tensors"]
+    project.set({"export.formats": entries, "finetune.epochs": 0, "wwb.samples": 0})
+    project.run(*BEFORE, "finetune", "export")
+    for name in ("prepared/openvino/float", *(f"exports/{entry}" for entry in entries)):
         for file in Path("out", name).iterdir():
             assert str(tmp_path).encode() not in file.read_bytes() and file.name != "train.py"
-    folder = Path("out/compressed_tensors")
+    folder = Path("out/exports/compressed-tensors")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     assert type(loaded).__module__.endswith(".own") == own_code
     assert (loaded.generation_config.do_sample, loaded.generation_config.temperature) == (False, 0)

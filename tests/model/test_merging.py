@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import BEFORE, STAGES
+from runs import STAGES
 
 from stages.core import paths
 from stages.core.data import served
@@ -133,7 +133,16 @@ def test_a_merge_that_peft_gets_wrong_is_refused(project, monkeypatch):
 def test_an_adapter_tuned_on_top_of_another_loads_with_both(project):
     adapter(project, tiny.model(), target_modules="all-linear", use_dora=True)
     project.set({"finetune.objective": "sft", "finetune.epochs": 1})
-    project.run("resolve", "merge", *BEFORE[1 : BEFORE.index("tune_float") + 1])
+    project.run(
+        "resolve",
+        "merge",
+        "preflight",
+        "tokenize",
+        "calibration",
+        "teacher",
+        "references",
+        "tune_float",
+    )
     merged = loading.load_mapped(paths.MERGED)
     tuned = tuned_float.replacements(paths.ADAPTER, merged, devices.CPU.device)
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained("out/adapter")
@@ -146,7 +155,7 @@ def test_a_run_takes_its_template_and_pins_its_base(project):
     tiny.tokenizer(tiny.TEMPLATE.replace("assistant", "robot")).save_pretrained("adapter")
     project.set({"finetune.epochs": 0, "wwb.samples": 0})
     project.run(*STAGES)
-    assert "robot" in served.tokenizer().chat_template
+    assert "robot" in served.read(paths.PREFLIGHT, paths.MODEL_PIN).tokenizer().chat_template
     assert b"robot" in project.read("out/model/chat_template.jinja")
     assert b"merged into `base`" in project.read("out/model/README.md")
     assert all(map(pinning.is_current, pinned := pins.read_all(paths.MODEL_PIN)))

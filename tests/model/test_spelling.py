@@ -39,16 +39,15 @@ def test_every_folder_is_spelt_as_the_original(project):
     peft.get_peft_model(base, lora).save_pretrained("adapter", save_embedding_layers=False)
     project.set({"model": "adapter", "finetune.objective": "sft", "finetune.epochs": 1})
     project.set({"export.formats": ["compressed-tensors"], "chat.system": "Be brief."})
-    project.run("resolve", "merge", *(s for s in BEFORE[1:] if s != "export_original"))
-    project.run("finetune", "export_compressed_tensors")
-    tokenizer = tokenizer_files.load(Path("out/compressed_tensors"))
+    project.run("resolve", "merge", *BEFORE[1:], "finetune", "export")
+    tokenizer = tokenizer_files.load(Path("out/exports/compressed-tensors"))
     huggingface.save_float(Path("out/float_model"), Path("out/merged"), {}, tokenizer, {})
 
-    for name in ("merged", "float_model", "compressed_tensors"):
+    for name in ("merged", "float_model", "exports/compressed-tensors"):
         written = read(f"out/{name}/config.json")
         written.pop("quantization_config", None)
         assert written == config | {"tie_word_embeddings": False}
-    for name in ("merged", "float_model", "compressed_tensors", "adapter"):
+    for name in ("merged", "float_model", "exports/compressed-tensors", "adapter"):
         assert read("base/tokenizer_config.json").items() <= (
             read(f"out/{name}/tokenizer_config.json").items()
         )

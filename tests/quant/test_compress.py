@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import tiny
 import torch
@@ -7,9 +9,9 @@ from benchmarks import in_memory
 from stages.core.data import batches
 from stages.core.errors import UserError
 from stages.core.model import forward, loading, streaming
-from stages.core.pipeline import artifacts
-from stages.core.quant import artifact
+from stages.core.quant import artifact, layouts
 from stages.core.quant.settings import Compress
+from stages.core.quant.tensor import Scheme
 from stages.core.train.trainable import quantizers
 
 DATA = tiny.random_examples([32] * 4)
@@ -96,26 +98,29 @@ def test_awq_is_refused_where_it_would_change_the_float_model():
 @pytest.mark.parametrize(
     ("width", "outcome"),
     [
-        (96, "4-bit, group size 32, rank 48; 64 does not divide their width"),
-        (100, "8-bit, frozen: no usable group size divides their width, 100"),
+        (96, "4 bits, groups of 32"),
+        (100, "8 bits, whole rows"),
     ],
 )
 def test_awkward_layers_are_quantized_and_reported(project, tmp_path, capsys, width, outcome):
-    project.set({"compress.init": "gptq"})
+    project.set({"compress.init": "gptq", "finetune.epochs": 0, "wwb.samples": 0})
     model = tiny.save(tmp_path / "awkward", intermediate_size=width)
-    project.set({"model": str(model), "compress.group_size": 64, "compress.lora_rank": 48})
+    project.set({"model": str(model), "compress.group_size": 64})
     project.run(*BEFORE)
 
-    report = artifacts.read_manifest(project.folder / "out/compressed")["report"]
-    layers = {key: {name.split(".")[-2] for name in names} for key, names in report.items()}
-    assert layers == {
-        "8-bit, frozen: embeddings and head": {"embed_tokens"},
-        "4-bit, group size 64, rank 48": {"q_proj", "o_proj", "gate_proj", "up_proj"},
-        "4-bit, group size 64, rank 32; too narrow for rank 48": {"k_proj", "v_proj"},
-        outcome: {"down_proj"},
-    }
-    assert outcome in capsys.readouterr().out
-    project.run("export_initial")  # which fails unless the export equals the student
+    codes = artifact.read(project.folder / "out/compressed/openvino").tensors
+    labels = {(n.split(".")[-2], w.scheme.label(w.shape[1])) for n, w in codes.items()}
+    narrow = {(f"{kind}_proj", "4 bits, whole rows") for kind in ("q", "k", "v", "o", "gate", "up")}
+    assert labels == narrow | {("embed_tokens", "8 bits, whole rows"), ("down_proj", outcome)}
+    said = f"64 does not divide the width of 2 matrices, so .*down_proj.weight gets {outcome}"
+    assert re.search(said, capsys.readouterr().out)
+    project.run("finetune", "export")  # which fails unless the export equals the student
+
+
+def test_a_layer_that_is_narrower_than_the_rank_gets_its_own_width():
+    shapes = {"wide": (64, 64), "narrow": (32, 64), "fine": (64, 64)}
+    grids = dict.fromkeys(shapes, Scheme(4, 64, False)) | {"fine": Scheme(8, 64, True)}
+    assert [layout.rank for layout in layouts.of_all(grids, shapes, 48).values()] == [48, 32, 1]
 
 
 def test_a_group_size_that_fits_no_layer_is_refused():

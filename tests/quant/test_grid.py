@@ -9,10 +9,10 @@ import torch
 from stages.core.data import batches
 from stages.core.model import blocks, forward, heads, streaming
 from stages.core.model.spilling import Spill
+from stages.core.quant import planning
 from stages.core.quant.gptq import fisher, folding, head, hessian, ldlq, sequential
 from stages.core.quant.grid import Grid, Packed, round_to_nearest, storable
 from stages.core.quant.inventory import Matrix
-from stages.core.quant.planning import Sizes
 
 CPU = torch.device("cpu")
 TABLE = torch.tensor([-1, -0.6, -0.33, -0.1, 0.1, 0.3, 0.52, 0.8])  # uneven, and without 0
@@ -44,6 +44,9 @@ class ToyGrid(Grid):
 
     group_size: int
     bits = 3
+
+    def label(self, width):
+        return "toy"
 
     def bytes(self, elements):
         return elements * 3 // 8 + elements // self.group_size * 4
@@ -119,5 +122,7 @@ def test_on_a_whole_model_it_beats_its_own_plain_rounding(tmp_path):
 
 def test_the_plan_can_price_it():
     matrix = Matrix(8, 256, "linear", "w", kl=[[1.0] * 4, [2.0] * 4])
-    assert Sizes(0).of({"w": matrix}, {"w": ToyGrid(32)}) == 8 * 256 // 2
-    assert matrix.predicted_kl(ToyGrid(32), gptq=True) == pytest.approx((15 / 7) ** 2)
+    options = [planning.Option({"w": g}, g.bytes(8 * 256)) for g in (ToyGrid(16), ToyGrid(32))]
+    plan = planning.make(planning.Menu("gptq", 0, [options], room=1100), {"w": matrix})
+    assert (plan.grids, plan.size_bytes) == ({"w": ToyGrid(32)}, 8 * 256 // 2)
+    assert plan.kl == pytest.approx((15 / 7) ** 2)

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import BEFORE, STAGES, crash
+from runs import STAGES, crash
 from students import assert_same
 
 from benchmarks import in_memory
@@ -27,6 +27,7 @@ CPU = devices.CPU.device
 DATA = tiny.random_examples([24] * 4)
 TOKENS = batches.collate(DATA, range(4), CPU).tokens
 FOLDER = Path("out/rotation")
+UNTIL_ROTATED = "resolve", "preflight", "tokenize", "calibration", "teacher", "rotate"
 LEARNED = {"rotate.method": "learned", "rotate.steps": 6, "rotate.lr": 2e-3}
 ROTATABLE = {
     "llama": {"attention_bias": True, "mlp_bias": True, "hidden_size": 96},
@@ -74,7 +75,7 @@ def test_learned_rotations_stay_orthogonal_and_keep_the_float_logits(
     folder = tiny.save(tmp_path / architecture, architecture)
     uneven(architecture).save_pretrained(folder)
     project.set(LEARNED | {"model": str(folder), "rotate.steps": 12})
-    project.run(*BEFORE[:-1])
+    project.run(*UNTIL_ROTATED)
     model, matrices = uneven(architecture), fusion.read(FOLDER)
     for key, start in fusion.random(residual_roles.find(model), 0).items():
         assert_orthogonal(matrices[key], 1e-5)
@@ -186,7 +187,7 @@ def test_learning_resumes_and_distributes(project, steps):
         LEARNED | {"rotate.checkpoint_seconds": 1e-9, "rotate.gradient_checkpointing": True}
     )
     project.set({"rotate.activation_bits": 12, "rotate.kv_bits": 12})
-    project.run(*BEFORE[:-1])
+    project.run(*UNTIL_ROTATED)
     expected = result()
     steps.taken, steps.before = 0, {5: crash}
     with pytest.raises(SystemExit, match="crash"):
@@ -210,17 +211,17 @@ def test_learning_resumes_and_distributes(project, steps):
 
 def test_a_rotated_model_is_tuned_and_exported(project):
     project.set(LEARNED | {"compress.init": "gptq", "compress.calibration_samples": 32})
-    project.set({"data.samples": 96, "data.test_samples": 16, "lr": 3e-4})
+    project.set({"data.samples": 96, "data.test_samples": 16, "lr": 3e-4, "wwb.samples": 0})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
-    assert 0 < metrics["kl"] < metrics["initial"]["kl"] < 0.05
+    assert 0 < metrics["kl"] < metrics["initial"]["kl"] < 0.05 and metrics["runtime_kl"] < 1e-6
     assert not json.loads(project.read("out/model/config.json"))["tie_word_embeddings"]
 
 
 def test_a_rotated_float_model_is_an_ordinary_checkpoint(project):
     project.set({"rotate.method": "hadamard", "compress.mode": "none", "finetune.epochs": 0})
-    project.run(*BEFORE, "finetune", "export_tuned")
-    saved = transformers.AutoModelForCausalLM.from_pretrained("out/float_model").requires_grad_(
+    project.run(*UNTIL_ROTATED[:-1], "tune_float", "rotate", "export_float")
+    saved = transformers.AutoModelForCausalLM.from_pretrained("out/float_export").requires_grad_(
         False
     )
     assert forward.relative_error(saved(TOKENS).logits, tiny.model()(TOKENS).logits) < 2e-5

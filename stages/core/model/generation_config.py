@@ -73,15 +73,19 @@ def stop_tokens(eos: int | list[int] | None) -> list[int]:
 
 def _stored(checkpoint: Path) -> Settings:
     """Without that file, Transformers takes the settings from the model's config."""
-    own = (checkpoint / FILE).exists()
+    has_file = (checkpoint / FILE).exists()
     try:
-        found = dict(json.loads((checkpoint / (FILE if own else "config.json")).read_bytes()))
+        settings = dict(
+            json.loads((checkpoint / (FILE if has_file else "config.json")).read_bytes())
+        )
     except (OSError, ValueError, TypeError) as error:
         raise _faulty(checkpoint, error) from error
-    if not own:
+    if not has_file:
         known = vars(GenerationConfig())
-        found = {k: v for k, v in ((found.get("text_config") or {}) | found).items() if k in known}
-    return {key: value for key, value in found.items() if value is not None}
+        settings = {
+            k: v for k, v in ((settings.get("text_config") or {}) | settings).items() if k in known
+        }
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _faulty(checkpoint: Path, error: Exception) -> UserError:

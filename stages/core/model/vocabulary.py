@@ -57,11 +57,12 @@ def _written_by_template(tokenizer: PreTrainedTokenizerBase) -> Iterable[str]:
 def require_same(student: PreTrainedTokenizerBase, teacher: PreTrainedTokenizerBase) -> None:
     """Refuses a teacher whose tokens differ from the student's."""
     ours, theirs = (
-        {number: token for token, number in one.get_vocab().items()} for one in (student, teacher)
+        {number: token for token, number in tokenizer.get_vocab().items()}
+        for tokenizer in (student, teacher)
     )
     if differing := sorted(n for n in ours | theirs if ours.get(n) != theirs.get(n)):
         first = differing[0]
-        shown = [repr(one[first]) if first in one else "missing" for one in (theirs, ours)]
+        shown = [repr(tokens[first]) if first in tokens else "missing" for tokens in (theirs, ours)]
         raise UserError(
             f"teacher.model has another vocabulary than `model`: {len(differing):,} of "
             f"{len(ours | theirs):,} tokens differ. Token {first} is {shown[0]} in the teacher and "

@@ -94,15 +94,17 @@ def _require_unscaled_rows(original: Tensor, quantized: QuantizedTensor) -> None
 
 def _input_scales(model: nn.Module, multipliers: list[Any], tokens: Tensor) -> dict[str, Tensor]:
     """Returns the factors that AWQ could not fold, by the weight of the layer that each feeds."""
-    found: dict[str, Tensor] = {}
+    scales: dict[str, Tensor] = {}
     waiting: list[Any] = []
 
     def see(name: str, *_: Any) -> None:
         if waiting:
-            found[f"{name}.weight"] = waiting.pop().scale.detach().flatten().cpu()
+            scales[f"{name}.weight"] = waiting.pop().scale.detach().flatten().cpu()
 
     with blocks.forward_hooks(blocks.linear_layers(model), see), ExitStack() as stack:
-        for one in multipliers:
-            stack.enter_context(one.register_forward_hook(lambda own, *_: waiting.append(own)))
+        for multiplier in multipliers:
+            stack.enter_context(
+                multiplier.register_forward_hook(lambda module, *_: waiting.append(module))
+            )
         model(input_ids=tokens, use_cache=False)
-    return found
+    return scales

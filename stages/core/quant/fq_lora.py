@@ -142,12 +142,12 @@ def backpropagate(quantizer: Quantizer, weight: Tensor, gradient: Tensor) -> Ten
 
     above, below = (both + signed) / 2, (both - signed) / 2
     width = rounding / top + above + below * quantizer.level_low / quantizer.level_high
-    found = [
+    gradients = [
         (tensor, both if key == "input_low" else width * tensor.sign())
         for key, tensor in ranges(quantizer).items()
     ]
     if b.requires_grad:
-        found += [(a, b.T @ inside), (b, inside @ a.T)]
-    for tensor, own in found:
-        tensor.grad = own if tensor.grad is None else own.add_(tensor.grad)
+        gradients += [(a, b.T @ inside), (b, inside @ a.T)]
+    for tensor, grad in gradients:
+        tensor.grad = grad if tensor.grad is None else grad.add_(tensor.grad)
     return inside

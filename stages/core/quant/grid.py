@@ -126,9 +126,9 @@ def require_storable(weight: Tensor, name: str = "a weight") -> None:
     """Refuses a weight that no export can hold, since all of them decode in fp16."""
     size = float(torch.stack(weight.detach().aminmax()).abs().max())
     if not size <= _LARGEST:
-        found = "NaN" if math.isnan(size) else f"{size:.3g}, which is beyond fp16's {_LARGEST:.0f}"
+        value = "NaN" if math.isnan(size) else f"{size:.3g}, which is beyond fp16's {_LARGEST:.0f}"
         raise UserError(
-            f"{name} holds {found}. Use a checkpoint without such values or, if tuning made them, "
+            f"{name} holds {value}. Use a checkpoint without such values or, if tuning made them, "
             "lower lr."
         )
 

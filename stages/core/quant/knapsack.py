@@ -19,10 +19,10 @@ class Knapsack:
         """Each option is its size and its cost."""
         least = [min(size for size, _ in unit) for unit in units]
         extras = [[size - low for size, _ in unit] for unit, low in zip(units, least, strict=True)]
-        exact = math.gcd(*(one for unit in extras for one in unit)) or 1
+        exact = math.gcd(*(extra for unit in extras for extra in unit)) or 1
         self._least = sum(least)
         self._cell = exact * max(1, -(-sum(map(max, extras)) // (exact * _CELLS)))
-        self._cells = [[-(-one // self._cell) for one in unit] for unit in extras]
+        self._cells = [[-(-extra // self._cell) for extra in unit] for unit in extras]
         self._costs = np.zeros(1)  # the least, for each number of cells that the options add up to
         self._picks = []
         for unit, cells in zip(units, self._cells, strict=True):
@@ -47,4 +47,4 @@ class Knapsack:
         """Returns the least cost that fits each of so many evenly spaced sizes."""
         least = np.minimum.accumulate(self._costs)
         chosen = np.unique(np.linspace(0, len(least) - 1, points).astype(int))
-        return [(self._least + int(one) * self._cell, float(least[one])) for one in chosen]
+        return [(self._least + int(cells) * self._cell, float(least[cells])) for cells in chosen]

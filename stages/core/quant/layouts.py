@@ -32,8 +32,8 @@ def of_all(
     """Returns each weight's layout. A layer's experts divide the rank among them."""
     kinds = {name: (structure.kind_and_number(name)[0], *shapes[name]) for name in schemes}
     experts = Counter(kind for name, kind in kinds.items() if structure.is_expert(name))
-    found = {}
+    layouts = {}
     for name, scheme in schemes.items():
-        own = min(max(1, rank // max(1, experts[kinds[name]])), *shapes[name])
-        found[name] = Layout(scheme, shapes[name], own if is_tuned(scheme) else 1)
-    return found
+        share = min(max(1, rank // max(1, experts[kinds[name]])), *shapes[name])
+        layouts[name] = Layout(scheme, shapes[name], share if is_tuned(scheme) else 1)
+    return layouts

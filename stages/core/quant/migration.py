@@ -45,9 +45,9 @@ def _migrated(checkpoint: Path, compressed: Path, tuned: Path | None) -> Quantiz
         scheme = Scheme(layout["bits"], layout["grouped_shape"][-1], layout["symmetric"])
         quantizer = fq_lora.build(scheme, layout["shape"], layout["rank"])
         for key, tensor in fq_lora.tensors(quantizer).items():
-            if (found := stored.get(f"{name}.{key}")) is None or found.numel() != tensor.numel():
+            if (saved := stored.get(f"{name}.{key}")) is None or saved.numel() != tensor.numel():
                 raise UserError(f"{newest} does not fit {name}. Run `dvc repro` to remake it.")
-            tensor.copy_(found.view_as(tensor))
+            tensor.copy_(saved.view_as(tensor))
         weight = weights.pop(name) if name in weights else model.get_parameter(name).data
         tensors[name] = fq_lora.absorbed(quantizer, weight, scheme)
     input_scales = load_file(compressed / "input_scales.safetensors")

@@ -122,6 +122,15 @@ def fitting(width: int, bits: int, group_size: int, symmetric: bool) -> Scheme:
     return Scheme(bits, size, symmetric)
 
 
+def matching(inventory: Inventory, pattern: str) -> list[str]:
+    """Returns the weights that a pattern of `keep_8bit` names, by their own name or the layer's."""
+    return [
+        name
+        for name in inventory
+        if fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern)
+    ]
+
+
 def require_no_input_scales(settings: Compress, entry: str) -> None:
     """Refuses AWQ for a format whose layers cannot scale their inputs."""
     if settings.init == "awq" and settings.mode != "none":
@@ -181,11 +190,7 @@ def _kept_in_8_bits(inventory: Inventory, settings: Compress, fused_alike: bool)
     """Returns the weights that `keep_8bit` names, and all that must have their scheme."""
     units = set()
     for pattern in settings.keep_8bit:
-        matched = {
-            _unit(matrix, fused_alike)
-            for name, matrix in inventory.items()
-            if fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern)
-        }
+        matched = {_unit(inventory[name], fused_alike) for name in matching(inventory, pattern)}
         if not matched:
             names = [name for name, matrix in inventory.items() if matrix.role == "linear"]
             raise UserError(

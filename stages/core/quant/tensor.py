@@ -99,8 +99,8 @@ class QuantizedTensor(Packed):
         return EvenLevels(scales, -self.zero_points[..., None].float())
 
     def parts(self, name: str) -> dict[str, Tensor]:
-        found = {"codes": self.packed, "scales": self.scales, "zero_points": self.zero_points}
-        return {f"{name}/{key}": one for key, one in found.items() if one is not None}
+        tensors = {"codes": self.packed, "scales": self.scales, "zero_points": self.zero_points}
+        return {f"{name}/{key}": part for key, part in tensors.items() if part is not None}
 
 
 def as_float(weight: Tensor | QuantizedTensor) -> Tensor:

@@ -18,7 +18,6 @@ from stages.core.data import chat_template, rendering, served, tokenization, tok
 from stages.core.errors import UserError
 from stages.core.formats.gguf import token_list
 from stages.core.formats.openvino import exporter, token_check
-from stages.core.pipeline import artifacts
 from stages.core.quant.artifact import QuantizedModel
 
 CODE = "if a:\n    if b:\n        c  = 1\n"
@@ -52,9 +51,13 @@ def preflight(project, tokenizer, rows=None):
     project.run("resolve", "preflight")
 
 
+def settled():
+    return served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+
+
 def prompts_in_every_engine(chat, tools=None):
     """Returns the tokens that the run's exported template gives in each."""
-    tokenizer, folder = served.exported_tokenizer(), Path("m").resolve()
+    tokenizer, folder = settled().exported_tokenizer(), Path("m").resolve()
     texts = [
         tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, tokenize=False),
         in_genai(folder, tokenizer).apply_chat_template(chat, True, tools=tools),
@@ -146,7 +149,7 @@ def test_the_template_named_tool_use_is_served_as_it_is_tuned_on(project):
     tokenizer = tiny.tokenizer({"default": tiny.TEMPLATE, "tool_use": TOOL_USE})
     preflight(project, tokenizer, [answered(ASKED, tools=TOOLS)])
     for tools in (TOOLS, None):
-        text = rendering.render(served.tokenizer(), ASKED, tools or (), to_answer=True)
+        text = rendering.render(settled().tokenizer(), ASKED, tools or (), to_answer=True)
         assert text.startswith("Tools: ") == bool(tools)
         assert prompts_in_every_engine(ASKED, tools) == {tuple(tokenizer.encode(text))}
 
@@ -160,12 +163,14 @@ def test_one_that_genai_cannot_run_is_refused_only_if_it_is_tuned_on(project):
 
 def test_a_base_model_that_is_tuned_on_chats_is_exported_with_their_form(project):
     preflight(project, with_bos(None))
-    assert artifacts.read_manifest(paths.PREFLIGHT)["chat_template"] is None
+    assert settled().exported_tokenizer().chat_template is None
     preflight(project, with_bos(None), [answered(ASKED)])
     later = [*answered(BRIEF)["messages"], *ASKED, {"role": "assistant", "content": "\nA"}, *ASKED]
     for chat, tools in [(later, None), (ASKED, TOOLS)]:
         whole = answered(chat)["messages"]
-        tuned = chat_template.encode(tokenizer := served.tokenizer(), whole, 512, [0], tools or ())
+        tuned = chat_template.encode(
+            tokenizer := settled().tokenizer(), whole, 512, [0], tools or ()
+        )
         prompt = tuned.tokens.tolist()[: -len(tokenization.encode_text(tokenizer, "\nAir.</s>"))]
         assert prompts_in_every_engine(chat, tools) == {tuple(prompt)}
 
@@ -174,7 +179,7 @@ def test_where_a_template_skips_system_turns_they_open_the_users(project):
     project.set({"data.source": "self"})
     preflight(project, tokenizer := tiny.tokenizer(SKIPS_SYSTEM))
     text = "<s>user\nBe brief.\n\nWhy is the sky blue?</s>\n<s>assistant\n"
-    assert rendering.render(served.tokenizer(), BRIEF, to_answer=True) == text
+    assert rendering.render(settled().tokenizer(), BRIEF, to_answer=True) == text
     assert prompts_in_every_engine(BRIEF) == {tuple(tokenizer.encode(text))}
 
 
@@ -191,7 +196,7 @@ def test_a_token_with_no_row_is_refused_if_the_run_needs_it(project, place):
     ]
     if place == "nowhere":
         preflight(project, tokenizer, rows)
-        assert len(served.tokenizer()) > tiny.VOCABULARY
+        assert len(settled().tokenizer()) > tiny.VOCABULARY
         return
     with pytest.raises(SystemExit, match=r"'<end>' has the number 384.*resize_token_embeddings"):
         preflight(project, tokenizer, rows)

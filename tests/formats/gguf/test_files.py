@@ -14,7 +14,7 @@ from codes import TEXT, logits, mixed
 
 from benchmarks import llama_cpp
 from stages.core.data import tokenization
-from stages.core.formats.gguf import file, vocabulary
+from stages.core.formats.gguf import vocabulary, writer
 from stages.core.model import forward, generation_config, loading
 from stages.core.quant.artifact import QuantizedModel
 
@@ -65,7 +65,8 @@ def saved(folder, family):
 def written(tmp_path, checkpoint, codes):
     settled = tokenization.load_tokenizer(checkpoint), generation_config.read(checkpoint)
     target = tmp_path / "model.gguf"
-    file.write(target, loading.load_mapped(checkpoint), codes, file.Header("a-Phi3", *settled))
+    header = writer.Header("a-Phi3", *settled)
+    writer.write_file(target, loading.load_mapped(checkpoint), codes, header)
     return target
 
 

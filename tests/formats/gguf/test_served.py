@@ -13,6 +13,7 @@ import pytest
 import tiny
 import tokenizers
 import torch
+from codes import as_served
 from test_files import LLAMA, needs_llama_cpp, of_sentencepiece, written
 
 from benchmarks import llama_cpp
@@ -69,7 +70,7 @@ def exported(folder, tokenizer, chat=None, with_tools=False, kind="llama", **set
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | settings))
     original = tokenization.load_tokenizer(folder, chat)
     if chat or with_tools:
-        tokenizer.chat_template = genai_template.to_export(folder, chat or Chat(), with_tools)
+        tokenizer.chat_template = genai_template.to_export(as_served(folder, chat, with_tools))
         tokenizer.save_pretrained(folder)
     return original
 
@@ -292,6 +293,6 @@ def test_a_byte_fallback_that_never_happens_is_passed_over():
 )
 def test_settings_that_a_server_would_ignore_are_refused(project, name, settings, said):
     exported(Path("m"), tiny.tokenizer(), **settings)
-    project.set({"model": "m", "export.formats": name})
+    project.set({"model": "m", "export.formats": [name]})
     with pytest.raises(SystemExit, match=said):
         project.run("resolve", "preflight")

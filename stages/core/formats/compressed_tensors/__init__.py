@@ -11,7 +11,7 @@ def parse(name: str) -> Format | None:
     if name != ENTRIES:
         return None
     parts = {
-        "limits": Part(f"{__name__}.menu", COMPRESS),
+        "limits": Part(f"{__name__}.menu", f"rotate.method {COMPRESS}"),
         "grids": Part(f"{__name__}.menu", COMPRESS),
         "writer": Part(f"{__name__}.checkpoint"),
         "reader": Part(f"{__name__}.checkpoint"),

@@ -72,8 +72,8 @@ def weights(export: Export, model: PreTrainedModel) -> Replacements:
 
 
 def size_bytes(export: Export) -> int:
-    """Returns the size of the tensors."""
-    return sum(tensor.nbytes for tensor in weight_files.mapped(export.folder).values())
+    """Returns the size of the files of weights."""
+    return sum(file.stat().st_size for file in weight_files.find(export.folder))
 
 
 def _unpacked(stored: dict[str, Tensor], name: str, described: dict[str, Any]) -> QuantizedTensor:

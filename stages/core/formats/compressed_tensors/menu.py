@@ -1,5 +1,7 @@
 """What a compressed-tensors checkpoint can hold: its families, its schemes and their bytes."""
 
+import copy
+from collections.abc import Sequence
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -15,6 +17,8 @@ from stages.core.quant.planning import Menu
 from stages.core.quant.tensor import Scheme
 
 _SHAPE_BYTES = 16
+# A safetensors file opens with its header's length, and the header has metadata and padding.
+_OPENING_BYTES = 8 + len('{"__metadata__":{"format":"pt"}}') + 7
 
 grid = artifact.even_grid
 
@@ -40,6 +44,8 @@ def require(entry: Format, p: Params, skeleton: PreTrainedModel, served: Served)
             "compress.mode is none, so there are no codes: out/float_model is the checkpoint for "
             f"Transformers and vLLM. Take {entry.name} out of export.formats."
         )
+    if p.rotate.method != "none":
+        loading.untie(skeleton := copy.deepcopy(skeleton))
     menu(entry, p, skeleton, schemes.inventory_of(skeleton), {})
 
 
@@ -48,14 +54,33 @@ def menu(
 ) -> Menu:
     """The embeddings and the head stay in float, and layers that vLLM fuses get one scheme."""
     layers = {name: matrix for name, matrix in inventory.items() if matrix.role == "linear"}
-    floats = (weight for name, weight in model.named_parameters() if name not in layers)
-    other_bytes = sum(footprint.exported_bytes(weight.shape, None) for weight in floats)
-    return schemes.menu(layers, p.compress, _bytes, other_bytes, fused_alike=True)
+    floats = {name: w.shape for name, w in model.named_parameters() if name not in layers}
+    last_offset = 2 * model.num_parameters()
 
+    def listed(name: str, shape: Sequence[int]) -> int:
+        """Returns the most that a tensor's entry takes in the header."""
+        offsets, lengths = f"{last_offset},{last_offset}", ",".join(map(str, shape))
+        return len(f',"{name}":{{"dtype":"BF16","shape":[{lengths}],"data_offsets":[{offsets}]}}')
 
-def _bytes(name: str, matrix: Matrix, scheme: Scheme) -> int:
-    """Codes are packed into 32-bit words along a row, and zero points down a column."""
-    groups = matrix.columns // scheme.group_size
-    across, down = (4 * -(-count * scheme.bits // 32) for count in (matrix.columns, matrix.rows))
-    zero_points = 0 if scheme.symmetric else down * groups
-    return matrix.rows * (across + 2 * groups) + zero_points + _SHAPE_BYTES
+    def size(name: str, matrix: Matrix, scheme: Scheme) -> int:
+        """Codes are packed into 32-bit words along a row, and zero points down a column."""
+        rows, groups = matrix.rows, matrix.columns // scheme.group_size
+        across, down = (-(-count * scheme.bits // 32) for count in (matrix.columns, rows))
+        total = 4 * rows * across + listed(f"{name}_packed", (rows, across))
+        total += 2 * rows * groups + listed(f"{name}_scale", (rows, groups))
+        if not scheme.symmetric:
+            total += 4 * down * groups + listed(f"{name}_zero_point", (down, groups))
+        return total + _SHAPE_BYTES + listed(f"{name}_shape", (2,))
+
+    other_bytes = _OPENING_BYTES + sum(
+        footprint.exported_bytes(shape, None) + listed(name, shape)
+        for name, shape in floats.items()
+    )
+    # A pattern that names only the embeddings or the head is meant for another format.
+    patterns = tuple(
+        pattern
+        for pattern in p.compress.keep_8bit
+        if schemes.matching(layers, pattern) or not schemes.matching(inventory, pattern)
+    )
+    settings = p.compress.model_copy(update={"keep_8bit": patterns})
+    return schemes.menu(layers, settings, size, other_bytes, fused_alike=True)

@@ -56,7 +56,7 @@ def require_known(config: PreTrainedConfig) -> None:
         f"this kind of {rope['rope_type']} rotary scaling": not known_rope.get(rope["rope_type"]),
         "biases in its attention": biases,
     }
-    if trait := next((t for t, found in (traits | _own_traits(config)).items() if found), None):
+    if trait := next((t for t, has in (traits | _own_traits(config)).items() if has), None):
         raise UserError(f"llama.cpp cannot run a {kind} model with {trait}. {WITHOUT}")
 
 
@@ -75,8 +75,8 @@ def _own_traits(config: PreTrainedConfig) -> dict[str, Any]:
             return {"state-space layers": states, "experts": config.num_local_experts}
         case "smollm3":
             usual = [int(number % 4 != 3) for number in range(config.num_hidden_layers)]
-            own = config.no_rope_layers[: len(usual)]
-            return {"positions left out of other blocks than every fourth": own != usual}
+            given = config.no_rope_layers[: len(usual)]
+            return {"positions left out of other blocks than every fourth": given != usual}
         case "gemma3_text":
             wide = config.num_hidden_layers == _BLOCKS_OF_GEMMA_27B
             scalar = config.hidden_size // config.num_attention_heads if wide else config.head_dim
@@ -192,8 +192,8 @@ def _describe_positions(writer: Any, config: PreTrainedConfig) -> None:
 
 def _rope(config: PreTrainedConfig) -> dict[str, Any]:
     """Returns the rotary settings of the layers that attend to all earlier tokens."""
-    found = config.rope_parameters or {"rope_type": "default", "rope_theta": 1e4}
-    return dict(found.get("full_attention", found))
+    rope = config.rope_parameters or {"rope_type": "default", "rope_theta": 1e4}
+    return dict(rope.get("full_attention", rope))
 
 
 def _short_context(config: PreTrainedConfig) -> int:

@@ -82,7 +82,7 @@ class BlockGrid(Grid["Blocks"]):
         tried = self._candidates(groups, shared)
         rows = max(1, _ELEMENTS_AT_ONCE[groups.device.type] // (costs.numel() * len(tried[0])))
         parts = zip(groups.split(rows), *(part.split(rows, 1) for part in tried), strict=True)
-        missed = (self.rounder(levels)(own).sub_(own) for own, *levels in parts)
+        missed = (self.rounder(levels)(values).sub_(values) for values, *levels in parts)
         errors = torch.cat([part.square_().mul_(costs).sum(-1, keepdim=True) for part in missed], 1)
         chosen = errors.topk(min(count, len(errors)), 0, largest=False).indices
         best = [part.gather(0, chosen) for part in tried]
@@ -98,7 +98,7 @@ class BlockGrid(Grid["Blocks"]):
 
     def pack(self, groups: Tensor, levels: Levels) -> "Blocks":
         count = 1 + self.has_base
-        own, units = torch.cat(list(levels[:count]), -1), levels[count:]
+        numbers, units = torch.cat(list(levels[:count]), -1), levels[count:]
         nearest = self._nearest((groups - levels[1] if self.has_base else groups) / levels[0])
         if self.is_uneven:
             codes = torch.bucketize(nearest, _tables(groups.device)[0])
@@ -106,9 +106,11 @@ class BlockGrid(Grid["Blocks"]):
             codes = nearest if self.has_base else nearest + (1 << self.bits - 1)
         packed, multiples = tensor.pack(codes.flatten(-2).to(torch.uint8), self.bits), None
         if units:
-            multiples = (own / (own := torch.cat(list(units), -1))).round().flatten(-2).char()
-            own = own[..., :: self.block // self.group_size, :]
-        return Blocks(packed, own.flatten(-2).half(), multiples, self)
+            multiples = (
+                (numbers / (numbers := torch.cat(list(units), -1))).round().flatten(-2).char()
+            )
+            numbers = numbers[..., :: self.block // self.group_size, :]
+        return Blocks(packed, numbers.flatten(-2).half(), multiples, self)
 
     def take_parts(self, stored: dict[str, Tensor], name: str) -> "Blocks":
         packed, scales = stored.pop(f"{name}/codes"), stored.pop(f"{name}/scales")
@@ -168,19 +170,19 @@ class Blocks(Packed):
     def dequantize(self) -> Tensor:
         grid = self.scheme
         codes = torch.unflatten(self.codes(), -1, (-1, grid.group_size))
-        own = self.scales.float().unflatten(-1, (-1, 1 + grid.has_base))
+        numbers = self.scales.float().unflatten(-1, (-1, 1 + grid.has_base))
         if self.multiples is not None:
-            own = own.repeat_interleave(grid.block // grid.group_size, -2)
-            own = own * self.multiples.view_as(own)
+            numbers = numbers.repeat_interleave(grid.block // grid.group_size, -2)
+            numbers = numbers * self.multiples.view_as(numbers)
         if grid.has_base:
-            return codes.float().mul_(own[..., :1]).add_(own[..., 1:]).flatten(-2)
+            return codes.float().mul_(numbers[..., :1]).add_(numbers[..., 1:]).flatten(-2)
         if grid.is_uneven:
-            return _tables(codes.device)[0][codes.int()].mul_(own).flatten(-2)
-        return codes.float().sub_(1 << grid.bits - 1).mul_(own).flatten(-2)
+            return _tables(codes.device)[0][codes.int()].mul_(numbers).flatten(-2)
+        return codes.float().sub_(1 << grid.bits - 1).mul_(numbers).flatten(-2)
 
     def parts(self, name: str) -> dict[str, Tensor]:
-        found = {"codes": self.packed, "scales": self.scales, "multiples": self.multiples}
-        return {f"{name}/{key}": part for key, part in found.items() if part is not None}
+        tensors = {"codes": self.packed, "scales": self.scales, "multiples": self.multiples}
+        return {f"{name}/{key}": part for key, part in tensors.items() if part is not None}
 
 
 GRIDS = {

@@ -20,21 +20,21 @@ def of(entries: dict[str, Entry], config: PreTrainedConfig, kind: str) -> dict[s
     """Returns each entry's type, in its file of that `kind`."""
     head = "output.weight" if "output.weight" in entries else "token_embd.weight"
     values = [name for name in entries if re.search(r"attn_(v|qkv)\.weight", name)]
-    found = {}
+    types = {}
     for name, entry in entries.items():
-        own = re.sub("_[SML]$", "", kind)
+        chosen = re.sub("_[SML]$", "", kind)
         if name == head and kind != "Q8_0":
-            own = "Q6_K"
+            chosen = "Q6_K"
         elif name in values:
-            own = _of_values(kind, values.index(name), len(values), config) or own
+            chosen = _of_values(kind, values.index(name), len(values), config) or chosen
         elif "ffn_down" in name:
-            own = _of_down(kind, int(name.split(".")[1]), config.num_hidden_layers) or own
+            chosen = _of_down(kind, int(name.split(".")[1]), config.num_hidden_layers) or chosen
         elif "attn_output" in name:
-            own = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(kind, own)
-        if entry.shape[-1] % GRIDS[own].block:
-            own = _FALLBACKS.get(own, "Q8_0")
-        found[name] = own if writer.is_matrix(name, entry) else "F32"
-    return found
+            chosen = {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(kind, chosen)
+        if entry.shape[-1] % GRIDS[chosen].block:
+            chosen = _FALLBACKS.get(chosen, "Q8_0")
+        types[name] = chosen if writer.is_matrix(name, entry) else "F32"
+    return types
 
 
 def _of_values(kind: str, number: int, count: int, config: PreTrainedConfig) -> str | None:

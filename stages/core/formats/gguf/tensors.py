@@ -74,16 +74,16 @@ def of(model: PreTrainedModel) -> dict[str, Entry]:
         for old, new in _RENAMED.items():
             key = key.replace(old, new)
         shape = tuple(weight.shape[::2] if weight.ndim == 3 else weight.shape)  # a convolution's
-        own = {key: _entry(config, Entry([source], shape, slice(None)))}
+        made = {key: _entry(config, Entry([source], shape, slice(None)))}
         if _GATE_AND_UP in key:
             halves = zip(("gate", "up"), torch.arange(len(weight)).chunk(2), strict=True)
-            own = {
+            made = {
                 key.replace(_GATE_AND_UP, f"mlp.{half}_proj"): Entry(
                     [source], (len(rows), shape[1]), rows
                 )
                 for half, rows in halves
             }
-        for name, entry in own.items():
+        for name, entry in made.items():
             parts[names.get_name(name, (".weight", ".bias"))].append(entry)
     return {name: _stacked(entries) for name, entries in parts.items()}
 

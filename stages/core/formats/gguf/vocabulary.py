@@ -105,9 +105,9 @@ def _twins(backend: Tokenizer) -> Iterator[tuple[Rules, Tokenizer]]:
         token["normalized"] &= token_list.stands_for_spaces(backend, token["content"])
     described["model"] = {key: described["model"][key] for key in ("type", "vocab", "merges")}
     twin = Tokenizer.from_str(json.dumps(described | {"normalizer": None}))
-    own = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(_TELLING)
+    pieces = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(_TELLING)
     for (name, skips), splitter in _splitters().items():
-        if own == splitter.pre_tokenize_str(_TELLING) and skips == backend.model.ignore_merges:
+        if pieces == splitter.pre_tokenize_str(_TELLING) and skips == backend.model.ignore_merges:
             twin.pre_tokenizer, twin.model.ignore_merges = splitter, skips
             yield Rules("gpt2", name), twin
     # llama.cpp aborts on a byte that has no token.
@@ -126,12 +126,12 @@ def describe(
     config: PreTrainedConfig,
 ) -> None:
     """Adds all that a request with no settings needs to be answered as in Transformers."""
-    found = rules(tokenizer, config)
-    writer.add_tokenizer_model(found.kind)
-    writer.add_tokenizer_pre(found.splitter)
-    token_list.describe(writer, tokenizer, found.kind, config.vocab_size)
-    if found.kind == "llama":
-        writer.add_add_space_prefix(found.space_prefix)
+    matching = rules(tokenizer, config)
+    writer.add_tokenizer_model(matching.kind)
+    writer.add_tokenizer_pre(matching.splitter)
+    token_list.describe(writer, tokenizer, matching.kind, config.vocab_size)
+    if matching.kind == "llama":
+        writer.add_add_space_prefix(matching.space_prefix)
     stops = generation_config.stop_tokens(settings.get("eos_token_id", tokenizer.eos_token_id))
     stops = sorted(set(stops), key=lambda number: (number != tokenizer.eos_token_id, number))
     numbers = dict(zip(STOPS, stops, strict=False))
@@ -149,7 +149,7 @@ def describe(
     served = {f"{role}_token": tokenizer.convert_ids_to_tokens(numbers[role]) for role in roles}
     template = tokenizer.chat_template or rendering.plain_template(tokenizer)
     several = template if isinstance(template, dict) else {"default": template}
-    pinned = {k: _pinned(text, tokenizer, served, found.opening) for k, text in several.items()}
+    pinned = {k: _pinned(text, tokenizer, served, matching.opening) for k, text in several.items()}
     writer.add_chat_template([{"name": name, "template": text} for name, text in pinned.items()])
 
     for key, value in generation_config.sampling(settings).items():
@@ -164,13 +164,13 @@ def _pinned(
     template: str, tokenizer: PreTrainedTokenizerBase, served: dict[str, str], opening: str
 ) -> str:
     """Returns the template with Transformers' values for the variables that llama-server sets."""
-    own = tokenizer.special_tokens_map
-    differing = {name for name in own | served if own.get(name) != served.get(name)}
+    special = tokenizer.special_tokens_map
+    differing = {name for name in special | served if special.get(name) != served.get(name)}
     chat = [{"role": "user", "content": "Hello"}]
     ask = partial(tokenizer.apply_chat_template, chat, add_generation_prompt=True)
     read = rendering.variables(template)
     differing |= {k for k in read & {*_ALWAYS_SET} if ask(**{k: _ALWAYS_SET[k]}) != ask()}
-    literals = {name: json.dumps(token, ensure_ascii=False) for name, token in own.items()}
+    literals = {name: json.dumps(token, ensure_ascii=False) for name, token in special.items()}
     statements = "".join(
         f"{{%- set {name} = {literals.get(name, 'undefined_value')} -%}}"
         for name in sorted(differing & read)

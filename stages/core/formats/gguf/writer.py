@@ -137,10 +137,10 @@ def _opened(
     shapes |= {name: values.shape for name, values in architecture.constants(config).items()}
     counts: Counter[str] = Counter()
     for name, shape in shapes.items():
-        own = Type[types.get(name, "F32")]
-        block, size = gguf.GGML_QUANT_SIZES[own]
-        writer.add_tensor_info(name, shape, None, math.prod(shape) // block * size, own)
-        counts[own.name] += math.prod(shape)
+        stored_as = Type[types.get(name, "F32")]
+        block, size = gguf.GGML_QUANT_SIZES[stored_as]
+        writer.add_tensor_info(name, shape, None, math.prod(shape) // block * size, stored_as)
+        counts[stored_as.name] += math.prod(shape)
     kind = kind or counts.most_common(1)[0][0]
     known = gguf.LlamaFileType.__members__
     writer.add_file_type(known.get(f"MOSTLY_{kind}") or known.get(f"MOSTLY_{kind}_M") or 0)

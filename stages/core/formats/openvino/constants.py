@@ -107,8 +107,8 @@ def values(node: Node) -> Tensor:
 
 def consumers(node: Node) -> list[Any]:
     """Returns the inputs that read the constant, past any conversion to fp32."""
-    found = []
+    ports = []
     for port in node.output(0).get_target_inputs():
         converts = port.get_node().get_type_name() == "Convert"
-        found += consumers(port.get_node()) if converts else [port]
-    return found
+        ports += consumers(port.get_node()) if converts else [port]
+    return ports

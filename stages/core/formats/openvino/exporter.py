@@ -81,7 +81,7 @@ def _mend_digit_splitting(file: Path) -> None:
     The converter merges that step with the next into one pattern, which splits such white space.
     """
     graph = openvino.Core().read_model(file)
-    for node in (one for one in graph.get_ops() if one.get_type_name() == "RegexSplit"):
+    for node in (op for op in graph.get_ops() if op.get_type_name() == "RegexSplit"):
         port = node.input(node.get_input_size() - 1)
         if (pattern := port.get_source_output().get_node().data.tobytes()) == _MERGED_DIGITS:
             mended = pattern.replace(rb"(?!\S)", rb"(?![^\s\p{N}])")

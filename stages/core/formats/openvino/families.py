@@ -47,7 +47,7 @@ def require_right_version(model_type: str, sees: bool) -> None:
         return f"at most {most}" if most and Version(version) > Version(str(most)) else None
 
     if bound := fault(Version(transformers.__version__).base_version):
-        fitting = next((one for one in VERSIONS if not fault(one)), None)
+        fitting = next((version for version in VERSIONS if not fault(version)), None)
         raise UserError(
             f"optimum-intel exports {model_type} models only with Transformers {bound}, and "
             f"{transformers.__version__} is installed. "

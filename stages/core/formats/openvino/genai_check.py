@@ -51,9 +51,9 @@ def check(
     tokenizer = served_template.today(checkpoint, chat)
     stops = {
         token
-        for one in (generation_config.read(checkpoint), generation_config.read(folder))
+        for settings in (generation_config.read(checkpoint), generation_config.read(folder))
         for token in generation_config.stop_tokens(
-            generation_config.with_stops(one, tokenizer, learns=False).get("eos_token_id")
+            generation_config.with_stops(settings, tokenizer, learns=False).get("eos_token_id")
         )
     }
 
@@ -101,7 +101,7 @@ def _answers(
     try:
         pipeline = runtime.in_genai(folder, **runtime.exact_properties(), **properties)
         prompt = genai_template.require_same_tokens(pipeline.get_tokenizer(), tokenizer)
-        found = set(pipeline.get_generation_config().stop_token_ids)
+        served_stops = set(pipeline.get_generation_config().stop_token_ids)
         answers = [(prompt, ask(served_template.PROMPT, as_chat=True))]
         for text in _SHORT_PROMPTS:
             before, _, after = ask(text), ask(text, 1), ask(text)
@@ -112,9 +112,9 @@ def _answers(
     except RuntimeError as error:
         cause = " ".join(str(error).split())[-300:]
         raise UserError(f"OpenVINO GenAI cannot run {folder} ({cause}). {_ADVICE}") from error
-    if stops and found != stops:
+    if stops and served_stops != stops:
         raise UserError(
-            f"in OpenVINO GenAI, {folder} stops at the tokens {sorted(found)}, "
+            f"in OpenVINO GenAI, {folder} stops at the tokens {sorted(served_stops)}, "
             f"and should at {sorted(stops)}. Run `dvc repro --force prepare`."
         )
     return answers

@@ -69,10 +69,10 @@ def require_same_tokens(converted: Any, tokenizer: PreTrainedTokenizerBase) -> l
         expected = tokenization.encode_prompt(tokenizer, PROMPT)
         templated = bool(tokenizer.chat_template)
         text = converted.apply_chat_template(ASKED, True) if templated else PROMPT
-        found = converted.encode(text, add_special_tokens=not templated).input_ids.data[0].tolist()
-        if found == expected:
+        tokens = converted.encode(text, add_special_tokens=not templated).input_ids.data[0].tolist()
+        if tokens == expected:
             return expected
-    theirs, ours = (tokenizer.convert_ids_to_tokens(one) for one in (found, expected))
+    theirs, ours = (tokenizer.convert_ids_to_tokens(ids) for ids in (tokens, expected))
     raise UserError(
         f"OpenVINO GenAI would give the model other tokens than Transformers does: {theirs} for "
         f"{ours}. Install the packages in requirements.txt, or choose another model."
@@ -89,13 +89,13 @@ def _fault(
         if (before := served_template.prompt(tokenizer, chat, given, strict=True)) is None:
             continue
         try:
-            found = converted.apply_chat_template(chat, True, template, list(given) or None)
+            rendered = converted.apply_chat_template(chat, True, template, list(given) or None)
         except RuntimeError as error:
             lines = str(error).rpartition("Minja's error: ")[2].strip().splitlines()
-            return " ".join(one.strip()[:200] for one in lines[:2])
-        if found not in (
+            return " ".join(line.strip()[:200] for line in lines[:2])
+        if rendered not in (
             before,
             served_template.prompt(tokenizer, chat, given),
         ):  # The clock may tick.
-            return f"it gives {found[-200:]!r} for {before[-200:]!r}"
+            return f"it gives {rendered[-200:]!r} for {before[-200:]!r}"
     return None

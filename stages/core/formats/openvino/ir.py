@@ -33,8 +33,8 @@ _OF_THE_TEXT = (XML, _LANGUAGE_MODEL, "openvino_text_embeddings")
 
 def files(folder: Path) -> list[Path]:
     """Returns the graphs of the model, without those of its tokenizer. The main one is first."""
-    found = sorted(folder.glob("openvino*_model.xml"))
-    return sorted(found, key=lambda file: file.name not in (XML, _LANGUAGE_MODEL))
+    graphs = sorted(folder.glob("openvino*_model.xml"))
+    return sorted(graphs, key=lambda file: file.name not in (XML, _LANGUAGE_MODEL))
 
 
 def is_tower(file: Path) -> bool:
@@ -157,7 +157,7 @@ def _stack(
     old: Node, names: Names, model: QuantizedModel, kept: list[Tensor], scratch: Path
 ) -> Node:
     """Returns the experts' weights or biases as one constant, with the leading axes of `old`."""
-    flat, shape = [name for own in names for name in own], list(old.get_output_shape(0))
+    flat, shape = [name for expert in names for name in expert], list(old.get_output_shape(0))
     if flat[0] in model.tensors:
         stacked = grid.joined([model.tensors[name] for name in flat])
         return nodes.decoder(flat[0], stacked.map(lambda t: t.unflatten(0, (*shape[:-2], -1))))

@@ -125,7 +125,7 @@ def timed(
 
     pipeline = in_genai(folder)
     settings = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
-    found = []
+    timings = []
     for run in range(runs):  # GenAI would recall a prompt that it has seen.
         tokens = np.roll(prompt, run, axis=1)
         if isinstance(pipeline, openvino_genai.VLMPipeline):  # It takes only text.
@@ -133,5 +133,5 @@ def timed(
             measured = pipeline.generate(text, generation_config=settings).perf_metrics
         else:
             measured = pipeline.generate(openvino.Tensor(tokens), settings).perf_metrics
-        found.append((measured.get_ttft().mean, measured.get_tpot().mean))
-    return found
+        timings.append((measured.get_ttft().mean, measured.get_tpot().mean))
+    return timings

@@ -31,13 +31,13 @@ def require_same(
 
     The share `allowed` may differ. All of them must come back from their tokens.
     """
-    converted, texts = openvino_genai.Tokenizer(folder), [one for one in texts if one]
+    converted, texts = openvino_genai.Tokenizer(folder), [text for text in texts if text]
     require_same_text(converted, tokenizer, texts)
     differing = []
     for text in texts:
-        found = converted.encode(text, add_special_tokens=False).input_ids.data[0].tolist()
-        if found != (expected := tokenization.encode_text(tokenizer, text)):
-            same = len(commonprefix([found, expected]))
+        tokens = converted.encode(text, add_special_tokens=False).input_ids.data[0].tolist()
+        if tokens != (expected := tokenization.encode_text(tokenizer, text)):
+            same = len(commonprefix([tokens, expected]))
             differing.append(tokenizer.decode(expected[max(0, same - 3) : same + 3]))
     if len(differing) > allowed * len(texts):
         raise UserError(

@@ -84,12 +84,12 @@ def write(
         markers = _mark_vectors(model, of_text - unmarked)
         artifacts.clear(folder)
         exporter.write(marked, model, tokenizer, in_16_bits=True, checkpoint=checkpoint)
-        found, widened = _locate(marked, aliases, markers, stacks)
+        located, widened = _locate(marked, aliases, markers, stacks)
         # One that was folded into something else must be traced with its real values.
-        if lost := markers.keys() - {names[0] for names, _ in found["constants"].values()}:
+        if lost := markers.keys() - {names[0] for names, _ in located["constants"].values()}:
             unmarked |= lost
             continue
-        artifacts.write_manifest(marked, **found, head=head)
+        artifacts.write_manifest(marked, **located, head=head)
         stacked = {name for names in stacks.values() for name in chain(*names)}
         real = QuantizedModel(weights={n: values[n] for n in {*markers, *stacked, *widened}})
         try:
@@ -108,7 +108,7 @@ def write(
     # optimum leaves the file out if it holds, say, a temperature and no `do_sample`.
     artifacts.write_json(folder / generation_config.FILE, generation)
     huggingface.make_portable(folder, checkpoint)
-    artifacts.write_manifest(folder, **found, head=head)
+    artifacts.write_manifest(folder, **located, head=head)
 
 
 def count_bytes(folder: Path, notes: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +126,7 @@ def count_bytes(folder: Path, notes: dict[str, Any]) -> dict[str, Any]:
         for node in constants.find(graph):
             key, size = ir.key(file, node), node.get_byte_size()
             names = notes["constants"].get(key, [[]])[0][:1]
-            names += [name for own in notes["stacks"].get(key, ()) for name in own]
+            names += [name for expert in notes["stacks"].get(key, ()) for name in expert]
             if not names:
                 unnamed[str(node.get_element_type()), hash(node.data.tobytes())] = size
                 continue
@@ -146,8 +146,8 @@ def _aliases(model: PreTrainedModel, of_text: set[str]) -> dict[str, list[str]]:
     for name, weight in model.named_parameters(remove_duplicate=False):
         if weight.ndim > 1 and name in of_text:
             names[weight].append(name)
-    found = {_bare(name): own for own in names.values() for name in own}
-    return found | {"weight": names[model.get_input_embeddings().weight]}  # traced on their own
+    aliases = {_bare(name): tied for tied in names.values() for name in tied}
+    return aliases | {"weight": names[model.get_input_embeddings().weight]}  # traced on their own
 
 
 def _bare(name: str) -> str:
@@ -168,7 +168,7 @@ def _mark_vectors(model: nn.Module, names: set[str]) -> dict[str, Tensor]:
 
 def _mark_experts(model: PreTrainedModel, thin: bool) -> dict[Fingerprint, Names]:
     """Stacks markers in place of the experts. Returns what each constant from them would hold."""
-    generator, found = torch.Generator().manual_seed(0), {}
+    generator, contents = torch.Generator().manual_seed(0), {}
     stacks = [names for *_, names in experts.stacks(model)]
     matrices = [names for names in stacks if names[0][0].endswith("weight")]
     # An expert's layers widen and narrow in turn.
@@ -186,11 +186,11 @@ def _mark_experts(model: PreTrainedModel, thin: bool) -> dict[Fingerprint, Names
             weight.data = torch.randn(weight.shape, generator=generator).to(weight.dtype)
         # The exporter may split a stack by its layers, or by its experts.
         for columns in [slice(None), *(slice(n, n + 1) for n in range(len(names[0])))]:
-            chosen = [own[columns] for own in names]
-            for part in [chosen, *([own] for own in chosen)]:
-                found[_fingerprint([model.get_parameter(n).data for n in chain(*part)])] = part
+            chosen = [expert[columns] for expert in names]
+            for part in [chosen, *([expert] for expert in chosen)]:
+                contents[_fingerprint([model.get_parameter(n).data for n in chain(*part)])] = part
     experts.join(model)
-    return found
+    return contents
 
 
 def _fingerprint(parts: list[Tensor]) -> Fingerprint:
@@ -212,16 +212,16 @@ def _locate(
         for offset in _OFFSETS
     }
     sizes = {marker.numel() for marker in markers.values()}
-    found: dict[str, Any] = {"constants": {}, "stacks": {}}
+    located: dict[str, Any] = {"constants": {}, "stacks": {}}
     widened = set()
     for file in filterfalse(ir.is_tower, ir.files(folder)):
         for node, held in constants.find_floats(openvino.Core().read_model(file)):
             key = ir.key(file, node)
             if held.numel() in sizes and (content := node.data.tobytes()) in by_content:
-                found["constants"][key] = by_content[content]
+                located["constants"][key] = by_content[content]
             elif stack := stacks.get(_fingerprint([held])):
-                found["stacks"][key] = stack
+                located["stacks"][key] = stack
             elif names := aliases.get(_bare(node.get_friendly_name())):
-                found["constants"][key] = names, 0
+                located["constants"][key] = names, 0
                 widened |= {names[0]} if held.dtype == torch.float32 else set()
-    return found, widened
+    return located, widened

@@ -60,7 +60,7 @@ class Rotations:
                 devices.lossless_half(ranks.rows(weight.data)).to(device),
                 len(weight),
             )
-            if any(weight is one for one in eight_bit):
+            if any(weight is table for table in eight_bit):
                 self._rounders[name] = _EIGHT_BITS
             elif weight.ndim == 2:
                 self._rounders[name] = round_matrix
@@ -77,7 +77,9 @@ class Rotations:
     def backpropagate(self, gradients: Iterable[Named]) -> None:
         """Works weight by weight, so that one weight's graph exists at a time."""
         matrices = self._matrices()
-        leaves = {key: one.detach().requires_grad_(key != R1) for key, one in matrices.items()}
+        leaves = {
+            key: matrix.detach().requires_grad_(key != R1) for key, matrix in matrices.items()
+        }
         r1, for_r1 = leaves[R1], torch.zeros_like(matrices[R1])
         for name, rows in gradients:
             role, inner = self._roles[name], self._within_block(name, leaves)
@@ -87,15 +89,15 @@ class Rotations:
                 turned.requires_grad_()
                 (gradient,) = torch.autograd.grad(self._rounders[name](turned), turned, gradient)
             if self._ranks.sharded:  # The other ranks add what comes through their rows.
-                own, gradient = gradient, torch.zeros_like(inner)
-                self._ranks.rows(gradient).copy_(own)
-            plain, flat = (one.detach().view(len(one), -1) for one in (inner, gradient))
+                local, gradient = gradient, torch.zeros_like(inner)
+                self._ranks.rows(gradient).copy_(local)
+            plain, flat = (part.detach().view(len(part), -1) for part in (inner, gradient))
             if role.reads or role.writes:
                 for_r1.addmm_(*((plain.T, flat) if role.reads else (plain, flat.T)))
             if inner.requires_grad:
                 inner.backward(fusion.along_stream(gradient, role, r1.T))
-        found = [for_r1 if key == R1 else leaf.grad for key, leaf in leaves.items()]
-        torch.autograd.backward(list(matrices.values()), found)
+        of_matrices = [for_r1 if key == R1 else leaf.grad for key, leaf in leaves.items()]
+        torch.autograd.backward(list(matrices.values()), of_matrices)
         self._shared.scatter_gradients()
 
     def parameter_groups(self, lr: float, scale_lr: float) -> list[dict[str, Any]]:
@@ -117,6 +119,6 @@ class Rotations:
 def _cayley_map(start: Tensor, angles: Tensor) -> Tensor:
     """In fp64, so that it is orthogonal to the last digit of fp32 whatever the angles."""
     skew = (angles - angles.T).double() / 2
-    one = torch.eye(len(skew), dtype=skew.dtype, device=skew.device)
-    turn: Tensor = torch.linalg.solve(one - skew, one + skew)
+    identity = torch.eye(len(skew), dtype=skew.dtype, device=skew.device)
+    turn: Tensor = torch.linalg.solve(identity - skew, identity + skew)
     return (start.double() @ turn).float().contiguous()

@@ -88,9 +88,9 @@ def replacements(
         inner = within_block(sources[name]().to(device), role, gains, matrices)
         return along_stream(inner, role, matrices[R1])
 
-    found = {name: partial(rotated, name, role) for name, role in wired.roles.items()}
+    turned = {name: partial(rotated, name, role) for name, role in wired.roles.items()}
     norms = {f"{n}.weight": model.get_submodule(n).weight.data.float for n in wired.norms}
-    return found | norms
+    return turned | norms
 
 
 def source(adapter: Path, rotation: Path, device: torch.device) -> Changes:
@@ -114,8 +114,8 @@ def check_streamed(
     expected = streaming.stream(loading.load_mapped(checkpoint))(**inputs).logits
     model = loading.load_mapped(checkpoint)
     streaming.stream(model, replacements(model, matrices, device))
-    found = model(**inputs).logits
-    if not (error := forward.relative_error(found, expected)) <= _TOLERANCE:
+    logits = model(**inputs).logits
+    if not (error := forward.relative_error(logits, expected)) <= _TOLERANCE:
         raise residual_roles.refusal(model, f"its logits would change (relative error {error:.2g})")
     return error
 
@@ -123,7 +123,7 @@ def check_streamed(
 def write(folder: Path, matrices: Matrices, **notes: Any) -> None:
     """Stores the rotations."""
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({key: one.contiguous().cpu() for key, one in matrices.items()}, folder / _FILE)
+    save_file({key: matrix.contiguous().cpu() for key, matrix in matrices.items()}, folder / _FILE)
     artifacts.write_manifest(folder, **notes)
 
 

@@ -15,7 +15,7 @@ def random(order: int, generator: torch.Generator) -> Tensor:
     that they do reach is filled up with a random orthogonal matrix.
     """
     divisors = (size for size in range(order, 0, -1) if order % size == 0)
-    core = next(found for found in map(_hadamard, divisors) if found is not None)
+    core = next(matrix for matrix in map(_hadamard, divisors) if matrix is not None)
     rest = order // len(core)
     filler = torch.linalg.qr(torch.randn(rest, rest, generator=generator, dtype=torch.float64)).Q
     matrix = torch.kron(core / math.sqrt(len(core)), filler.contiguous())

@@ -61,14 +61,14 @@ def find(model: PreTrainedModel) -> ResidualRoles:
 
     present = dict(model.named_parameters(remove_duplicate=False))
     changed = {name: role for name, role in roles.items() if name in present and role != Role()}
-    found = ResidualRoles(changed, model.get_input_embeddings().weight.shape[1], head_widths)
+    wired = ResidualRoles(changed, model.get_input_embeddings().weight.shape[1], head_widths)
     modules = dict(model.named_modules())
-    for norm in found.norms:
+    for norm in wired.norms:
         if not _is_rms_norm(modules.get(norm)):
             raise refusal(model, f"{norm} is no RMSNorm, the only norm that a rotation passes")
-    if unknown := sorted(present.keys() - roles.keys() - {f"{n}.weight" for n in found.norms}):
+    if unknown := sorted(present.keys() - roles.keys() - {f"{n}.weight" for n in wired.norms}):
         raise refusal(model, f"{unknown[0]} cannot be folded into a rotated layer")
-    return found
+    return wired
 
 
 def refusal(model: PreTrainedModel, reason: str) -> UserError:

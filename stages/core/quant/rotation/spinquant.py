@@ -48,9 +48,9 @@ def draw(job: Job, device: torch.device) -> None:
 
 def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -> None:
     """Learns rotations from a random start, with rounding simulated, and writes the best."""
-    own = job.settings
-    world_size.require_even_split("rotate.batch_size", own.batch_size, ranks.count)
-    shared = own.model_dump(include=Finetune.model_fields.keys() & Rotate.model_fields.keys())
+    rotate = job.settings
+    world_size.require_even_split("rotate.batch_size", rotate.batch_size, ranks.count)
+    shared = rotate.model_dump(include=Finetune.model_fields.keys() & Rotate.model_fields.keys())
     settings = Finetune(**shared, **_SCHEDULE)
     if ranks.leads:
         _checked(job, None, where.device)
@@ -59,7 +59,7 @@ def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -
     curves = curve_files.within(job.folder)
     rounding = partial(
         fake_quant.fake_quantize_weight,
-        bits=own.weight_bits,
+        bits=rotate.weight_bits,
         group_size=job.group_size,
         symmetric=job.symmetric,
     )
@@ -68,17 +68,17 @@ def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -
         start = fusion.random(residual_roles.find(model), job.seed)
         learner = cayley.learner(model, start, rounding, where, ranks)
         train, check = objectives.build(learner, job.data)
-        with low_bit_forward.low_bits(model, own.activation_bits, own.kv_bits):
+        with low_bit_forward.low_bits(model, rotate.activation_bits, rotate.kv_bits):
             best = loop.train(
                 learner,
                 train,
                 check,
                 settings,
-                own.lr,
+                rotate.lr,
                 job.seed,
                 history,
                 checkpoints=saved,
-                steps=own.steps,
+                steps=rotate.steps,
             )
         del model, learner, train, check
         matrices = ranks.gather_to_leader(best.state.weights)
