@@ -1,4 +1,4 @@
-"""Each format's reader gives back the weights that were written, since every score rests on them."""
+"""Each format's reader gives back the weights that were written. Every score rests on that."""
 
 import itertools
 

@@ -39,9 +39,9 @@ def replacements(folder: Path, model: PreTrainedModel, device: torch.device) -> 
     wrapped.load_adapter(folder, "default", torch_device="cpu", strict_adapter_check="error")
 
     def merged(layer: Any) -> Tensor:
-        merged = copy.deepcopy(layer).to(device, torch.float32)
-        merged.merge()
-        return torch.as_tensor(merged.weight.data)
+        alone = copy.deepcopy(layer).to(device, torch.float32)
+        alone.merge()
+        return torch.as_tensor(alone.weight.data)
 
     layers: dict[str, Any] = dict(twin.named_modules())
     tables = {  # with the rows of tokens that the model had never learnt
