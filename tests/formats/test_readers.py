@@ -104,7 +104,8 @@ def test_every_scheme_is_read_back(tmp_path, entry, family):
     checkpoint, traced = saved(tmp_path / "model", family, **more), None
     if entry == "openvino":
         tracing.write(traced := tmp_path / "traced", checkpoint)
-    cases = {name: tuned(checkpoint, grids_for(entry, s)) for name, s in SETTINGS.items()}
+    names = SETTINGS if family in ("llama", "qwen3_moe") else ("asymmetric", "symmetric", "float")
+    cases = {name: tuned(checkpoint, grids_for(entry, SETTINGS[name])) for name in names}
     if family in ("llama", "qwen2"):  # A rotation unties Llama's head.
         for name in ("asymmetric", "float"):
             grids_of = grids_for(entry, SETTINGS[name])

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import codes
 import families
 import loopback
 import pytest
@@ -13,7 +14,7 @@ from runs import BEFORE, column
 
 from benchmarks import in_memory
 from stages.core.data import batches, examples
-from stages.core.formats.openvino import exporter, ir, runtime, tracing, writer
+from stages.core.formats.openvino import exporter, ir, runtime, tracing
 from stages.core.model import forward, loading, streaming
 from stages.core.pipeline import artifacts
 from stages.core.quant import artifact
@@ -108,12 +109,16 @@ def test_the_export_runs_them_from_4_bits_and_tracing_never_holds_them(
     tracing.write(tmp_path / "traced", saved)
     if "granite" not in json.loads((saved / "config.json").read_text())["model_type"]:
         assert traced_sizes == [2 * 4 * 3 * 16 * 128]
-    writer.export(tmp_path / "float", tmp_path / "traced", saved, QuantizedModel(), DATA)
-    assert ir.size_bytes(tmp_path / "float") < 1.05 * (saved / "model.safetensors").stat().st_size
+    in_float, export = (
+        codes.export_in(tmp_path / name, "openvino", saved, tmp_path / "traced")
+        for name in ("float", "rounded")
+    )
+    codes.write(in_float, QuantizedModel())
+    assert ir.size_bytes(in_float.folder) < 1.05 * (saved / "model.safetensors").stat().st_size
 
     rounded = quantized(saved, tmp_path / "work", "rtn")[0]
-    writer.export(tmp_path / "export", tmp_path / "traced", saved, rounded, DATA)
-    running = runtime.load(tmp_path / "export", runtime.EXACT).request
+    codes.write(export, rounded)
+    running = runtime.compiled(export.folder, runtime.EXACT).request
     read = {
         (
             node.get_rt_info()["layerType"].astype(str),

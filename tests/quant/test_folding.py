@@ -100,8 +100,7 @@ def test_scales_serve_all_4_bit_layers_of_an_input_whatever_their_groups(tmp_pat
     in_memory.measure(tmp_path, model("llama"), DATA, CPU)
     for name, planned in (("uniform", uniform), ("mixed", mixed)):
         (work := tmp_path / name).mkdir()
-        made = compression.quantize(
-            model("llama"), {}, DATA, settings, 0, CPU, work, planned, tmp_path
-        )
+        method = compression.Method("gptq", DATA, tmp_path, settings)
+        made = compression.quantize(model("llama"), {}, planned, method, CPU, work)
         norms.append(artifact.read(made).weights["model.layers.0.input_layernorm.weight"])
     assert uniform != mixed and torch.equal(*norms)

@@ -59,7 +59,8 @@ def embeddings(model: PreTrainedModel) -> set[str]:
 
 def assign(model: PreTrainedModel, settings: Compress) -> Schemes:
     """Returns each weight's scheme as it is without a budget, by the weight's name."""
-    return uniform(inventory_of(model), settings, settings.fused_alike)
+    require_patterns_match(inventory := inventory_of(model), settings)
+    return uniform(inventory, settings, settings.fused_alike)
 
 
 def menu(
@@ -122,13 +123,16 @@ def fitting(width: int, bits: int, group_size: int, symmetric: bool) -> Scheme:
     return Scheme(bits, size, symmetric)
 
 
-def matching(inventory: Inventory, pattern: str) -> list[str]:
-    """Returns the weights that a pattern of `keep_8bit` names, by their own name or the layer's."""
-    return [
-        name
-        for name in inventory
-        if fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern)
-    ]
+def require_patterns_match(inventory: Inventory, settings: Compress) -> None:
+    """Refuses a pattern of `keep_8bit` that names none of the model's matrices."""
+    for pattern in settings.keep_8bit if settings.mode != "none" else ():
+        if not _matching(inventory, pattern):
+            names = [name for name, matrix in inventory.items() if matrix.role == "linear"]
+            raise UserError(
+                f"compress.keep_8bit has {pattern!r}, which matches no weight that is quantized. A "
+                f"pattern must match a whole name, such as {names[0]}, as "
+                f"'*.{names[0].split('.', 3)[-1]}' does. Mend it, or remove it."
+            )
 
 
 def require_no_input_scales(settings: Compress, entry: str) -> None:
@@ -188,18 +192,18 @@ def _unit(matrix: Matrix, fused_alike: bool) -> str:
 
 def _kept_in_8_bits(inventory: Inventory, settings: Compress, fused_alike: bool) -> set[str]:
     """Returns the weights that `keep_8bit` names, and all that must have their scheme."""
-    units = set()
-    for pattern in settings.keep_8bit:
-        matched = {_unit(inventory[name], fused_alike) for name in matching(inventory, pattern)}
-        if not matched:
-            names = [name for name, matrix in inventory.items() if matrix.role == "linear"]
-            raise UserError(
-                f"compress.keep_8bit has {pattern!r}, which matches no weight that is quantized. A "
-                f"pattern must match a whole name, such as {names[0]}, as "
-                f"'*.{names[0].split('.', 3)[-1]}' does. Mend it, or remove it."
-            )
-        units |= matched
+    named = (name for pattern in settings.keep_8bit for name in _matching(inventory, pattern))
+    units = {_unit(inventory[name], fused_alike) for name in named}
     return {name for name, matrix in inventory.items() if _unit(matrix, fused_alike) in units}
+
+
+def _matching(inventory: Inventory, pattern: str) -> list[str]:
+    """Returns the weights that the pattern names, by their own name or their layer's."""
+    return [
+        name
+        for name in inventory
+        if fnmatchcase(name, pattern) or fnmatchcase(name.removesuffix(".weight"), pattern)
+    ]
 
 
 def _eight_bits(matrix: Matrix) -> Scheme:

@@ -44,6 +44,7 @@ def require(entry: Format, p: Params, skeleton: PreTrainedModel, served: Served)
             "compress.mode is none, so there are no codes: out/float_model is the checkpoint for "
             f"Transformers and vLLM. Take {entry.name} out of export.formats."
         )
+    schemes.require_patterns_match(schemes.inventory_of(skeleton), p.compress)
     if p.rotate.method != "none":
         loading.untie(skeleton := copy.deepcopy(skeleton))
     menu(entry, p, skeleton, schemes.inventory_of(skeleton), {})
@@ -76,11 +77,4 @@ def menu(
         footprint.exported_bytes(shape, None) + listed(name, shape)
         for name, shape in floats.items()
     )
-    # A pattern that names only the embeddings or the head is meant for another format.
-    patterns = tuple(
-        pattern
-        for pattern in p.compress.keep_8bit
-        if schemes.matching(layers, pattern) or not schemes.matching(inventory, pattern)
-    )
-    settings = p.compress.model_copy(update={"keep_8bit": patterns})
-    return schemes.menu(layers, settings, size, other_bytes, fused_alike=True)
+    return schemes.menu(layers, p.compress, size, other_bytes, fused_alike=True)
