@@ -29,6 +29,10 @@ def codes_of(values, scale, factor, offset):
 class ToyWeight(Packed):
     factors: torch.Tensor
 
+    @property
+    def shape(self):
+        return self.packed.shape
+
     def dequantize(self):
         scale, offset = self.scales.float()[..., None].chunk(2, -2)
         codes = self.packed.long().view(*self.factors.shape, -1)
