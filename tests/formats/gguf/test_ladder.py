@@ -73,6 +73,7 @@ def test_the_tuned_model_of_a_family_that_openvino_lacks_is_rounded_within_the_b
     Path("short.txt").write_text("".join(f"{n}. Orla keeps the light.\n" for n in range(400)))
     project.set({"export.formats": ["gguf"], "compress.size_mb": 0.075, "wwb.samples": 0})
     project.set({"finetune.objective": "sft", "data.source": "short.txt", "lr": 5e-3})
+    project.set({"data.test_samples": 10})  # the fewest on which a gate may pass
     project.run(*STAGES)
     metrics = scores()["gguf"]
     assert metrics["size_mb"] <= 0.075 and metrics["passed"]
