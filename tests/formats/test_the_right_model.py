@@ -87,9 +87,9 @@ def test_a_hybrid_is_exported_without_paging_and_the_check_sees_why(tmp_path, mo
 
 def test_by_default_no_text_may_get_other_tokens(traced):
     tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(["odd one"])
+    tokenizer.add_tokens(["t"])  # The export knows it, but also merges it with its neighbours.
     with pytest.raises(UserError, match="splits 1 of 100 texts"):
-        texts = ["odd one"] + 99 * ["Why?"]
+        texts = ["Why the odd one?"] + 99 * ["Why?"]
         token_check.require_same(traced, tokenizer, texts, Export().max_token_mismatch)
 
 
