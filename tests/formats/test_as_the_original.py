@@ -147,9 +147,7 @@ def test_the_run_and_the_card_say_if_batching_cannot_open_it(project, capsys, ar
 def test_scores_do_not_depend_on_the_trainings_dtype(project):
     tiny.model().bfloat16().save_pretrained("m")
     tiny.tokenizer().save_pretrained("m")
-    project.set(
-        {"model": "m", "compress.mode": "none", "finetune.epochs": 0, "data.source": "self"}
-    )
+    project.set({"model": "m", "compress.mode": "none", "finetune.epochs": 0})
     project.set({"evaluate.kv_cache_precision": "f32", "data.seqlen": 96, "wwb.max_new_tokens": 40})
     found = []
     for dtype in ("bf16", "fp32"):
@@ -204,5 +202,5 @@ def test_users_text_stays_text_and_their_paths_stay_here(project, checkpoint, tm
     card = project.read("out/model/README.md").decode()
     assert str(tmp_path) not in card and "clients" not in card
     prose = card.split("---\n", 2)[2].partition("## Recipe")[0]
-    assert r"# a\`\[b\](c)&lt;img&gt;, in INT4" in prose and r"&lt;b&gt;\*mit\*" in prose
+    assert r"# a\`\[b\](c)&lt;img&gt;, at 4.62 bits" in prose and r"&lt;b&gt;\*mit\*" in prose
     assert "<img>" not in prose
