@@ -35,7 +35,7 @@ RECIPES = {
     "gemma3": FULL,
     "qwen3_vl": FROZEN,
     "qwen3_5": REROUND,
-    "gemma4": ADAPTERS | {"finetune.epochs": 5, "lr": 3e-4},
+    "gemma4": ADAPTERS | {"finetune.epochs": 5},
 }
 
 
