@@ -20,7 +20,7 @@ from benchmarks import contenders, llama_cpp, protocol
 from benchmarks.protocol import Results
 from stages.core import errors, paths
 from stages.core.formats.openvino import runtime
-from stages.core.pipeline import failures
+from stages.core.pipeline import artifacts, failures
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,7 @@ CONTENDERS = {
     "gptq-95": Contender("Quantmill, 95 MB", "compress", 256, after="gptq", size_mb=95),
     "tuned": Contender("Quantmill, with finetune", "finetune", 256, after="gptq"),
 }
-_SHARED = (
-    "pins",
-    "preflight",
-    "tokens",
-    "rotation",
-    "selection",
-    "original_model",
-    "adapter",
-    "sizes",
-)
+_SHARED = ("pins", "preflight", "prepared", "tokens", "rotation", "selection", "adapter")
 _CHARTED_PEERS = ("nncf-gptq", "auto-round", "q4_0", "iq4_nl", "q4_k_m")
 _TIMED_ROUNDS, _TIMED_TOKENS = 5, 64
 
@@ -78,11 +69,11 @@ def main() -> None:
         llama_cpp.run("results", "--version")
     with protocol.entered(options) as work:
         if chosen and not work.results:  # Earlier results were made from the same tokens.
-            contenders.run_stages("resolve", "preflight", "corpus", "tokenize", "rotate")
-            contenders.run_stages("selection", "export_original", "tune_float", "sizes")
+            contenders.run_stages(*protocol.FIRST_STAGES, "rotate")
+            artifacts.write_manifest(paths.SELECTION, enabled=False)  # as `references` would
         for name in chosen:
-            found = _measure(name, work.values, work.results, options.test, options.test_windows)
-            work.record(name, found)
+            scores = _measure(name, work.values, work.results, options.test, options.test_windows)
+            work.record(name, scores)
     print(f"\n{work.values['model']}\n\n{table(work.results)}\n")
     for peer in ("auto-round", "auto-round-bf16"):
         if {"gptq-64", peer} <= work.results.keys():
@@ -92,7 +83,7 @@ def main() -> None:
         if CONTENDERS[name].size_mb:
             other = str(CONTENDERS[name].after)
             ratio = _relative_speed(
-                *(options.folder / n / paths.INITIAL_MODEL for n in (name, other))
+                *(options.folder / n / contenders.EXPORT for n in (name, other))
             )
             print(f"{name} generates {ratio:.2f} times as fast as {other}.")
     plot(work.results, options.folder / "accuracy.svg")
@@ -107,10 +98,10 @@ def _measure(
         raise errors.UserError(f"{name} starts from {after}. Add that to --only.")
     home = Path(after if after and not contender.size_mb else name)
     start = {"init": contender.init, "calibration_samples": max(1, contender.windows)}
-    own = values | {"compress": values["compress"] | start | {"size_mb": contender.size_mb}}
+    changed = values | {"compress": values["compress"] | start | {"size_mb": contender.size_mb}}
     if home.name == name:
         shutil.rmtree(home, ignore_errors=True)
-        protocol.branch(home, own, _SHARED)
+        protocol.branch(home, changed, _SHARED)
         shutil.copytree("data", home / "data")
         shutil.copy("revisions.yaml", home)
     if after and contender.size_mb:
@@ -120,29 +111,29 @@ def _measure(
         contextlib.chdir(home),
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
     ):
-        found = pool.submit(contenders.run, contender.method, test, test_windows).result()
+        scores = pool.submit(contenders.run, contender.method, test, test_windows).result()
     if after:
-        found["seconds"] += results[after]["measuring" if contender.size_mb else "seconds"]
-    return found
+        scores["seconds"] += results[after]["measuring" if contender.size_mb else "seconds"]
+    return scores
 
 
 def _relative_speed(export: Path, other: Path) -> float:
     """Returns the median ratio of tokens per second in GenAI, with the two taking turns."""
     prompt, ratios = np.arange(100, 228)[None], []
     for _ in range(_TIMED_ROUNDS):
-        own, theirs = (runtime.timed(one, prompt, _TIMED_TOKENS, 2) for one in (export, other))
-        ratios.append(theirs[-1][1] / own[-1][1])
+        ours, theirs = (runtime.timed(each, prompt, _TIMED_TOKENS, 2) for each in (export, other))
+        ratios.append(theirs[-1][1] / ours[-1][1])
     return statistics.median(ratios)
 
 
 def table(results: Results) -> str:
     rows = ["| Method | Windows | MB | KL | Top-1 | Perplexity | Minutes |", "|---" * 7 + "|"]
     for name, contender in CONTENDERS.items():
-        if found := results.get(name):
+        if scores := results.get(name):
             rows.append(
-                f"| {contender.title} | {contender.windows} | {found['size_mb']:.1f} "
-                f"| {found['kl']:.4f} | {found['top1']:.3f} | {found['perplexity']:.2f} "
-                f"| {found['seconds'] / 60:.1f} |"
+                f"| {contender.title} | {contender.windows} | {scores['size_mb']:.1f} "
+                f"| {scores['kl']:.4f} | {scores['top1']:.3f} | {scores['perplexity']:.2f} "
+                f"| {scores['seconds'] / 60:.1f} |"
             )
     return "\n".join(rows)
 
@@ -154,8 +145,8 @@ def plot(results: Results, file: Path) -> None:
 
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-    points = {name: (found["size_mb"], found["kl"]) for name, found in results.items()}
-    for name in (one for one in _CHARTED_PEERS if one in points):
+    points = {name: (scores["size_mb"], scores["kl"]) for name, scores in results.items()}
+    for name in filter(points.__contains__, _CHARTED_PEERS):
         axes.scatter(*points[name], color="dimgray")
         title = CONTENDERS[name].title.replace(" AWQ + scale estimation + GPTQ", ", its best")
         axes.annotate(title, points[name], (6, -3), textcoords="offset points", color="dimgray")

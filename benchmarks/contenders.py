@@ -18,10 +18,12 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from benchmarks import in_memory, llama_cpp, peers, whole_logits
 from stages.core import params, paths
 from stages.core.data import builtin_texts, examples, served, tokenization
-from stages.core.formats.compressed_tensors import writer
-from stages.core.formats.gguf import file
+from stages.core.formats import settings as formats
+from stages.core.formats.compressed_tensors import checkpoint as compressed_tensors
+from stages.core.formats.format import Export
+from stages.core.formats.gguf import FILE, writer
 from stages.core.formats.openvino import exporter, ir, runtime
-from stages.core.model import loading, onednn
+from stages.core.model import devices, loading, onednn
 from stages.core.pipeline import artifacts, pins
 from stages.core.pipeline.settings import Params
 from stages.core.quant import artifact, footprint, schemes
@@ -29,19 +31,21 @@ from stages.core.quant.artifact import QuantizedModel
 
 _TEST_WINDOW = 256
 _PEERS = Path("out/peers")
-Found = dict[str, float]
+COMPRESSED, EXPORT = paths.COMPRESSED / "openvino", paths.INITIAL_EXPORTS / "openvino"
+Scores = dict[str, float]
 
 
 def run_stages(*names: str) -> float:
     """Returns the seconds that they took, with Python's start and their imports."""
     start = time.perf_counter()
     for name in names:
-        if subprocess.run([sys.executable, "-m", f"stages.{name}"], check=False).returncode:
+        command = [sys.executable, "-m", *f"stages.{name}".split("@")]
+        if subprocess.run(command, check=False).returncode:
             sys.exit(f"error: the {name} stage failed, as it says above.")
     return time.perf_counter() - start
 
 
-def run(method: str, test_text: Path, test_windows: int) -> Found:
+def run(method: str, test_text: Path, test_windows: int) -> Scores:
     """Returns the scores, `size_mb` and `seconds`.
 
     `method` is the last stage to run, a format, a function of `peers`, or a type of llama.cpp.
@@ -51,7 +55,7 @@ def run(method: str, test_text: Path, test_windows: int) -> Found:
     if method in ("compress", "finetune"):
         model, notes = _ours(method)
     elif method in ("openvino", "gguf", "compressed-tensors"):
-        model, notes = _written(method, checkpoint)
+        model, notes = _written(method, checkpoint, p)
     else:
         run_stages("resolve", "calibration")
         model, notes = peer(method, checkpoint, p)
@@ -61,48 +65,54 @@ def run(method: str, test_text: Path, test_windows: int) -> Found:
     original = loading.load(checkpoint)
     onednn.use(original)
     test = spread_windows(checkpoint, test_text, test_windows)
-    found = whole_logits.compare(ours, partial(logits, original), test)
-    return notes | {"kl": found.kl, "perplexity": found.perplexity, "top1": found.top1}
+    scores = whole_logits.compare(ours, partial(logits, original), test)
+    return notes | {"kl": scores.kl, "perplexity": scores.perplexity, "top1": scores.top1}
 
 
-def _ours(stage: str) -> tuple[Any, Found]:
+def _ours(stage: str) -> tuple[Any, Scores]:
     """Sensitivities that are there already, from another size, are not measured again."""
     if stage == "finetune":
-        notes = {"seconds": run_stages("teacher", "finetune")}
+        notes = {"seconds": run_stages("teacher", "finetune@openvino")}
     else:
-        run_stages("resolve", "calibration", "sizes")
+        run_stages("resolve", "calibration")
         measuring = 0.0 if paths.SENSITIVITY.exists() else run_stages("sensitivity")
-        notes = {"seconds": measuring + run_stages("plan", "compress"), "measuring": measuring}
-        ir.write(paths.INITIAL_MODEL, paths.ORIGINAL_MODEL, artifact.read(paths.COMPRESSED))
-    notes["size_mb"] = ir.size_bytes(paths.INITIAL_MODEL) / 1e6
+        notes = {"seconds": measuring + run_stages("compress@openvino"), "measuring": measuring}
+        write_export()
+    notes["size_mb"] = ir.size_bytes(EXPORT) / 1e6
     return in_memory.dequantized(tuned=stage == "finetune"), notes
 
 
-def _written(name: str, checkpoint: Path) -> tuple[Any, Found]:
+def write_export() -> None:
+    """Writes the untuned rounding to EXPORT, without the checks and scores of `score_initial`."""
+    artifacts.clear(EXPORT)
+    ir.write(EXPORT, paths.PREPARED / "openvino" / ir.TRACE, artifact.read(COMPRESSED))
+
+
+def _written(name: str, checkpoint: Path, p: Params) -> tuple[Any, Scores]:
     """Writes the codes in out/compressed, and opens them in the format's own runtime."""
-    codes, like = artifact.read(paths.COMPRESSED), paths.INITIAL_MODEL
+    codes = artifact.read(COMPRESSED)
+    model: Any
     if name == "openvino":
-        model, size = (
-            runtime.load(like, runtime.EXACT),
-            ir.size_bytes(like),
-        )
+        model, size = runtime.compiled(EXPORT, runtime.EXACT), ir.size_bytes(EXPORT)
     elif name == "gguf":
         model = as_gguf(checkpoint, codes)
         size = model.stat().st_size
     else:
-        writer.write(
-            paths.COMPRESSED_TENSORS,
-            checkpoint,
-            codes,
-            served.exported_tokenizer(),
-            served.generation(),
-        )
+        # The format holds its embeddings in float, so they get the values of their codes.
+        tables = schemes.embeddings(loading.skeleton(loading.load_config(checkpoint)))
+        for table in tables & codes.tensors.keys():
+            codes.weights[table] = codes.tensors.pop(table).dequantize()
+        settled = served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+        export = Export(formats.parse(name), paths.COMPRESSED_TENSORS, _PEERS, settled)
+        artifacts.clear(export.folder)
+        validation = examples.read(paths.TOKENS, "validation")
+        compressed_tensors.write(export, p, codes, validation, devices.CPU.device)
         model = AutoModelForCausalLM.from_pretrained(paths.COMPRESSED_TENSORS, dtype=torch.float32)
-        size = sum(one.stat().st_size for one in paths.COMPRESSED_TENSORS.glob("*.safetensors"))
+        size = sum(file.stat().st_size for file in paths.COMPRESSED_TENSORS.glob("*.safetensors"))
     return model, {"seconds": 0.0, "size_mb": size / 1e6}
 
 
-def peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Found]:
+def peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Scores]:
     """Returns a peer's model, made from the tokens in out/calibration, in windows of one length."""
     tokenizer = tokenization.load_tokenizer(checkpoint)
     calibration = examples.read(paths.CALIBRATION, "calibration")
@@ -127,9 +137,9 @@ def peer(method: str, checkpoint: Path, p: Params) -> tuple[Any, Found]:
 def as_gguf(checkpoint: Path, codes: QuantizedModel) -> Path:
     """Returns a file for llama.cpp with these codes, in a folder that it has emptied."""
     artifacts.clear(_PEERS)
-    header = file.Header("benchmark", served.exported_tokenizer(), served.generation())
-    file.write(_PEERS / file.FIRST, loading.load_mapped(checkpoint), codes, header)
-    return _PEERS / file.FIRST
+    header = writer.header_of(served.read(paths.PREFLIGHT, paths.MODEL_PIN))
+    writer.write_file(_PEERS / FILE, loading.load_mapped(checkpoint), codes, header)
+    return _PEERS / FILE
 
 
 def _size_as_ours(checkpoint: Path, p: Params) -> int:

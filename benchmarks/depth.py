@@ -14,18 +14,9 @@ from stages.core.data import tokenization
 from stages.core.formats.openvino import ir
 from stages.core.pipeline import disk, failures, pinning, pins
 
-_STAGES = (
-    "resolve",
-    "preflight",
-    "corpus",
-    "tokenize",
-    "rotate",
-    "tune_float",
-    "sizes",
-    "export_original",
-)
-_ROUNDING = ("calibration", "sensitivity", "plan", "compress", "export_initial")
-_MEASURED = ("sensitivity", "compress", "export_initial")
+_MEASURED = ("sensitivity", "compress@openvino", "export@openvino")
+_STAGES = (*protocol.FIRST_STAGES, "rotate", "calibration", *_MEASURED[:2], "finetune@openvino")
+_IMPORTS = "import time, stages.core.formats.openvino.writer; time.sleep(0.1)"
 
 
 def main() -> None:
@@ -39,7 +30,8 @@ def main() -> None:
 
     values["data"] |= {"source": "text.txt", "samples": options.windows}
     values["model"] = values["wwb"]["similarity_model"] = "model"  # The latter is never used.
-    _, imports = peaks.of_python("-c", "import time, stages.export_initial; time.sleep(0.1)")
+    values["finetune"]["epochs"] = 0
+    _, imports = peaks.of_python("-c", _IMPORTS)
     rows = []
     for count in options.blocks:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -52,10 +44,10 @@ def main() -> None:
                 "model", max_shard_size="50MB"
             )
             tokenizer.save_pretrained("model")
-            found = {stage: peaks.of_stage(stage)[1] for stage in (*_STAGES, *_ROUNDING)}
-            stored = disk.used(paths.COMPRESSED) / ir.size_bytes(paths.INITIAL_MODEL)
+            held = {stage: peaks.of_stage(stage)[1] for stage in (*_STAGES, _MEASURED[-1])}
+            stored = disk.used(paths.COMPRESSED) / ir.size_bytes(paths.EXPORTS / "openvino")
             rows.append(
-                (count, disk.used(Path("model")), *map(found.__getitem__, _MEASURED), stored)
+                (count, disk.used(Path("model")), *map(held.__getitem__, _MEASURED), stored)
             )
 
     print(f"\nWidth {options.width}. The imports of an export take {imports / 1e6:,.0f} MB.\n")

@@ -19,7 +19,7 @@ from stages.core.data import examples
 from stages.core.evaluation import kinds
 from stages.core.formats.openvino import ir, runtime
 from stages.core.model import loading
-from stages.core.pipeline import failures, pins
+from stages.core.pipeline import artifacts, failures, pins
 
 PEERS = ("Q4_0", "IQ4_NL", "Q4_K_M", "nncf_on_ir", "auto_round")
 
@@ -36,13 +36,14 @@ def main() -> None:
             model = AutoModelForCausalLM.from_pretrained(
                 model.parent, gguf_file=model.name, dtype=torch.float32
             )
+        labels = artifacts.read_manifest(paths.KINDS)["kinds"]
         texts = examples.read(paths.KINDS, kinds.PART)
-        found = whole_logits.compare(partial(contenders.logits, model), original, texts)
-        by_kind = kinds.metrics(paths.KINDS, found.kl_by_position)["kl_by_kind"]
+        scores = whole_logits.compare(partial(contenders.logits, model), original, texts)
+        by_kind = kinds.metrics(labels, texts, scores.kl_by_position)["kl_by_kind"]
         summary = {"Mean": fmean(by_kind.values()), "Worst": max(by_kind.values())}
         return {"MB": size_mb, **summary, **by_kind}
 
-    ours = runtime.load(paths.MODEL, runtime.EXACT)
+    ours = runtime.compiled(paths.MODEL, runtime.EXACT)
     results = {"Quantmill": scored(ours, ir.size_bytes(paths.MODEL) / 1e6)}
     for name in chosen:
         model, notes = contenders.peer(name, checkpoint, p)
@@ -55,7 +56,7 @@ def table(results: dict[str, dict[str, float]]) -> str:
     rows = [["", *results], ["---"] * (1 + len(results))]
     for key in next(iter(results.values())):
         form = ".1f" if key == "MB" else ".3f"
-        rows.append([key, *(format(found[key], form) for found in results.values())])
+        rows.append([key, *(format(scores[key], form) for scores in results.values())])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

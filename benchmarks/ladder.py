@@ -1,6 +1,6 @@
 """Sets each file in out/gguf beside what `llama-quantize` makes under the same name.
 
-Run it in a pipeline folder after `dvc repro export_gguf`. llama.cpp's importance matrix is of that
+Run it in a pipeline folder after `dvc repro`. llama.cpp's importance matrix is of that
 run's own calibration text. llama.cpp runs both files, on the short built-in test texts.
 """
 
@@ -29,37 +29,38 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=Path("out/ladder.json"), help="is added to")
     results = parser.parse_args().results
-    found: Results = json.loads(results.read_bytes()) if results.exists() else {}
-    found[Path(pins.read(paths.MODEL_PIN).name).name] = measure()
-    artifacts.write_json(results, found)
-    print(table(found))
-    plot(found, results.with_suffix(".svg"))
+    measured: Results = json.loads(results.read_bytes()) if results.exists() else {}
+    measured[Path(pins.read(paths.MODEL_PIN).name).name] = measure()
+    artifacts.write_json(results, measured)
+    print(table(measured))
+    plot(measured, results.with_suffix(".svg"))
 
 
 def measure() -> dict[str, dict[str, list[float]]]:
-    checkpoint, tokenizer = pins.fetch(pins.read(paths.MODEL_PIN)), served.tokenizer()
+    model = served.read(paths.PREFLIGHT, paths.MODEL_PIN)
+    checkpoint, tokenizer = model.checkpoint, model.tokenizer()
     calibration = examples.read(paths.CALIBRATION, "calibration")
     source = contenders.as_gguf(checkpoint, QuantizedModel())
     length = max(len(example.tokens) for example in calibration)
     matrix = llama_cpp.importance(source, tokenizer.decode(calibration.tokens.tolist()), length)
-    names = [name for name in json.loads(paths.GGUF_METRICS.read_bytes()) if name[0] in "IQ"]
+    names = sorted(file.stem for file in paths.GGUF.glob("[IQ]*.gguf"))
     pairs = {n: [paths.GGUF / f"{n}.gguf", llama_cpp.quantize(source, matrix, n)] for n in names}
-    kl = _mean_kl(checkpoint, [file for pair in pairs.values() for file in pair])
-    found = {}
+    kl = _mean_kl(model, [file for pair in pairs.values() for file in pair])
+    measured = {}
     for name, pair in pairs.items():
         rounds = [list(map(llama_cpp.tokens_per_second, pair)) for _ in range(_TIMED_ROUNDS)]
-        found[name] = {
+        measured[name] = {
             maker: [file.stat().st_size / 1e6, kl[file], median(speeds)]
             for maker, file, speeds in zip(_MAKERS, pair, zip(*rounds, strict=True), strict=True)
         }
-    return found
+    return measured
 
 
 @torch.no_grad()
-def _mean_kl(checkpoint: Path, files: list[Path]) -> dict[Path, float]:
-    """Returns the mean over the kinds. The original reads whatever tokens llama.cpp has found."""
-    onednn.use(original := loading.load(checkpoint))
-    tokenizer, texts = served.tokenizer(), defaultdict(list)
+def _mean_kl(model: served.Served, files: list[Path]) -> dict[Path, float]:
+    """Returns the mean over the kinds. The original reads whatever tokens llama.cpp has made."""
+    onednn.use(original := loading.load(model.checkpoint))
+    tokenizer, texts = model.tokenizer(), defaultdict(list)
     labels = artifacts.read_manifest(paths.KINDS)["kinds"]
     for kind, piece in zip(labels, examples.read(paths.KINDS, kinds.PART), strict=True):
         texts[kind].append(tokenizer.decode(piece.tokens[-_CONTEXT:].tolist(), True))

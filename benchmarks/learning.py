@@ -8,24 +8,18 @@ import contextlib
 import os
 import shutil
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
-from stages.core.train.objective import BY_NAME
 
 from benchmarks import contenders, protocol
 from stages.core import params, paths
-from stages.core.evaluation import fidelity, predictions
-from stages.core.formats.openvino import runtime
 from stages.core.pipeline import artifacts, failures
 
-_SHARED = (
-    *("resolve", "preflight", "corpus", "tokenize", "selection", "teacher", "rotate"),
-    *("export_original", "calibration", "sizes", "evaluate_original"),
-)
-_ROUNDING = ("tune_float", "evaluate_float", "sensitivity", "plan", "compress", "export_initial")
+_SHARED = (*protocol.FIRST_STAGES[:-1], "calibration", "teacher", "references", "rotate")
+_LEARNING = ("tune_float", "sensitivity", "compress@openvino", "finetune@openvino")
+_SCORING = ("export_float", "score_initial@openvino", "export@openvino", "score@openvino")
 _WAYS = ("quantizer", "reround")
 
 
@@ -66,25 +60,20 @@ def main() -> None:
 
 def measure(values: dict[str, Any]) -> dict[str, Row]:
     """Runs the stages in the current folder. Returns each model's loss on the test part."""
-    aim = BY_NAME[values["finetune"]["objective"]].metric
+    values = values | {"wwb": values["wwb"] | {"samples": 0}, "speed": {"enabled": False}}
     paths.PARAMS.write_text(yaml.safe_dump(values))
     contenders.run_stages(*_SHARED)
-    rows, untuned = {}, None
+    aim, rows, untuned = params.load().run.metric, {}, None
     for way in _WAYS:  # The first rounds the untuned model, which both are set beside.
-        own = values | {"finetune": values["finetune"] | {"absorb": way}}
-        paths.PARAMS.write_text(yaml.safe_dump(own))
-        seconds = contenders.run_stages(*_ROUNDING, "finetune", "export_tuned")
-        untuned = untuned or _score(paths.INITIAL_MODEL)
-        rows[f"INT4, `{way}`"] = Row(untuned[aim], _score(paths.TUNED_MODEL)[aim], seconds)
-    original = predictions.beside({}, None)["original"]
-    unrounded = artifacts.read_manifest(paths.FLOAT_EVALUATION).get("metrics") or original
-    return {"Float LoRA": Row(original[aim], unrounded[aim])} | rows
-
-
-def _score(export: Path) -> predictions.Metrics:
-    model = runtime.load(export, params.load().evaluate)
-    predicting = fidelity.of_chunks(partial(runtime.logit_chunks, model))
-    return predictions.score(lambda _: predicting)[0]
+        changed = values | {"finetune": values["finetune"] | {"absorb": way}}
+        paths.PARAMS.write_text(yaml.safe_dump(changed))
+        seconds = contenders.run_stages(*_LEARNING)
+        contenders.run_stages(*_SCORING)
+        scores = artifacts.read_manifest(paths.SCORES / "openvino")
+        untuned = untuned or scores["initial"]
+        rows[f"INT4, `{way}`"] = Row(untuned[aim], scores["metrics"][aim], seconds)
+    original = scores["original"]
+    return {"Float LoRA": Row(original[aim], scores.get("float", original)[aim])} | rows
 
 
 def table(rows: dict[str, Row]) -> str:

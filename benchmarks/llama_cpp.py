@@ -35,17 +35,17 @@ def tokens_and_logits(model: Path, text: str) -> tuple[list[int], Tensor]:
         prompt, result = Path(folder, "prompt.txt"), Path(folder, "result.gguf")
         prompt.write_text(text + "\n", encoding="utf-8")  # It drops one newline at the end.
         run("results", "-m", model, "-f", prompt, "--no-escape", "-c", 512, "-o", result)
-        found = {one.name: torch.tensor(one.data) for one in gguf.GGUFReader(result).tensors}
-    tokens = found["tokens"].flatten().tolist()
-    return tokens, found["logits"].view(len(tokens), -1)
+        stored = {part.name: torch.tensor(part.data) for part in gguf.GGUFReader(result).tensors}
+    tokens = stored["tokens"].flatten().tolist()
+    return tokens, stored["logits"].view(len(tokens), -1)
 
 
 def logits(model: Path, tokenizer: PreTrainedTokenizerBase, tokens: Tensor) -> Tensor:
     """Returns the logits for `tokens`, [1, length], once llama.cpp has found the same ones."""
-    own, found = tokens_and_logits(model, tokenizer.decode(tokens[0]))
-    if own != tokens[0].tolist():
+    made, values = tokens_and_logits(model, tokenizer.decode(tokens[0]))
+    if made != tokens[0].tolist():
         raise UserError("llama.cpp tokenizes a test window otherwise than Transformers does.")
-    return found
+    return values
 
 
 def importance(source: Path, text: str, length: int) -> Path:
@@ -65,5 +65,5 @@ def quantize(source: Path, matrix: Path, kind: str) -> Path:
 
 def tokens_per_second(model: Path) -> float:
     """Returns how fast `llama-bench` generates from the file."""
-    (found,) = json.loads(run("bench", "-m", model, "-p", 0, "-n", 32, "-r", 2, "-o", "json"))
-    return float(found["avg_ts"])
+    (timing,) = json.loads(run("bench", "-m", model, "-p", 0, "-n", 32, "-r", 2, "-o", "json"))
+    return float(timing["avg_ts"])

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def of_stage(stage: str) -> tuple[float, int]:
     """Returns the seconds and the peak bytes of a stage in the current folder."""
-    return of_python("-m", f"stages.{stage}")
+    return of_python("-m", *f"stages.{stage}".split("@"))
 
 
 def of_python(*arguments: str) -> tuple[float, int]:

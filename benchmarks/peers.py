@@ -47,7 +47,7 @@ auto_round_in_bf16 = partial(auto_round, bf16=True)
 
 def nncf_on_ir(float_export: Path, windows: Tensor, p: Params) -> OVModelForCausalLM:
     """AWQ, scale estimation and GPTQ, which NNCF offers together only for an OpenVINO model."""
-    model = runtime.load(float_export, runtime.EXACT)
+    model = runtime.compiled(float_export, runtime.EXACT)
     inputs = [
         {
             "input_ids": tokens,
@@ -57,7 +57,7 @@ def nncf_on_ir(float_export: Path, windows: Tensor, p: Params) -> OVModelForCaus
         }
         for tokens in windows.numpy()[:, None]
     ]
-    inputs = [{k: v for k, v in one.items() if k in model.input_names} for one in inputs]
+    inputs = [{k: v for k, v in fed.items() if k in model.input_names} for fed in inputs]
     model.clear_requests()
     model.model = nncf.compress_weights(
         model.model,

@@ -61,7 +61,7 @@ def table(captions: dict[Path, str]) -> str:
         rows.append([name])
         for queries, gallery in (plain, map(evaluation.centred, plain)):
             places = evaluation.target_ranks(queries, gallery, targets)
-            rows[-1] += [f"{statistics.fmean(one <= k for one in places):.2f}" for k in (1, 10)]
+            rows[-1] += [f"{statistics.fmean(place <= k for place in places):.2f}" for k in (1, 10)]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

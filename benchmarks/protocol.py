@@ -17,6 +17,7 @@ from stages.core.pipeline.settings import Params
 
 ROOT = Path(__file__).resolve().parents[1]
 Results = dict[str, dict[str, float]]
+FIRST_STAGES = ("resolve", "preflight", "prepare@openvino", "tokenize", "tune_float")
 _RESULTS = Path("results.json")
 
 
@@ -26,8 +27,8 @@ class Work:
     protocol: list[Any]
     results: Results
 
-    def record(self, name: str, found: dict[str, float]) -> None:
-        self.results[name] = found
+    def record(self, name: str, scores: dict[str, float]) -> None:
+        self.results[name] = scores
         _RESULTS.write_text(json.dumps({"protocol": self.protocol, "results": self.results}))
 
 

@@ -34,8 +34,7 @@ def main() -> None:
     options = protocol.options(__doc__, ROWS, "benchmark-rotation")
     with protocol.entered(options) as work:
         if options.only and not work.results:  # Earlier results were made from the same tokens.
-            contenders.run_stages("resolve", "preflight", "corpus", "tokenize", "teacher")
-            contenders.run_stages("export_original", "tune_float", "sizes")
+            contenders.run_stages(*protocol.FIRST_STAGES, "teacher")
         for name in options.only:
             print(f"\n{name}", flush=True)
             work.record(name, _measure(*ROWS[name], work, options.test, options.test_windows))
@@ -51,19 +50,20 @@ def _measure(method: str, init: str, work: Work, test: Path, windows: int) -> di
     protocol.branch(
         Path(method),
         values,
-        ("pins", "preflight", "tokens", "teacher", "original_model", "adapter", "sizes"),
+        ("pins", "preflight", "tokens", "teacher", "prepared", "adapter"),
     )
     others = [row for name, row in work.results.items() if ROWS[name][0] == method]
     with contextlib.chdir(method):
         seconds = others[0]["seconds"] if others else contenders.run_stages("rotate")
-        for stale in (paths.SENSITIVITY, paths.PLAN, paths.COMPRESSED, paths.INITIAL_MODEL):
+        for stale in (paths.SENSITIVITY, paths.COMPRESSED):
             shutil.rmtree(stale, ignore_errors=True)
-        contenders.run_stages("calibration", "sensitivity", "plan", "compress", "export_initial")
+        contenders.run_stages("calibration", "sensitivity", "compress@openvino")
         return score(test, windows) | {"seconds": seconds}
 
 
 def score(text: Path, windows: int) -> dict[str, float]:
     """Of the untuned student in the current folder, and of its export."""
+    contenders.write_export()
     checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
     test = contenders.spread_windows(checkpoint, text, windows)
     original = _remembered(functools.partial(contenders.logits, loading.load(checkpoint)))
@@ -71,16 +71,16 @@ def score(text: Path, windows: int) -> dict[str, float]:
     def compare(model: object) -> whole_logits.Scores:
         return whole_logits.compare(functools.partial(contenders.logits, model), original, test)
 
-    exact = compare(runtime.load(paths.INITIAL_MODEL, runtime.EXACT))
-    found = {"kl": exact.kl, "perplexity": exact.perplexity}
-    found["size_mb"] = ir.size_bytes(paths.INITIAL_MODEL) / 1e6
+    exact = compare(runtime.compiled(contenders.EXPORT, runtime.EXACT))
+    scores = {"kl": exact.kl, "perplexity": exact.perplexity}
+    scores["size_mb"] = ir.size_bytes(contenders.EXPORT) / 1e6
     for column, settings in DEPLOYED.items():
-        found[column] = compare(runtime.load(paths.INITIAL_MODEL, settings)).kl
+        scores[column] = compare(runtime.compiled(contenders.EXPORT, settings)).kl
     student = in_memory.dequantized()
     for column, bits in SIMULATED.items():
         with low_bit_forward.low_bits(student, bits, fake_quant.FLOAT_BITS):
-            found[column] = compare(student).kl
-    return found
+            scores[column] = compare(student).kl
+    return scores
 
 
 def _remembered(logits: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -100,8 +100,8 @@ def table(results: Results) -> str:
     rows.append(["---"] * len(rows[0]))
     for name, (method, init) in ROWS.items():
         if row := results.get(name):
-            own = [f"{row['kl']:.4f}", f"{row['perplexity']:.2f}", f"{row['size_mb']:.0f}"]
-            rows.append([init, method, *own, *(f"{row[column]:.3f}" for column in columns)])
+            cells = [f"{row['kl']:.4f}", f"{row['perplexity']:.2f}", f"{row['size_mb']:.0f}"]
+            rows.append([init, method, *cells, *(f"{row[column]:.3f}" for column in columns)])
     lines = [f"| {' | '.join(row)} |" for row in rows]
     if learned := [row for name, row in results.items() if ROWS[name][0] == "learned"]:
         lines.append(f"\nLearning the rotations took {learned[0]['seconds'] / 60:.1f} minutes.")

@@ -15,10 +15,10 @@ from benchmarks import peaks, protocol
 from stages.core import paths
 from stages.core.data import tokenization
 from stages.core.model import loading
-from stages.core.pipeline import failures, pinning, pins
+from stages.core.pipeline import artifacts, failures, pinning, pins
 
 ROOT = Path(__file__).resolve().parents[1]
-MEASURED = ("tokenize", "teacher", "finetune")
+MEASURED = ("tokenize", "teacher", "finetune@openvino")
 
 
 def main() -> None:
@@ -43,11 +43,12 @@ def main() -> None:
         for samples in sizes:
             values["data"]["samples"] = samples
             paths.PARAMS.write_text(yaml.safe_dump(values))
-            stages = ["resolve", "preflight", "corpus", "tokenize", "teacher"]
+            stages = ["resolve", "preflight", "tokenize", "teacher"]
             if not results:
-                stages += ["rotate", "tune_float", "sizes", "calibration", "sensitivity", "plan"]
-                stages += ["compress", "selection"]
-            results.append({stage: peaks.of_stage(stage) for stage in [*stages, "finetune"]})
+                stages += ["prepare@openvino", "rotate", "tune_float", "calibration"]
+                stages += ["sensitivity", "compress@openvino"]
+                artifacts.write_manifest(paths.SELECTION, enabled=False)  # as `references` would
+            results.append({stage: peaks.of_stage(stage) for stage in [*stages, MEASURED[-1]]})
 
     blocks = options.layers or "all"
     print(f"\n{options.model}, blocks: {blocks}, {sizes[0]} and {sizes[1]} sequences\n")

@@ -56,8 +56,8 @@ def main() -> None:
     held = measure(checkpoint, options.only, count, runtime)
     print(f"\n{options.model}, {devices.placement(runtime).dtype}\n")
     print(f"| Recipe | One process, MB | Fullest of {count} ranks, MB | Ratio |\n|---|---|---|---|")
-    for name, (one, each) in held.items():
-        print(f"| {RECIPES[name]} | {one / 1e6:,.0f} | {each / 1e6:,.0f} | {each / one:.2f} |")
+    for name, (alone, each) in held.items():
+        print(f"| {RECIPES[name]} | {alone / 1e6:,.0f} | {each / 1e6:,.0f} | {each / alone:.2f} |")
 
 
 def measure(
@@ -131,10 +131,10 @@ def _most_held(learner: Learner) -> int:
 def live_bytes(device: torch.device) -> int:
     """Returns the size of all tensors on `device` that anything in this process holds."""
     gc.collect()
-    tensors = [one for one in gc.get_objects() if issubclass(type(one), Tensor)]
-    tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
+    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), Tensor)]
+    tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
     storages = (fsdp.local(t).untyped_storage() for t in tensors if t.device.type == device.type)
-    return sum({one.data_ptr(): one.nbytes() for one in storages}.values())
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 if __name__ == "__main__":

@@ -226,7 +226,7 @@ def _take_turns(
             for name, worker in workers.items():
                 times[name].append(worker.submit(timed_step).result())
         return {
-            name: (times[name], one.submit(peak_bytes).result()) for name, one in workers.items()
+            name: (times[name], pool.submit(peak_bytes).result()) for name, pool in workers.items()
         }
 
 

@@ -32,6 +32,6 @@ def compare(model: Logits, original: Logits, examples: Examples) -> Scores:
         return current[index][batch.scored[rows]]
 
     chunks = fidelity.of_chunks(lambda tokens, size: model(tokens).split(size))
-    found = fidelity.compare(chunks, {"": reference}, examples)
-    kl, top1 = found.kl[""], float(found.top1[""].mean())
-    return Scores(float(kl.mean()), top1, math.exp(found.loss.nanmean()), kl.tolist())
+    compared = fidelity.compare(chunks, {"": reference}, examples)
+    kl, top1 = compared.kl[""], float(compared.top1[""].mean())
+    return Scores(float(kl.mean()), top1, math.exp(compared.loss.nanmean()), kl.tolist())
