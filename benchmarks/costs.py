@@ -1,129 +1,150 @@
-"""Counts what rounding one block of real shapes would ask of a GPU, on an emulated one.
+"""Calculates what each stage of a default run asks of a GPU and its host, at real sizes.
 
-The block gets as many batches as a real run has, but short ones, and large products are skipped.
-Neither changes a count. Bytes of activations would be larger by as much as the batches are longer.
+The real code runs on an emulated GPU, with tensors that have shapes and no values, and its counts
+become minutes by assumed rates. OpenVINO's products and most files' sizes come from formulas.
 """
 
 import argparse
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-import pytest
-import torch
-import transformers
-from safetensors.torch import save_file
+from transformers import PreTrainedConfig
 
-from benchmarks import in_memory
-from stages.core.data import builtin_texts, examples, sizes
-from stages.core.model import loading, spilling
-from stages.core.pipeline import failures
-from stages.core.quant import footprint
-from stages.core.quant.gptq import ldlq, sequential
-from stages.core.quant.gptq.block_runner import BlockRunner
-from stages.core.quant.settings import Compress
-from tests import emulated_gpu
+from benchmarks import counted_work, pipeline, random_models
+from benchmarks.counted_work import Costs, total
+from stages.core.data import sizes
+from stages.core.data.settings import held_out
+from stages.core.pipeline import estimate, failures
+from stages.core.pipeline.settings import Params
 
-Costs = Any  # a Counter, of numbers and of seconds
-_ATTENTION = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 8192}
-MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Llama-3.1-8B": (
-        "llama",
-        _ATTENTION | {"hidden_size": 4096, "intermediate_size": 14_336, "num_key_value_heads": 8},
-    ),
-    "Qwen3-30B-A3B": (
-        "qwen3_moe",
-        _ATTENTION
-        | {"hidden_size": 2048, "moe_intermediate_size": 768, "num_key_value_heads": 4}
-        | {"num_experts": 128, "num_experts_per_tok": 8},
-    ),
+# Assumptions for one H100 with 16 cores, at about half of what its maker states: so many of each
+# count in a second. A product is one multiplication and one addition.
+RATES = {
+    **{"products_bf16": 200e12, "products_fp16": 200e12, "products_tf32": 100e12},
+    **{"products_fp32": 15e12, "products_fp64": 15e12, "host_products": 16 * 22.5e9},
+    **{"read": 2e12, "written": 2e12, "uploaded": 20e9, "downloaded": 20e9},
+    **{"launches": 1 / 10e-6, "waits": 1 / 30e-6},
+    "disk": 1 / (1 / 1e9 + 1 / 0.5e9),  # written, and then hashed by DVC
 }
-_VOCABULARY, _LENGTH = 64, 8
-_ROWS = {
-    "rounding": "Launches in the rounding",
-    "launches": "Launches in all",
-    "waits": "Waits of the host",
-    "uploaded": "Bytes from the host",
-    "downloaded": "Bytes to the host",
-    "activations": "Bytes of activations written to disk",
-    "host_seconds": "Core-seconds of tensor work on the host",
+_START_SECONDS = 10  # of a stage, for its imports
+_PROMPT, _OPENING, _TEST_TEXT, _EPOCHS = 32, 128, 10_000, 3
+_CHECKED_TOKENS, _SAMPLE_TOKENS = 256, 1024  # that OpenVINO runs for a new export
+
+
+class Case(NamedTuple):
+    """A model's shape, and the GPU's memory."""
+
+    shape: str
+    gpu_gb: float
+
+
+CASES = {
+    "8B-24": Case("Llama-3.1-8B", 24),
+    "8B-80": Case("Llama-3.1-8B", 80),
+    "30B-80": Case("Qwen3-30B-A3B", 80),
+    "70B-80": Case("Llama-3.1-70B", 80),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=MODELS, default=list(MODELS))
-    results = {name: count(*MODELS[name]) for name in parser.parse_args().only}
-    print(f"| One block of | {' | '.join(results)} |\n|---{'|---' * len(results)}|")
-    for key, title in _ROWS.items():
-        cells = (f"{counted[key]:,.{int('seconds' in key)}f}" for counted in results.values())
-        print(f"| {title} | {' | '.join(cells)} |")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    for shape, gpu_gb in map(CASES.__getitem__, parser.parse_args().only):
+        for objective, stages in count(random_models.config_of(shape), int(gpu_gb * 1e9)):
+            print(f"\n{shape} on {gpu_gb} GB, `{objective}`\n\n{table(stages)}\n", flush=True)
 
 
-def count(kind: str, shape: dict[str, Any]) -> Costs:
-    """Returns the costs of the first of two blocks, which hands its outputs on."""
-    config = transformers.AutoConfig.for_model(
-        kind, **shape, vocab_size=_VOCABULARY, num_hidden_layers=2
-    )
-    batches = max(2, sizes.of(config).calibration // footprint.GPTQ_TOKENS_AT_ONCE["cuda"])
-    rows = np.random.default_rng(0).integers(_VOCABULARY, size=(batches, _LENGTH)).tolist()
-    data = examples.join(map(builtin_texts.scored_whole, rows))
-    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.save_pretrained(checkpoint := Path(name, "model"))
-        del model
-        patch.setitem(footprint.GPTQ_TOKENS_AT_ONCE, "cuda", _LENGTH)
-        patch.setattr(spilling, "SAVE_SECONDS", float("inf"))  # The emulation is the slow one.
-        with emulated_gpu.emulated(patch, skips_products=True) as gpu:
-            return _counted(
-                patch, gpu.costs, Path(name), partial(loading.load_mapped, checkpoint), data
+def count(config: PreTrainedConfig, cap: int) -> Iterator[tuple[str, dict[str, Costs]]]:
+    """Yields each stage's costs with only `model` set, and then with `sft` on long chats."""
+    p, suited = Params(), sizes.of(config)
+    planned = estimate.of(config, config, p, counted_work.WHERE)
+    test, validation = held_out(p.data)["test"], held_out(p.data)["validation"]
+    train, batch, chat = p.training_need.sequences, p.finetune.batch_size, pipeline.CHAT_TOKENS
+    windows, length = suited.calibration // suited.window, suited.answer
+
+    with counted_work.on_gpu(config, cap) as work:
+
+        def mix(share: float) -> Costs:
+            rows = math.ceil((share * suited.calibration - sizes.WRITTEN_TOKENS) / suited.window)
+            return (
+                work.generation(rows, _OPENING, suited.window - _OPENING) if rows > 0 else Costs()
             )
 
+        with work.placed() as placing:
+            corpus = work.generation(train + test + validation, _PROMPT, length - _PROMPT)
+            mixes = {"distill": mix(1), "sft": mix(sizes.mix_share("auto", shipped=False))}
+            answers = work.generation(p.wwb.samples, _PROMPT, length)
+            replies = work.generation(test, chat // 4, length)
+            teaching = work.passes(train + validation, length)
+            kinds, sample = (work.passes(n // 256, 256, True) for n in (_TEST_TEXT, _SAMPLE_TOKENS))
+            tests = {
+                "distill": work.passes(test, length, True),
+                "sft": work.passes(test, chat, True),
+            }
+        unpacked = total(placing, work.unpacking())
+        measuring, rounding = work.rounding(counted_work.sequences(windows, suited.window))
+        steps = _EPOCHS * math.ceil(pipeline.CHATS / batch)
+        tunings = {
+            "distill": lambda: work.tuning(length, train // batch, 2 * validation, in_float=False),
+            "sft": lambda: work.tuning(chat, steps, (1 + _EPOCHS) * validation, in_float=True),
+        }
 
-class _EnoughError(Exception):
-    """Stops the rounding at the second block."""
+        active = estimate.Model(config).active
+
+        def in_openvino(tokens: int) -> Costs:
+            return Costs(host_products=round(tokens * active))
+
+        def kept(stage: str) -> Costs:
+            return Costs(disk=round(planned.stages[stage].disk))
+
+        exporting = total(unpacked, in_openvino(_CHECKED_TOKENS), kept("export@openvino"))
+        timed = 2 * (1 + p.speed.runs) * (p.speed.prompt_tokens + p.speed.new_tokens)
+        for objective, tune in tunings.items():
+            predicting, learns = total(tests[objective], kinds), objective == "sft"
+            layers, generating = total(placing, (2, sample)), total(answers, (learns, replies))
+            scoring = total(
+                (2, unpacked), predicting, generating, layers, in_openvino(_SAMPLE_TOKENS)
+            )
+            stages = {"prepare": total(placing, kept("prepare@openvino"))}
+            stages["tokenize"] = total((not learns, total(placing, corpus)))
+            stages["calibration"] = total(placing, mixes[objective])
+            stages["teacher"] = total((not learns, total(placing, teaching, kept("teacher"))))
+            stages["references"] = total((2, placing), predicting, generating, kept("references"))
+            if learns:
+                stages["tune_float"] = tune()
+                stages["export_float"] = total(
+                    (2, placing), predicting, replies, kept("references")
+                )
+            stages |= {"sensitivity": measuring, "compress": rounding}
+            stages["score_initial"] = total(exporting, scoring, unpacked, predicting)
+            if not learns:  # Its result is taken to be kept, and so is written and scored again.
+                stages["finetune"] = total(tune(), kept("finetune@openvino"))
+                stages["export"] = exporting
+            stages["score"] = total((not learns, scoring), in_openvino(timed))
+            yield objective, stages
 
 
-def _counted(
-    patch: pytest.MonkeyPatch,
-    costs: Costs,
-    work: Path,
-    load: Callable[[], transformers.PreTrainedModel],
-    data: examples.Examples,
-) -> Costs:
-    marks: list[Costs] = []
-    round_layers, runner, save = ldlq.round_layers, BlockRunner, save_file
+def seconds(costs: Costs) -> float:
+    """Returns the sum of all the times, although a real GPU overlaps some of them."""
+    return sum(costs[key] / rate for key, rate in RATES.items())
 
-    def rounding(*given: Any) -> Any:
-        before = costs["launches"]
-        rounded = round_layers(*given)
-        costs["rounding"] += costs["launches"] - before
-        return rounded
 
-    def starting(*given: Any) -> Any:  # Each block starts two.
-        marks.append(costs.copy())
-        if len(marks) > 2:
-            raise _EnoughError
-        return runner(*given)
-
-    def saving(tensors: dict[str, torch.Tensor], file: Path) -> None:
-        costs["activations"] += sum(part.nbytes for part in tensors.values() if part.ndim == 3)
-        save(tensors, file)
-
-    patch.setattr(ldlq, "round_layers", rounding)
-    patch.setattr(sequential, "BlockRunner", starting)
-    patch.setattr(spilling, "save_file", saving)
-    with suppress(_EnoughError):
-        in_memory.compress_in(work, load, data, Compress(), emulated_gpu.GPU)
-    block = marks[2] - marks[0]
-    # The host also serves both blocks' probes and sensitivities, and the first one's rounding.
-    block["host_seconds"] += marks[0]["host_seconds"] / 2
-    return block
+def table(stages: dict[str, Costs]) -> str:
+    lines = [
+        "| Stage | Peak on the GPU, GB | TFLOP on the GPU | TFLOP on the host | Decoding steps "
+        "| Disk, GB | Minutes |",
+        "|---" * 7 + "|",
+    ]
+    for name, costs in (stages | {"All": total(*stages.values())}).items():
+        on_gpu = sum(count for key, count in costs.items() if key.startswith("products_"))
+        starts = _START_SECONDS * (len(stages) if name == "All" else 1)
+        lines.append(
+            f"| {name} | {costs['peak'] / 1e9:.1f} | {2 * on_gpu / 1e12:,.0f} "
+            f"| {2 * costs['host_products'] / 1e12:,.1f} | {costs['steps']:,} "
+            f"| {costs['disk'] / 1e9:,.1f} | {(starts + seconds(costs)) / 60:,.1f} |"
+        )
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

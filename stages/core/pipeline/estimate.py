@@ -31,6 +31,7 @@ from stages.core.pipeline import disk, failures, pinning, pins, world_size
 from stages.core.pipeline.settings import Params
 from stages.core.quant import footprint, schemes
 from stages.core.report import pages
+from stages.core.train import memory
 
 # In a second, on one core and on a GPU like the H100. The first three count weights × tokens.
 RATES = {
@@ -41,12 +42,12 @@ RATES = {
     "decoding steps": (1e3, 1e4),  # of one block, however little it reads
     "placing": (1e9, 4e9),  # bytes of weights that are loaded or unpacked
     "streaming": (math.inf, 2e10),  # bytes of the blocks that are brought again for each step
-    "writing": (3.3e8, 3.3e8),  # bytes of outputs, with DVC's hashing, on any number of cores
-    "starts": (0.1, 0.1),  # of a stage, on any number of cores
 }
+_WRITING_RATE, _START_SECONDS = 3.3e8, 10  # bytes of outputs with DVC's hashing; a stage's imports
 _TOKENS_PER_ROUNDING = 4000  # The rounding itself costs as much as calibrating on so many.
-_USUAL_EPOCHS, _TEST_TEXT_TOKENS, _BYTES_PER_TOKEN, _MOST_ROWS = 3, 10_000, 4, 512
-_LIBRARIES, _LOGITS, _USUAL_GPU = 1e9, 1.5e9, 80e9  # bytes
+_USUAL_EPOCHS, _BYTES_PER_TOKEN, _MOST_ROWS = 3, 4, 512
+_TEST_TEXT_TOKENS, _SAMPLE_TOKENS = 10_000, 1280
+_LIBRARIES, _USUAL_GPU = 1e9, 80e9  # bytes
 
 
 class Work(NamedTuple):
@@ -61,11 +62,11 @@ class Work(NamedTuple):
 class Need(NamedTuple):
     """What one process of a stage takes, in bytes but for the `seconds`."""
 
-    host: float
-    gpu: float
-    disk: float  # that its outputs keep
-    working_disk: float  # that it takes besides while it runs
-    seconds: float
+    seconds: float = 0
+    gpu: float = 0
+    host: float = 0
+    disk: float = 0  # that its outputs keep
+    working_disk: float = 0  # that it takes besides while it runs
 
 
 class Estimate(NamedTuple):
@@ -86,7 +87,7 @@ class Estimate(NamedTuple):
         return max(map(add, kept, (need.working_disk for need in self.stages.values())))
 
 
-class _Model:
+class Model:
     """Counts of a model's elements, from its config alone."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -106,12 +107,19 @@ class _Model:
         cached_heads = getattr(self.config, "num_key_value_heads", None) or heads
         self.cache = 2 * self.depth * cached_heads * head_width  # of one token
 
+    def least_bytes(self, itemsize: int, tokens: int) -> float:
+        """Returns the memory for one sequence through streamed blocks, and for the head in fp32."""
+        activations = tokens * batching.activation_bytes(self.config, torch.float32) / 4
+        return float(itemsize * (self.outside + 1.5 * self.block + activations) + 4 * self.head)
+
     def export_bytes(self, entry: Format, p: Params) -> int:
-        inventory = schemes.inventory_of(self.skeleton)
+        """Returns about the size of that format's weights."""
         if budget := entry.budget_mb(p.compress):
             return round(min(budget * 1e6, 2 * self.weights))
         if "preparer" not in entry.parts:  # Its bytes then follow from the shapes.
-            menu = entry.grids.menu(entry, p, self.skeleton, inventory, {})
+            menu = entry.grids.menu(
+                entry, p, self.skeleton, schemes.inventory_of(self.skeleton), {}
+            )
             return menu.other_bytes + (menu.fixed.size if menu.fixed else 0)
         if bits := re.search(r"\d+", entry.variant or ""):  # Scales and wider layers add a bit.
             return self.weights * min(16, int(bits[0]) + 1) // 8
@@ -150,6 +158,40 @@ def _work(config: PreTrainedConfig, p: Params) -> Work:
     return Work(round(train), round(held), round(calibration), longest)
 
 
+class _Machine:
+    """What each kind of work takes there."""
+
+    def __init__(self, where: devices.Placement, gpu_bytes: float) -> None:
+        self.has_gpu, self._gpu_bytes = where.device.type == "cuda", gpu_bytes
+        self.itemsize, cores = where.dtype.itemsize, len(os.sched_getaffinity(0))
+        self.cpu_rates = {kind: cores * core for kind, (core, _) in RATES.items()}
+        gpu_rates = {kind: gpu for kind, (_, gpu) in RATES.items()}
+        self.rates = gpu_rates if self.has_gpu else self.cpu_rates
+
+    def passes(self, model: Model, tokens: float) -> float:
+        """Returns the seconds to place the model, and to run it on so many tokens."""
+        placing = self.itemsize * model.weights / self.rates["placing"]
+        return float(placing + tokens * model.active / self.rates["forward"])
+
+    def generation(self, model: Model, tokens: float, length: int) -> float:
+        """Returns the seconds to write so many tokens, in rows of that length."""
+        weights, row = self.itemsize * model.weights, self.itemsize * model.cache * length
+        resident, rows = weights, _MOST_ROWS // 8
+        if self.has_gpu:
+            resident = weights if weights < 0.85 * self._gpu_bytes else 0.6 * self._gpu_bytes
+            rows = min(_MOST_ROWS, max(1, 0.8 * (self._gpu_bytes - resident) // max(1, row)))
+        step = weights / self.rates["decoding"] + (weights - resident) / self.rates["streaming"]
+        step += model.depth / self.rates["decoding steps"]
+        steps, cached = math.ceil(tokens / length / rows) * length, tokens * row / 2
+        return float(steps * step + cached / self.rates["decoding"] + self.passes(model, tokens))
+
+    def completed(self, need: Need) -> Need:
+        """Adds what every stage takes. Without a GPU, the host holds that part too."""
+        host, gpu = _LIBRARIES + need.host + need.gpu * (not self.has_gpu), need.gpu * self.has_gpu
+        seconds = need.seconds + _START_SECONDS + need.disk / _WRITING_RATE
+        return need._replace(host=host, gpu=gpu, seconds=seconds)
+
+
 def of(
     config: PreTrainedConfig,
     teacher: PreTrainedConfig,
@@ -160,157 +202,99 @@ def of(
     merges: bool = False,
 ) -> Estimate:
     """Returns the estimate for a run on `where`. It `merges` if `model` is an adapter."""
-    model, work, run = _Model(config), _work(config, p), p.run
-    taught, cores = _Model(teacher) if run.has_other_teacher else model, os.sched_getaffinity(0)
-    on_cpu = {
-        k: core * len(cores) ** (k not in ("writing", "starts")) for k, (core, _) in RATES.items()
-    }
-    on_gpu, narrow = where.device.type == "cuda", where.dtype.itemsize
-    rates = {kind: gpu for kind, (_, gpu) in RATES.items()} if on_gpu else on_cpu
-    suited, stages = sizes.of(config, p.data.seqlen), dict[str, Need]()
-    compared = original_model.for_comparing(config, where).dtype.itemsize
-
-    def add_stage(
-        name: str,
-        seconds: float,
-        device: float = 0,
-        host: float = 0,
-        disk: float = 0,
-        working: float = 0,
-        gpu: bool = on_gpu,
-    ) -> None:
-        seconds += 1 / rates["starts"] + disk / rates["writing"]
-        stages[name] = Need(
-            _LIBRARIES + host + device * (not gpu), device * gpu, disk, working, seconds
-        )
-
-    def least(of: _Model, itemsize: int) -> float:
-        """Returns the bytes for one sequence through streamed blocks, and for the head in fp32."""
-        token = batching.activation_bytes(of.config, torch.float32) * itemsize / 4
-        return float(itemsize * (of.outside + 1.5 * of.block) + 4 * of.head + work.longest * token)
-
-    def passes(of: _Model, tokens: float) -> float:
-        return float(narrow * of.weights / rates["placing"] + tokens * of.active / rates["forward"])
-
-    def writing(tokens: float, length: int) -> float:
-        """Returns the seconds to generate so many tokens, in rows of that length."""
-        weights, row = narrow * model.weights, narrow * model.cache * length
-        resident = weights if not on_gpu or weights < 0.85 * gpu_bytes else 0.6 * gpu_bytes
-        rows = (
-            min(_MOST_ROWS, max(1, 0.8 * (gpu_bytes - resident) // max(1, row))) if on_gpu else 64
-        )
-        steps = math.ceil(tokens / length / rows) * length
-        step = weights / rates["decoding"] + model.depth / rates["decoding steps"]
-        step += (weights - resident) / rates["streaming"]
-        cached = tokens * row / 2 / rates["decoding"]
-        return float(steps * step + cached + passes(model, tokens)) if tokens else 0
-
-    shards = ranks if p.finetune.sharding == "fsdp" else 1
-    epochs = p.finetune.epochs if p.finetune.epochs != "auto" else _USUAL_EPOCHS**run.learns
-    tuning = epochs * work.train * model.active / rates["training"] / ranks + passes(
-        model, work.held_out
-    )
-    adapters = p.compress.lora_rank * sum(map(sum, model.shapes))
-    tuned = model.weights if p.finetune.trainable == "full" else adapters
-    # Each block's input, the backward pass of one block, and the logits with the teacher's head.
-    learning = least(model, narrow) + 4 * model.block + min(_LOGITS, 16 * model.head)
-    learning += work.longest * narrow * model.depth * model.width
-    learning += work.longest * batching.activation_bytes(model.config, where.dtype)
+    model, work, machine, run = Model(config), _work(config, p), _Machine(where, gpu_bytes), p.run
+    suited, half = sizes.of(config, p.data.seqlen), 2 * model.weights
+    is_small = original_model.is_small(config)
+    running = model.least_bytes(machine.itemsize, work.longest)
     length = suited.answer if p.wwb.max_new_tokens == "auto" else p.wwb.max_new_tokens
-    scored = _TEST_TEXT_TOKENS + work.held_out * 2 // 3
-    answers, states = p.wwb.samples * length, 4 * scored * model.width + 2 * model.head
+    scored, answered = _TEST_TEXT_TOKENS + work.held_out * 2 // 3, p.wwb.samples * length
+    answered += held_out(p.data)["test"] * suited.answer * (run.kind == "task")
+    seconds = machine.passes(model, scored) + machine.generation(model, answered, length)
+    states = 4 * scored * model.width + 2 * model.head
+    scoring = Need(seconds, model.least_bytes(4 if is_small else 2, work.longest), 0, 0, states)
+
+    def tuning(tokens: float, tuned: float, output: float) -> Need:
+        """It holds each block's input, one block's backward pass, logits, and AdamW's state."""
+        seconds = machine.passes(model, 0) + tokens * model.active / machine.rates["training"]
+        step = memory.microbatch_bytes(model.skeleton, where, work.longest)
+        state = 16 * tuned / (ranks if p.finetune.sharding == "fsdp" else 1)
+        held = model.least_bytes(machine.itemsize, 0) + 4 * model.block + step + state
+        return Need(seconds / ranks, held, output, output, 2 * 16 * tuned)
+
+    epochs = _USUAL_EPOCHS**run.learns if p.finetune.epochs == "auto" else p.finetune.epochs
+    is_full, trained = p.finetune.trainable == "full", epochs * work.train
+    tuned = model.weights if is_full else p.compress.lora_rank * sum(map(sum, model.shapes))
     exports = {entry.name: model.export_bytes(entry, p) for entry in p.export.entries()}
-
-    if merges:
-        add_stage("merge", 0, host=4 * model.weights, disk=4 * model.weights)
+    stages = {"merge": Need(host=2 * half, disk=2 * half)} if merges else {}
     for entry in p.export.entries():
-        if "runtime" in entry.parts:  # The runtime opens a 16-bit graph, and lays it out anew.
-            traced = 2 * model.weights
-            seconds = 4 * traced / rates["placing"] + traced / rates["writing"]
-            add_stage(f"prepare@{entry.name}", seconds, host=traced, disk=traced, working=traced)
-    written = (work.train + work.held_out) * any(s.source == "self" for s in p.data.sources())
-    add_stage("tokenize", writing(written, suited.answer), least(model, narrow) * bool(written))
+        if "runtime" in entry.parts:  # It has a 16-bit graph, which the runtime lays out anew.
+            seconds = half / machine.cpu_rates["placing"] + half / _WRITING_RATE
+            stages[f"prepare@{entry.name}"] = Need(seconds, 0, half, half, half)
+    if any(source.source == "self" for source in p.data.sources()):
+        seconds = machine.generation(model, work.train + work.held_out, suited.answer)
+        stages["tokenize"] = Need(seconds, running)
     mixed = work.calibration * sizes.mix_share(p.data.mix, p.data.is_shipped_self)
-    mixed = max(0, mixed - sizes.WRITTEN_TOKENS) * (not p.compress.is_plain)
-    add_stage("calibration", writing(mixed, suited.window), least(model, narrow) * bool(mixed))
+    if (mixed := mixed - sizes.WRITTEN_TOKENS) > 0 and not p.compress.is_plain:
+        stages["calibration"] = Need(machine.generation(model, mixed, suited.window), running)
     if run.needs_teacher:
+        taught = Model(teacher) if run.has_other_teacher else model
+        held = taught.least_bytes(machine.itemsize, work.longest)
         cached = 2 * ((work.train + work.held_out) * taught.width + taught.head)
-        add_stage("teacher", passes(taught, work.train / ranks), least(taught, narrow), disk=cached)
-    scoring = passes(model, scored) + writing(answers, length)
-    add_stage("references", scoring, least(model, compared), disk=states)
+        stages["teacher"] = Need(machine.passes(taught, work.train / ranks), held, disk=cached)
+    stages["references"] = scoring._replace(disk=states, working_disk=0)
     if run.tunes_in_float:
-        device = learning + 16 * tuned / shards
-        add_stage("tune_float", tuning, device, 4 * tuned, 4 * tuned, 2 * 16 * tuned)
-        whole = 2 * model.weights * (tuned == model.weights or run.stays_float)
-        add_stage("export_float", scoring, least(model, compared), whole, states + whole)
-    if p.rotate.method == "learned":
-        tokens = p.rotate.steps * p.rotate.batch_size * work.longest
-        device = learning + 3 * narrow * model.weights / shards
-        add_stage("rotate", tokens * model.active / rates["training"] / ranks, device)
-
-    rounds_on_gpu = on_gpu and p.compress.device != "cpu"
-    rounding = work.calibration * model.active + _TOKENS_PER_ROUNDING * model.weights
-    rounding /= (rates if rounds_on_gpu else on_cpu)["rounding"]
-    matrix, side = max(shape.numel() for shape in model.shapes), max(map(max, model.shapes))
-    block = 12 * model.block + 4 * (5 * side**2 + 8 * matrix)  # two copies, statistics and factors
-    measured = footprint.sensitivity_bytes(model.skeleton, work.calibration)
-    saves = footprint.sensitivity_disk_bytes(model.skeleton, work.calibration) - measured
+        stages["tune_float"] = tuning(trained * (1 - run.frozen_share), tuned, 4 * tuned)
+        whole = half * (is_full or run.stays_float)
+        stages["export_float"] = scoring._replace(host=whole, disk=states + whole)
+    if p.rotate.method == "learned":  # It holds its rotated weights, and their gradients.
+        stages["rotate"] = tuning(p.rotate.steps * p.rotate.batch_size * work.longest, half / 8, 0)
+    measuring, rounding = _rounding(model, work.calibration, machine, p.compress.device == "cpu")
     if p.compress.needs_sensitivity:
-        add_stage("sensitivity", rounding, block, 0, measured, saves, rounds_on_gpu)
+        stages["sensitivity"] = measuring
     for entry in p.export.entries():
-        size, init = exports[entry.name], p.compress.init if entry.follows_compress else "gptq"
-        device = {"gptq": block, "awq": 8 * model.weights, "rtn": 16 * matrix}[init]
-        measures = init == "gptq" and not p.compress.needs_sensitivity
-        working = footprint.gptq_disk_bytes(model.skeleton, work.calibration) * (init == "gptq")
-        seconds = rounding * ((init != "rtn") + measures)
-        add_stage(
-            f"compress@{entry.name}",
-            seconds,
-            device,
-            0,
-            size,
-            working + measures * measured,
-            rounds_on_gpu,
+        name, size = entry.name, exports[entry.name]
+        init = p.compress.init if entry.follows_compress else "gptq"
+        need = {"rtn": Need(gpu=4 * model.block), "awq": rounding._replace(gpu=4 * half)}.get(
+            init, rounding
         )
-        served, seconds = size * ("runtime" in entry.parts), scoring
-        if served:  # It runs on the CPU: a sample, or for a small model all that is scored.
-            tokens = scored + answers if original_model.is_small(config) else 1000
-            seconds += 2.5 * tokens * model.active / on_cpu["forward"]
-        device = least(model, compared)
-        add_stage(
-            f"score_initial@{entry.name}",
-            seconds + 2 * passes(model, scored),
-            device,
-            served,
-            size,
-            states,
-        )
-        if run.tunes_rounded:
-            moved = tuned * (run.frozen_share < 1 and not run.tunes_in_float) + model.weights / 64
-            seconds_tuning = tuning * (run.frozen_share if run.tunes_in_float else 1)
-            add_stage(
-                f"finetune@{entry.name}",
-                seconds_tuning,
-                learning + 16 * moved / shards,
-                size,
-                size,
-                2 * 16 * moved,
+        if init == "gptq" and not p.compress.needs_sensitivity:  # It then measures for itself.
+            need = need._replace(
+                seconds=2 * need.seconds, working_disk=need.working_disk + measuring.disk
             )
-            add_stage(f"export@{entry.name}", passes(model, 0), host=served, disk=size)
-        timed = 2 * model.weights * (p.speed.enabled and "timer" in entry.parts)
-        seconds = (
-            seconds * run.tunes_rounded
-            + timed * (1 + p.speed.runs) * p.speed.new_tokens / on_cpu["decoding"]
-        )
-        add_stage(
-            f"score@{entry.name}",
-            seconds,
-            device * run.tunes_rounded,
-            max(served, timed),
-            0,
-            states,
-        )
-    return Estimate(stages, exports, work)
+        stages[f"compress@{name}"], score = need._replace(disk=size), scoring
+        if "runtime" in entry.parts:  # On the CPU, it runs all of a small model's scores.
+            products = (scored + answered if is_small else _SAMPLE_TOKENS) * model.active
+            score = score._replace(
+                seconds=score.seconds + 2 * products / machine.cpu_rates["forward"], host=size
+            )
+        seconds = score.seconds + 2 * machine.passes(model, scored)
+        stages[f"score_initial@{name}"] = score._replace(seconds=seconds, disk=size)
+        if run.tunes_rounded:
+            moved = model.weights / 64 + tuned * (run.frozen_share < 1 and not run.tunes_in_float)
+            share = run.frozen_share if run.tunes_in_float else 1
+            stages[f"finetune@{name}"] = tuning(trained * share, moved, size)
+            stages[f"export@{name}"] = Need(machine.passes(model, 0), host=score.host, disk=size)
+        score = score if run.tunes_rounded else Need()
+        if p.speed.enabled and "timer" in entry.parts:  # It times the 16-bit graph too.
+            read = half * model.active / model.weights * (1 + p.speed.runs) * p.speed.new_tokens
+            score = score._replace(
+                seconds=score.seconds + read / machine.cpu_rates["decoding"], host=half
+            )
+        stages[f"score@{name}"] = score
+    return Estimate({name: machine.completed(need) for name, need in stages.items()}, exports, work)
+
+
+def _rounding(model: Model, tokens: int, machine: _Machine, on_cpu: bool) -> tuple[Need, Need]:
+    """Returns the needs of measuring and of GPTQ: two copies of a block, statistics and factors."""
+    matrix, side = max(shape.numel() for shape in model.shapes), max(map(max, model.shapes))
+    held = 12 * model.block + 4 * (5 * side**2 + 8 * matrix)
+    products = tokens * model.active + _TOKENS_PER_ROUNDING * model.weights
+    seconds = products / (machine.cpu_rates if on_cpu else machine.rates)["rounding"]
+    need = Need(seconds, host=held) if on_cpu else Need(seconds, held)
+    measured = footprint.sensitivity_bytes(model.skeleton, tokens)
+    saves = footprint.sensitivity_disk_bytes(model.skeleton, tokens) - measured
+    rounding = need._replace(working_disk=footprint.gptq_disk_bytes(model.skeleton, tokens))
+    return need._replace(disk=measured, working_disk=saves), rounding
 
 
 def for_parameters(p: Params, gpus: int | None = None, gpu_bytes: float = _USUAL_GPU) -> Estimate:
@@ -403,7 +387,8 @@ def main(arguments: list[str] | None = None) -> None:
         print(json.dumps({"fits": not warnings, **totals, **weights, "stages": needs}, indent=2))
         return
     rows = [["Stage", "Host memory", "GPU memory", "Output", "Working files", "Minutes"]]
-    for name, (*counts, seconds) in stages.items():
+    for name, (seconds, gpu, host, *written) in stages.items():
+        counts = host, gpu, *written
         rows.append([name, *(disk.size(n) if n else "-" for n in counts), f"{seconds / 60:,.1f}"])
     print(f"{p.model}\n\n{pages.aligned(rows)}\n")
     for name, size in exports.items():
