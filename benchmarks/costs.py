@@ -7,6 +7,7 @@ become minutes by assumed rates. OpenVINO's products and most files' sizes come 
 import argparse
 import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig
@@ -33,16 +34,17 @@ _CHECKED_TOKENS, _SAMPLE_TOKENS = 256, 1024  # that OpenVINO runs for a new expo
 
 
 class Case(NamedTuple):
-    """A model's shape, and the GPU's memory."""
+    """A model's shape, the GPU's memory, and whether `sft` is counted too."""
 
     shape: str
     gpu_gb: float
+    sft: bool = False
 
 
 CASES = {
-    "8B-24": Case("Llama-3.1-8B", 24),
+    "8B-24": Case("Llama-3.1-8B", 24, sft=True),
     "8B-80": Case("Llama-3.1-8B", 80),
-    "30B-80": Case("Qwen3-30B-A3B", 80),
+    "30B-80": Case("Qwen3-30B-A3B", 80, sft=True),
     "70B-80": Case("Llama-3.1-70B", 80),
 }
 
@@ -50,13 +52,14 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    for shape, gpu_gb in map(CASES.__getitem__, parser.parse_args().only):
-        for objective, stages in count(random_models.config_of(shape), int(gpu_gb * 1e9)):
+    for shape, gpu_gb, sft in map(CASES.__getitem__, parser.parse_args().only):
+        counted = count(random_models.config_of(shape), int(gpu_gb * 1e9), sft)
+        for objective, stages in counted:
             print(f"\n{shape} on {gpu_gb} GB, `{objective}`\n\n{table(stages)}\n", flush=True)
 
 
-def count(config: PreTrainedConfig, cap: int) -> Iterator[tuple[str, dict[str, Costs]]]:
-    """Yields each stage's costs with only `model` set, and then with `sft` on long chats."""
+def count(config: PreTrainedConfig, cap: int, sft: bool) -> Iterator[tuple[str, dict[str, Costs]]]:
+    """Yields each stage's costs with only `model` set, and perhaps with `sft` on long chats."""
     p, suited = Params(), sizes.of(config)
     planned = estimate.of(config, config, p, counted_work.WHERE)
     test, validation = held_out(p.data)["test"], held_out(p.data)["validation"]
@@ -100,7 +103,7 @@ def count(config: PreTrainedConfig, cap: int) -> Iterator[tuple[str, dict[str, C
 
         exporting = total(unpacked, in_openvino(_CHECKED_TOKENS), kept("export@openvino"))
         timed = 2 * (1 + p.speed.runs) * (p.speed.prompt_tokens + p.speed.new_tokens)
-        for objective, tune in tunings.items():
+        for objective, tune in islice(tunings.items(), 1 + sft):
             predicting, learns = total(tests[objective], kinds), objective == "sft"
             layers, generating = total(placing, (2, sample)), total(answers, (learns, replies))
             scoring = total(

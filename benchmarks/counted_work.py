@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -81,6 +82,8 @@ def on_gpu(config: PreTrainedConfig, cap: int) -> Iterator["Work"]:
         patch.setattr(forward, "relative_error", lambda *_: 0.0)  # Checks of values must pass.
         patch.setattr(torch, "get_num_threads", lambda: 1)  # The modes see only this thread.
         patch.setattr(spilling, "SAVE_SECONDS", math.inf)
+        for name in ("is_autocast_enabled", "get_autocast_dtype"):  # The emulation has the CPU's.
+            patch.setattr(torch, name, partial(lambda real, *_: real("cpu"), getattr(torch, name)))
         for module in (spilling, heads):
             patch.setattr(module, "save_file", hollow.save_file)
         with hollow.Hollow(), emulated_gpu.emulated(patch, cap=cap) as gpu:
@@ -205,7 +208,7 @@ class Work:
     def tuning(self, length: int, steps: int, validated: int, in_float: bool) -> Costs:
         """Adapters on the float model by `sft`, or else frozen codes by distillation.
 
-        The second of two steps and one batch of the `validated` sequences are scaled up.
+        Two steps of one microbatch are run. The second is scaled up, and so is one of validation.
         """
         model, settings, parts = self._mapped(), Finetune(), []
         batch, teacher = sequences(settings.batch_size, length), self._folder / "teacher"
@@ -217,23 +220,23 @@ class Work:
             training, validation = objectives.build(learner, data)
             optimizer = optimizers.make_optimizer(learner, settings, 1e-4)
             fit = loop.fitted(learner, [training, validation], settings)
-            step = torch.enable_grad()(
-                partial(
-                    loop.take_step, learner, optimizer, training, range(len(batch)), settings, fit
-                )
-            )
-            scores = partial(validation.scores, learner.model, ranks=ALONE)
-            parts.extend([self._costs.copy(), self._count(step), self._count(step)])
-            parts.append(self._count(lambda: fit.run(scores)))
-            print(f"  training in {fit.choice}")
+            indices, before = range(fit.choice.microbatch_size), self._costs.copy()
+            step = partial(loop.take_step, learner, optimizer, training, indices, settings, fit)
+            first, second = (self._count(torch.enable_grad()(step)) for _ in range(2))
+            scores = replace(validation, examples=sequences(len(indices), length)).scores
+            scoring = self._count(lambda: scores(learner.model, fit.choice.microbatch_size, ALONE))
+            parts.extend([Costs(dict(before - start) | {"peak": before["peak"]}), first])
+            parts.append(total((steps * len(batch) / len(indices) - 1, second)))
+            parts.append(total((validated / len(indices), scoring)))
+            print(f"training in {fit.choice}")
             raise _CountedError
 
         codes = None if in_float else self._rounded(model)
         torch.cuda.reset_peak_memory_stats()
-        before = self._costs.copy()
+        start = self._costs.copy()
         with suppress(_CountedError):
             if codes:
-                start = tuning.Start(codes, "gptq", 0, False, True, lambda: model, lambda _: {})
+                rounded = tuning.Start(codes, "gptq", 0, False, True, lambda: model, lambda _: {})
                 phases: Any = SimpleNamespace(
                     data=data,
                     settings=settings,
@@ -241,14 +244,12 @@ class Work:
                     history=SimpleNamespace(entries=[]),
                     second=learn,
                 )
-                tuning.run(start, phases, cast(Any, None), WHERE, ALONE)
+                tuning.run(rounded, phases, cast(Any, None), WHERE, ALONE)
             working_bytes = objectives.least_bytes(model, WHERE, data)
             learn(
                 peft_lora.learner(model, Compress().lora_rank, 0, WHERE, ALONE, [], working_bytes)
             )
-        ready, first, step, validation = parts
-        ready = Costs(dict(ready - before) | {"peak": ready["peak"]})
-        return total(ready, first, (steps - 1, step), (validated / len(batch), validation))
+        return total(*parts)
 
 
 class _CountedError(Exception):

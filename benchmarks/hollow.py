@@ -78,6 +78,9 @@ def _stand_in(name: str, given: Tensor, *others: Any) -> Any:
         return _aten.full([], given.numel())
     if name == "histc":  # Every expert gets as many tokens.
         return _aten.full([others[0]], given.numel() // others[0], dtype=given.dtype)
+    if name == "_grouped_mm":  # Torch works its shape out only for 16 bits.
+        groups = [len(others[1])] * (others[0].ndim == 2)
+        return empty((*groups, len(given), others[0].shape[-1]), given.dtype)
     if name == "topk" and given.ndim == 2 and (others[1:2] or [-1])[0] in (-1, 1):
         shape = len(given), others[0]
         chosen = _aten.arange(math.prod(shape)).view(shape) % given.shape[1]
@@ -102,6 +105,9 @@ class Hollow(TorchDispatchMode):
         first = args[0] if args else None
         is_meta = getattr(first, "is_meta", False) or str(kwargs.get("device")) == "meta"
         is_view = operator.is_view or name in _RESHAPING or torch.Tag.inplace_view in operator.tags
+        if name == "to":  # Another mode can call it whole. It counts as a view, but may copy.
+            with self:
+                return operator.decompose(*args, **kwargs)
         if is_meta or is_view:
             return operator(*args, **kwargs)
         if operator is _aten.all.default:  # Values are finite.
