@@ -41,7 +41,7 @@ from stages.core.model import (
 from stages.core.model.ranks import ALONE
 from stages.core.pipeline import artifacts, disk
 from stages.core.quant import artifact, compression, schemes, sensitivity
-from stages.core.quant.gptq import sequential
+from stages.core.quant.gptq import ldlq, sequential
 from stages.core.quant.grid import round_to_nearest
 from stages.core.quant.settings import Compress
 from stages.core.train import loop, objectives, optimizers, tuning
@@ -82,6 +82,7 @@ def on_gpu(config: PreTrainedConfig, cap: int) -> Iterator["Work"]:
         patch.setattr(forward, "relative_error", lambda *_: 0.0)  # Checks of values must pass.
         patch.setattr(torch, "get_num_threads", lambda: 1)  # The modes see only this thread.
         patch.setattr(spilling, "SAVE_SECONDS", math.inf)
+        patch.setattr(ldlq, "_MOST_RUN_LOSS", math.inf)  # Values would shorten some runs.
         for name in ("is_autocast_enabled", "get_autocast_dtype"):  # The emulation has the CPU's.
             patch.setattr(torch, name, partial(lambda real, *_: real("cpu"), getattr(torch, name)))
         for module in (spilling, heads):

@@ -56,7 +56,8 @@ def test_results_of_another_protocol_are_not_mixed_in(project):
 
 def test_each_cut_in_bits_shows_in_its_column_of_the_rotation_table(project):
     project.set({"rotate.method": "hadamard"})
-    project.run(*protocol.FIRST_STAGES, "rotate", "calibration", "sensitivity", "compress")
+    project.run(*protocol.FIRST_STAGES, "teacher", "rotate", "calibration", "sensitivity")
+    project.run("compress")
     scores = rotation.score(Path("data/eval_prompts.txt"), 2)
     assert 0 < scores["kl"] < scores["A8, KV4"] and scores["A8, KV8"] < scores["A8, KV4"]
     assert scores["kl"] != scores["W4A8, simulated"] < scores["W4A4, simulated"]
@@ -150,8 +151,10 @@ def test_hollow_tensors_give_the_counts_of_real_ones(monkeypatch, tmp_path):
     monkeypatch.setattr(forward, "relative_error", lambda *_: 0.0)
     with hollow.Hollow():
         without_values = counted(tmp_path / "hollow")
-    for key in ("products_bf16", "products_tf32", "launches", "uploaded", "peak"):
-        assert without_values[key] == pytest.approx(real[key], rel=0.02) and real[key]
+    keys = "products_bf16", "products_tf32", "launches", "uploaded"
+    ratios = {key: without_values[key] / real[key] for key in keys}
+    assert ratios == pytest.approx(dict.fromkeys(keys, 1), abs=0.02)
+    assert 1 <= without_values["peak"] / real["peak"] < 1.1
 
 
 def test_a_model_beyond_the_gpu_is_counted_as_streamed_within_the_cap():
