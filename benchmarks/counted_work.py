@@ -143,7 +143,7 @@ class Work:
     def generation(self, count: int, prompt: int, new_tokens: int) -> Costs:
         """Rows that all reach their limit. One step at their mean length is run, and scaled up."""
         model, asked = self._model, [rows.Row([2] * prompt, new_tokens)] * count
-        job = rows.Job(asked, [1], [], lambda _: None, [[] for _ in asked], set(range(count)))
+        job = rows.Job(asked, [1], [], lambda: None, [[] for _ in asked], set(range(count)))
         with torch.no_grad(), attention.grouped_decoding(model):
             size = decoding.rows_that_fit(model, job, slots.token_bytes_if_suited(model) or 0)
             live = math.ceil(count / (rounds := math.ceil(count / size)))

@@ -97,7 +97,7 @@ class Hollow(TorchDispatchMode):
     """Enter it before the mode that counts, which then sees every operator with its real shapes."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._layouts: dict[Any, Any] = {}
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -133,7 +133,7 @@ class Hollow(TorchDispatchMode):
 
 def save_file(tensors: dict[str, Tensor], file: Path) -> None:
     """Writes a safetensors file of the true size, with holes for the large tensors."""
-    header, end = {}, 0
+    header, end = dict[str, dict[str, Any]](), 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
         dtype, span = _STORED[str(tensor.dtype).removeprefix("torch.")], [end, end + tensor.nbytes]
         header[name], end = {"dtype": dtype, "shape": tensor.shape, "data_offsets": span}, span[1]
@@ -143,6 +143,6 @@ def save_file(tensors: dict[str, Tensor], file: Path) -> None:
         start = stream.write(len(text).to_bytes(8, "little") + text)
         for name, tensor in tensors.items():
             if not _is_large(tensor):
-                stream.seek(start + header[name]["data_offsets"][0])  # type: ignore[index]
+                stream.seek(start + header[name]["data_offsets"][0])
                 stream.write(tensor.reshape(-1).view(torch.uint8).numpy(force=True).tobytes())
         stream.truncate(start + end)

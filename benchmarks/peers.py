@@ -16,7 +16,7 @@ from stages.core.formats.openvino import runtime
 from stages.core.model import devices, loading
 from stages.core.pipeline.settings import Params
 
-_STOCK_LR = 1e-4
+_STOCK_LR, _STOCK_MICROBATCH = 1e-4, 4
 _AUTO_ROUND = {"iters": 200, "batch_size": 4}
 
 
@@ -76,11 +76,11 @@ def stock_loop(checkpoint: Path, windows: Tensor, p: Params) -> PreTrainedModel:
     """One epoch of NNCF's tuning recipe from plain rounding. Its adapters are fp32 on a CPU."""
     where = devices.placement(p.runtime)
     model = loading.load(checkpoint, where)
-    micro = windows.to(where.device).split(p.finetune.microbatch_size)
+    micro = windows.to(where.device).split(_STOCK_MICROBATCH)
     pairs = [(t, model.base_model(t, use_cache=False).last_hidden_state) for t in micro]
     tuned = stock.compress(model, micro[0], p.compress, fp32_adapters=where.device.type == "cpu")
     optimizer = stock.make_optimizer(tuned, _STOCK_LR)
-    per_step = p.finetune.batch_size // p.finetune.microbatch_size
+    per_step = p.finetune.batch_size // _STOCK_MICROBATCH
     for start in range(0, len(pairs), per_step):
         stock.accumulate(model, pairs[start : start + per_step])
         optimizer.step()

@@ -74,9 +74,9 @@ def make_folder(
         subprocess.run(
             [sys.executable, "-m", _DVC, "init", "-q", "--no-scm"], cwd=folder, check=True
         )
-    for name, source in template.files("llm").items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, folder / name)
+    for file, source in template.files("llm").items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / file)
     (folder / ".dvc/config.local").write_text("[core]\n    no_scm = true\n", "utf-8")
     params = (yaml := YAML()).load(folder / "params.yaml")
     for name, value in (_MODELS | values).items():

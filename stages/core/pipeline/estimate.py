@@ -84,7 +84,7 @@ class Estimate(NamedTuple):
     def disk(self) -> float:
         """The most that out/ holds at any time. DVC's cache links to its files."""
         kept = accumulate(need.disk for need in self.stages.values())
-        return max(map(add, kept, (need.working_disk for need in self.stages.values())))
+        return float(max(map(add, kept, (need.working_disk for need in self.stages.values()))))
 
 
 class Model:
@@ -122,7 +122,7 @@ class Model:
             )
             return menu.other_bytes + (menu.fixed.size if menu.fixed else 0)
         if bits := re.search(r"\d+", entry.variant or ""):  # Scales and wider layers add a bit.
-            return self.weights * min(16, int(bits[0]) + 1) // 8
+            return int(self.weights) * min(16, int(bits[0]) + 1) // 8
         chosen, named = schemes.assign(self.skeleton, p.compress), self.skeleton.named_parameters()
         return sum(footprint.exported_bytes(w.shape, chosen.get(name)) for name, w in named)
 
@@ -176,7 +176,7 @@ class _Machine:
     def generation(self, model: Model, tokens: float, length: int) -> float:
         """Returns the seconds to write so many tokens, in rows of that length."""
         weights, row = self.itemsize * model.weights, self.itemsize * model.cache * length
-        resident, rows = weights, _MOST_ROWS // 8
+        resident, rows = weights, _MOST_ROWS / 8
         if self.has_gpu:
             resident = weights if weights < 0.85 * self._gpu_bytes else 0.6 * self._gpu_bytes
             rows = min(_MOST_ROWS, max(1, 0.8 * (self._gpu_bytes - resident) // max(1, row)))
