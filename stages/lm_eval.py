@@ -39,8 +39,9 @@ def _opened(export: Export, p: Params) -> tuple[Any, Any]:
         opened = export.entry.runtime.load(export, p)
         # The logits go through the KV cache, so that its precision counts.
         return opened.model, lambda rows: torch.cat([*opened.logit_chunks(rows, rows.shape[1])], 1)
-    weights = partial(export.entry.reader.weights, export)
-    model = scorer.InTorch(export.served, gpus.placement(p.runtime), weights).generating()
+    where = gpus.placement(p.runtime)
+    weights = partial(export.entry.reader.weights, export, device=where.device)
+    model = scorer.InTorch(export.served, where, weights).generating()
     return model, torch.no_grad()(lambda rows: model(input_ids=rows, use_cache=False).logits)
 
 

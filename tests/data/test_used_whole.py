@@ -102,10 +102,10 @@ def test_the_shipped_prompts_get_only_as_many_answers_as_tuning_needs(project):
 @pytest.mark.parametrize(
     ("values", "need"),
     [
-        ({}, Need(64)),
+        ({}, Need(32)),
         ({"teacher": {"model": "other"}}, Need(0, 1)),
-        ({"data": {"mix": 0}}, Need(64, 1, 7)),
-        ({"data": {"prompts": "mine.txt"}}, Need(64, 1, 7)),
+        ({"data": {"mix": 0}}, Need(32, 1, 7)),
+        ({"data": {"prompts": "mine.txt"}}, Need(32, 1, 7)),
         ({"data": {"source": "d.txt"}, "rotate": {"method": "learned"}}, Need(0, 2, 7)),
         ({"data": {"source": "d.txt", "samples": 5}}, Need(5)),
         ({"finetune": {"objective": "sft"}}, Need()),

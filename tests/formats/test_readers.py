@@ -75,7 +75,7 @@ def assert_read_back(export, codes):
     else:
         write(export, codes)
     expected = loaded(lambda _: codes.replacements())
-    read = loaded(lambda model: export.entry.reader.weights(export, model))
+    read = loaded(lambda model: export.entry.reader.weights(export, model, torch.device("cpu")))
     assert read.keys() == expected.keys()
     for name, weight in expected.items():
         allowed, scheme = 0, codes.schemes().get(name)
@@ -135,7 +135,7 @@ def test_weights_that_nothing_changed_are_read_as_they_are_stored(
         QuantizedModel({layer: mixed(checkpoint).tensors[layer]}),
     )
     model = loading.load_mapped(checkpoint)
-    read = export.entry.reader.weights(export, model)
+    read = export.entry.reader.weights(export, model, torch.device("cpu"))
     for name, weight in model.named_parameters():
         if name != layer:
             assert read[name]().float().equal(ir.as_stored(weight).float()), name

@@ -72,7 +72,9 @@ def of_states(states: HiddenStates, head: Head) -> Reference:
     """Returns the model that has these last hidden states. It computes where the head is."""
 
     def logits(batch: Batch, rows: slice) -> Tensor:
-        return head(states.of(batch)[rows].to(head.weight.device))
+        (index,) = batch.indices
+        hidden = states.hidden[states.offsets[index] : states.offsets[index + 1]][rows]
+        return head(torch.tensor(hidden).to(head.weight.device))
 
     return logits
 

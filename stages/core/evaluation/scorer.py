@@ -87,7 +87,9 @@ def of_export(
     were rounded, it also measures each layer's error.
     """
     entry, sample = export.entry, _sample(on.parts["test"])
-    in_torch = InTorch(on.served, on.where, partial(entry.reader.weights, export))
+    in_torch = InTorch(
+        on.served, on.where, partial(entry.reader.weights, export, device=on.where.device)
+    )
     in_runtime = is_scored_in_its_runtime(export)
     scores: Metrics = {}
     with _states_in(folder) as states:

@@ -85,8 +85,11 @@ class Writer(Protocol):
 class Reader(Protocol):
     """Reads the files back, so that what is scored is what ships."""
 
-    def weights(self, export: Export, model: PreTrainedModel) -> Replacements:
-        """Returns the means to compute the weights of the mapped `model` as the files hold them."""
+    def weights(self, export: Export, model: PreTrainedModel, device: torch.device) -> Replacements:
+        """Returns the means to compute the weights of the mapped `model` as the files hold them.
+
+        Codes are unpacked on `device`.
+        """
 
     def size_bytes(self, export: Export) -> int:
         """Returns the size that a budget bounds."""

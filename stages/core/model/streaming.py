@@ -24,7 +24,6 @@ Replacements = residence.Replacements
 Changes = Callable[[PreTrainedModel], Replacements]  # gives those of a newly loaded model
 
 ALL = 2**62  # bytes: every block is resident
-HOST_RESIDENT_BYTES = 2**31
 # Of the free memory. The allocator wastes some on a GPU, and a host has other processes.
 _USABLE = {"cuda": 0.97, "cpu": 0.5}
 # Batches make do with a small share of the memory if that lets every block stay. Otherwise they
@@ -162,7 +161,6 @@ def stream(
     return model
 
 
-stream_what_does_not_fit = place
 
 
 def run_on(

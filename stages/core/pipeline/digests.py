@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,8 +38,10 @@ def of(path: Path, without: re.Pattern[str] | None = None) -> str:
     """Returns the SHA-256 of a file, or of a folder's listing with its files' digests."""
     if not path.is_dir():
         return _of_file(path)
-    files = (file for file in visible_files(path) if not (without and without.fullmatch(file.name)))
-    lines = (f"{file.relative_to(path).as_posix()} {_of_file(file)}\n" for file in files)
+    files = [file for file in visible_files(path) if not (without and without.fullmatch(file.name))]
+    with ThreadPoolExecutor() as pool:
+        pairs = zip(files, pool.map(_of_file, files), strict=True)
+        lines = [f"{file.relative_to(path).as_posix()} {digest}\n" for file, digest in pairs]
     return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
 
 

@@ -17,7 +17,7 @@ from stages.core.quant.settings import Compress
 from stages.core.train.settings import Finetune, Wandb
 from stages.core.train.teacher_settings import Teacher
 
-_REFINING_SEQUENCES = 8 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
+_REFINING_SEQUENCES = 4 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
 
 
 class Params(Section):

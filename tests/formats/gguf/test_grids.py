@@ -24,7 +24,9 @@ SHAPES = {
 
 def unpacked(weight):
     kind = gguf.GGMLQuantizationType[weight.scheme.name]
-    return torch.tensor(gguf.dequantize(packing.rows(weight).numpy(), kind))
+    expected = torch.tensor(gguf.dequantize((held := packing.rows(weight)).numpy(), kind))
+    assert packing.decoded(held, weight.scheme).equal(weight.dequantize())
+    return expected
 
 
 @pytest.mark.parametrize("grid", GRIDS.values(), ids=GRIDS)

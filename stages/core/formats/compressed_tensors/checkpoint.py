@@ -58,7 +58,7 @@ def write(
     return {}
 
 
-def weights(export: Export, model: PreTrainedModel) -> Replacements:
+def weights(export: Export, model: PreTrainedModel, device: torch.device) -> Replacements:
     """Returns the means to compute each weight as the files hold it, in fp32."""
     stored, config = weight_files.mapped(export.folder), loading.load_config(export.folder)
     layers = [name.removesuffix(".weight_packed") for name in stored if name.endswith("_packed")]
@@ -68,7 +68,7 @@ def weights(export: Export, model: PreTrainedModel) -> Replacements:
         for layer in (layers if group["targets"] == ["Linear"] else group["targets"])
     }
     names = dict(model.named_parameters(remove_duplicate=False)).keys() & stored.keys()
-    return QuantizedModel(tensors, {name: stored[name] for name in names}).replacements()
+    return QuantizedModel(tensors, {name: stored[name] for name in names}).replacements(device)
 
 
 def size_bytes(export: Export) -> int:

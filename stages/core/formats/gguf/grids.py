@@ -112,6 +112,19 @@ class BlockGrid(Grid["Blocks"]):
             numbers = numbers[..., :: self.block // self.group_size, :]
         return Blocks(packed, numbers.flatten(-2).half(), multiples, self)
 
+    def decoded(self, codes: Tensor, scales: Tensor, multiples: Tensor | None) -> Tensor:
+        """Returns the weight in fp32, given the parts of `Blocks` with the codes unpacked."""
+        codes = torch.unflatten(codes, -1, (-1, self.group_size))
+        numbers = scales.float().unflatten(-1, (-1, 1 + self.has_base))
+        if multiples is not None:
+            numbers = numbers.repeat_interleave(self.block // self.group_size, -2)
+            numbers = numbers * multiples.view_as(numbers)
+        if self.has_base:
+            return codes.float().mul_(numbers[..., :1]).add_(numbers[..., 1:]).flatten(-2)
+        if self.is_uneven:
+            return _tables(codes.device)[0][codes.int()].mul_(numbers).flatten(-2)
+        return codes.float().sub_(1 << self.bits - 1).mul_(numbers).flatten(-2)
+
     def take_parts(self, stored: dict[str, Tensor], name: str) -> "Blocks":
         packed, scales = stored.pop(f"{name}/codes"), stored.pop(f"{name}/scales")
         return Blocks(packed, scales, stored.pop(f"{name}/multiples", None), self)
@@ -168,17 +181,7 @@ class Blocks(Packed):
         return tensor.unpack(self.packed, self.scheme.bits)
 
     def dequantize(self) -> Tensor:
-        grid = self.scheme
-        codes = torch.unflatten(self.codes(), -1, (-1, grid.group_size))
-        numbers = self.scales.float().unflatten(-1, (-1, 1 + grid.has_base))
-        if self.multiples is not None:
-            numbers = numbers.repeat_interleave(grid.block // grid.group_size, -2)
-            numbers = numbers * self.multiples.view_as(numbers)
-        if grid.has_base:
-            return codes.float().mul_(numbers[..., :1]).add_(numbers[..., 1:]).flatten(-2)
-        if grid.is_uneven:
-            return _tables(codes.device)[0][codes.int()].mul_(numbers).flatten(-2)
-        return codes.float().sub_(1 << grid.bits - 1).mul_(numbers).flatten(-2)
+        return self.scheme.decoded(self.codes(), self.scales, self.multiples)
 
     def parts(self, name: str) -> dict[str, Tensor]:
         tensors = {"codes": self.packed, "scales": self.scales, "multiples": self.multiples}

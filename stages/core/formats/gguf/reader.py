@@ -1,4 +1,4 @@
-"""Reads a GGUF file back into the model's weights, with llama.cpp's own Python package."""
+"""Reads a GGUF file back into the model's weights."""
 
 from collections import defaultdict
 from functools import partial
@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stages.core.formats.format import Export
-from stages.core.formats.gguf import FILE, tensors
+from stages.core.formats.gguf import FILE, packing, tensors
+from stages.core.formats.gguf.grids import GRIDS
 from stages.core.formats.gguf.tensors import Entry
 from stages.core.model import loading
 from stages.core.model.streaming import Replacements
@@ -36,7 +37,7 @@ class _TensorsAlone(gguf.GGUFReader):  # type: ignore[misc]
         return end - orig_offs, [], [], [kinds.ARRAY]
 
 
-def weights(export: Export, model: PreTrainedModel) -> Replacements:
+def weights(export: Export, model: PreTrainedModel, device: torch.device) -> Replacements:
     """Returns the means to compute each weight as the file holds it, in fp32."""
     stored = {tensor.name: tensor for tensor in _TensorsAlone(export.folder / FILE).tensors}
     if "output.weight" in stored:
@@ -48,7 +49,7 @@ def weights(export: Export, model: PreTrainedModel) -> Replacements:
         for source, held in zip(entry.sources, each, strict=True):
             pieces[source].append((entry, held, kind))
     return {
-        name: partial(_weight, model.get_parameter(name).shape, parts)
+        name: partial(_weight, model.get_parameter(name).shape, parts, device)
         for name, parts in pieces.items()
     }
 
@@ -58,9 +59,13 @@ def size_bytes(export: Export) -> int:
     return (export.folder / FILE).stat().st_size
 
 
-def _weight(shape: torch.Size, pieces: list[_Piece]) -> Tensor:
-    weight = torch.empty(shape)
+def _weight(shape: torch.Size, pieces: list[_Piece], device: torch.device) -> Tensor:
+    weight = torch.empty(shape, device=device)
     for entry, held, kind in pieces:
-        values = np.require(gguf.quants.dequantize(np.asarray(held), kind), np.float32, "W")
-        weight[entry.rows] = entry.undone(torch.from_numpy(values)).view(-1, *shape[1:])
+        data = torch.from_numpy(np.array(held)).view(torch.uint8).to(device)
+        if kind.name in GRIDS:
+            values = packing.decoded(data, GRIDS[kind.name])
+        else:
+            values = data.view(tensors.FLOATS[kind.name]).float()
+        weight[entry.rows] = entry.undone(values).view(-1, *shape[1:])
     return weight

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core.formats.gguf import architecture
 
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # These rotate neighbouring channels together, where Transformers pairs the halves of a head.
 _INTERLEAVED = (MODEL_ARCH.LLAMA, MODEL_ARCH.GRANITE, MODEL_ARCH.SMOLLM3)
 _ADD_ONE_IN_NORMS = (MODEL_ARCH.GEMMA3, MODEL_ARCH.QWEN35)

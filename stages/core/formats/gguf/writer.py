@@ -21,11 +21,10 @@ from stages.core.formats.format import Export
 from stages.core.formats.gguf import FILE, architecture, ollama, packing, tensors, vocabulary
 from stages.core.formats.gguf.grids import Blocks
 from stages.core.formats.gguf.tensors import Entry
-from stages.core.model import generation_config, loading
+from stages.core.model import devices, generation_config, loading
 from stages.core.pipeline.settings import Params
 from stages.core.quant.artifact import QuantizedModel
 
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EXACT = (
     "ffn_gate_inp",
     "ssm_conv1d",
@@ -51,16 +50,24 @@ def write(
 ) -> dict[str, Any]:
     """Writes the file, and the Modelfile with which Ollama takes it."""
     model, header = loading.load_mapped(export.served.checkpoint), header_of(export.served)
-    write_file(export.folder / FILE, model, quantized, header, export.entry.variant or "")
+    write_file(export.folder / FILE, model, quantized, header, export.entry.variant or "", device)
     text = ollama.modelfile(header.tokenizer, header.generation, model.config.get_text_config())
     (export.folder / ollama.FILE).write_text(text, encoding="utf-8")
     return {}
 
 
 def write_file(
-    file: Path, model: PreTrainedModel, changes: QuantizedModel, header: Header, kind: str = ""
+    file: Path,
+    model: PreTrainedModel,
+    changes: QuantizedModel,
+    header: Header,
+    kind: str = "",
+    device: torch.device = devices.CPU.device,
 ) -> None:
-    """Writes the mapped `model` with its `changes`. `kind` is llama.cpp's name for the whole."""
+    """Writes the mapped `model` with its `changes`. `kind` is llama.cpp's name for the whole.
+
+    The bytes of each tensor are laid out on `device`.
+    """
     entries = tensors.of(changes.applied_to(model))
     rounded: dict[str, Any] = changes.tensors
 
@@ -78,9 +85,9 @@ def write_file(
     writer = _opened(file, model, header, types, kind)
     for name, entry in entries.items():
         parts = [
-            packing.rows(blocks(source))
+            packing.rows(blocks(source).map(lambda part: part.to(device))).cpu()
             if source in rounded
-            else entry.of_floats(model.get_parameter(source).data).to(_FLOATS[types[name]])
+            else entry.of_floats(model.get_parameter(source).data).to(tensors.FLOATS[types[name]])
             for source in entry.sources
         ]
         writer.write_tensor_data(

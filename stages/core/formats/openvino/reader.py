@@ -18,7 +18,7 @@ from stages.core.pipeline import artifacts
 from stages.core.quant.artifact import QuantizedModel
 
 
-def weights(export: Export, model: PreTrainedModel) -> Replacements:
+def weights(export: Export, model: PreTrainedModel, device: torch.device) -> Replacements:
     """Returns the means to compute each weight that the graphs hold as a constant, in fp32."""
     trace = artifacts.read_manifest(export.prepared / ir.TRACE)
     by_key: dict[str, Node] = {}
@@ -47,7 +47,7 @@ def weights(export: Export, model: PreTrainedModel) -> Replacements:
         else:
             for name, part in zip(names, _slices(rows), strict=True):
                 floats[name] = partial(_floats, by_key[key], shapes[name], 0, part)
-    return {**floats, **quantized.replacements()}
+    return {**floats, **quantized.replacements(device)}
 
 
 def size_bytes(export: Export) -> int:
