@@ -39,7 +39,7 @@ from stages.core.model import (
     streaming,
 )
 from stages.core.model.ranks import ALONE
-from stages.core.pipeline import artifacts, disk
+from stages.core.pipeline import artifacts, checks
 from stages.core.quant import artifact, compression, schemes, sensitivity
 from stages.core.quant.gptq import ldlq, sequential
 from stages.core.quant.grid import round_to_nearest
@@ -78,7 +78,7 @@ def on_gpu(config: PreTrainedConfig, cap: int) -> Iterator["Work"]:
     """Yields the means to count, for a GPU of `cap` bytes on a host that lacks nothing."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "host_memory", lambda: (_PLENTY, _PLENTY))
-        patch.setattr(disk, "free", lambda _: _PLENTY)
+        patch.setattr(checks, "free", lambda _: _PLENTY)
         patch.setattr(forward, "relative_error", lambda *_: 0.0)  # Checks of values must pass.
         patch.setattr(torch, "get_num_threads", lambda: 1)  # The modes see only this thread.
         patch.setattr(spilling, "SAVE_SECONDS", math.inf)

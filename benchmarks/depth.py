@@ -12,7 +12,7 @@ from benchmarks import peaks, protocol, random_models
 from stages.core import paths
 from stages.core.data import tokenization
 from stages.core.formats.openvino import ir
-from stages.core.pipeline import disk, failures, pinning, pins
+from stages.core.pipeline import checks, failures, pinning, pins
 
 _MEASURED = ("sensitivity", "compress@openvino", "export@openvino")
 _STAGES = (*protocol.FIRST_STAGES, "rotate", "calibration", *_MEASURED[:2], "finetune@openvino")
@@ -45,9 +45,9 @@ def main() -> None:
             )
             tokenizer.save_pretrained("model")
             held = {stage: peaks.of_stage(stage)[1] for stage in (*_STAGES, _MEASURED[-1])}
-            stored = disk.used(paths.COMPRESSED) / ir.size_bytes(paths.EXPORTS / "openvino")
+            stored = checks.used_disk(paths.COMPRESSED) / ir.size_bytes(paths.EXPORTS / "openvino")
             rows.append(
-                (count, disk.used(Path("model")), *map(held.__getitem__, _MEASURED), stored)
+                (count, checks.used_disk(Path("model")), *map(held.__getitem__, _MEASURED), stored)
             )
 
     print(f"\nWidth {options.width}. The imports of an export take {imports / 1e6:,.0f} MB.\n")

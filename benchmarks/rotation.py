@@ -18,7 +18,6 @@ from stages.core.formats.openvino import ir, runtime
 from stages.core.formats.settings import Evaluate
 from stages.core.model import loading
 from stages.core.pipeline import failures, pins
-from stages.core.quant import fake_quant
 from stages.core.quant.rotation import low_bit_forward
 
 METHODS = ("none", "hadamard", "learned")
@@ -78,7 +77,7 @@ def score(text: Path, windows: int) -> dict[str, float]:
         scores[column] = compare(runtime.compiled(contenders.EXPORT, settings)).kl
     student = in_memory.dequantized()
     for column, bits in SIMULATED.items():
-        with low_bit_forward.low_bits(student, bits, fake_quant.FLOAT_BITS):
+        with low_bit_forward.low_bits(student, bits, low_bit_forward.FLOAT_BITS):
             scores[column] = compare(student).kl
     return scores
 

@@ -21,7 +21,7 @@ from benchmarks import in_memory
 from stages.core.data import examples
 from stages.core.model import devices, fsdp, loading
 from stages.core.model.ranks import Ranks
-from stages.core.pipeline import failures, pinning, pins, world_size
+from stages.core.pipeline import checks, failures, pinning, pins
 from stages.core.pipeline.sections import Runtime
 from stages.core.pipeline.settings import Params
 from stages.core.quant import artifact
@@ -51,7 +51,7 @@ def main() -> None:
     if options.processes < 2:
         parser.error("--processes must be 2 or more")
     runtime = Runtime(device=options.device)
-    count = world_size.count(options.processes, runtime, torch.cuda.device_count())
+    count = checks.process_count(options.processes, runtime, torch.cuda.device_count())
     checkpoint = pins.fetch(pinning.pin_model("--model", options.model))
     held = measure(checkpoint, options.only, count, runtime)
     print(f"\n{options.model}, {devices.placement(runtime).dtype}\n")

@@ -26,14 +26,14 @@ def main(arguments: list[str] | None = None) -> None:
                 )
             options = ["--json"] * given.json + [f"--gpus={given.gpus}"] * (given.gpus is not None)
             options += [f"--gpu-gb={given.gpu_gb}"] * (given.gpu_gb is not None)
-            sys.exit(_in_the_pipeline("estimate", options))
+            sys.exit(_in_the_pipeline("pipeline.estimate", options))
         elif given.command == "check":
-            sys.exit(_in_the_pipeline("check", []))
+            sys.exit(_in_the_pipeline("pipeline.check", []))
         elif given.command == "compare":
             options = ["--all-commits"] * given.all_commits + [f"--num={given.num}"] * bool(
                 given.num
             )
-            sys.exit(_in_the_pipeline("compare", options))
+            sys.exit(_in_the_pipeline("report.comparison", options))
         else:
             changes = presets.use(Path(), given.preset)
             print("\n".join(changes) or f"params.yaml already has the values of {given.preset}")
@@ -44,7 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _in_the_pipeline(module: str, options: list[str]) -> int:
     """Runs a module of the folder's own pipeline code, or of this package's if it has none."""
     root = Path() if Path("stages/core").is_dir() else template.source()
-    command = [sys.executable, "-P", "-m", f"stages.core.pipeline.{module}", *options]
+    command = [sys.executable, "-P", "-m", f"stages.core.{module}", *options]
     search_path = os.pathsep.join(filter(None, [str(root.resolve()), os.getenv("PYTHONPATH")]))
     return subprocess.call(command, env=os.environ | {"PYTHONPATH": search_path})
 

@@ -4,7 +4,7 @@ import functools
 from itertools import islice
 
 from stages.core import params, paths, running
-from stages.core.data import builtin_texts, examples, mix, served, sizes, tokenization
+from stages.core.data import builtin_texts, examples, served, sizes, tokenization
 from stages.core.model import generation, loading, original_model
 from stages.core.pipeline import artifacts, gpus
 
@@ -21,7 +21,7 @@ def main() -> None:
     suited = sizes.of(config, p.data.seqlen, asked)
     share = sizes.mix_share(p.data.mix, p.data.is_shipped_self)
     most = None if asked == "auto" else round((1 - share) * asked)
-    from_source = list(mix.up_to(islice(train, most), (1 - share) * suited.calibration))
+    from_source = list(builtin_texts.up_to(islice(train, most), (1 - share) * suited.calibration))
     own_tokens = sum(len(example.tokens) for example in from_source)
     tokenizer = model.tokenizer()
 
@@ -31,10 +31,18 @@ def main() -> None:
             model.checkpoint, gpus.placement(p.runtime), model.generation, sampled=True
         )
 
-    def continued(openings: list[mix.Tokens], round_number: int) -> list[mix.Tokens]:
+    def continued(
+        openings: list[builtin_texts.Tokens], round_number: int
+    ) -> list[builtin_texts.Tokens]:
         seed = p.seed + round_number
         rests = generation.sample_tokens(
-            writer(), tokenizer, openings, suited.window, p.data.batch_size, mix.TEMPERATURE, seed
+            writer(),
+            tokenizer,
+            openings,
+            suited.window,
+            p.data.batch_size,
+            builtin_texts.TEMPERATURE,
+            seed,
         )
         return [opening + rest for opening, rest in zip(openings, rests, strict=True)]
 
@@ -45,7 +53,9 @@ def main() -> None:
             tokenization.bos_prefix(tokenizer),
         )
         more = None if p.compress.is_plain else continued  # Plain rounding would not read it.
-        mixed = mix.draw(texts, suited.calibration - own_tokens, suited.window, start, more)
+        mixed = builtin_texts.draw_mix(
+            texts, suited.calibration - own_tokens, suited.window, start, more
+        )
     counts = examples.write(paths.CALIBRATION, {"calibration": from_source + mixed})["calibration"]
     artifacts.write_manifest(
         paths.CALIBRATION,

@@ -6,7 +6,7 @@ from typing import Any
 
 from stages.core import params, paths, running
 from stages.core.formats.format import Format
-from stages.core.pipeline import artifacts, curve_files
+from stages.core.pipeline import artifacts
 from stages.core.pipeline.settings import Params
 
 PARAMS = "lr seed runtime run compress.lora_rank finetune selection.batch_size"
@@ -18,9 +18,9 @@ def main() -> None:
     if not p.run.tunes_rounded:  # Either `tune_float` has taken every step, or there are none.
         artifacts.read_manifest(paths.ADAPTER)
         artifacts.clear(folder := paths.TUNED / entry.name)
-        curves = zip(curve_files.within(paths.ADAPTER), curve_files.within(folder), strict=True)
+        curves = zip(artifacts.curves_in(paths.ADAPTER), artifacts.curves_in(folder), strict=True)
         for curve, copy in curves:
-            shutil.copyfile(curve, copy) if p.run.trains else copy.write_text(curve_files.EMPTY)
+            shutil.copyfile(curve, copy) if p.run.trains else copy.write_text(artifacts.EMPTY_CURVE)
         artifacts.write_manifest(folder, format=artifacts.QUANTIZED, epoch=0, schemes={})
         return
     from stages.core.pipeline import torchrun
@@ -31,9 +31,9 @@ def main() -> None:
 
 def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: Any) -> None:
     from stages.core.data import served
-    from stages.core.evaluation import selection
+    from stages.core.evaluation import answers
     from stages.core.model import loading
-    from stages.core.pipeline import world_size
+    from stages.core.pipeline import checks
     from stages.core.quant import artifact, layouts, migration
     from stages.core.quant.rotation import fusion
     from stages.core.train import objectives, session, tuning
@@ -41,7 +41,7 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
 
     settings, run, model = p.finetune, p.run, served.read(paths.PREFLIGHT, paths.MODEL_PIN)
     compressed, folder = paths.COMPRESSED / entry.name, paths.TUNED / entry.name
-    world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
+    checks.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
     codes = migration.read(model.checkpoint, compressed, None, entry.grids.grid)
     init = artifacts.read_manifest(compressed).get("init", "")
     refines = init == "gptq" and not run.learns and not run.tunes_in_float
@@ -61,12 +61,12 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
     data = objectives.read_data(paths.TOKENS, paths.TEACHER)
     skips = refines and settings.skip_calibrated
     skipped = _skipped(len(data.train), settings.batch_size) if skips else 0
-    measure = selection.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
+    measure = answers.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
     ranks.on_leader(partial(artifacts.clear, folder))
-    curves, tracker = curve_files.within(folder), params.wandb(Params)
+    curves, tracker = artifacts.curves_in(folder), params.wandb(Params)
     with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
         if run.tunes_in_float:
-            history.replay(*curve_files.within(paths.ADAPTER))
+            history.replay(*artifacts.curves_in(paths.ADAPTER))
             history.labels = {"rounded": 1}
         phases = Phases(data, settings, p.lr, p.seed, frozen_share, skipped, measure, history)
         best = tuning.run(start, phases, saved, where, ranks)

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from stages.core import errors, params, paths, running
+from stages.core import params, paths, running
 from stages.core.data import served, served_template, sizes, tokenization
 from stages.core.data.readers import prompt_files, row_formats, sources
 from stages.core.data.settings import Data
+from stages.core.errors import UserError
 from stages.core.evaluation import lm_eval_harness
-from stages.core.model import generation_config, loading, vocabulary, weight_files
-from stages.core.pipeline import artifacts, checks, estimate, pins, recipes
+from stages.core.model import generation_config, loading, structure, vocabulary, weight_files
+from stages.core.pipeline import artifacts, checks, estimate, pins
 from stages.core.quant.rotation import residual_roles
 
 PARAMS = (
@@ -39,9 +40,7 @@ def main() -> None:
     configs = {"model": config}
     skeleton = _skeleton("model", config)
     awq = p.compress.init == "awq" and p.compress.mode != "none"
-    recipes.require_possible(
-        skeleton, p.rotate.method != "none", awq, p.finetune.sharding == "fsdp"
-    )
+    _require_possible(skeleton, p.rotate.method != "none", awq, p.finetune.sharding == "fsdp")
     if p.rotate.method != "none":
         residual_roles.find(skeleton)
     if p.run.has_other_teacher:
@@ -52,7 +51,7 @@ def main() -> None:
 
     described = pins.fetch_tokenizer(model)
     if loading.is_multimodal(skeleton.config) and not any(described.glob("*processor_config.json")):
-        raise errors.UserError(
+        raise UserError(
             f"{described} has no processor for images. "
             "Save it there with `processor.save_pretrained`."
         )
@@ -120,26 +119,46 @@ def _texts(data: Data) -> Iterator[str]:
             yield item if isinstance(item, str) else item.text
 
 
+def _require_possible(
+    skeleton: PreTrainedModel, rotates: bool, uses_awq: bool, shards: bool
+) -> None:
+    """Returns if the model can be rotated, given to AWQ and sharded, as far as those are asked."""
+    if unknown := structure.unknown_experts(skeleton):
+        raise UserError(
+            f"the experts in {unknown} of this {skeleton.config.model_type} model are not "
+            "gated MLPs as Transformers stacks them, so they cannot be rounded. "
+            "Choose another model."
+        )
+    if not (traits := structure.unusual_traits(skeleton)):
+        return
+    model = f"this {skeleton.config.model_type} model {traits[0]}"
+    if rotates:
+        raise UserError(f"{model}, so it cannot be rotated. Set rotate.method to none.")
+    if uses_awq:
+        raise UserError(f"{model}, which NNCF's AWQ does not take here. Set compress.init to gptq.")
+    if shards and structure.has_experts(skeleton):
+        raise UserError(
+            f"{model}, which cannot be sharded. Set finetune.sharding to ddp, and to save "
+            "memory finetune.gradient_checkpointing to true."
+        )
+
+
 def _float_config(key: str, checkpoint: Path, seqlen: int | str) -> PreTrainedConfig:
     weight_files.require_no_adapter(checkpoint)
     config = loading.load_config(checkpoint)
     if "mxfp4" in str(quantized := getattr(config, "quantization_config", None) or "").lower():
-        raise errors.UserError(
+        raise UserError(
             f"the {key}'s experts are in MXFP4, and so in 4 bits already: rounding them again "
             "would add error and save nothing. `optimum-cli export openvino` takes it as it is. To "
             "tune it here, load it with `Mxfp4Config(dequantize=True)`, save it, and name the copy."
         )
     if quantized:
-        raise errors.UserError(
-            f"the {key} is already quantized. Set `{key}` to its float original."
-        )
+        raise UserError(f"the {key} is already quantized. Set `{key}` to its float original.")
     if loading.is_encoder(config):
-        raise errors.UserError(
-            f"{config.model_type} is an encoder model. {_DECODER_ONLY.format(key)}"
-        )
+        raise UserError(f"{config.model_type} is an encoder model. {_DECODER_ONLY.format(key)}")
     context = loading.context_length(config)
     if context and isinstance(seqlen, int) and seqlen > context:
-        raise errors.UserError(
+        raise UserError(
             f"data.seqlen is {seqlen}, beyond the {key}'s context. Lower it to {context}."
         )
     return config
@@ -147,7 +166,7 @@ def _float_config(key: str, checkpoint: Path, seqlen: int | str) -> PreTrainedCo
 
 def _skeleton(key: str, config: PreTrainedConfig) -> PreTrainedModel:
     if not loading.is_causal(config):
-        raise errors.UserError(
+        raise UserError(
             f"{config.model_type} is not a causal language model. {_DECODER_ONLY.format(key)}"
         )
     return loading.skeleton(config)

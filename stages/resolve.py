@@ -12,7 +12,7 @@ from stages.core.data.readers import prompt_files, sources
 from stages.core.data.settings import Data, Source, source_of_test
 from stages.core.evaluation import lm_eval_harness, wwb_package
 from stages.core.evaluation.settings import LmEval
-from stages.core.pipeline import checks, keys, pinning, pins, world_size
+from stages.core.pipeline import checks, keys, pinning, pins
 
 
 def main() -> None:
@@ -25,10 +25,10 @@ def main() -> None:
     for entry in p.export.entries():
         if entry.package:
             checks.require_extra(entry.package.replace("-", "_"), f"{entry.name} in export.formats")
-    count = world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
-    world_size.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
+    count = checks.process_count(p.finetune.processes, p.runtime, checks.visible_gpus())
+    checks.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":
-        world_size.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
+        checks.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
 
     model = teacher = pinning.pin_with_base("model", p.model, p.runtime.trust_remote_code)
     if p.teacher.model and p.run.has_other_teacher:

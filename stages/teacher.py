@@ -4,7 +4,7 @@ from functools import partial
 
 from stages.core import params, paths, running
 from stages.core.data import examples
-from stages.core.pipeline import artifacts, checks, disk, pins
+from stages.core.pipeline import artifacts, checks, pins
 
 PARAMS = "runtime teacher run.needs_teacher run.has_other_teacher finetune.processes"
 
@@ -22,7 +22,7 @@ def main() -> None:
         wanted[paths.TEACHER_TEST] = ["test"]
     folders = {f: {n: examples.read(paths.TOKENS, n) for n in names} for f, names in wanted.items()}
     positions = sum(int(part.scored.sum()) for parts in folders.values() for part in parts.values())
-    written = disk.used(paths.checkpoints() / inputs.fingerprint())
+    written = checks.used_disk(paths.checkpoints() / inputs.fingerprint())
     checks.require_room_for_teacher(checkpoint, positions, written)
 
     from stages.core.pipeline import torchrun

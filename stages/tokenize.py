@@ -10,7 +10,6 @@ from stages.core.data import (
     corpus,
     dataset,
     examples,
-    preview,
     requests,
     sequences,
     served,
@@ -97,8 +96,10 @@ def _pack(model: served.Served, learns_replies: bool) -> dict[str, dict[str, int
         requests.write(paths.TOKENS, tokenizer, test, train)
     for part, count in counts.items():
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
-    shown = preview.pieces(tokenizer, first[0])
-    print(f"the first training sequence, with scored tokens in ⟦ ⟧:\n{preview.for_terminal(shown)}")
+    shown = sequences.preview(tokenizer, first[0])
+    print(
+        f"the first training sequence, with scored tokens in ⟦ ⟧:\n{sequences.for_terminal(shown)}"
+    )
     for remark, times in remarks.items():
         print(f"note: in {times:,} conversations, {remark}")
     artifacts.write_manifest(

@@ -5,7 +5,7 @@ from typing import Any
 
 from stages.core import params, paths, running
 from stages.core.errors import UserError
-from stages.core.pipeline import artifacts, curve_files, pins
+from stages.core.pipeline import artifacts, pins
 from stages.core.pipeline.settings import Params
 
 PARAMS = "lr seed runtime finetune compress.lora_rank selection.batch_size run"
@@ -31,10 +31,10 @@ def main() -> None:
 def _untrained_tokens(model: Any) -> list[int]:
     from stages.core.data import examples
     from stages.core.model import loading
-    from stages.core.train import untrained_tokens
+    from stages.core.train import float_tuning
 
     marks = model.tokenizer().added_tokens_decoder
-    return untrained_tokens.find(
+    return float_tuning.untrained_tokens(
         loading.load_mapped(model.checkpoint), examples.read(paths.TOKENS, "train"), marks
     )
 
@@ -55,22 +55,22 @@ def _require_stops_are_learnt() -> None:
 
 def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
     from stages.core.data import served
-    from stages.core.evaluation import selection
+    from stages.core.evaluation import answers
     from stages.core.model import generation_config, huggingface
-    from stages.core.pipeline import world_size
+    from stages.core.pipeline import checks
     from stages.core.train import float_tuning, objectives, session
     from stages.core.train.phases import Phases
 
     settings, base, folder = p.finetune, pins.read(paths.MODEL_PIN), paths.ADAPTER
-    world_size.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
+    checks.require_even_split("finetune.batch_size", settings.batch_size, ranks.count)
     rank = p.compress.lora_rank if settings.trainable == "adapters" else None
     model = served.read(paths.PREFLIGHT, paths.MODEL_PIN)
     data = objectives.read_data(paths.TOKENS, paths.TEACHER)
     tokens = _untrained_tokens(model) if rank else []
-    measure = selection.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
+    measure = answers.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
     frozen_share, tracker = p.run.frozen_share, params.wandb(Params)
     ranks.on_leader(partial(artifacts.clear, folder))
-    curves = curve_files.within(folder)
+    curves = artifacts.curves_in(folder)
     with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
         history.labels = {"rounded": 0}
         phases = Phases(data, settings, p.lr, p.seed, frozen_share, 0, measure, history)

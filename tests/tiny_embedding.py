@@ -7,7 +7,7 @@ import torch
 import transformers
 import yaml
 
-from stages.core.pipeline import curve_files
+from stages.core.pipeline import artifacts
 
 STAGES = [
     f"embed.{n}" for n in yaml.safe_load((tiny.ROOT / "embed/dvc.yaml").read_text())["stages"]
@@ -39,4 +39,4 @@ def save(folder, kind):
 
 
 def column(curve, name):
-    return [row[name] for row in curve_files.read(Path(f"metrics/{curve}.csv"))]
+    return [row[name] for row in artifacts.read_curve(Path(f"metrics/{curve}.csv"))]

@@ -21,7 +21,7 @@ from stages.core import errors, params, paths
 from stages.core.errors import UserError
 from stages.core.formats import settings as formats
 from stages.core.formats.format import Format
-from stages.core.pipeline import artifacts, digests, failures, keys, pins, settings, signals
+from stages.core.pipeline import artifacts, digests, failures, keys, pins, resuming, settings
 from stages.core.pipeline.keys import Key
 from stages.core.pipeline.sections import Section
 
@@ -78,10 +78,10 @@ def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.
     file = Path(inspect.getfile(main)).resolve()
 
     def guarded() -> None:
-        signals.stop_with_dvc()
+        resuming.stop_with_dvc()
         name = ".".join(file.relative_to(paths.ROOT / "stages").with_suffix("").parts)
         _stage.set(stage := f"{name}@{_argument(name)}" if keys.is_for_each_format(name) else name)
-        with signals.handled():
+        with resuming.signals_handled():
             key = keys.of(stage, p := _parameters(stage))
             _renew(stage, key)
             given = _inputs(stage, key)

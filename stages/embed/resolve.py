@@ -8,14 +8,14 @@ from itertools import islice
 from stages.core import params, paths, running
 from stages.core.embedding import retrieval, triplets
 from stages.core.embedding.settings import Params
-from stages.core.pipeline import checks, keys, pinning, pins, world_size
+from stages.core.pipeline import checks, keys, pinning, pins
 
 
 def main() -> None:
     p = params.load_as(Params)
     if p.wandb.project:
         checks.require_extra("wandb", "wandb.project")
-    world_size.count(p.finetune.processes, p.runtime, world_size.visible_gpus())
+    checks.process_count(p.finetune.processes, p.runtime, checks.visible_gpus())
     model = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
     pins.write(paths.MODEL_PIN, model)
     pins.write_all(paths.NOTICES_PIN, pinning.pin_notices(model))

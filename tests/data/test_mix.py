@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from stages.core import paths
-from stages.core.data import builtin_texts, examples, mix
+from stages.core.data import builtin_texts, examples
 from stages.core.pipeline import artifacts
 
 
@@ -60,7 +60,7 @@ def tokens_by_kind(drawn):
 
 
 def test_written_text_is_enough_for_a_small_calibration():
-    drawn = mix.draw(KINDS, 360, 50, [], continued=None)
+    drawn = builtin_texts.draw_mix(KINDS, 360, 50, [], continued=None)
     counts = tokens_by_kind(drawn)
     assert 360 <= counts.total() < 410 and counts[1] == 3 * counts[2]
     assert all(len(example.tokens) <= 50 and example.scored.all() for example in drawn)
@@ -70,7 +70,7 @@ def test_a_kind_keeps_its_share_though_the_model_ends_its_texts_early():
     def continued(openings, _):
         return [opening + opening[:1] * (10 if opening[0] == 2 else 170) for opening in openings]
 
-    counts = tokens_by_kind(mix.draw(KINDS, 8000, 200, [], continued))
+    counts = tokens_by_kind(builtin_texts.draw_mix(KINDS, 8000, 200, [], continued))
     assert 8000 <= counts.total() < 8200 and counts[2] == pytest.approx(2000, rel=0.1)
 
 

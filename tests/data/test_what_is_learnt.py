@@ -8,7 +8,7 @@ import pytest
 import tiny
 from runs import STAGES
 
-from stages.core.data import chat_template, examples, preview, tokenization
+from stages.core.data import chat_template, examples, sequences, tokenization
 from stages.core.data.sequences import packed, tokenized
 
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
@@ -45,7 +45,7 @@ def shown(template, *messages, tools=()):
     """Returns the text with its scored tokens marked, and the notes."""
     tokenizer, notes = tokenizer_with(template), []
     example = chat_template.encode(tokenizer, list(messages), 999, [], tools, notes.append)
-    return preview.for_terminal(preview.pieces(tokenizer, example)), " ".join(notes)
+    return sequences.for_terminal(sequences.preview(tokenizer, example)), " ".join(notes)
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, None])

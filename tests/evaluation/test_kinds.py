@@ -10,7 +10,7 @@ from runs import STAGES
 
 from stages.core import paths
 from stages.core.data import examples
-from stages.core.evaluation import kinds, runaway
+from stages.core.evaluation import answers, kinds
 from stages.core.formats.openvino import runtime
 from stages.core.pipeline import artifacts
 
@@ -69,4 +69,4 @@ SHORT, LONG, LOOP = list(range(20)), list(range(128)), [1, 2, 3, 4, 5, 6, 7, 8] 
     ],
 )
 def test_an_answer_runs_away_only_where_the_originals_does_not(reference, answer, runs_away):
-    assert runaway.share([reference, SHORT], [answer, SHORT], 128) == runs_away / 2
+    assert answers.runaway_share([reference, SHORT], [answer, SHORT], 128) == runs_away / 2

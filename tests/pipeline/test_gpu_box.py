@@ -22,7 +22,7 @@ from torch.distributed import run as torch_run
 from stages.core import params
 from stages.core.errors import UserError
 from stages.core.model import devices
-from stages.core.pipeline import failures, gpus, keys, signals, torchrun
+from stages.core.pipeline import failures, gpus, keys, resuming, torchrun
 from stages.core.pipeline.sections import Runtime
 from stages.core.quant import compression
 from stages.core.train import teacher_cache, wandb_logging
@@ -97,7 +97,7 @@ def test_experiments_share_the_gpus(two_gpus, tmp_path, monkeypatch, capsys):
 )
 def test_only_a_second_ctrl_c_skips_the_save(numbers, forced):
     saved, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt), signals.handled(patient=True) as interrupted:
+    with pytest.raises(KeyboardInterrupt), resuming.signals_handled(patient=True) as interrupted:
         for number in numbers:
             signal.raise_signal(number)
         saved.append(interrupted())

@@ -8,7 +8,7 @@ from benchmarks import in_memory
 from stages.core.data import batches, examples
 from stages.core.errors import UserError
 from stages.core.model import blocks, forward, heads, loading, spilling, streaming
-from stages.core.quant.gptq import fisher, head, sequential
+from stages.core.quant.gptq import fisher, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.grid import round_to_nearest
 from stages.core.quant.settings import Compress
@@ -193,7 +193,10 @@ def test_feedback_lowers_the_error_of_the_heads_logits(tmp_path, monkeypatch, sc
         blocks.capture(whole, [batch]), heads.verified(whole, batch), spilling.Spill(tmp_path, CPU)
     )
     weight, hidden = whole.lm_head.weight, forward.hidden_states(whole, HELD_OUT)
-    monkeypatch.setitem(head._ELEMENTS_AT_ONCE, "cpu", 100 * 64)
-    fed, plain = head.quantize(weight, scheme, tmp_path, CPU), round_to_nearest(weight, scheme)
+    monkeypatch.setitem(sequential._ELEMENTS_AT_ONCE, "cpu", 100 * 64)
+    fed, plain = (
+        sequential.round_head(weight, scheme, tmp_path, CPU),
+        round_to_nearest(weight, scheme),
+    )
     errors = [(hidden @ (packed.dequantize() - weight).T).norm() for packed in (fed, plain)]
     assert errors[0] < 0.8 * errors[1]

@@ -10,7 +10,7 @@ from stages.core.data import batches
 from stages.core.model import blocks, forward, heads, streaming
 from stages.core.model.spilling import Spill
 from stages.core.quant import planning
-from stages.core.quant.gptq import fisher, folding, head, hessian, ldlq, sequential
+from stages.core.quant.gptq import fisher, folding, hessian, ldlq, sequential
 from stages.core.quant.grid import Grid, Packed, round_to_nearest, storable
 from stages.core.quant.inventory import Matrix
 
@@ -110,7 +110,11 @@ def test_on_a_whole_model_it_beats_its_own_plain_rounding(tmp_path):
     stack, folds = blocks.capture(model, [batch]), folding.find(model, batch, CPU)
     fisher.measure(stack, heads.verified(model, batch), Spill(tmp_path, CPU))
 
-    fed = {"lm_head.weight": head.quantize(model.lm_head.weight, grid, tmp_path, CPU).dequantize}
+    fed = {
+        "lm_head.weight": sequential.round_head(
+            model.lm_head.weight, grid, tmp_path, CPU
+        ).dequantize
+    }
     results = sequential.round_blocks(stack, tmp_path, grids, folds, Spill(tmp_path, CPU))
     for _, matrices, vectors in results:
         fed |= {name: packed.dequantize for name, packed in matrices.items()}

@@ -16,7 +16,7 @@ from benchmarks import in_memory
 from stages.core.data import batches
 from stages.core.errors import UserError
 from stages.core.model import blocks, devices, forward, loading, spilling, streaming, structure
-from stages.core.pipeline import disk
+from stages.core.pipeline import checks
 from stages.core.quant import artifact, footprint, schemes, sensitivity
 from stages.core.quant.gptq import fisher, folding, sequential
 from stages.core.quant.settings import Compress
@@ -48,7 +48,7 @@ def test_the_sensitivities_do_not_depend_on_what_memory_holds(tmp_path, monkeypa
 
 def test_working_files_grow_with_the_root_of_the_depth_and_are_counted(tmp_path, monkeypatch):
     def flush(path):
-        peaks.append(disk.used(tmp_path))
+        peaks.append(checks.used_disk(tmp_path))
 
     peaks, data = [], tiny.random_examples([64] * 64)
     monkeypatch.setattr(spilling, "SAVE_SECONDS", 0)

@@ -19,16 +19,8 @@ from stages.core.errors import UserError
 from stages.core.formats.openvino import ir
 from stages.core.model import loading, streaming
 from stages.core.pipeline import artifacts, keys
-from stages.core.quant import (
-    artifact,
-    compression,
-    grid,
-    knapsack,
-    planning,
-    schemes,
-    sensitivity,
-)
-from stages.core.quant.knapsack import Knapsack
+from stages.core.quant import artifact, compression, grid, planning, schemes, sensitivity
+from stages.core.quant.planning import Knapsack
 from stages.core.quant.settings import Compress
 from stages.core.quant.tensor import Scheme
 
@@ -59,7 +51,7 @@ def test_the_knapsack_equals_brute_force(units, room, slack):
 @given(UNITS, st.integers(0, 900))
 def test_coarse_cells_never_overfill_it(units, room):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(knapsack, "_CELLS", 16)
+        patch.setattr(planning, "_CELLS", 16)
         size = sum(min(unit)[0] for unit in units) + room
         picks = Knapsack(units).best(size, 0)
     assert sum(unit[pick][0] for unit, pick in zip(units, picks, strict=True)) <= size

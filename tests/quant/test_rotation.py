@@ -17,7 +17,6 @@ from stages.core.data import batches
 from stages.core.errors import UserError
 from stages.core.model import devices, forward, loading
 from stages.core.model.ranks import ALONE
-from stages.core.quant import fake_quant
 from stages.core.quant.rotation import cayley, fusion, hadamard, low_bit_forward, residual_roles
 from stages.core.quant.settings import Compress
 from stages.core.train import loop
@@ -89,7 +88,7 @@ def test_learned_rotations_stay_orthogonal_and_keep_the_float_logits(
 
 @pytest.mark.parametrize("architecture", ["llama", "phi3"])
 def test_the_gradient_is_that_of_autograd_through_the_whole_model(architecture):
-    rounding = partial(fake_quant.fake_quantize_weight, bits=4, group_size=32, symmetric=False)
+    rounding = partial(low_bit_forward.fake_quantize_weight, bits=4, group_size=32, symmetric=False)
     plain = uneven(architecture)
     start = fusion.random(wired := residual_roles.find(plain), 0)
     learner = cayley.learner(uneven(architecture), start, rounding, devices.CPU, ALONE)
@@ -127,7 +126,7 @@ def test_simulated_weights_are_those_of_plain_rounding(mode, group_size):
     fitted = in_memory.compress(make(), DATA, settings)
     for name in ("model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight"):
         weight = make().get_parameter(name)
-        found = fake_quant.fake_quantize_weight(weight, 4, group_size, mode == "int4_sym")
+        found = low_bit_forward.fake_quantize_weight(weight, 4, group_size, mode == "int4_sym")
         expected = fitted.tensors[name].dequantize()
         assert (found - expected).norm() < 0.3 * (weight - expected).norm()
 
@@ -135,7 +134,7 @@ def test_simulated_weights_are_those_of_plain_rounding(mode, group_size):
 @pytest.mark.parametrize("smooth", [False, True])
 def test_rounding_sends_its_error_back_to_what_sets_the_step(smooth):
     values = torch.tensor([[-1.0, 0.4, 2.0], [0.0, 0.0, 0.0]], requires_grad=True)
-    found = fake_quant.fake_quantize(values, 2, smooth=smooth)
+    found = low_bit_forward.fake_quantize(values, 2, smooth=smooth)
     assert found.tolist() == [[-1, 0, 2], [0, 0, 0]]
     found.sum().backward()
     growth = values[0].detach() / 5.16 if smooth else torch.tensor([-1, 0, 1]) / 3

@@ -18,7 +18,7 @@ from runs import BEFORE, column, stopped_after
 from safetensors.torch import load_file
 
 from stages.core.errors import UserError
-from stages.core.pipeline import artifacts, world_size
+from stages.core.pipeline import artifacts, checks
 from stages.core.pipeline.sections import Runtime
 from stages.core.quant import artifact
 
@@ -198,10 +198,10 @@ def test_a_batch_that_cannot_be_split_is_refused_with_the_nearest(project):
 
 
 def test_auto_is_one_process_for_each_gpu():
-    counts = [world_size.count("auto", Runtime(), gpus) for gpus in (0, 1, 4)]
-    assert counts == [1, 1, 4] and world_size.count("auto", Runtime(device="cpu"), 4) == 1
+    counts = [checks.process_count("auto", Runtime(), gpus) for gpus in (0, 1, 4)]
+    assert counts == [1, 1, 4] and checks.process_count("auto", Runtime(device="cpu"), 4) == 1
     with pytest.raises(UserError, match="of which there are 2"):
-        world_size.count(4, Runtime(), 2)
+        checks.process_count(4, Runtime(), 2)
 
 
 @pytest.mark.gpu

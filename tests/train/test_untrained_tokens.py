@@ -9,7 +9,7 @@ from runs import BEFORE
 from stages.core import paths
 from stages.core.model import devices, forward, loading, streaming, tuned_float
 from stages.core.quant import migration
-from stages.core.train import untrained_tokens
+from stages.core.train import float_tuning
 
 END, RESERVED = 1, list(range(tiny.VOCABULARY - 8, tiny.VOCABULARY))
 TO_TUNING = BEFORE[: BEFORE.index("tune_float") + 1]
@@ -36,8 +36,10 @@ def test_only_used_marks_with_a_twin_are_found():
     train = tiny.random_examples([8])
     train.tokens[:2] = 0, END
     marks = [0, END, *RESERVED]
-    assert untrained_tokens.find(untrained(noise=1e-3), train, marks) == [END]
-    assert untrained_tokens.find(untrained(noise=1e-2), train, marks) == []  # as after chat tuning
+    assert float_tuning.untrained_tokens(untrained(noise=1e-3), train, marks) == [END]
+    assert (
+        float_tuning.untrained_tokens(untrained(noise=1e-2), train, marks) == []
+    )  # as after chat tuning
 
 
 @pytest.mark.parametrize("tied", [True, False])

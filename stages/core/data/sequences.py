@@ -1,5 +1,7 @@
 """Tokenizes the corpus's rows, each once, and packs them into examples."""
 
+import itertools
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -12,6 +14,8 @@ from stages.core.data.examples import Example
 from stages.core.data.tokenization import encode_text
 
 _PIECE_CHARS = 2**20  # A tokenizer takes hundreds of bytes for each.
+Piece = tuple[str, bool]  # some of the text, and whether it is scored
+_CHARACTERS, _PIECES = 600, 12  # of a piece, and of an example
 
 
 def tokenized(tokenizer: PreTrainedTokenizerBase, seqlen: int, row: Row) -> Row:
@@ -71,3 +75,26 @@ def _of_text(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[int]:
         text = tokenization.without_marks(text, first, last) + (tokenizer.eos_token or "\n")
     pieces = (encode_text(tokenizer, piece) for piece in tokenization.cut(text, _PIECE_CHARS))
     return tokenization.without_doubled_marks(tokenizer, list(chain.from_iterable(pieces)))
+
+
+def preview(tokenizer: PreTrainedTokenizerBase, example: Example) -> list[Piece]:
+    """Returns the example's text in runs. A token is scored if the prediction of it counts."""
+    tokens, scored = example.tokens.tolist(), [False, *example.scored[:-1].tolist()]
+    runs, end, before = [], 0, ""
+    for counts, run in itertools.islice(itertools.groupby(scored), _PIECES):
+        end += len(list(run))
+        # Decoded alone, a run could lose its first space.
+        upto = str(tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)).rstrip(
+            "\ufffd"
+        )
+        text, before, half = upto[len(before) :], upto, _CHARACTERS // 2
+        runs.append(
+            (f"{text[:half]} … {text[-half:]}" if len(text) > _CHARACTERS else text, counts)
+        )
+    return runs + [(" …", False)] * (end < len(tokens))
+
+
+def for_terminal(runs: list[Piece]) -> str:
+    """Returns the pieces with brackets around the scored ones, and control characters spelled."""
+    text = "".join(f"⟦{piece}⟧" if counts else piece for piece, counts in runs)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

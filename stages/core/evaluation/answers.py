@@ -2,16 +2,18 @@
 
 import csv
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.core.data import tokenization
 from stages.core.data.readers import plain_text
 from stages.core.data.served import Served
-from stages.core.evaluation import intervals, runaway, wwb_package
+from stages.core.evaluation import intervals, wwb_package
 from stages.core.evaluation.predictions import Benchmark
 from stages.core.evaluation.settings import Wwb
 from stages.core.model import generation
@@ -19,6 +21,9 @@ from stages.core.model.batching import BatchSize
 from stages.core.pipeline import artifacts, pins
 
 FILE = "answers.wwb"  # A spreadsheet would open a .csv, and run an answer that begins with `=`.
+Tokens = list[int]
+_TAIL, _RUN = 64, 4  # A loop shows in an answer's last so many tokens, as few distinct runs.
+_UNFINISHED = 0.9  # of the limit, since an answer's text may be tokenized into fewer tokens
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ def score(
         [tokenization.encode_text(tokenizer, text) for text in texts]
         for texts in (references.answers, given)
     )
-    means["runaway"] = runaway.share(expected, written, length)
+    means["runaway"] = runaway_share(expected, written, length)
     means["runaway_ci95"] = intervals.of_share(means["runaway"], len(prompts))
     means["prompts"] = len(prompts)
     rows = zip(prompts, references.answers, given, scored["similarity"], strict=True)
@@ -144,3 +149,45 @@ def first_differing_spans(
     return next(
         [ours[1], theirs[1]] for ours, theirs in zip(*pieces, strict=False) if ours[0] != theirs[0]
     )
+
+
+def runaway_share(references: list[Tokens], answers: list[Tokens], limit: int) -> float:
+    """Returns the share of such answers. Each had at most `limit` tokens to stop in.
+
+    An original that stops only just within the limit proves nothing, so it must stop within half.
+    """
+    return fmean(
+        (_loops(answer) and not _loops(reference))
+        or (len(answer) >= _UNFINISHED * limit and len(reference) <= limit / 2)
+        for reference, answer in zip(references, answers, strict=True)
+    )
+
+
+def _loops(tokens: Tokens) -> bool:
+    """Whether it ends with something said three times or more."""
+    tail = tokens[-_TAIL:]
+    runs = [tuple(tail[start : start + _RUN]) for start in range(len(tail) - _RUN + 1)]
+    return len(tail) == _TAIL and len(set(runs)) <= _TAIL // 3
+
+
+def similarity_measure(
+    folder: Path, served: Served, batch_size: BatchSize
+) -> Callable[[PreTrainedModel], float] | None:
+    """Returns a function that scores a model on the selection prompts, or None if that is off."""
+    manifest = artifacts.read_manifest(folder)
+    if not manifest["enabled"]:
+        return None
+
+    from stages.core.evaluation import wwb  # sentence-transformers takes seconds to import
+
+    references = read(folder / FILE)
+    tokenizer = served.tokenizer()
+    encoder = wwb.load_encoder(pins.fetch(pins.Pin(**manifest["encoder"])))
+
+    def measure(model: PreTrainedModel) -> float:
+        model.generation_config = GenerationConfig(**served.generation)
+        length = manifest["max_new_tokens"]
+        given = generation.answer(model, tokenizer, references.prompts, length, batch_size)
+        return fmean(wwb.similarity(encoder, references.answers, given))
+
+    return measure

@@ -161,8 +161,6 @@ def stream(
     return model
 
 
-
-
 def run_on(
     device: torch.device, block: Callable[..., Any], hidden: Tensor, /, *args: Any, **kwargs: Any
 ) -> Any:

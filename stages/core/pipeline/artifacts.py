@@ -1,5 +1,6 @@
-"""The JSON manifest that every artifact folder carries."""
+"""The JSON manifest that every artifact folder carries, and the curves that some have."""
 
+import csv
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from stages.core.errors import UserError
 FORMAT, QUANTIZED = 1, 2  # the number of every format but that of quantized models, and theirs
 _READABLE = (1, 2)
 MANIFEST = "manifest.json"
+EMPTY_CURVE = "step,loss\n"  # a curve with no step
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -121,3 +123,14 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def curves_in(folder: Path) -> tuple[Path, Path]:
+    """Returns the files of the training and the validation curve, for an artifact that has them."""
+    return folder / "loss.csv", folder / "validation.csv"
+
+
+def read_curve(file: Path) -> list[dict[str, float]]:
+    """Returns each row's numbers by their columns' names."""
+    with file.open(encoding="utf-8", newline="") as rows:
+        return [{key: float(cell) for key, cell in row.items()} for row in csv.DictReader(rows)]

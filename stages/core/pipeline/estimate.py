@@ -27,7 +27,7 @@ from stages.core.data.settings import held_out
 from stages.core.errors import UserError
 from stages.core.formats.format import Format
 from stages.core.model import batching, blocks, devices, loading, original_model, structure
-from stages.core.pipeline import disk, failures, pinning, pins, world_size
+from stages.core.pipeline import checks, failures, pinning, pins
 from stages.core.pipeline.settings import Params
 from stages.core.quant import footprint, schemes
 from stages.core.report import pages
@@ -301,7 +301,7 @@ def for_parameters(p: Params, gpus: int | None = None, gpu_bytes: float = _USUAL
     """Returns the estimate on this machine's devices, or else on so many `gpus` with bf16."""
     if gpus is None:
         where, gpu_bytes = devices.placement(p.runtime), _limits(p).get("gpu", 0)
-        ranks = world_size.count(p.finetune.processes, p.runtime, torch.cuda.device_count())
+        ranks = checks.process_count(p.finetune.processes, p.runtime, torch.cuda.device_count())
     else:
         bf16 = p.runtime.dtype == "bf16" or (gpus and p.runtime.dtype == "auto")
         dtype, ranks = torch.bfloat16 if bf16 else torch.float32, max(1, gpus)
@@ -325,7 +325,7 @@ def _config(key: str, name: str, p: Params) -> tuple[PreTrainedConfig, bool]:
 
 def _limits(p: Params) -> dict[str, float]:
     """Returns this machine's bytes."""
-    limits = {"host": devices.host_memory()[0], "disk": disk.free(Path("out"))}
+    limits = {"host": devices.host_memory()[0], "disk": checks.free_disk(Path("out"))}
     if devices.placement(p.runtime).device.type == "cuda":
         limits["gpu"] = torch.cuda.get_device_properties(0).total_memory
     return dict(limits)
@@ -341,8 +341,8 @@ def _shortages(estimate: Estimate, limits: dict[str, float]) -> list[str]:
         "": "lower data.seqlen, or choose a smaller model",
     }
     warnings = [
-        f"warning: {name} needs about {disk.size(getattr(need, kind))} of "
-        f"{'GPU ' * (kind == 'gpu')}memory, and there is {disk.size(limits[kind])}: "
+        f"warning: {name} needs about {checks.size_text(getattr(need, kind))} of "
+        f"{'GPU ' * (kind == 'gpu')}memory, and there is {checks.size_text(limits[kind])}: "
         f"{next(fix for case, fix in advice.items() if re.match(case, f'{kind} {name}'))}."
         for name, need in estimate.stages.items()
         for kind in ("host", "gpu")
@@ -350,8 +350,8 @@ def _shortages(estimate: Estimate, limits: dict[str, float]) -> list[str]:
     ]
     if estimate.disk > limits.get("disk", math.inf):
         warnings.append(
-            f"warning: a whole run needs about {disk.size(estimate.disk)} of disk, and "
-            f"{disk.size(limits['disk'])} is free: free some, or list fewer export.formats."
+            f"warning: a whole run needs about {checks.size_text(estimate.disk)} of disk, and "
+            f"{checks.size_text(limits['disk'])} is free: free some, or list fewer export.formats."
         )
     return warnings
 
@@ -389,16 +389,18 @@ def main(arguments: list[str] | None = None) -> None:
     rows = [["Stage", "Host memory", "GPU memory", "Output", "Working files", "Minutes"]]
     for name, (seconds, gpu, host, *written) in stages.items():
         counts = host, gpu, *written
-        rows.append([name, *(disk.size(n) if n else "-" for n in counts), f"{seconds / 60:,.1f}"])
+        rows.append(
+            [name, *(checks.size_text(n) if n else "-" for n in counts), f"{seconds / 60:,.1f}"]
+        )
     print(f"{p.model}\n\n{pages.aligned(rows)}\n")
     for name, size in exports.items():
-        print(f"The weights of {name} take about {disk.size(size)}.")
+        print(f"The weights of {name} take about {checks.size_text(size)}.")
     print(
         f"The run calibrates on {work.calibration:,} tokens, and has {work.train:,} to train on, "
         f"in sequences of up to {work.longest:,}.\nIt takes roughly {estimate.seconds / 60:,.0f} "
-        f"minutes, and {disk.size(estimate.disk)} of disk besides the checkpoint."
+        f"minutes, and {checks.size_text(estimate.disk)} of disk besides the checkpoint."
     )
-    place = "this machine" if gpus is None else f"a GPU of {disk.size(gpu_bytes)}"
+    place = "this machine" if gpus is None else f"a GPU of {checks.size_text(gpu_bytes)}"
     print(*warnings or [f"It fits {place}."] * (gpus != 0), sep="\n")
 
 

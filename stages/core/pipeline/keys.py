@@ -37,8 +37,7 @@ _NOT_IN_KEYS = (
     "stages.core.train.wandb_logging",
 )
 _STILL_IN_KEYS = {
-    f"stages.core.pipeline.{name}"
-    for name in ("artifacts", "curve_files", "digests", "pins", "sections")
+    f"stages.core.pipeline.{name}" for name in ("artifacts", "digests", "pins", "sections")
 }
 # Libraries that move or check data without computing any. Every other one that is imported counts.
 _PLUMBING = {

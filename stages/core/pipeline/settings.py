@@ -14,8 +14,7 @@ from stages.core.pipeline.run_kind import Run
 from stages.core.pipeline.sections import Name, Runtime, Section, Seed
 from stages.core.quant.rotation.settings import Rotate
 from stages.core.quant.settings import Compress
-from stages.core.train.settings import Finetune, Wandb
-from stages.core.train.teacher_settings import Teacher
+from stages.core.train.settings import Finetune, Teacher, Wandb
 
 _REFINING_SEQUENCES = 4 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
 

@@ -18,7 +18,7 @@ from stages.core import errors, paths
 from stages.core.errors import UserError
 from stages.core.model import devices
 from stages.core.model.ranks import ALONE, Ranks
-from stages.core.pipeline import failures, gpus, world_size
+from stages.core.pipeline import checks, failures, gpus
 from stages.core.pipeline.sections import Processes, Runtime
 
 Work = Callable[[devices.Placement, Ranks], None]
@@ -31,7 +31,7 @@ def run(stage: str, work: Work, wanted: Processes, sharded: bool, runtime: Runti
     where = devices.placement(runtime)
     if dist.is_torchelastic_launched():
         _join(work, where, sharded)
-    elif (count := world_size.count(wanted, runtime, torch.cuda.device_count())) == 1:
+    elif (count := checks.process_count(wanted, runtime, torch.cuda.device_count())) == 1:
         work(gpus.placement(runtime), ALONE)
     elif where.device.type == "cuda":
         _torchrun(stage, count, {"CUDA_VISIBLE_DEVICES": gpus.visible(gpus.claim(count))})

@@ -18,10 +18,10 @@ from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, spilling, streaming
 from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
-from stages.core.pipeline import disk
+from stages.core.pipeline import checks
 from stages.core.quant import artifact, footprint, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.gptq import folding, head, routed, sequential
+from stages.core.quant.gptq import folding, routed, sequential
 from stages.core.quant.grid import Grid, round_to_nearest
 from stages.core.quant.settings import Compress
 
@@ -81,8 +81,8 @@ def _parts(
     work: Path,
 ) -> "_Parts":
     spilling.drop_if_damaged(work)
-    needed = footprint.result_bytes(model, grids, changed) - disk.used(work)
-    disk.require_room(work, needed, "the rounded weights", "choose a smaller model")
+    needed = footprint.result_bytes(model, grids, changed) - checks.used_disk(work)
+    checks.require_room(work, needed, "the rounded weights", "choose a smaller model")
     return _Parts(model, changed, grids, device, work / _RESULT)
 
 
@@ -156,11 +156,13 @@ def _gptq(
 ) -> None:
     saved = footprint.gptq_disk_bytes(model, sum(batch.tokens.numel() for batch in loaded))
     what = "the working files of the rounding"
-    disk.require_room(spill.folder, saved - disk.used(spill.folder), what, sensitivity.ADVICE)
+    checks.require_room(
+        spill.folder, saved - checks.used_disk(spill.folder), what, sensitivity.ADVICE
+    )
     streaming.stream(model, changed, blocks_on=spill.device)
     if _OUTSIDE in parts.missing():
         rounded = {
-            name: head.quantize(weight.data, parts.schemes[name], measured, spill.device)
+            name: sequential.round_head(weight.data, parts.schemes[name], measured, spill.device)
             for name, weight in model.named_parameters()
             if weight is model.get_output_embeddings().weight and name in parts.schemes
         }

@@ -14,7 +14,7 @@ from stages.core.data.examples import Examples
 from stages.core.model import blocks, devices, heads, spilling, streaming
 from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
-from stages.core.pipeline import artifacts, disk
+from stages.core.pipeline import artifacts, checks
 from stages.core.quant import footprint, schemes
 from stages.core.quant.gptq import fisher, hessian, recorder
 from stages.core.quant.inventory import Inventory
@@ -41,7 +41,7 @@ def measure(
     # What the host has no room for goes to the disk too. A GPU's room is not yet known.
     spilled = footprint.sensitivity_held_bytes(model, tokens) - spill.room(devices.CPU.device)
     needed = footprint.sensitivity_disk_bytes(model, tokens) + max(0, spilled)
-    disk.require_room(folder, needed - disk.used(folder), "the sensitivities", ADVICE)
+    checks.require_room(folder, needed - checks.used_disk(folder), "the sensitivities", ADVICE)
     head = heads.verified(model, loaded[0])
     fisher.measure(blocks.capture(model, loaded, spill.keep), head, spill, seed)
 

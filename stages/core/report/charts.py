@@ -3,7 +3,7 @@
 import io
 from pathlib import Path
 
-from stages.core.pipeline import curve_files
+from stages.core.pipeline import artifacts
 
 Line = list[tuple[float, float]]
 _COLOURS = ["#1f5fbf", "#c2571a", "#2b8a57"]  # The last line gets the first.
@@ -13,7 +13,7 @@ _CHARTED = ("loss", "similarity", "spearman", "accuracy")
 
 def losses(training: Path, validation: Path) -> list[str]:
     """Returns a chart of the training loss, if there was a step, and of each validated score."""
-    steps, checks = curve_files.read(training), curve_files.read(validation)
+    steps, checks = artifacts.read_curve(training), artifacts.read_curve(validation)
     keys = [k for k in (checks[0] if checks else ()) if k in _CHARTED or k.endswith("recall_at_1")]
     wanted = [
         ("Training loss", steps, "loss"),

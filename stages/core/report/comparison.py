@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from stages.core import paths
 from stages.core.embedding import scores as embedding_scores
 from stages.core.evaluation import intervals
+from stages.core.pipeline import failures
 from stages.core.report import experiments, pages
 from stages.core.report.experiments import Experiment
 
@@ -147,3 +149,7 @@ def main(options: list[str]) -> None:
     """Prints the table. `options` are those of `dvc exp show`."""
     runs = experiments.read(options)
     print(table(runs) if runs else "There are no results yet. Run `dvc exp run`.")
+
+
+if __name__ == "__main__":
+    failures.run(lambda: main(sys.argv[1:]))

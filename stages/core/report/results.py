@@ -6,7 +6,7 @@ from typing import Any
 
 from stages.core.evaluation import gates
 from stages.core.formats.format import COMPRESS, Format
-from stages.core.pipeline import artifacts, curve_files, pins
+from stages.core.pipeline import artifacts, pins
 from stages.core.pipeline.settings import Params
 from stages.core.report import summary
 
@@ -65,7 +65,7 @@ def read(
     scored, notes = artifacts.read_manifest(scores), artifacts.read_manifest(export)
     notes.pop("made_of", None)
     rounding, layers, speed = (scored.pop(key) for key in ("rounding", "layers", "speed"))
-    curves, epoch = curve_files.within(tuned), artifacts.read_manifest(tuned)["epoch"]
+    curves, epoch = artifacts.curves_in(tuned), artifacts.read_manifest(tuned)["epoch"]
     metrics = scored.pop("metrics") | scored | {"kl_against": shared.teacher}
     metrics["tuning"] = summary.tuning(*curves, epoch or shared.epoch_in_float)
     tasks = artifacts.read_manifest(lm_eval)["metrics"]

@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from stages.core.pipeline import curve_files
+from stages.core.pipeline import artifacts
 
 _ROWS = {
     "similarity": ("Similarity", ".3f"),
@@ -22,7 +22,7 @@ _OF_THE_TASK = {
 
 def tuning(loss_curve: Path, validation_curve: Path, kept_epoch: int) -> dict[str, float]:
     """Returns the steps, what is kept, and the validation loss before and at its best after."""
-    steps, checks = curve_files.read(loss_curve), curve_files.read(validation_curve)
+    steps, checks = artifacts.read_curve(loss_curve), artifacts.read_curve(validation_curve)
     course: dict[str, float] = {"steps": len(steps), "kept_epoch": kept_epoch}
     course |= {"loss_before": checks[0]["loss"]} if checks else {}
     trained = [

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.utils.tensorboard import SummaryWriter
 
 from stages.core import paths
-from stages.core.pipeline import curve_files
+from stages.core.pipeline import artifacts
 from stages.core.train import wandb_logging
 
 
@@ -42,7 +42,7 @@ class History:
             return
         for file in self._files.values():
             file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(curve_files.EMPTY)
+            file.write_text(artifacts.EMPTY_CURVE)
         # Events live outside DVC's outputs, so that runs and experiments add up side by side.
         name = (os.environ.get("DVC_EXP_NAME") or "workspace") + suffix
         folder = paths.workspace() / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
@@ -70,7 +70,7 @@ class History:
     def replay(self, loss_file: Path, validation_file: Path) -> None:
         """Records the curves of an earlier stage, from which this one goes on."""
         for curve, file in {"train": loss_file, "validation": validation_file}.items():
-            for row in curve_files.read(file):
+            for row in artifacts.read_curve(file):
                 self.record(curve, int(row.pop("step")), int(row.pop("epoch")), row)
 
     def outcome(self, kept_epoch: int) -> str:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from stages.core.errors import UserError
 from stages.core.model import devices, fsdp
 from stages.core.model.ranks import Ranks
-from stages.core.pipeline import signals
+from stages.core.pipeline import resuming
 from stages.core.train import memory, optimizers, schedule
 from stages.core.train.checkpoints import Best, Checkpoints, Progress
 from stages.core.train.history import History
@@ -100,7 +100,7 @@ def train(
         tqdm(
             total=plan.total, initial=done, unit="step", disable=None if ranks.leads else True
         ) as bar,
-        signals.handled(patient=True) as interrupted,
+        resuming.signals_handled(patient=True) as interrupted,
     ):
         for step, epoch, indices, factor, validates in plan.steps(done, history.entries):
             optimizers.set_rates(optimizer, factor)

@@ -1,10 +1,11 @@
-"""The `finetune` and `wandb` sections of the parameters."""
+"""The `teacher`, `finetune` and `wandb` sections of the parameters."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from stages.core.pipeline.sections import (
+    MEMORY_ONLY,
     AutoBatchSize,
     AutoCheckpointing,
     AutoShare,
@@ -18,6 +19,15 @@ from stages.core.pipeline.sections import (
 )
 
 MOST_CYCLES = 10
+
+
+class Teacher(Section):
+    model: OptionalName = None
+    """hub id or folder of a model with the same vocabulary; empty: `model` teaches itself"""
+    batch_size: AutoBatchSize = "auto"
+    """sequences in one forward pass; auto: as many as fit"""
+    sharding: Annotated[Literal["auto", "ddp", "fsdp"], MEMORY_ONLY] = "auto"
+    """ddp (a copy in each process) | fsdp (one, spread) | auto (spread if too big)"""
 
 
 class Finetune(Section):

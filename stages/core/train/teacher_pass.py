@@ -13,7 +13,7 @@ from stages.core.model.ranks import Ranks
 from stages.core.pipeline import artifacts, resuming
 from stages.core.pipeline.resuming import RunInputs
 from stages.core.train import teacher_cache
-from stages.core.train.teacher_settings import Teacher
+from stages.core.train.settings import Teacher
 
 
 def run(

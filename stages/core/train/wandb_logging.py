@@ -8,7 +8,7 @@ from typing import Any
 
 from stages.core import paths
 from stages.core.errors import first_line
-from stages.core.pipeline import curve_files, digests
+from stages.core.pipeline import artifacts, digests
 from stages.core.train.settings import Wandb
 
 Curves = tuple[Path, Path]  # of training and validation
@@ -45,7 +45,7 @@ def conclude(tracker: Tracker, curves: Curves, scores: dict[str, Any]) -> None:
         if not run:
             return
         for curve, file in () if earlier else zip(("train", "validation"), curves, strict=True):
-            for row in curve_files.read(file):
+            for row in artifacts.read_curve(file):
                 log(run, curve, int(row.pop("step")), row)
         run.summary.update(paths.shareable(scores))
 

@@ -15,7 +15,7 @@ from itertools import takewhile
 from tqdm import tqdm
 
 from stages.core.data.corpus import Row
-from stages.core.data.readers import overlap, passages, quotas
+from stages.core.data.readers import passages, quotas
 from stages.core.data.readers.passages import Relations, Unit, fingerprint
 from stages.core.data.readers.quotas import HELD_OUT, PARTS
 from stages.core.data.readers.row_formats import Item
@@ -262,7 +262,7 @@ def _held_out(source: SourceSplit) -> list[Row]:
 def _apart(source: SourceSplit, units: Sequence[Unit], held_out: list[Row]) -> deque[Unit]:
     """Returns the units, without those that repeat text of the held-out rows."""
     texts = [unit.row.get("text", "") for unit in units]
-    repeats = overlap.with_held_out_text(texts, (row["text"] for row in held_out if "text" in row))
+    repeats = passages.with_held_out_text(texts, (row["text"] for row in held_out if "text" in row))
     kept: deque[Unit] = deque()
     for unit, is_repeat in zip(units, repeats, strict=True):
         if is_repeat:

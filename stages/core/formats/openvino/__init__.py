@@ -15,7 +15,7 @@ def parse(name: str) -> Format | None:
         "writer": Part(f"{__name__}.writer", "export.max_token_mismatch"),
         "reader": Part(f"{__name__}.reader"),
         "runtime": Part(f"{__name__}.runtime", "evaluate"),
-        "timer": Part(f"{__name__}.throughput", "speed"),
+        "timer": Part(f"{__name__}.runtime", "speed"),
     }
     return (
         Format(name, "OpenVINO", paths.MODEL, "openvino_card.md", parts)

@@ -22,9 +22,11 @@ from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.gptq.fisher import Sensitivity
 from stages.core.quant.gptq.folding import Fold, Folds
 from stages.core.quant.gptq.hessian import SecondMoment
-from stages.core.quant.grid import Grid, P, require_storable
+from stages.core.quant.grid import Grid, P, joined, require_storable
 
 _SAVED = "streams"  # the hidden states of the float and the quantized model, before a block
+_ELEMENTS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
+_BYTES = 128  # for an element while it is rounded, with plenty to spare
 
 
 @torch.no_grad()
@@ -193,3 +195,16 @@ def _refit(
     hessian.require_finite(group.layers[0], total, cross)
     shift = hessian.solved(total, tokens, cross)
     return total, weight + (shift.T if narrows else weight @ shift.T)
+
+
+def round_head(weight: Tensor, grid: Grid[P], measured: Path, device: torch.device) -> P:
+    """Returns the head's weight rounded with error feedback, on the host."""
+    require_storable(weight, "the head")
+    moment, tokens = fisher.head_inputs(measured)
+    inputs = hessian.of_inputs(moment.to(device), tokens, ldlq.group_to_keep(grid))
+    parts, elements = [], min(_ELEMENTS_AT_ONCE[device.type], devices.free_bytes(device) // _BYTES)
+    for rows in weight.split(max(1, elements // weight.shape[1])):
+        with devices.tensor_cores():
+            (rounded,) = ldlq.round_layers([rows.to(device).float()], grid, inputs)
+        parts.append(rounded.map(Tensor.cpu))
+    return joined(parts)

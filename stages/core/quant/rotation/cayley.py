@@ -10,14 +10,13 @@ from transformers import PreTrainedModel
 
 from stages.core.model import devices, fsdp, loading
 from stages.core.model.ranks import Ranks, Shared
-from stages.core.quant import fake_quant
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.rotation import fusion, residual_roles
+from stages.core.quant.rotation import fusion, low_bit_forward, residual_roles
 from stages.core.quant.rotation.fusion import R1, Matrices
 from stages.core.train.learner import Learner, Named
 
 # For the embeddings and the head, whose rows are as long after any rotation.
-_EIGHT_BITS = partial(fake_quant.fake_quantize, bits=8)
+_EIGHT_BITS = partial(low_bit_forward.fake_quantize, bits=8)
 
 
 def learner(

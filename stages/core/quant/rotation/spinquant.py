@@ -10,9 +10,8 @@ import torch
 from stages.core.data import batches
 from stages.core.model import devices, loading
 from stages.core.model.ranks import Ranks
-from stages.core.pipeline import artifacts, curve_files, world_size
+from stages.core.pipeline import artifacts, checks
 from stages.core.pipeline.resuming import RunInputs
-from stages.core.quant import fake_quant
 from stages.core.quant.rotation import cayley, fusion, low_bit_forward, residual_roles
 from stages.core.quant.rotation.fusion import Matrices
 from stages.core.quant.rotation.settings import Rotate
@@ -49,16 +48,16 @@ def draw(job: Job, device: torch.device) -> None:
 def learn(job: Job, inputs: RunInputs, where: devices.Placement, ranks: Ranks) -> None:
     """Learns rotations from a random start, with rounding simulated, and writes the best."""
     rotate = job.settings
-    world_size.require_even_split("rotate.batch_size", rotate.batch_size, ranks.count)
+    checks.require_even_split("rotate.batch_size", rotate.batch_size, ranks.count)
     shared = rotate.model_dump(include=Finetune.model_fields.keys() & Rotate.model_fields.keys())
     settings = Finetune(**shared, **_SCHEDULE)
     if ranks.leads:
         _checked(job, None, where.device)
         artifacts.clear(job.folder)
     ranks.barrier()
-    curves = curve_files.within(job.folder)
+    curves = artifacts.curves_in(job.folder)
     rounding = partial(
-        fake_quant.fake_quantize_weight,
+        low_bit_forward.fake_quantize_weight,
         bits=rotate.weight_bits,
         group_size=job.group_size,
         symmetric=job.symmetric,
