@@ -120,7 +120,7 @@ def test_special_tokens_in_a_row_are_not_doubled(template):
     assert shown(template, user("<s>A"), reply("B</s>\n")) == shown(template, user("A"), reply("B"))
 
 
-def sequences(part="train"):
+def decoded(part="train"):
     tokenizer = tiny.tokenizer()
     return [tokenizer.decode(one.tokens) for one in examples.read(Path("out/tokens"), part)]
 
@@ -137,7 +137,7 @@ def test_with_sft_each_row_of_text_is_a_document(project, tmp_path, form):
         {"model": str(tmp_path / "m"), "data.source": "d.jsonl", "finetune.objective": "sft"}
     )
     project.run("resolve", "preflight", "tokenize")
-    found = sequences()
+    found = decoded()
     assert len(found) == 24 and all(one.rfind("<s>") == 0 for one in found)
     documents = "".join(found).replace("<s>", "").split("</s>")[:-1]
     assert len(documents) > 20 and {one.partition("\n")[2] for one in documents} == {shared}
@@ -162,7 +162,7 @@ def test_options_and_the_date_reach_the_template_and_the_run_shows_it(project, t
     project.set({"chat.options": {"enable_thinking": False}, "chat.date": "2020-02-03"})
     project.set({"export.formats": ["compressed-tensors"], "wwb.samples": 0, "finetune.epochs": 0})
     project.run(*STAGES)
-    openings = {one.partition("<s>")[0] for one in sequences() + sequences("test")}
+    openings = {one.partition("<s>")[0] for one in decoded() + decoded("test")}
     assert openings == {"03 Feb 2020 quick"}
     said, page = capsys.readouterr().out, project.read("out/report.html").decode()
     assert "⟦<think>\nhm\n</think>\n\n<b></s>⟧" in said

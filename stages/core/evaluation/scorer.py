@@ -107,7 +107,8 @@ def of_export(
             tested = sampled.compare(_predictions(running), {"torch": states}, _SAMPLE)
             scores["runtime_kl"] = float(tested.kl["torch"].mean())
         if running and in_runtime:
-            metrics, details = predictions.score(on, lambda _: _predictions(running))
+            predicting = _predictions(running)
+            metrics, details = predictions.score(on, lambda _: predicting)
         else:
             running = None
             metrics, details = predictions.score(on, partial(on.of_stored, states))

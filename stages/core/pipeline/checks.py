@@ -37,8 +37,8 @@ def require_room(folder: Path, needed: int, what: str, advice: str) -> None:
     """Refuses to go on unless the disk of `folder` has `needed` bytes free."""
     if needed > (room := free_disk(folder)):
         raise UserError(
-            f"{what} need {size_text(needed)} in {folder}/, and the disk has {size_text(room)} free. "
-            f"Free some space, as `dvc gc --workspace` does, or {advice}."
+            f"{what} need {size_text(needed)} in {folder}/, and the disk has {size_text(room)} "
+            f"free. Free some space, as `dvc gc --workspace` does, or {advice}."
         )
 
 

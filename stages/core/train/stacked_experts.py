@@ -46,7 +46,7 @@ class Stacked(nn.Module):
 
 def stack(model: nn.Module, codes: QuantizedModel) -> tuple[QuantizedModel, Members]:
     """Stacks in `model` the experts that allow it. Returns the codes under the new names."""
-    tensors, members = dict(codes.tensors), {}
+    tensors, members = dict(codes.tensors), Members()
     for prefix, module in list(model.named_modules()):
         if not isinstance(module, experts.Experts):
             continue
