@@ -233,7 +233,7 @@ def _move_artifacts(folder: Path) -> Iterator[str]:
     for parent in stored:
         (target := parent / "openvino").mkdir(exist_ok=True)
         if parent.name == "tuned":
-            for curve in pipeline("pipeline.curve_files").within(folder / "metrics"):
+            for curve in pipeline("pipeline.artifacts").curves_in(folder / "metrics"):
                 if curve.exists():
                     shutil.copyfile(curve, target / curve.name)
         files = filter(Path.is_file, parent.iterdir())

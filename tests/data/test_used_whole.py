@@ -59,11 +59,11 @@ def test_a_conversation_is_cut_at_the_context_that_preflight_found(project):
     assert list(artifacts.read_manifest(Path("out/tokens"))["remarks"].values()) == [5]
 
 
-def test_distilling_takes_real_tokens_to_calibrate_on_and_eight_batches_more(project):
+def test_distilling_takes_real_tokens_to_calibrate_on_and_four_batches_more(project):
     chats("d.jsonl", range(1000, 1300))
     train, *_ = dealt(project, GPTQ)
     needed = 8 * sizes.of(config()).window
-    assert train.offsets[-66] < needed <= train.offsets[-65]
+    assert train.offsets[-34] < needed <= train.offsets[-33]
 
 
 def test_a_blend_keeps_its_weights_until_a_source_runs_out(project):
@@ -92,7 +92,7 @@ def test_auto_leaves_room_for_the_answer_to_a_long_prompt(project, long):
 
 def test_the_shipped_prompts_get_only_as_many_answers_as_tuning_needs(project):
     train, *_ = dealt(project, GPTQ | {"data.source": "self", "data.mix": "auto"})
-    assert len(train) == 64
+    assert len(train) == 32
     answer = sizes.of(config()).answer
     for row in corpus.read(Path("out/corpus"), "train"):
         # A random model writes stray bytes, and the mark that replaces one takes three tokens.

@@ -95,7 +95,7 @@ def allocate_too_much(*_):
 @pytest.mark.parametrize(
     ("stage", "module", "name", "fault", "message"),
     [
-        ("finetune", loop, "accumulate", allocate_too_much, "Lower finetune.microbatch_size"),
+        ("finetune", loop, "accumulate", allocate_too_much, "Lower data.seqlen"),
         (
             "teacher",
             teacher_cache,

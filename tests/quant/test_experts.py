@@ -163,5 +163,5 @@ def test_two_ranks_learn_as_one_does(project, family, sharding):
     project.set({"data.samples": 16, "data.seqlen": 8, "finetune.microbatch_size": 1})
     project.run(*BEFORE, "finetune")
     expected = column("loss", "loss")
-    assert loopback.run("finetune") is None
+    assert loopback.run("finetune@openvino") is None
     assert column("loss", "loss") == pytest.approx(expected, rel=1e-2)
