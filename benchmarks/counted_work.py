@@ -78,7 +78,7 @@ def on_gpu(config: PreTrainedConfig, cap: int) -> Iterator["Work"]:
     """Yields the means to count, for a GPU of `cap` bytes on a host that lacks nothing."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "host_memory", lambda: (_PLENTY, _PLENTY))
-        patch.setattr(checks, "free", lambda _: _PLENTY)
+        patch.setattr(checks, "free_disk", lambda _: _PLENTY)
         patch.setattr(forward, "relative_error", lambda *_: 0.0)  # Checks of values must pass.
         patch.setattr(torch, "get_num_threads", lambda: 1)  # The modes see only this thread.
         patch.setattr(spilling, "SAVE_SECONDS", math.inf)

@@ -35,7 +35,7 @@ RECIPES = {
     "gemma3": FULL,
     "qwen3_vl": FROZEN,
     "qwen3_5": REROUND,
-    "gemma4": ADAPTERS | {"finetune.epochs": 5},
+    "gemma4": ADAPTERS | {"data.samples": 128},  # It is deep, and needs more steps.
 }
 
 
@@ -46,7 +46,7 @@ def test_a_family_goes_through_every_stage(project, tmp_path, family):
     project.set(
         {"finetune.epochs": 1, "speed.enabled": True, "speed.runs": 1, "speed.new_tokens": 2}
     )
-    project.set({"data.samples": 32} | RECIPES[family])
+    project.set({"data.samples": 32, "data.validation_samples": 16} | RECIPES[family])
     project.run(*STAGES)  # The writer holds each export's logits and GenAI's answer against torch.
 
     metrics = json.loads(project.read("metrics/eval.json"))

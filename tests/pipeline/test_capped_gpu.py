@@ -64,6 +64,8 @@ def test_the_scores_are_those_without_a_cap(
     project.set(SMALL | recipe | {"model": str(Path("deep")), "export.formats": [entry]})
     capped = scores(project, monkeypatch, STAGES, cap=2 * model.num_parameters() // 3)
     assert "with gradient checkpointing" in capsys.readouterr().out
+    # AdamW's first step is the gradient's sign, which a sum in another order flips in places.
+    project.set({"finetune.microbatch_size": 1})
     again = [stage for stage in STAGES if stage not in ON_THE_HOST | SHARED]
     assert capped == pytest.approx(scores(project, monkeypatch, again, cap=2**36), rel=1e-2)
     assert "without gradient checkpointing" in capsys.readouterr().out

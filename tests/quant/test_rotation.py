@@ -210,7 +210,8 @@ def test_learning_resumes_and_distributes(project, steps):
 
 def test_a_rotated_model_is_tuned_and_exported(project):
     project.set(LEARNED | {"compress.init": "gptq", "compress.calibration_samples": 32})
-    project.set({"data.samples": 96, "data.test_samples": 16, "lr": 3e-4, "wwb.samples": 0})
+    project.set({"data.samples": 96, "data.validation_samples": 32, "data.test_samples": 16})
+    project.set({"lr": 3e-4, "wwb.samples": 0})
     project.run(*STAGES)
     metrics = json.loads(project.read("metrics/eval.json"))
     assert 0 < metrics["kl"] < metrics["initial"]["kl"] < 0.05 and metrics["runtime_kl"] < 1e-6

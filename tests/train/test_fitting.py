@@ -1,5 +1,6 @@
 """Tuning fits itself to the device's memory, and its result is the same whatever it chose."""
 
+import math
 from pathlib import Path
 
 import emulated_gpu
@@ -13,6 +14,7 @@ from students import assert_same
 from stages.core.model import heads
 from stages.core.quant import artifact, grid
 from stages.core.quant.tensor import Scheme
+from stages.core.train import loop
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
 EXPERTS |= {"norm_topk_prob": True}
@@ -44,6 +46,8 @@ def test_codes_that_do_not_fit_are_tuned_from_the_host(project, monkeypatch, cap
     objective = "distill" if architecture == "llama" else "sft"
     values = {"compress.keep_8bit": ["*.v_proj"], "finetune.objective": objective}
     prepare(project, architecture, depth=6, **values)
+    # Whether two steps gain is chance. With no state worse, the last is stored and compared.
+    monkeypatch.setattr(loop, "merit", lambda _: math.nan)
     project.run("finetune")
     expected, state = curves(), load_file(TUNED / "weights.safetensors")
     capsys.readouterr()

@@ -99,7 +99,7 @@ def test_a_float_result_is_the_model_of_the_next_run(project, tmp_path, architec
     test = batches.collate(
         examples.read(Path("out/tokens"), "test"), [0], devices.CPU.device
     ).tokens
-    exported = runtime.logits(runtime.load(Path("out/model"), runtime.EXACT), test)
+    exported = runtime.logits(runtime.compiled(Path("out/model"), runtime.EXACT), test)
     assert forward.relative_error(exported, saved(test).logits[0].detach()) < 5e-3
 
     project.set({"model": "out/float_model", "compress.mode": "int4_asym"})
