@@ -6,6 +6,7 @@ from pathlib import Path
 import emulated_gpu
 import pytest
 import tiny
+import torch
 from runs import STAGES, column
 
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "head_dim": 16, "norm_topk_prob": True}
@@ -32,12 +33,12 @@ ON_THE_HOST = {"resolve", "merge", "preflight", "prepare"}  # Tracing cannot be 
 SHARED = {"tokenize", "calibration", "sensitivity", "compress"}
 
 
-def scores(project, monkeypatch, stages, cap):
+def scores(project, monkeypatch, stages, dtype, cap):
     for stage in stages:
         if stage in ON_THE_HOST:
             project.run(stage)
             continue
-        with emulated_gpu.as_the_runtime(monkeypatch, cap=cap):
+        with emulated_gpu.as_the_runtime(monkeypatch, dtype, cap):
             project.run(stage)
     metrics, (entry,) = json.loads(project.read("metrics/eval.json")), project.formats()
     curves = [column(curve, "loss", entry) for curve in ("loss", "validation")]
@@ -62,10 +63,10 @@ def test_the_scores_are_those_without_a_cap(
     model.bfloat16().save_pretrained("deep")
     tiny.tokenizer().save_pretrained("deep")
     project.set(SMALL | recipe | {"model": str(Path("deep")), "export.formats": [entry]})
-    capped = scores(project, monkeypatch, STAGES, cap=2 * model.num_parameters() // 3)
+    # After GPTQ, the KL of so small a model is hardly more than the noise of bf16.
+    dtype = torch.bfloat16 if recipe is SFT else torch.float32
+    capped = scores(project, monkeypatch, STAGES, dtype, cap=2 * model.num_parameters() // 3)
     assert "with gradient checkpointing" in capsys.readouterr().out
-    # AdamW's first step is the gradient's sign, which a sum in another order flips in places.
-    project.set({"finetune.microbatch_size": 1})
     again = [stage for stage in STAGES if stage not in ON_THE_HOST | SHARED]
-    assert capped == pytest.approx(scores(project, monkeypatch, again, cap=2**36), rel=1e-2)
+    assert capped == pytest.approx(scores(project, monkeypatch, again, dtype, cap=2**36), rel=1e-2)
     assert "without gradient checkpointing" in capsys.readouterr().out

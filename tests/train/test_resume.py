@@ -17,8 +17,8 @@ from killing import kill
 from runs import BEFORE, stopped_after
 from safetensors.torch import load_file
 
-from stages.core import running
-from stages.core.pipeline import keys, resuming
+from stages.core import paths, running
+from stages.core.pipeline import resuming
 from stages.core.train import checkpoints, snapshots
 
 TUNED = Path("out/tuned/openvino")
@@ -112,7 +112,7 @@ def test_state_from_anything_else_is_not_picked_up(project, unbroken, steps, mon
         shutil.copytree(tiny.ROOT / "stages", "stages")
         shutil.copy(tiny.ROOT / "dvc.yaml", ".")
         Path("stages/core/train/chunked_loss.py").write_text("EDITED = True")
-        monkeypatch.setattr(keys, "ROOT", Path.cwd())
+        monkeypatch.setattr(paths, "ROOT", Path.cwd())
         monkeypatch.setattr(running, "inspect", Mock(getfile=lambda _: "stages/finetune.py"))
     finished(project)
     assert steps.taken == 9 and len(list(SAVED.iterdir())) == 1
