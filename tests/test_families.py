@@ -23,19 +23,20 @@ FROZEN = DISTIL | {"finetune.frozen_share": 1.0}
 REROUND = {"finetune.objective": "sft", "lr": 5e-3, "finetune.epochs": 3}
 ADAPTERS = DISTIL | {"finetune.frozen_share": 0.5, "finetune.gradient_checkpointing": True}
 FULL = {"finetune.objective": "sft", "finetune.trainable": "full", "lr": 2e-4}
+SMALL_GAIN = {"data.validation_samples": 16}  # On four, the noise would be as large.
 # Between them, each kind of family learns in each way.
 RECIPES = {
     "qwen3_moe": ADAPTERS | {"compress.mode": "int4_sym"},
     "mixtral": FULL,
     "gpt_oss": FROZEN | {"data.source": "self", "data.seqlen": 128},
     "lfm2": REROUND,
-    "qwen3_5_text": ADAPTERS,
+    "qwen3_5_text": ADAPTERS | SMALL_GAIN,
     "granite_dense": FROZEN,
     "granite_hybrid": REROUND | {"finetune.frozen_share": 0.5},
     "gemma3": FULL,
     "qwen3_vl": FROZEN,
     "qwen3_5": REROUND,
-    "gemma4": ADAPTERS | {"data.samples": 128},  # It is deep, and needs more steps.
+    "gemma4": ADAPTERS | SMALL_GAIN | {"data.samples": 128},  # It is deep, and needs more steps.
 }
 
 
@@ -46,7 +47,7 @@ def test_a_family_goes_through_every_stage(project, tmp_path, family):
     project.set(
         {"finetune.epochs": 1, "speed.enabled": True, "speed.runs": 1, "speed.new_tokens": 2}
     )
-    project.set({"data.samples": 32, "data.validation_samples": 16} | RECIPES[family])
+    project.set({"data.samples": 32} | RECIPES[family])
     project.run(*STAGES)  # The writer holds each export's logits and GenAI's answer against torch.
 
     metrics = json.loads(project.read("metrics/eval.json"))
