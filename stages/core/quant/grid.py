@@ -76,6 +76,11 @@ class Grid(ABC, Generic[P]):
         """So many weights of a row share their `Packed.scales`, which must divide it."""
         return self.group_size
 
+    @property
+    def vector(self) -> int:
+        """So many neighbours take their values together, and so are rounded at once."""
+        return 1
+
     @abstractmethod
     def label(self, width: int) -> str:
         """Returns a few words for it, in a matrix of that width."""
@@ -106,6 +111,18 @@ class Grid(ABC, Generic[P]):
 
         `levels` may have any shape that broadcasts with the values'.
         """
+
+    def run_rounder(self, levels: Levels, metric: Tensor) -> Callable[[Tensor], Tensor]:
+        """Returns the `rounder` for runs of columns, [tiles, run, ...].
+
+        A run's error `e` costs `eᵀ · metric · e`, with a metric of [tiles, run, run]. That matters
+        to a grid with a `vector`, whose runs are its vectors.
+        """
+        return self.rounder(levels)
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        """Returns the nearest `Packed.scales` that an export holds, in the dtype that they have."""
+        return storable(scales.abs()).copysign(scales).half()
 
     @abstractmethod
     def pack(self, groups: Tensor, levels: Levels) -> P:
