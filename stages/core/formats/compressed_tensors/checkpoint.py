@@ -1,35 +1,53 @@
 """Writes a model's codes as a compressed-tensors checkpoint, and reads them back.
 
-Its `pack-quantized` layout is ours, read as 32-bit words.
+Names, shards and configs are dealt with here. A `Layout` says how one rounded matrix is stored.
 """
 
+import json
 from collections import defaultdict
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from stages.core.data.examples import Examples
+from stages.core.formats.compressed_tensors.integers import Integers
 from stages.core.formats.format import Export
 from stages.core.model import blocks, huggingface, loading, weight_files
 from stages.core.model.streaming import Replacements
 from stages.core.pipeline import artifacts
 from stages.core.pipeline.settings import Params
-from stages.core.quant import tensor
 from stages.core.quant.artifact import QuantizedModel
-from stages.core.quant.tensor import QuantizedTensor, Scheme
 
-_LAYOUT = "pack-quantized"
+_INTEGERS = Integers()
+
+
+class Layout(Protocol):
+    """How rounded matrices are stored. Each `weight` is the `Packed` that its grid makes."""
+
+    def group(self, weight: Any) -> dict[str, Any]:
+        """Returns its entry of `config_groups`, with the `format` and without the `targets`."""
+
+    def tensors(self, name: str, weight: Any) -> dict[str, Tensor]:
+        """Returns the tensors of the weight of that name, by what follows their layer's name."""
+
+    def unpacked(self, tensors: Mapping[str, Tensor], group: dict[str, Any]) -> Any:
+        """Undoes `tensors`. The layer's bias may be among them."""
 
 
 def write(
-    export: Export, p: Params, quantized: QuantizedModel, examples: Examples, device: torch.device
+    export: Export,
+    p: Params,
+    quantized: QuantizedModel,
+    examples: Examples,
+    device: torch.device,
+    layout: Layout = _INTEGERS,
 ) -> dict[str, Any]:
     """Writes the checkpoint. Matrices that stay in float go out in 16 bits."""
     folder, checkpoint = export.folder, export.served.checkpoint
@@ -43,7 +61,8 @@ def write(
         del state[loading.head_name(float_model)]
     packed = {name.removesuffix(".weight"): weight for name, weight in quantized.tensors.items()}
     for name, weight in quantized.tensors.items():
-        state |= {f"{name}_{key}": part for key, part in _parts(weight).items()}
+        layer = name.removesuffix(".weight")
+        state |= {f"{layer}.{key}": part for key, part in layout.tensors(name, weight).items()}
 
     artifacts.clear(folder)
     _save(folder, state)
@@ -51,58 +70,40 @@ def write(
     config["tie_word_embeddings"] = loading.head_name(float_model) not in state
     left = [name for name in blocks.linear_layers(float_model) if name not in packed]
     artifacts.write_json(
-        folder / "config.json", config | {"quantization_config": _described(packed, left)}
+        folder / "config.json", config | {"quantization_config": _described(packed, left, layout)}
     )
     tokenizer = export.served.exported_tokenizer()
     huggingface.finish(folder, checkpoint, tokenizer, export.served.generation)
     return {}
 
 
-def weights(export: Export, model: PreTrainedModel, device: torch.device) -> Replacements:
-    """Returns the means to compute each weight as the files hold it, in fp32."""
+def read(export: Export, model: PreTrainedModel, layout: Layout = _INTEGERS) -> QuantizedModel:
+    """Returns the weights as the files hold them, under the names that they have in `model`."""
     stored, config = weight_files.mapped(export.folder), loading.load_config(export.folder)
-    layers = [name.removesuffix(".weight_packed") for name in stored if name.endswith("_packed")]
+    by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, part in stored.items():
+        layer, _, key = name.rpartition(".")
+        by_layer[layer][key] = part
+    layers = [layer for layer, parts in by_layer.items() if "weight_scale" in parts]
     tensors = {
-        f"{layer}.weight": _unpacked(stored, f"{layer}.weight", group["weights"])
+        f"{layer}.weight": layout.unpacked(by_layer[layer], group)
         for group in config.quantization_config["config_groups"].values()
         for layer in (layers if group["targets"] == ["Linear"] else group["targets"])
     }
     names = dict(model.named_parameters(remove_duplicate=False)).keys() & stored.keys()
-    return QuantizedModel(tensors, {name: stored[name] for name in names}).replacements(device)
+    return QuantizedModel(tensors, {name: stored[name] for name in names - tensors.keys()})
+
+
+def weights(
+    export: Export, model: PreTrainedModel, device: torch.device, layout: Layout = _INTEGERS
+) -> Replacements:
+    """Returns the means to compute each weight as the files hold it, in fp32."""
+    return read(export, model, layout).replacements(device)
 
 
 def size_bytes(export: Export) -> int:
     """Returns the size of the files of weights."""
     return sum(file.stat().st_size for file in weight_files.find(export.folder))
-
-
-def _unpacked(stored: dict[str, Tensor], name: str, described: dict[str, Any]) -> QuantizedTensor:
-    """Undoes `_parts`."""
-    rows, columns = stored[f"{name}_shape"].tolist()
-    bits, zero_points = described["num_bits"], None
-    scheme = Scheme(bits, described["group_size"] or columns, described["symmetric"])
-    if not scheme.symmetric:
-        down = stored[f"{name}_zero_point"].T.contiguous().flatten().view(torch.uint8)
-        zero_points = tensor.unpack(down.view(columns // scheme.group_size, -1), bits)[:, :rows].T
-    packed = stored[f"{name}_packed"].view(torch.uint8)
-    return QuantizedTensor(packed, stored[f"{name}_scale"], zero_points, scheme)
-
-
-def _parts(weight: QuantizedTensor) -> dict[str, Tensor]:
-    """Returns the tensors of one layer, by what follows `weight_` in their names."""
-    parts = {
-        "packed": _words(weight.packed),
-        "scale": weight.scales,
-        "shape": torch.tensor(weight.shape),
-    }
-    if weight.zero_points is not None:  # They are packed down the columns.
-        parts["zero_point"] = _words(tensor.pack(weight.zero_points.T, weight.scheme.bits)).T
-    return parts
-
-
-def _words(packed: Tensor) -> Tensor:
-    lacking = -packed.shape[1] % 4
-    return (pad(packed, (0, lacking)) if lacking else packed).contiguous().view(torch.int32)
 
 
 def _save(folder: Path, state: dict[str, Tensor]) -> None:
@@ -121,28 +122,22 @@ def _save(folder: Path, state: dict[str, Tensor]) -> None:
         artifacts.write_json(folder / "model.safetensors.index.json", index)
 
 
-def _described(packed: dict[str, QuantizedTensor], left: list[str]) -> dict[str, Any]:
+def _described(packed: dict[str, Any], left: list[str], layout: Layout) -> dict[str, Any]:
     """Returns the `quantization_config`, as the format's own package validates and spells it."""
     from compressed_tensors.quantization import QuantizationConfig
 
     layers = defaultdict(list)
     for name, weight in packed.items():
-        size = None if weight.scheme.group_size == weight.shape[1] else weight.scheme.group_size
-        layers[weight.scheme.bits, size, weight.scheme.symmetric].append(name)
+        layers[json.dumps(layout.group(weight))].append(name)
     groups = {
-        f"group_{number}": {
-            "targets": names if len(layers) > 1 else ["Linear"],
-            "format": _LAYOUT,
-            "weights": {
-                "num_bits": bits,
-                "type": "int",
-                "symmetric": symmetric,
-                "strategy": "group" if size else "channel",
-                "group_size": size,
-            },
-        }
-        for number, ((bits, size, symmetric), names) in enumerate(layers.items())
+        f"group_{number}": json.loads(group) | {"targets": names if len(layers) > 1 else ["Linear"]}
+        for number, (group, names) in enumerate(layers.items())
     }
-    whole = {"config_groups": groups, "format": _LAYOUT, "ignore": left}
+    first, *others = {group["format"] for group in groups.values()}
+    whole = {
+        "config_groups": groups,
+        "format": "mixed-precision" if others else first,
+        "ignore": left,
+    }
     config = QuantizationConfig.model_validate(whole | {"quantization_status": "compressed"})
     return {**config.model_dump(), "version": metadata.version("compressed-tensors")}
