@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from stages.core.formats.format import Sizes
+from stages.core.data.served import Served
+from stages.core.formats.format import Format, Sizes
+from stages.core.pipeline.settings import Params
 from stages.core.quant import footprint
 
 # A safetensors file opens with its header's length, and the header has metadata and padding.
@@ -35,3 +38,13 @@ class Bytes:
         """Returns the most that a tensor's entry takes in the header."""
         offsets, lengths = f"{self._last_offset},{self._last_offset}", ",".join(map(str, shape))
         return len(f',"{name}":{{"dtype":"BF16","shape":[{lengths}],"data_offsets":[{offsets}]}}')
+
+
+def prepare(entry: Format, p: Params, folder: Path, served: Served) -> Sizes:
+    """The `Preparer` of every entry."""
+    return carried(served.checkpoint)
+
+
+def carried(checkpoint: Path) -> Sizes:
+    """Returns the bytes of what goes out as it came: towers and draft heads."""
+    return {"carried_bytes": 0}
