@@ -14,7 +14,7 @@ from runs import STAGES
 
 from stages.core import paths
 from stages.core.data import served
-from stages.core.model import devices, forward, loading, streaming, tuned_float
+from stages.core.model import devices, forward, loading, streaming, tuned_float, unloaded
 from stages.core.pipeline import pinning, pins
 
 TOKENS = torch.arange(5, 45)[None]
@@ -182,3 +182,16 @@ def test_a_base_that_is_gone_or_quantized_is_named(project):
     Path("base/config.json").write_text(json.dumps(config))
     with pytest.raises(SystemExit, match=r"already quantized.*float original"):
         project.run("resolve", "merge")
+
+
+def test_a_draft_head_outlives_the_merge_and_follows_the_vocabulary(project):
+    base = model("llama")
+    layer, width = f"model.layers.{base.config.num_hidden_layers}", base.config.hidden_size
+    expected = adapter(project, base, tokens=GROWN, **Q)
+    table = torch.ones(tiny.VOCABULARY, width)
+    draft = {f"{layer}.eh_proj.weight": torch.eye(4), f"{layer}.embed_tokens.weight": table}
+    unloaded.add_to(Path("base"), draft)
+    assert merged_error(project, expected) < 1e-4
+    kept = unloaded.draft_head(paths.MERGED, rotated=False)
+    assert torch.equal(kept[f"{layer}.eh_proj.weight"], torch.eye(4))
+    assert kept[f"{layer}.embed_tokens.weight"].shape == (GROWN, width)

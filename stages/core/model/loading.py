@@ -95,15 +95,16 @@ def _recompute_buffers(model: PreTrainedModel) -> None:
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """Returns the model on the meta device: shapes without weights."""
-    return _for_text(_on_meta(config))
+    return _for_text(on_meta(config))
 
 
 def has_transposed_layers(config: PreTrainedConfig) -> bool:
     """Whether the checkpoint holds its linear layers as GPT-2's Conv1D."""
-    return any(isinstance(layer, Conv1D) for layer in _on_meta(config).modules())
+    return any(isinstance(layer, Conv1D) for layer in on_meta(config).modules())
 
 
-def _on_meta(config: PreTrainedConfig) -> PreTrainedModel:
+def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
+    """Returns the shapes of the model as Transformers builds it, with its towers and stacks."""
     with torch.device("meta"):
         made = _auto_class(config).from_config(config, trust_remote_code=pins.may_run_code())
     made.tie_weights()

@@ -16,7 +16,14 @@ from transformers import PreTrainedModel
 
 from stages.core.data import tokenizer_files
 from stages.core.errors import UserError, first_line
-from stages.core.model import forward, generation_config, huggingface, loading, weight_files
+from stages.core.model import (
+    forward,
+    generation_config,
+    huggingface,
+    loading,
+    unloaded,
+    weight_files,
+)
 from stages.core.pipeline import artifacts, pins
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -48,7 +55,8 @@ def write(folder: Path, adapter: Path, base: pins.Pin) -> None:
     tokens = _probe(model.config.get_text_config().vocab_size)
     with torch.no_grad():
         expected = wrapped(input_ids=tokens, use_cache=False).logits
-    huggingface.save_model(folder, checkpoint, _merged(wrapped, adapter))
+    huggingface.save_model(folder, checkpoint, model := _merged(wrapped, adapter))
+    unloaded.add_to(folder, _unloaded(checkpoint, model))
     _add_small_files(folder, adapter, checkpoint)
 
     del model, wrapped
@@ -141,6 +149,21 @@ def _merged(wrapped: peft.PeftModel, adapter: Path) -> PreTrainedModel:
             head.weight = embedding.weight
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
     return model
+
+
+def _unloaded(checkpoint: Path, merged: PreTrainedModel) -> dict[str, Tensor]:
+    """Returns what Transformers left in the base. A draft head's tables follow the vocabulary."""
+    extra = unloaded.tensors(checkpoint)
+    tables = {
+        ".embed_tokens.weight": merged.get_input_embeddings().weight.data,
+        ".shared_head.head.weight": merged.get_output_embeddings().weight.data,
+    }
+    return extra | {
+        name: table.to(weight.dtype, copy=True)
+        for name, weight in extra.items()
+        for suffix, table in tables.items()
+        if name.endswith(suffix) and weight.shape != table.shape
+    }
 
 
 def _unshare(model: nn.Module) -> None:

@@ -3,8 +3,9 @@
 import json
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,11 +15,12 @@ from torch import Tensor
 from stages.core.errors import UserError, first_line
 
 COPY_AGAIN = "Copy or download the model again."
+INDEX = "model.safetensors.index.json"
 # Transformers reads the first of these that exists, unless the config names another.
-_NAMES = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
+_NAMES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+# Mistral's own layout, shards of an earlier saving, and what a trainer or macOS leaves.
+_NO_PART = re.compile(r"consolidated|model-\d+-of-|adapter_|optimizer|\.")
+_FAULTS = (SafetensorError, OSError, RuntimeError, EOFError, pickle.PickleError)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _OF_A_QUANTIZER = re.compile(r"\.(weight_scale(_inv)?|weight_packed|scale_weight|qweight)$")
 
@@ -38,13 +40,37 @@ def find(folder: Path) -> list[Path]:
     return [folder / shard for shard in sorted(shards)]
 
 
+def beside(folder: Path) -> list[Path]:
+    """Returns the other files of tensors, which Transformers never opens and vLLM may."""
+    others = sorted(set(folder.glob("*.safetensors")).difference(find(folder)))
+    return [file for file in others if not _NO_PART.match(file.name) and _is_whole(file)]
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        safe_open(file, "pt")
+    except (SafetensorError, OSError) as error:
+        if "mtp" in file.name:  # Any other is taken for a backup, which may be broken.
+            raise _damaged(file, error) from error
+        return False
+    return True
+
+
 def mapped(folder: Path) -> dict[str, Tensor]:
     """Returns the tensors as maps of their files, or none if those are not safetensors."""
+    return read(file for file in find(folder) if file.suffix == ".safetensors")
+
+
+def read(files: Iterable[Path]) -> dict[str, Tensor]:
+    """Returns the tensors of these files, mapped unless torch wrote them before it could."""
     tensors: dict[str, Tensor] = {}
-    for file in find(folder):
+    for file in files:
         try:
-            tensors |= load_file(file) if file.suffix == ".safetensors" else {}
-        except (SafetensorError, FileNotFoundError) as error:
+            if file.suffix == ".safetensors":
+                tensors |= load_file(file)
+            else:
+                tensors |= torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
+        except _FAULTS as error:
             raise _damaged(file, error) from error
     return tensors
 
@@ -92,7 +118,7 @@ def _tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
                 continue
             for name in safe_open(file, "pt").keys():  # noqa: SIM118
                 yield name, safe_open(file, "pt").get_tensor(name)  # anew, to let its pages go
-        except (SafetensorError, OSError, RuntimeError, EOFError, pickle.PickleError) as error:
+        except _FAULTS as error:
             raise _damaged(file, error) from error
 
 
