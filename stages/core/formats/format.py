@@ -95,6 +95,13 @@ class Reader(Protocol):
         """Returns the size that a budget bounds."""
 
 
+class Activations(Protocol):
+    """For a format whose runtime rounds the layers' inputs too."""
+
+    def round_inputs(self, export: Export, model: PreTrainedModel) -> None:
+        """Makes the mapped `model` round them as the files say."""
+
+
 class Running(Protocol):
     """An export that is open in its runtime."""
 
@@ -149,6 +156,9 @@ class Format:
     takes_budget: bool = True  # `compress.size_mb` bounds it
     # Entries that share a folder have these files under other names. The first has them under both.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    # The factor on the gates' default KL, if the bits of its weights do not tell what to expect.
+    kl_factor: float | None = None
+    finer: str = ""  # what to list in its place for more fidelity, if not a larger type or size
 
     def budget_mb(self, compress: Compress) -> float | None:
         """Returns the most that its weights may take, if anything bounds them."""
@@ -173,6 +183,10 @@ class Format:
     @property
     def reader(self) -> Reader:
         return cast(Reader, self._part("reader"))
+
+    @property
+    def activations(self) -> Activations | None:
+        return cast(Activations | None, self._part("activations"))
 
     @property
     def runtime(self) -> Runtime | None:

@@ -70,6 +70,8 @@ class _Prepacked(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
         weight, self.bias = layer.weight.data.contiguous(), layer.bias
+        for hook in layer._forward_pre_hooks.values():  # It may round its inputs.
+            self.register_forward_pre_hook(hook)
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
 
     def forward(self, given: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class QuantizedModel:
     def with_fp16_scales(self) -> "QuantizedModel":
         """Returns it with the scales that an export holds. Tuning keeps them in fp32 meanwhile."""
         tensors = {
-            name: replace(t, scales=grid.storable(t.scales.abs()).copysign(t.scales).half())
+            name: replace(t, scales=t.scheme.stored_scales(t.scales))
             for name, t in self.tensors.items()
             if t.scales.dtype.itemsize > 2
         }

@@ -17,6 +17,7 @@ from stages.core.errors import UserError
 
 # The numbers that set each group's levels, each [..., rows, groups, 1]. Only their grid reads them.
 Levels = Sequence[Tensor]
+Rounding = Callable[[Tensor], Tensor]  # of a layer's inputs, [..., width], in fp32
 
 _SMALLEST_SCALE = 2.0**-20
 _LARGEST = torch.finfo(torch.float16).max
@@ -80,6 +81,24 @@ class Grid(ABC, Generic[P]):
     def vector(self) -> int:
         """So many neighbours take their values together, and so are rounded at once."""
         return 1
+
+    @property
+    def takes_factors(self) -> bool:
+        """Whether a rounded row can be `rescaled`. If not, factors must be known beforehand."""
+        return True
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether the runtime rounds the layer's inputs too."""
+        return False
+
+    def calibrated(self, weight: P, largest_input: Tensor) -> P:
+        """Returns the weight with what `input_rounding` needs to know of the layer's inputs."""
+        return weight
+
+    def input_rounding(self, weight: P | None) -> Rounding:
+        """Returns how the runtime rounds the inputs. Without a `weight`, their range is unknown."""
+        return lambda inputs: inputs
 
     @abstractmethod
     def label(self, width: int) -> str:

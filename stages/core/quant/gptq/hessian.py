@@ -83,10 +83,10 @@ def squared_lengths(rows: Tensor) -> Tensor:
     return torch.as_tensor(torch.linalg.vector_norm(rows, dim=-1)).float().square()
 
 
-def of_inputs(moment: Tensor, tokens: int | Tensor, group: int = 1) -> LDL:
+def of_inputs(moment: Tensor, tokens: int | Tensor, group: int = 1, vector: int = 1) -> LDL:
     """Factors the moment of so many inputs, shrunk towards its diagonal so as not to overfit."""
     shrinkage, mean = (_scarcity(moment, tokens) * share for share in _INPUT_SHRINKAGE)
-    return ldl(moment, _LEAST_DAMPING + mean, None, group, shrinkage)
+    return ldl(moment, _LEAST_DAMPING + mean, None, group, shrinkage, vector)
 
 
 def of_outputs(moment: Tensor, tokens: int | Tensor, weight: Tensor) -> LDL:
@@ -116,16 +116,19 @@ def ldl(
     order_weights: Tensor | None = None,
     group: int = 1,
     shrinkage: float | Tensor = 0.0,
+    vector: int = 1,
 ) -> LDL:
     """Factors `moment`, [n, n], with the channels whose errors cost most first.
 
-    Most others are then left to make up for them. Each `group` of neighbours stays together.
+    Most others are then left to make up for them. Each `group` of neighbours stays together, and
+    each `vector` of them in its order.
     """
     cost = moment.diagonal(0, -2, -1) * (1 if order_weights is None else order_weights)
-    groups = cost.unflatten(-1, (-1, group))
+    groups = cost.unflatten(-1, (-1, group // vector, vector)).sum(-1)
     starts = groups.sum(-1, keepdim=True).argsort(dim=-2, stable=True)
     within = groups.take_along_dim(starts, -2).argsort(dim=-1, stable=True)
-    last_first = (within + group * starts).flatten(-2)
+    backwards = torch.arange(vector - 1, -1, -1, device=cost.device)
+    last_first = ((vector * within + group * starts)[..., None] + backwards).flatten(-3)
     lower = cholesky(permuted(moment, last_first, last_first), damping, shrinkage)
     roots = lower.diagonal(0, -2, -1).clone()
     pivots = torch.empty_like(cost).scatter_(-1, last_first, roots.square())

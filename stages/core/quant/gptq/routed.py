@@ -80,7 +80,7 @@ def quantize(
             tokens = routing.tokens(numbers)
             moment, fitted = _refit(weights, start, pieces(kinds, numbers), tokens, shared, place)
             targets = fitted.chunk(len(kinds), 1)
-            factors = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(grid))
+            factors = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(grid), grid.vector)
             del moment
             rows = [outputs(kind, numbers, part) for kind, part in zip(kinds, targets, strict=True)]
             results = ldlq.round_layers(targets, grid, factors, rows)

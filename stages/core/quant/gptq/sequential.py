@@ -135,7 +135,7 @@ def _round_group(
     scales = moment.new_ones(len(moment))
     for grid in sorted(dict.fromkeys(grids.values()), key=attrgetter("bits", "group_size")):
         layers = [layer for layer, other in grids.items() if other == grid]
-        inputs = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(grid))
+        inputs = hessian.of_inputs(moment, tokens, ldlq.group_to_keep(grid), grid.vector)
         outputs = [
             hessian.of_outputs(sensitivities[layer].outputs.to(moment), tokens, targets[layer])
             for layer in layers
@@ -201,7 +201,7 @@ def round_head(weight: Tensor, grid: Grid[P], measured: Path, device: torch.devi
     """Returns the head's weight rounded with error feedback, on the host."""
     require_storable(weight, "the head")
     moment, tokens = fisher.head_inputs(measured)
-    inputs = hessian.of_inputs(moment.to(device), tokens, ldlq.group_to_keep(grid))
+    inputs = hessian.of_inputs(moment.to(device), tokens, ldlq.group_to_keep(grid), grid.vector)
     parts, elements = [], min(_ELEMENTS_AT_ONCE[device.type], devices.free_bytes(device) // _BYTES)
     for rows in weight.split(max(1, elements // weight.shape[1])):
         with devices.tensor_cores():
