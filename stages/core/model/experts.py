@@ -7,7 +7,7 @@ multiplies all experts of a stack in one grouped product.
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -30,6 +30,7 @@ class Experts(nn.ModuleList):
 
     native: Any
     watcher: Watcher | None = None
+    roundings: Mapping[str, Callable[[Tensor], Tensor]] = {}  # of the inputs of `UP` and `DOWN`
 
     def __init__(self, native: nn.Module, experts: list[nn.Module]) -> None:
         super().__init__(experts)
@@ -90,6 +91,7 @@ class Experts(nn.ModuleList):
 
     def _product(self, stack: str, rows: Tensor, ends: Tensor) -> Tensor:
         layers = self._layers(stack)
+        rows = self.roundings[stack](rows) if stack in self.roundings else rows
         # NNCF finds the layers by their calls, and on a CPU a loop over them costs nothing more.
         if rows.is_cuda and not torch.overrides.has_torch_function_unary(rows) and self._is_plain():
             weights = self.stacked(stack)

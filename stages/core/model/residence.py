@@ -97,13 +97,10 @@ def _waiting(weight: Tensor, is_mapped: bool, where: Placement, host: spilling.S
 
 
 def _has_plain_experts(block: nn.Module) -> bool:
-    leaves = [
-        layer
-        for module in block.modules()
-        if isinstance(module, experts.Experts)
-        for expert in module
-        for layer in expert.children()
-    ]
+    stacks = [module for module in block.modules() if isinstance(module, experts.Experts)]
+    leaves = [layer for stack in stacks for expert in stack for layer in expert.children()]
+    if any(stack.roundings for stack in stacks):  # Transformers' own module would not round.
+        return False
     return bool(leaves) and all(
         type(layer) is onednn.Linear
         and not any(weight.requires_grad for weight in layer.parameters())
