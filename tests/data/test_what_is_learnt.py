@@ -11,7 +11,7 @@ from runs import STAGES
 from stages.core.data import chat_template, examples, sequences, tokenization
 from stages.core.data.sequences import packed, tokenized
 
-TOOLS = [{"type": "function", "function": {"name": "add"}}]
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "", "parameters": {}}}]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 # It keeps only the last turn's reasoning, and ends a call with a token of its own.
 THINKING = (

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import rendering, spelling_out, tokenization
+from stages.core.data import rendering, spelling_out, tokenization, tool_lists
 from stages.core.data.settings import Chat
 from stages.core.data.turns import Message
 from stages.core.errors import UserError
@@ -63,11 +63,12 @@ _RESULTS = _EACH_TURN.format(
             set spelled.turns = spelled.turns[:-1]
         endif""",
 )
+_ALIKE = tool_lists.MACROS + tool_lists.FILLED_IN
 _TOOLS = r"""
     if tools
         set spelled = namespace(text='<tools>\n')
         for tool in tools
-            set spelled.text = spelled.text ~ (tool | tojson) ~ '\n'
+            set spelled.text = spelled.text ~ tool_json(tool) ~ '\n'
         endfor
         if messages[0].role == 'system'
             set spelled.text = messages[0].content ~ '\n\n' ~ spelled.text
@@ -104,10 +105,13 @@ def candidates(
             f"chat.options has {name}, which the model's chat template does not read. "
             + (f"Write {nearest[0]}, or remove it." if nearest else "Remove it.")
         )
+    first = next(conversations := iter(conversations), None)
+    lists_tools = tool_lists.takes_tools(rendering.source(expected))
+    tunes_its_list = lists_tools and bool(first or any(conversations))
     if expected.chat_template:
-        defaults = _defaults(expected, chat, with_tools)
-    elif any(True for _ in conversations):
-        defaults = _statements(_CALLS + _RESULTS + _TOOLS)
+        defaults = _statements(_ALIKE * tunes_its_list) + _defaults(expected, chat, with_tools)
+    elif first is not None:
+        defaults = _statements(_CALLS + _RESULTS + _ALIKE + _TOOLS)
         expected.chat_template = rendering.plain_template(expected)
     else:
         return []
@@ -118,9 +122,11 @@ def candidates(
             f"the model has the chat templates {', '.join(several)}, and none to use by default. "
             "In a copy of the model, save one of them as chat_template.jinja."
         )
+    if tunes_its_list:
+        several = {name: tool_lists.with_macros(text) for name, text in several.items()}
     return [
         opened(defaults, templates if isinstance(template, dict) else templates["default"])
-        for templates in _ways_to_serve(several, conversations)
+        for templates in _ways_to_serve(several, tunes_its_list)
     ]
 
 
@@ -131,9 +137,7 @@ def opened(statements: str, template: Template) -> Template:
     return rendering.opened(statements, template)
 
 
-def _ways_to_serve(
-    templates: dict[str, str], conversations: Iterable[rendering.Tools]
-) -> Iterator[dict[str, str]]:
+def _ways_to_serve(templates: dict[str, str], tuned_on_tools: bool) -> Iterator[dict[str, str]]:
     """Yields the templates to try, the best first.
 
     Given tools, Transformers changes to the template named `tool_use`. GenAI and Ollama know only
@@ -146,7 +150,7 @@ def _ways_to_serve(
             for statement, name in [("{% if tools %}", "tool_use"), ("{% else %}", "default")]
         )
         yield templates | {"default": tool_use + default + "{% endif %}"}
-        if any(conversations):
+        if tuned_on_tools:
             return
     yield templates
 
@@ -174,7 +178,13 @@ def _defaults(tokenizer: PreTrainedTokenizerBase, chat: Chat, with_tools: bool) 
 
 
 def _statements(lines: str) -> str:
-    return "".join(f"{{%- {line.strip()} -%}}\n" for line in lines.splitlines() if line)
+    """Returns each line in Jinja's tags. One that starts with `print` is an expression."""
+    return "".join(
+        f"{{{{- {line.removeprefix('print ')} -}}}}\n"
+        if line.startswith("print ")
+        else f"{{%- {line} -%}}\n"
+        for line in filter(None, map(str.strip, lines.splitlines()))
+    )
 
 
 def prompt(
@@ -198,7 +208,7 @@ def _spelling(tokenizer: PreTrainedTokenizerBase) -> str:
     chat: list[Any] = [*ASKED, reply, {"role": "tool", "content": "Paris"}]
     turns, tools = spelling_out.fitted(tokenizer, chat, [call], lambda _: None)
     needed = _CALLS * ("tool_calls" not in turns[-2]) + _RESULTS * (turns[-1]["role"] != "tool")
-    return str(needed + _TOOLS * (not tools))
+    return str(needed + (_ALIKE + _TOOLS) * (not tools))
 
 
 def today(checkpoint: Path, chat: Chat) -> PreTrainedTokenizerBase:

@@ -7,7 +7,7 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
-from stages.core.data import rendering
+from stages.core.data import rendering, tool_lists
 from stages.core.data.rendering import STAND_IN, Tools, UnusableError
 from stages.core.data.turns import REASONING, Message, Note, dumped
 
@@ -19,7 +19,8 @@ def fitted(
 ) -> tuple[list[Message], Tools]:
     """Returns the conversation with only such fields as the template reads."""
     source = rendering.source(tokenizer)
-    if tools and not re.search(r"\btools\b", source):
+    tools = [tool_lists.canonical(tool, source) for tool in tools]
+    if tools and not tool_lists.takes_tools(source):
         note("the chat template takes no tools, so they are listed in the system message")
         listed = "\n".join(["<tools>", *map(dumped, tools), "</tools>"])
         opening = [turn["content"] for turn in messages[:1] if turn["role"] == "system"]

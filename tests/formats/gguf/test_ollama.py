@@ -21,6 +21,7 @@ from test_served import (
     THINKS,
     TOOL_USE,
     TWO_ROLES,
+    UNTIDY,
     exported,
     with_bos,
 )
@@ -133,6 +134,7 @@ def test_tools_are_put_as_they_were_tuned(tmp_path, server, template):
         (used, tools),
         ([*used, *CHATS[2][1:]], tools),
         (ASKED, []),
+        (ASKED, UNTIDY),
     ]:
         tuned = spelling_out.fitted(original, chat, given, lambda _: None)
         assert prompt(post, chat, tools=given) == rendering.render(original, *tuned, to_answer=True)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -17,7 +18,7 @@ from codes import as_served
 from test_files import LLAMA, needs_llama_cpp, of_sentencepiece, written
 
 from benchmarks import llama_cpp
-from stages.core.data import rendering, spelling_out, tokenization
+from stages.core.data import rendering, served_template, spelling_out, tokenization
 from stages.core.data.settings import Chat
 from stages.core.errors import UserError
 from stages.core.formats.gguf import vocabulary
@@ -53,6 +54,23 @@ USED = [
 ]
 
 
+STOPS = {"title": "Stops", "items": {"type": "object", "title": "Stop"}, "type": "array"}
+SEAT = {"required": ["row"], "properties": {"row": {"enum": [1, 2]}, "Deck": {}}, "type": "object"}
+FIELDS = {
+    "title": {"description": "Dr, or <none>", "anyOf": [{"type": "string"}, {"type": "null"}]},
+    "items": STOPS,
+    "Seat": SEAT | {"additionalProperties": False, "description": ""},
+    "day": {"default": None, "type": ["integer", "null"]},
+}
+BOOKING = {"properties": FIELDS, "additionalProperties": False, "required": [], "type": "object"}
+# Tools as people write them, which each server passes to the template in another form.
+UNTIDY = [
+    {"function": {"parameters": BOOKING, "strict": True, "name": "book"}, "type": "function"},
+    {"type": "function", "function": {"name": "hang_up"}},
+    {"type": "function", "function": {"name": "wait", "parameters": {"properties": {}}}},
+]
+
+
 def in_ascii(kind="llama"):
     """A model that prefers letters, since llama-server fails on an answer that is not UTF-8."""
     model, tokenizer = tiny.model(kind, tie_word_embeddings=False), tiny.tokenizer()
@@ -70,7 +88,9 @@ def exported(folder, tokenizer, chat=None, with_tools=False, kind="llama", **set
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | settings))
     original = tokenization.load_tokenizer(folder, chat)
     if chat or with_tools:
-        tokenizer.chat_template = genai_template.to_export(as_served(folder, chat, with_tools))
+        model = as_served(folder, chat)
+        templates = served_template.candidates(folder, model.chat, with_tools, [TOOLS] * with_tools)
+        tokenizer.chat_template = genai_template.to_export(replace(model, chat_templates=templates))
         tokenizer.save_pretrained(folder)
     return original
 
@@ -80,7 +100,7 @@ def llama_server(checkpoint):
     file, port = written(checkpoint, checkpoint, QuantizedModel()), loopback.free_port()
     command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
-    with client, subprocess.Popen([*command, "-c", "512", "-np", "1"]) as server:
+    with client, subprocess.Popen([*command, "-c", "1024", "-np", "1"]) as server:
         try:
             while server.poll() is None:
                 with suppress(httpx.ConnectError):
@@ -252,6 +272,49 @@ def test_tools_are_served_in_the_tags_that_were_tuned(tmp_path, refusal, engine)
     with llama_server(tmp_path) as post:
         found = [post("/apply-template", messages=chat, tools=TOOLS)["prompt"] for chat in chats]
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    "template",
+    [tiny.TEMPLATE, TOOL_USE.replace("in tools", "in tools or []")],
+    ids=["spelled out", "its own"],
+)
+def test_a_tool_is_written_as_it_was_tuned_however_it_arrives(tmp_path, template):
+    limited = {"properties": {"n": {"minimum": 0, "maximum": 2.5, "type": "number"}}}
+    tools = [*UNTIDY, {"type": "function", "function": {"name": "count", "parameters": limited}}]
+    original = exported(tmp_path, tiny.tokenizer(template), with_tools=True)
+    expected = served_template.prompt(original, ASKED, tools)
+    assert '{"name": "hang_up", "description": "", "parameters": {}}' in expected
+    assert '{"type": "number", "maximum": 2.5, "minimum": 0}' in expected
+    assert '"title": {"anyOf"' in expected and "strict" not in expected
+    nulls = dict.fromkeys(["name", "description", "parameters"])
+    as_vllm_passes = [tool | {"function": nulls | tool["function"]} for tool in tools]
+    tokenizer = tokenization.load_tokenizer(tmp_path)
+    exporter.write_tokenizer(tmp_path, tokenizer)
+    converted = openvino_genai.Tokenizer(tmp_path)
+    for given in (tools, as_vllm_passes, json.loads(json.dumps(tools, sort_keys=True))):
+        options = {"tools": given, "add_generation_prompt": True}
+        assert served_template.prompt(original, ASKED, given) == expected
+        assert tokenizer.apply_chat_template(ASKED, **options, tokenize=False) == expected
+        assert converted.apply_chat_template(ASKED, **options) == expected
+    if llama_cpp.is_installed():
+        with llama_server(tmp_path) as post:
+            assert post("/apply-template", messages=ASKED, tools=tools)["prompt"] == expected
+
+
+@needs_llama_cpp
+def test_llama_server_parses_the_calls_that_were_tuned(tmp_path):
+    tokenizer = tiny.tokenizer()
+    (reply,), _ = spelling_out.fitted(tokenizer, USED[2:3], (), lambda _: None)
+    tokenizer.add_tokens([reply["content"]])  # The model is made to write both calls as one token.
+    exported(tmp_path, tokenizer, with_tools=True)
+    forced = {"logit_bias": [[len(tokenizer) - 1, 100]], "max_tokens": 1}
+    with llama_server(tmp_path) as post:
+        answer = post("/v1/chat/completions", messages=ASKED, tools=TOOLS, **forced)
+    calls = [call["function"] for call in answer["choices"][0]["message"]["tool_calls"]]
+    assert [call | {"arguments": json.loads(call["arguments"])} for call in calls] == 2 * [
+        CALL["function"]
+    ]
 
 
 def test_a_misspelt_chat_option_is_refused(project):

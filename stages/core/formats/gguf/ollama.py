@@ -14,7 +14,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from stages.core.data import rendering, tokenization
+from stages.core.data import rendering, tokenization, tool_lists
 from stages.core.data.turns import Message, dumped
 from stages.core.formats import gguf
 from stages.core.formats.gguf import architecture, vocabulary
@@ -41,14 +41,10 @@ _CHATS += ["user call result user", "user call result", *_PLAIN_CHATS]
 _PART = '{{ template "%(frames)s" (print $last " %(kind)s") }}{{ $last = "%(kind)s" }}'
 _SYSTEM = "{{ if .System }}%(system)s{{ .System }}{{ end }}"
 _TOOLS = (
-    "{{ range .Tools }}%(tool)s{{ $schema := .Function.Parameters }}"
-    '{{ $fields := print `{"type":` (json $schema.Type) }}'
-    '{{ if ne (json $schema.Properties) "null" }}'
-    '{{ $fields = print $fields `,"properties":` (json $schema.Properties) }}{{ end }}'
-    '{{ with $schema.Required }}{{ $fields = print $fields `,"required":` (json .) }}{{ end }}'
-    '{{ with $schema.Defs }}{{ $fields = print $fields `,"$defs":` (json .) }}{{ end }}'
-    '{{ template "spaced" (print `{"type":"function","function":{"name":` (json .Function.Name) '
-    '`,"description":` (json .Function.Description) `,"parameters":` $fields `}}}`) }}{{ end }}'
+    '{{ range .Tools }}%(tool)s{"type": "function", "function": '
+    '{"name": {{ template "spaced" (json .Function.Name) }}, '
+    '"description": {{ template "spaced" (json .Function.Description) }}, '
+    '"parameters": {{ template "parameters" .Function.Parameters }}}}{{ end }}'
 )
 _TURNS = (
     '{{ range .Messages }}{{ if eq .Role "assistant" }}'
@@ -128,9 +124,40 @@ def _template(tokenizer: PreTrainedTokenizerBase, rules: vocabulary.Rules) -> st
     tag = with_tools["user", "call"].removeprefix(with_tools["user", "reply"]).strip()
     tag = tag if tag.isprintable() and not {*tag} & {*'{"'} else ""
     return (
-        f"{definitions}{_defined('tools', with_tools)}"
+        f"{definitions}{_schemas()}{_defined('tools', with_tools)}"
         f"{{{{ if false }}}}{{{{ if .ToolCalls }}}}{tag}{{{{ end }}}}{{{{ end }}}}"
         f"{{{{ if .Tools }}}}{_body('tools', with_tools, content)}{{{{ else }}}}{body}{{{{ end }}}}"
+    )
+
+
+def _schemas() -> str:
+    """Returns Go templates that print what Ollama keeps of a schema as `tool_lists` does."""
+    gap = '{{ $gap }}{{ $gap = ", " }}'
+
+    def defined(name: str, body: str) -> str:
+        return f'{{{{ define "{name}" }}}}{{{{ $gap := "" }}}}{body}{{{{ end }}}}'
+
+    def schema(keys: list[str], properties: str) -> str:
+        printed = {
+            "anyOf": '{{ template "choices" . }}',
+            "properties": f'{{{{ template "properties" {properties} }}}}',
+        }
+        fields = ""
+        for key in keys:
+            field = "$." + re.sub(r"^\$?(.)", lambda first: first[1].upper(), key)
+            is_given = f'if ne (json {field}) "null"' if key == "properties" else f"with {field}"
+            value = printed.get(key, '{{ template "spaced" (json .) }}')
+            fields += f'{{{{ {is_given} }}}}{gap}"{key}": {value}{{{{ end }}}}'
+        return '{{ "{" }}' + fields + "}"
+
+    each = '{{ template "property" . }}{{ end }}'
+    named = "{{ range $name, $_ := . }}" + gap + '{{ template "spaced" (json $name) }}: '
+    outermost = ["type", "items", "properties", "required", "$defs"]
+    return (
+        defined("parameters", schema(outermost, ".Properties"))
+        + defined("property", schema(tool_lists.ORDER, ".Properties.ToMap"))
+        + defined("properties", '{{ "{" }}' + named + each + "}")
+        + defined("choices", "[{{ range . }}" + gap + each + "]")
     )
 
 
