@@ -28,11 +28,10 @@ def main(arguments: list[str] | None = None) -> None:
             options += [f"--gpu-gb={given.gpu_gb}"] * (given.gpu_gb is not None)
             sys.exit(_in_the_pipeline("pipeline.estimate", options))
         elif given.command == "check":
-            sys.exit(_in_the_pipeline("pipeline.check", []))
+            sys.exit(_in_the_pipeline("pipeline.check", ["--json"] * given.json))
         elif given.command == "compare":
-            options = ["--all-commits"] * given.all_commits + [f"--num={given.num}"] * bool(
-                given.num
-            )
+            options = ["--json"] * given.json + ["--all-commits"] * given.all_commits
+            options += [f"--num={given.num}"] * bool(given.num)
             sys.exit(_in_the_pipeline("report.comparison", options))
         else:
             changes = presets.use(Path(), given.preset)
@@ -78,8 +77,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     estimate.add_argument("--gpu-gb", type=float, metavar="GB", help="for GPUs with this memory")
     estimate.add_argument("--json", action="store_true", help="print bytes and seconds, as JSON")
-    commands.add_parser("check", help="print the gates; exit with 1 if one fails")
+    check = commands.add_parser("check", help="print the gates; exit with 1 if one fails")
     compare = commands.add_parser("compare", help="list the experiments, the best first")
     compare.add_argument("-n", "--num", type=int, metavar="N", help="those of the last N commits")
     compare.add_argument("-A", "--all-commits", action="store_true", help="those of every commit")
+    for command in (check, compare):
+        command.add_argument(
+            "--json", action="store_true", help="print the same as JSON, for a program"
+        )
     return parser
