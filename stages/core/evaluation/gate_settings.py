@@ -33,10 +33,14 @@ class Gates(Section):
     """auto: compress.size_mb for the formats that it bounds, and the size in a name like gguf-95"""
     max_loss_increase: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
     """held-out loss less the original's; auto: 0 after sft"""
+    min_task_score: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = (
+        "auto"
+    )
+    """after sft on conversations; auto: above guessing and the original, near the float model"""
     min_exact_match: Annotated[
         Auto | Share, one_fault("use auto, null, or a share from 0 to 1")
     ] = "auto"
-    """after sft with short replies; auto: above guessing and the original, near the float model"""
+    """the share of replies that are the expected one; auto leaves that to min_task_score"""
     min_gain_kept: Annotated[Auto | float, one_fault("use auto, null, or a number")] = "auto"
     """the share of tuning's gain in float that survives the rounding; auto: 0.5"""
     preset: Annotated[

@@ -1,4 +1,4 @@
-"""The `selection`, `wwb`, `speed` and `lm_eval` sections of the parameters."""
+"""The `selection`, `wwb`, `task`, `speed` and `lm_eval` sections of the parameters."""
 
 from typing import Annotated, Literal
 
@@ -12,6 +12,7 @@ from stages.core.pipeline.sections import (
     OptionalName,
     Section,
     as_list,
+    one_fault,
 )
 
 WWB_ENCODER = "sentence-transformers/all-mpnet-base-v2"
@@ -43,6 +44,13 @@ class Wwb(Section):
     """hub id or folder; embeds answers"""
     engine: Literal["builtin", "whowhatbench"] = "builtin"
     """builtin | whowhatbench (that package, if you have installed it)"""
+
+
+class Task(Section):
+    scorer: Annotated[
+        str, Field(pattern=r"^(auto|.+\.py:\w+)$"), one_fault("use auto, or FILE.py:FUNCTION")
+    ] = "auto"
+    """auto suits labels, JSON, tool calls and free text; or FILE.py:FUNCTION of your own"""
 
 
 class Speed(Section):
