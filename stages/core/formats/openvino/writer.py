@@ -60,7 +60,18 @@ def write(
     if ir.is_multimodal(folder):
         notes["tower_bytes"] = ir.tower_bytes(folder)
     print(f"OpenVINO's logits match torch's within {error:.1e}")
-    return {"four_bit_weights": weights, **notes}
+    return {"four_bit_weights": weights, "written": _traced(folder, checkpoint), **notes}
+
+
+def _traced(folder: Path, checkpoint: Path) -> list[str]:
+    """Returns the names of the language model's tensors, and of each tower's that has a graph."""
+    config = loading.load_config(checkpoint)
+    senses = {file.name.split("_")[1] for file in filter(ir.is_tower, ir.files(folder))}
+    return list(loading.skeleton(config).state_dict()) + [
+        name
+        for name in loading.on_meta(config).state_dict()
+        if ("audio" if "audio" in name else "vision") in senses
+    ]
 
 
 def torch_logits(
