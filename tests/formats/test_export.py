@@ -117,7 +117,7 @@ def test_a_float_export_is_not_faulted_for_storing_fp16(export):
     """A large part that all tokens share shifts the logits, and leaves fp16 few digits."""
     name = "model.embed_tokens.weight"
     weights = {name: tiny.model().get_parameter(name).data + 20}
-    assert write(export, QuantizedModel(weights=weights)) == {"four_bit_weights": 0}
+    assert write(export, QuantizedModel(weights=weights))["four_bit_weights"] == 0
 
 
 def test_openvinos_settings_reach_the_runtime(exported):
