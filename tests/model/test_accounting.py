@@ -43,7 +43,7 @@ def test_what_a_writer_does_not_claim_is_named_with_its_reason(tmp_path, capsys)
     assert "language model" in reasons["model.language_model.layers.*.mlp.up_proj.*",]
     assert "draft head" in reasons["mtp.*",] and "does not load" in reasons["v_head.*",]
     assert "left out: mtp.* (2 tensors). This is a draft head" in capsys.readouterr().out
-    assert not named(tmp_path, ["model", "lm_head.weight", *DRAFT, "v_head"])
+    assert not named(tmp_path, ["model", "lm_head.weight", *DRAFT, "v_head.weight"])
     assert len(accounting.settled(tmp_path, {}, rotated=False)["left_out"]) == 4
 
 
@@ -59,7 +59,7 @@ def test_a_layer_after_the_last_is_a_draft_head_unless_the_model_is_rotated(tmp_
     extended(tmp_path, draft | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
     assert unloaded.draft_head(tmp_path, rotated=False).keys() == draft.keys()
     assert not unloaded.draft_head(tmp_path, rotated=True)
-    assert "rotated" in named(tmp_path, model.state_dict(), rotated=True)[f"{layer}.*",]
+    assert "rotated" in named(tmp_path, ["model", "lm_head"], rotated=True)[f"{layer}.*",]
 
 
 @pytest.mark.parametrize("shard", ["1GB", "200KB"])
@@ -78,3 +78,9 @@ def test_a_draft_head_is_found_in_a_file_of_its_own_and_a_backup_is_not(tmp_path
     (tmp_path / "mtp.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match=r"mtp\.safetensors is truncated"):
         unloaded.tensors(tmp_path)
+
+
+def test_a_draft_heads_vector_in_fp32_does_not_widen_the_model(tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path)
+    model = loading.load_mapped(extended(tmp_path, DRAFT))
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}

@@ -19,6 +19,7 @@ _DRAFT = "This is a draft head for speculative decoding, {}. The answers are the
 _NO_DRAFT = _DRAFT.format("which this export has no place for")
 _ROTATED = _DRAFT.format("which cannot read the hidden states of a rotated model")
 _UNUSED = "Transformers does not load this, so the original's answers do not depend on it."
+_FP8 = "The original rounds its activations to FP8 with this, and it was read as a float model."
 _TOWER = "This is for images or sound, and this export has no place for it."
 _MISSING = "This is part of the language model, and this export has no place for it."
 
@@ -27,7 +28,7 @@ def settled(checkpoint: Path, notes: dict[str, Any], rotated: bool) -> dict[str,
     """Returns a writer's notes with `left_out` in place of their `written`, and prints that.
 
     `written` has names as `loading.load_mapped` gives them with its towers, or as `unloaded` does.
-    The name of a module stands for all that is in it.
+    The name of one of the model's modules stands for all that it has loaded.
     """
     notes = dict(notes)
     groups = left_out(checkpoint, notes.pop("written", ()), rotated)
@@ -44,11 +45,10 @@ def left_out(checkpoint: Path, written: Iterable[str], rotated: bool) -> list[di
     of_text, extra = loading.skeleton(config).state_dict(), unloaded.tensors(checkpoint)
     draft = _ROTATED if rotated else _NO_DRAFT
     reasons = {name: _MISSING if name in of_text else _TOWER for name in _lacking(whole, held)}
-    reasons |= {
-        name: draft if unloaded.is_of_draft_head(name, config) else _UNUSED
-        for name in extra
-        if held.isdisjoint(_prefixes(name))
-    }
+    for name in extra:
+        if name not in held:
+            unused = _FP8 if unloaded.OF_ACTIVATIONS.search(name) else _UNUSED
+            reasons[name] = draft if unloaded.is_of_draft_head(name, config) else unused
     by_reason = defaultdict(list)
     for name, reason in reasons.items():
         by_reason[reason].append(name)

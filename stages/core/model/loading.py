@@ -1,7 +1,7 @@
 """Loads Hugging Face language models."""
 
 import copy
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +21,8 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.errors import UserError, first_line, needs_remote_code
@@ -67,6 +69,8 @@ def load_mapped(folder: Path, towers: bool = False) -> PreTrainedModel:
         apart = experts.swap_for_stand_ins(files, skeleton(load_config(folder)))
     model = load_as_saved(folder, dtype, **{"state_dict": files} if apart else {})
     others = {name: weight for name, weight in stored.items() if weight.dtype != dtype}
+    for name in unknown(model, others):  # Such as a draft head's.
+        del others[name]
     tensors = model.state_dict(keep_vars=True)
     if not others.keys() <= tensors.keys():  # Transformers has renamed them.
         model, others = load_as_saved(folder, torch.float32), {}
@@ -75,6 +79,20 @@ def load_mapped(folder: Path, towers: bool = False) -> PreTrainedModel:
     _recompute_buffers(model)
     experts.split(model, apart)
     return with_linear_layers(model) if towers else _for_text(model)
+
+
+def unknown(model: PreTrainedModel, names: Iterable[str]) -> list[str]:
+    """Returns the names that have no place in `model`, even as Transformers respells them."""
+    places, rules = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    prefix = model.base_model_prefix
+    return [
+        name
+        for name in names
+        if name not in places
+        and rename_source_key(name, renamings, converters, prefix, places)[0] not in places
+    ]
 
 
 def _recompute_buffers(model: PreTrainedModel) -> None:

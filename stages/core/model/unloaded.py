@@ -2,18 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers import PreTrainedConfig
 
 from stages.core.model import loading, weight_files
 from stages.core.pipeline import artifacts
 
+# What a checkpoint in FP8 rounds its activations and its KV cache with.
+OF_ACTIVATIONS = re.compile(
+    r"([._](input|activation|output)|\.(q|k|v|kv))_(scale(_ub)?|zero_point)$"
+)
 _FILE = "model-extra.safetensors"
 _MTP = re.compile(r"(^|\.)mtp(_\w+)?\.")
 _LAYER = re.compile(r"(?:model\.)?(?:language_model\.)?(?:model\.)?layers\.(\d+)\.")
@@ -26,9 +28,9 @@ def tensors(checkpoint: Path) -> dict[str, Tensor]:
     """
     model = loading.on_meta(loading.load_config(checkpoint))
     stored = weight_files.read(weight_files.find(checkpoint))
-    extra = {name: stored[name] for name in _unknown(model, stored)}
+    extra = {name: stored[name] for name in loading.unknown(model, stored)}
     for file in weight_files.beside(checkpoint):
-        if len(_unknown(model, more := weight_files.read([file]))) == len(more):
+        if len(loading.unknown(model, more := weight_files.read([file]))) == len(more):
             extra = more | extra
     return extra
 
@@ -49,7 +51,7 @@ def is_of_draft_head(name: str, config: PreTrainedConfig) -> bool:
     """Whether an unloaded tensor is under `mtp`, or in a layer after the model's last."""
     layer = _LAYER.match(name)
     is_extra_layer = layer and int(layer[1]) >= config.get_text_config().num_hidden_layers
-    return bool(is_extra_layer or _MTP.search(name))
+    return bool(is_extra_layer or _MTP.search(name)) and not OF_ACTIVATIONS.search(name)
 
 
 def add_to(folder: Path, extra: Mapping[str, Tensor]) -> None:
@@ -62,17 +64,3 @@ def add_to(folder: Path, extra: Mapping[str, Tensor]) -> None:
         index["weight_map"] |= dict.fromkeys(extra, _FILE)
         index["metadata"]["total_size"] += sum(weight.nbytes for weight in extra.values())
         artifacts.write_json(file, index)
-
-
-def _unknown(model: PreTrainedModel, names: Iterable[str]) -> list[str]:
-    """Returns the names that have no place in `model`, even as Transformers respells them."""
-    places, rules = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    prefix = model.base_model_prefix
-    return [
-        name
-        for name in names
-        if name not in places
-        and rename_source_key(name, renamings, converters, prefix, places)[0] not in places
-    ]

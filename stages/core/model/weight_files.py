@@ -16,6 +16,7 @@ from stages.core.errors import UserError, first_line
 
 COPY_AGAIN = "Copy or download the model again."
 INDEX = "model.safetensors.index.json"
+ORIGINAL_SIZE = "original_size"  # in the index of a float copy of a quantized checkpoint
 # Transformers reads the first of these that exists, unless the config names another.
 _NAMES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Mistral's own layout, shards of an earlier saving, and what a trainer or macOS leaves.
@@ -38,6 +39,13 @@ def find(folder: Path) -> list[Path]:
     except (ValueError, KeyError) as error:
         raise _damaged(file, error) from error
     return [folder / shard for shard in sorted(shards)]
+
+
+def original_bytes(folder: Path) -> int:
+    """Returns the size of the model's files, or of those that they are a float copy of."""
+    index = json.loads((folder / INDEX).read_bytes()) if (folder / INDEX).exists() else {}
+    noted = (index.get("metadata") or {}).get(ORIGINAL_SIZE)
+    return int(noted or sum(file.stat().st_size for file in find(folder)))
 
 
 def beside(folder: Path) -> list[Path]:
