@@ -129,14 +129,24 @@ def on_meta(config: PreTrainedConfig) -> PreTrainedModel:
     return made
 
 
+def towers(model: PreTrainedModel) -> list[str]:
+    """Returns the names of the modules that are for images and sound."""
+    if not is_multimodal(model.config):
+        return []
+    needed = {model.get_input_embeddings(), model.get_output_embeddings()}
+    children = {*model.children(), *model.base_model.children()}
+    return [
+        name
+        for name, module in model.named_modules()
+        if module in children and needed.isdisjoint(module.modules())
+    ]
+
+
 def _for_text(model: PreTrainedModel) -> PreTrainedModel:
     """Returns `model` with linear layers throughout, and without its towers."""
-    if is_multimodal(model.config):
-        needed = {model.get_input_embeddings(), model.get_output_embeddings()}
-        for parent in (model, model.base_model):
-            for name, child in list(parent.named_children()):
-                if needed.isdisjoint(child.modules()):
-                    setattr(parent, name, None)
+    for name in towers(model):
+        parent, _, child = name.rpartition(".")
+        setattr(model.get_submodule(parent), child, None)
     experts.split(model)
     return with_linear_layers(model)
 
