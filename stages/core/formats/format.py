@@ -79,7 +79,10 @@ class Writer(Protocol):
         examples: Examples,
         device: torch.device,
     ) -> dict[str, Any]:
-        """Returns notes for the card. It may check its work on `examples`, using `device`."""
+        """Returns notes for the card. It may check its work on `examples`, using `device`.
+
+        Among them, `written` names the model's weights, or modules, that the files hold.
+        """
 
 
 class Reader(Protocol):

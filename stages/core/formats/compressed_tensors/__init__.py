@@ -13,7 +13,8 @@ def parse(name: str) -> Format | None:
     parts = {
         "limits": Part(f"{__name__}.menu", f"rotate.method {COMPRESS}"),
         "grids": Part(f"{__name__}.menu", COMPRESS),
-        "writer": Part(f"{__name__}.checkpoint"),
+        "preparer": Part(f"{__name__}.sizes"),
+        "writer": Part(f"{__name__}.checkpoint", "rotate.method"),
         "reader": Part(f"{__name__}.checkpoint"),
     }
     folder = paths.COMPRESSED_TENSORS
