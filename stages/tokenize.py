@@ -47,19 +47,22 @@ def main() -> None:
     dataset.write(paths.CORPUS, recipe, model, writer)
     writer.cache_clear()
     counts = _pack(model, learns_replies=not p.run.needs_teacher)
-    # A gate changes no result, so it is in no key. Should it be set later, `evaluate` fails it.
-    if (
-        params.load_all(Params).gates.is_number("min_exact_match")
-        and not requests.read(paths.TOKENS)[0]
-    ):
-        raise UserError(
-            "gates.min_exact_match is set, but no held-out row is a conversation with a whole "
-            "reply. Name the prompt's and the reply's columns in data.column, raise data.seqlen if "
-            "it cuts the replies, or set the gate to auto."
-        )
+    if not (paths.TOKENS / paths.REQUESTS).exists():
+        _require_no_task(params.load_all(Params))
     if p.run.needs_teacher:  # Now, since costly stages may come before `teacher`.
         positions = counts["train"]["scored"] + counts["validation"]["scored"]
         checks.require_room_for_teacher(pins.fetch(pins.read(paths.TEACHER_PIN)), positions)
+
+
+def _require_no_task(p: Params) -> None:
+    """These change no tokens, so they are in no key. If one is set later, `evaluate` fails it."""
+    names = [f"gates.{n}" for n in ("min_task_score", "min_exact_match") if p.gates.is_number(n)]
+    for name in names:
+        raise UserError(
+            f"{name} is set, but no held-out row is a conversation with a whole reply. Name the "
+            "prompt's and the reply's columns in data.column, raise data.seqlen if it cuts the "
+            f"replies, or set {name} to auto."
+        )
 
 
 def _pack(model: served.Served, learns_replies: bool) -> dict[str, dict[str, int]]:

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from stages.core import paths
 from stages.core.data import rendering, spelling_out, tokenization
 from stages.core.data.corpus import Row
+from stages.core.data.turns import Message
 from stages.core.pipeline import artifacts
 
 _SHORT = 16  # tokens in the median reply, up to which a right one is the expected one to the letter
@@ -26,6 +27,10 @@ class Request:
     prompt: list[int]
     expected: str
     length: int  # the tokens of the reply, with any reasoning and its end
+    messages: list[Message]  # before the reply
+    tools: list[dict[str, Any]]
+    reply: Message
+    written: str  # the reply as the template writes it, without the token that ends it
 
 
 def write(
@@ -81,4 +86,9 @@ def _of(tokenizer: PreTrainedTokenizerBase, row: Row) -> Request | None:
     expected = reply["content"]
     if "tool_calls" in reply or any(mark in expected for mark in tokenizer.all_special_tokens):
         expected = tokenizer.decode(learnt, skip_special_tokens=True)
-    return Request(before[-1]["content"], prompt, final(expected), len(learnt))
+    is_ended = not tokenizer.decode(learnt[-1:], skip_special_tokens=True)
+    written = tokenizer.decode(learnt[: len(learnt) - is_ended], clean_up_tokenization_spaces=False)
+    tools = list(row.get("tools", ()))
+    return Request(
+        before[-1]["content"], prompt, final(expected), len(learnt), before, tools, reply, written
+    )

@@ -95,12 +95,16 @@ def exported(folder, tokenizer, chat=None, with_tools=False, kind="llama", **set
     return original
 
 
-@contextmanager
 def llama_server(checkpoint):
-    file, port = written(checkpoint, checkpoint, QuantizedModel()), loopback.free_port()
+    return serving(written(checkpoint, checkpoint, QuantizedModel()))
+
+
+@contextmanager
+def serving(file, *options, port=None):
+    port = port or loopback.free_port()
     command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--port", str(port), "-t", "1"]
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
-    with client, subprocess.Popen([*command, "-c", "1024", "-np", "1"]) as server:
+    with client, subprocess.Popen([*command, "-c", "1024", "-np", "1", *options]) as server:
         try:
             while server.poll() is None:
                 with suppress(httpx.ConnectError):
