@@ -26,7 +26,7 @@ def mixed(checkpoint):
     model = loading.load_mapped(checkpoint)
     chosen = schemes.assign(model, Compress(group_size=32, keep_8bit=["*.1.self_attn.o_proj"]))
     for name, weight in model.named_parameters():
-        if "down_proj" in name:
+        if name.endswith("down_proj.weight"):
             chosen[name] = Scheme(4, weight.shape[1], symmetric=True)
         elif re.search(r"\.0\..*[qkv]_proj\.weight", name):
             chosen[name] = Scheme(4, 64, symmetric=False)

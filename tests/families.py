@@ -76,8 +76,50 @@ MULTIMODAL = {
         },
     ),
 }
-ALL = [*TEXT, *MULTIMODAL]
+ALL = [*TEXT, *MULTIMODAL]  # These go through every stage, and those below do not.
+_SCALED = {"attention_multiplier": 0.1, "embedding_multiplier": 3, "logits_scaling": 2.0}
+_SCALED |= {"residual_multiplier": 0.5}
+_QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+_QWEN35_MOE = {k: v for k, v in _TEXT.items() if k != "intermediate_size"} | _DELTA
+_QWEN35_MOE |= _QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}
+_GLM = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+_GLM |= {"num_hidden_layers": 3, "attention_bias": True, "routed_scaling_factor": 2.5}
+# Its queries grow after so few positions that a short text shows it.
+_MINISTRAL3 = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 64.0, "beta_fast": 32.0}
+_MINISTRAL3 |= {"beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_MINISTRAL3 |= {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3}
+TEXT |= {
+    "granitemoe": ("granitemoe", _GRANITE | _EXPERTS | _SCALED | {"tie_word_embeddings": True}),
+    "granitemoeshared": ("granitemoeshared", _GRANITE | _EXPERTS | _SCALED),
+    "glm4_moe": ("glm4_moe", _TEXT | _GLM),
+    "ministral": ("ministral", _TEXT | _SLIDING),
+    "ministral3": ("ministral3", _TEXT | {"rope_parameters": _MINISTRAL3}),
+    "olmo2": ("olmo2", {k: v for k, v in _TEXT.items() if k != "head_dim"}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN35_MOE),
+}
+del TEXT["granitemoe"][1]["shared_intermediate_size"]
+_PATCHES = {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+MULTIMODAL |= {
+    "idefics3": (_DEEP | {"model_type": "llama"}, _VISION | _PATCHES),
+    "smolvlm": (_DEEP | {"model_type": "llama"}, _VISION | _PATCHES),
+    "mistral3": (
+        _DEEP | {"model_type": "ministral3", "rope_parameters": _MINISTRAL3},
+        _VISION | _PATCHES | {"model_type": "pixtral", "head_dim": 16},
+    ),
+    "qwen3_vl_moe": (MULTIMODAL["qwen3_vl"][0] | _QWEN_EXPERTS, MULTIMODAL["qwen3_vl"][1]),
+    "qwen3_5_moe": (_QWEN35_MOE, _QWEN_VISION),
+}
+_SMOL_MARKS = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
+_SMOL_MARKS |= {"global_image_token": "<global-img>"}
+_SMOL_MARKS |= {"end_of_utterance_token": "<end_of_utterance>"}
 _MARKS = {
+    "idefics3": _SMOL_MARKS,
+    "smolvlm": _SMOL_MARKS,
+    "mistral3": {
+        "image_token": "[IMG]",
+        "image_break_token": "[IMG_BREAK]",
+        "image_end_token": "[IMG_END]",
+    },
     "gemma3": {
         "boi_token": "<start_of_image>",
         "eoi_token": "<end_of_image>",
@@ -123,6 +165,9 @@ def varied(made):
     for weight in made.requires_grad_(False).parameters():
         if weight.numel() > 1 and weight.min() == weight.max():
             weight += 0.05 * torch.randn_like(weight)
+    for name, buffer in made.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer += 0.2 * torch.rand_like(buffer)
     return made.eval()
 
 
@@ -144,6 +189,8 @@ def save(folder, family, **overrides):
     if family == "gemma3":
         ids = {name.replace("_id", "_index"): one for name, one in ids.items()}
         ids["mm_tokens_per_image"] = 4
+    if family == "mistral3":
+        ids = {"image_token_index": ids["image_token_id"]}
     torch.manual_seed(0)
     text, vision = MULTIMODAL[family]
     config = transformers.AutoConfig.for_model(
@@ -165,5 +212,12 @@ def _processor(family, tokenizer):
             transformers.Gemma4ImageProcessor(max_soft_tokens=70),
         )
         return transformers.Gemma4Processor(*parts, tokenizer, transformers.Gemma4VideoProcessor())
+    if family in ("idefics3", "smolvlm"):
+        sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+        images = transformers.Idefics3ImageProcessor(**sizes)
+        return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4)
+    if family == "mistral3":
+        images = transformers.PixtralImageProcessor(size={"longest_edge": 32}, patch_size=16)
+        return transformers.PixtralProcessor(images, tokenizer, 8, spatial_merge_size=2)
     images = transformers.Qwen2VLImageProcessor(patch_size=16, min_pixels=64**2, max_pixels=96**2)
     return transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor())

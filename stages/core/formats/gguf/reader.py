@@ -45,12 +45,13 @@ def weights(export: Export, model: PreTrainedModel, device: torch.device) -> Rep
     pieces: dict[str, list[_Piece]] = defaultdict(list)
     for name, entry in tensors.of(model).items():
         data, kind = stored[name].data, stored[name].tensor_type
-        each = data if len(entry.shape) == 3 else [data]
+        each = np.split(data.reshape(-1, data.shape[-1]), len(entry.sources))
         for source, held in zip(entry.sources, each, strict=True):
             pieces[source].append((entry, held, kind))
+    # A buffer is never changed, and the file has it in fp32.
     return {
-        name: partial(_weight, model.get_parameter(name).shape, parts, device)
-        for name, parts in pieces.items()
+        name: partial(_weight, weight.shape, pieces[name], device)
+        for name, weight in model.named_parameters()
     }
 
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from stages.core.data.served import Served
 from stages.core.errors import UserError
 from stages.core.formats.format import Format, Sizes
-from stages.core.formats.gguf import architecture, stock_types, tensors, writer
+from stages.core.formats.gguf import architecture, families, stock_types, tensors, writer
 from stages.core.formats.gguf.grids import GRIDS
 from stages.core.formats.gguf.tensors import Entry
 from stages.core.model import loading
@@ -38,16 +38,16 @@ def count(entry: Format, model: PreTrainedModel, header: writer.Header) -> Sizes
     that a token is multiplied by there.
     """
     entries, config = tensors.of(model), model.config.get_text_config()
-    inventory, float_bytes = schemes.inventory_of(model), 0
+    inventory, weights, float_bytes = schemes.inventory_of(model), tensors.weights_of(model), 0
     units: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, tensor in entries.items():
         matrix = inventory.get(tensor.sources[0])
         if matrix and writer.is_matrix(name, tensor) and entry.variant != "F16":
             units[matrix.stack][name] = tensor
         else:
-            kind = writer.float_type(name, tensor, model.get_parameter(tensor.sources[0]))
+            kind = writer.float_type(name, tensor, weights[tensor.sources[0]])
             float_bytes += writer.tensor_bytes(tensor.shape, kind)
-    used = _multiplied(entries, getattr(config, "num_experts_per_tok", None) or 1)
+    used = _multiplied(entries, families.experts_per_token(config))
     sizes: Sizes = {
         "float_bytes": float_bytes,
         "header_bytes": writer.header_bytes(model, header),
@@ -65,8 +65,14 @@ def count(entry: Format, model: PreTrainedModel, header: writer.Header) -> Sizes
 
 def _multiplied(entries: dict[str, Entry], experts: int) -> dict[str, int]:
     """Returns how many of each tensor's weights one token is multiplied by."""
-    used = {n: math.prod(e.shape[-2:]) * min(experts, len(e.sources)) for n, e in entries.items()}
-    return used | ({"token_embd.weight": 0} if "output.weight" in entries else {})
+    looked_up = [
+        "per_layer_token_embd.weight",
+        *["token_embd.weight"] * ("output.weight" in entries),
+    ]
+    return {
+        name: math.prod(entry.shape[-2:]) * (experts if len(entry.shape) == 3 else 1)
+        for name, entry in entries.items()
+    } | dict.fromkeys(looked_up, 0)
 
 
 def _described(unit: dict[str, Entry], used: dict[str, int]) -> dict[str, Any]:

@@ -2,34 +2,50 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import gguf
 import torch
-from gguf import MODEL_ARCH
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from stages.core.formats.gguf import architecture
+from stages.core.errors import UserError
+from stages.core.formats.gguf import architecture, families
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# These rotate neighbouring channels together, where Transformers pairs the halves of a head.
-_INTERLEAVED = (MODEL_ARCH.LLAMA, MODEL_ARCH.GRANITE, MODEL_ARCH.SMOLLM3)
-_ADD_ONE_IN_NORMS = (MODEL_ARCH.GEMMA3, MODEL_ARCH.QWEN35)
 _OF_AN_EXPERT = re.compile(r"(?<=\.experts)\.\d+")
+_WRAPPER = re.compile(r"(language_model|text_model)\.")
+# Spellings that the `gguf` package knows, for those that it does not.
 _RENAMED = {
-    "language_model.": "",
+    "block_sparse_moe": "mlp",
     "dt_bias": "dt_proj.bias",
-    "shared_mlp.output_linear": "mlp.down_proj",
+    "correction_bias": "correction.bias",
+    "sinks": "sinks.weight",
+    "layer_scalar": "layer_scalar.weight",
+    "output_linear": "down_proj",
 }
-_GATE_AND_UP = "shared_mlp.input_linear"
+# Names within a block that its map cannot give.
+_IN_THE_FILE = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_proj.weight": "ffn_gate_up_exps.weight",  # Gemma 4's two lie in one tensor.
+    "experts.up_proj.weight": "ffn_gate_up_exps.weight",
+    "fc.weight": "nextn.eh_proj.weight",
+    "pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "norm.weight": "nextn.shared_head_norm.weight",
+}
+_IN_A_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_NORM = re.compile(r"norm(_embedding|_hidden)?\.weight$")
+_EXACT = ("ffn_gate_inp", "ssm_conv1d", "ssm_norm")  # llama.cpp wants these matrices in fp32.
 
 
 @dataclass(frozen=True)
 class Entry:
     """One tensor of the file."""
 
-    sources: list[str]  # the weight's name, or for experts that of each
+    sources: list[str]  # the weight's name, or for experts those of each in turn
     shape: tuple[int, ...]
     rows: Tensor | slice  # of each source, in the file's order
     heads: Tensor | None = None  # the order in which it holds equal runs of columns
@@ -64,46 +80,82 @@ class Entry:
         return held - self.offset if self.offset else held
 
 
+def weights_of(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Returns the model's parameters, and the buffers that its checkpoint holds."""
+    saved = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return {name: weight.data for name, weight in model.named_parameters()} | buffers
+
+
 def of(model: PreTrainedModel) -> dict[str, Entry]:
     """Returns the entries by their names in the file. The model needs no weights."""
-    config = model.config.get_text_config()
-    kind = architecture.ARCHITECTURES[config.model_type]
-    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    return of_weights(model.config.get_text_config(), weights_of(model))
+
+
+def of_weights(config: PreTrainedConfig, weights: Mapping[str, Tensor]) -> dict[str, Entry]:
+    """Returns the entries for these weights, which may include those of a draft block."""
+    names = gguf.get_tensor_name_map(families.of(config).architecture, config.num_hidden_layers + 1)
     parts: dict[str, list[Entry]] = defaultdict(list)
-    for source, weight in model.named_parameters():
-        key = _OF_AN_EXPERT.sub("", source)
-        for old, new in _RENAMED.items():
-            key = key.replace(old, new)
+    for source, weight in weights.items():
         shape = tuple(weight.shape[::2] if weight.ndim == 3 else weight.shape)  # a convolution's
-        made = {key: _entry(config, Entry([source], shape, slice(None)))}
-        if _GATE_AND_UP in key:
-            halves = zip(("gate", "up"), torch.arange(len(weight)).chunk(2), strict=True)
-            made = {
-                key.replace(_GATE_AND_UP, f"mlp.{half}_proj"): Entry(
-                    [source], (len(rows), shape[1]), rows
-                )
-                for half, rows in halves
-            }
-        for name, entry in made.items():
-            parts[names.get_name(name, (".weight", ".bias"))].append(entry)
-    return {name: _stacked(entries) for name, entries in parts.items()}
+        for key, entry in _parts(config, Entry([source], shape, slice(None))):
+            block = _IN_A_BLOCK.fullmatch(key)
+            if block and block[2] in _IN_THE_FILE:
+                name = f"blk.{block[1]}.{_IN_THE_FILE[block[2]]}"
+            elif not (name := names.get_name(key, (".weight", ".bias"))):
+                raise UserError(f"llama.cpp has no place for {source}. {families.WITHOUT}")
+            parts[name].append(entry)
+    count = families.expert_count(config)
+    return {name: _stacked(entries, count) for name, entries in parts.items()}
 
 
-def _stacked(entries: list[Entry]) -> Entry:
+def is_matrix(name: str, entry: Entry) -> bool:
+    """Whether llama.cpp takes the tensor in another type than fp32."""
+    is_exact = any(part in name for part in _EXACT)
+    return len(entry.shape) > 1 and name.endswith(".weight") and not is_exact
+
+
+def _stacked(entries: list[Entry], experts: int) -> Entry:
     first, sources = entries[0], [entry.sources[0] for entry in entries]
     if not _OF_AN_EXPERT.search(sources[0]):
         return first
-    return replace(first, sources=sources, shape=(len(entries), *first.shape))
+    rows, *columns = first.shape
+    return replace(
+        first, sources=sources, shape=(experts, rows * len(entries) // experts, *columns)
+    )
+
+
+def _parts(config: PreTrainedConfig, plain: Entry) -> Iterator[tuple[str, Entry]]:
+    """Yields what the file makes of a weight, each under a name that the `gguf` package knows."""
+    key = _OF_AN_EXPERT.sub("", _WRAPPER.sub("", plain.sources[0]))
+    shared = "mlp.shared_experts" if families.expert_count(config) else "mlp"
+    for old, new in (_RENAMED | {"shared_mlp": shared}).items():
+        key = key.replace(old, new)
+    if not (fused := re.search(r"input_linear|(?<=experts\.)gate_up_proj", key)):
+        yield key, _entry(config, plain)
+        return
+    # Granite has the gate's rows before the others, and gpt-oss has them in turns.
+    rows = torch.arange(plain.shape[0])
+    halves = rows.chunk(2) if fused[0] == "input_linear" else (rows[::2], rows[1::2])
+    for layer, half in zip(("gate_proj", "up_proj"), halves, strict=True):
+        entry = replace(plain, shape=(len(half), *plain.shape[1:]), rows=half)
+        yield key.replace(fused[0], layer), entry
 
 
 def _entry(config: PreTrainedConfig, plain: Entry) -> Entry:
-    kind, (name,) = architecture.ARCHITECTURES[config.model_type], plain.sources
-    if kind in _INTERLEAVED and re.search(r"\.[qk]_proj\.", name):
+    family, (name,) = families.of(config), plain.sources
+    if family.interleaves and re.search(r"\.[qk]_proj\.", name):
         pairs = torch.arange(plain.shape[0]).view(-1, 2, architecture.head_size(config) // 2)
         return replace(plain, rows=pairs.mT.flatten())
+    if name.endswith((".mamba.A_log", ".mamba.D")):
+        return replace(plain, shape=(*plain.shape, 1), is_log_of_decay=name.endswith("A_log"))
+    if name.endswith(".mamba.norm.weight"):
+        return replace(plain, shape=(1, *plain.shape))  # in one group
+    if name.endswith(".shared_expert_gate.weight"):
+        return replace(plain, shape=plain.shape[1:])
     if ".linear_attn." in name:
         return plain if name.endswith("norm.weight") else _of_a_delta_layer(config, plain)
-    return replace(plain, offset=int(kind in _ADD_ONE_IN_NORMS and name.endswith("norm.weight")))
+    return replace(plain, offset=family.norm_offset if _NORM.search(name) else 0)
 
 
 def _of_a_delta_layer(config: PreTrainedConfig, plain: Entry) -> Entry:

@@ -18,17 +18,21 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from stages.core.data.examples import Examples
 from stages.core.data.served import Served
 from stages.core.formats.format import Export
-from stages.core.formats.gguf import FILE, architecture, ollama, packing, tensors, vocabulary
-from stages.core.formats.gguf.grids import Blocks
+from stages.core.formats.gguf import (
+    FILE,
+    architecture,
+    families,
+    ollama,
+    packing,
+    tensors,
+    vocabulary,
+)
 from stages.core.formats.gguf.tensors import Entry
+from stages.core.formats.gguf.tensors import is_matrix as is_matrix
 from stages.core.model import devices, generation_config, loading
 from stages.core.pipeline.settings import Params
 from stages.core.quant.artifact import QuantizedModel
-
-_EXACT = (
-    "ffn_gate_inp",
-    "ssm_conv1d",
-)  # llama.cpp wants these matrices in fp32, as it does vectors.
+from stages.core.quant.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -68,17 +72,17 @@ def write_file(
 
     The bytes of each tensor are laid out on `device`.
     """
-    entries = tensors.of(changes.applied_to(model))
+    entries, weights = tensors.of(changes.applied_to(model)), tensors.weights_of(model)
     rounded: dict[str, Any] = changes.tensors
 
-    def blocks(name: str) -> Blocks:
+    def blocks(name: str) -> Any:
         weight = rounded[name]
-        return weight if isinstance(weight, Blocks) else packing.of_even_codes(weight)
+        return packing.of_even_codes(weight) if isinstance(weight, QuantizedTensor) else weight
 
     types = {
         name: blocks(first).scheme.name
         if first in rounded
-        else float_type(name, entry, model.get_parameter(first))
+        else float_type(name, entry, weights[first])
         for name, entry in entries.items()
         for first in entry.sources[:1]
     }
@@ -87,7 +91,7 @@ def write_file(
         parts = [
             packing.rows(blocks(source).map(lambda part: part.to(device))).cpu()
             if source in rounded
-            else entry.of_floats(model.get_parameter(source).data).to(tensors.FLOATS[types[name]])
+            else entry.of_floats(weights[source]).to(tensors.FLOATS[types[name]])
             for source in entry.sources
         ]
         writer.write_tensor_data(
@@ -103,11 +107,6 @@ def float_type(name: str, entry: Entry, weight: Tensor) -> str:
     if not is_matrix(name, entry):
         return "F32"
     return "BF16" if weight.dtype == torch.bfloat16 else "F16"
-
-
-def is_matrix(name: str, entry: Entry) -> bool:
-    """Whether llama.cpp takes the tensor in another type than fp32."""
-    return len(entry.shape) > 1 and not any(part in name for part in _EXACT)
 
 
 def tensor_bytes(shape: tuple[int, ...], kind: str) -> int:
@@ -133,12 +132,10 @@ def _opened(
 ) -> Any:
     """Returns a writer that has written all but the tensors' data."""
     config = model.config.get_text_config()
-    writer = gguf.GGUFWriter(
-        file, gguf.MODEL_ARCH_NAMES[architecture.ARCHITECTURES[config.model_type]]
-    )
+    writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[families.of(config).architecture])
     # llama.cpp changes the tokenizer of any model that has "phi3" or "phi-3" in its name.
     writer.add_name(re.sub(r"(?i)(?<=phi)-?(?=3)", " ", header.name))
-    architecture.describe(writer, config)
+    architecture.describe(writer, model.config)
     vocabulary.describe(writer, header.tokenizer, header.generation, config)
     shapes = {name: entry.shape for name, entry in tensors.of(model).items()}
     shapes |= {name: values.shape for name, values in architecture.constants(config).items()}
