@@ -38,7 +38,7 @@ def carried(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> lis
         tower
         for tower in TOWERS.get(config.model_type, ())
         if tower.config(config)
-        and tower.fits(tower.config(config))
+        and tower.fits(config)
         and tokenizer.get_added_vocab().keys() >= set(tower.tokens)
     ]
 
@@ -70,7 +70,9 @@ def _framed(template: str, *framing: str) -> str:
 def prepare(checkpoint: Path, folder: Path) -> None:
     """Writes the file into `folder`, if the model has a tower that llama.cpp can run."""
     config = loading.load_config(checkpoint)
-    if not (towers := carried(config, tokenization.load_tokenizer(checkpoint))):
+    if not loading.is_multimodal(config):
+        return
+    if not (towers := carried(config, tokenizer := tokenization.load_tokenizer(checkpoint))):
         return
     model, images = loading.load_mapped(checkpoint, towers=True), _image_processor(checkpoint)
     writer, written = gguf.GGUFWriter(folder / FILE, "clip"), []
@@ -83,6 +85,9 @@ def prepare(checkpoint: Path, folder: Path) -> None:
                 for name, values in _held(_renamed(source, tower), weight, config).items():
                     _add(writer, name, values, isinstance(layer, nn.Linear))
                 written.append(f"{model.base_model_prefix}.{source}")
+        for name, token in tower.embedded.items():
+            vector = model.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids(token)]
+            _add(writer, name, vector, is_linear=False)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -145,6 +150,10 @@ def _held(name: str, weight: Tensor, config: PreTrainedConfig) -> dict[str, Tens
     if merger := re.fullmatch(r"(v\.deepstack\.)(\d+)(.*)", name):  # numbered as its block is
         block = config.vision_config.deepstack_visual_indexes[int(merger[2])]
         return {f"{merger[1]}{block}{merger[3]}": weight}
+    if config.model_type == "mistral3" and re.search(r"attn_[qk]\.", name):
+        # llama.cpp rotates neighbours together, where Transformers pairs the halves of a head.
+        halves = weight.unflatten(0, (config.vision_config.num_attention_heads, 2, -1))
+        return {name: halves.transpose(1, 2).flatten(0, 2)}
     if name == "mm.soft_emb_norm.weight":
         return {name: weight.float() + 1}
     if name.endswith("per_dim_scale.weight"):

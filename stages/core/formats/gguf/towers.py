@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -20,13 +20,14 @@ class Tower:
     names: Mapping[str, str]  # patterns, replaced in this order, that give llama.cpp's names
     # Its keys under `clip.SENSE`, given the model's config and the processor for images.
     settings: Callable[[PreTrainedConfig, Any], Settings]
-    # Whether its own config has what llama.cpp takes for granted.
+    # Whether the model's config has what llama.cpp takes for granted.
     fits: Callable[[PreTrainedConfig], bool]
     tokens: tuple[str, ...]  # that llama.cpp puts around an image or a sound
     sense: str = "vision"
     # llama.cpp shows a template only text, with a marker `{}` for each image. Where the template
     # then writes the first of these, Transformers gives the model the second.
     framing: tuple[str, str] | None = None
+    embedded: Mapping[str, str] = field(default_factory=dict)  # tensors that are a token's vector
 
     def config(self, whole: PreTrainedConfig) -> Any:
         """Returns the tower's own part of the model's config, if the model has this tower."""
@@ -84,17 +85,26 @@ def _gemma4_audio(config: PreTrainedConfig, _: Any) -> Settings:
     return _encoder(tower, tower.rms_norm_eps) | {"num_mel_bins": bins}
 
 
-def _siglip_fits(tower: PreTrainedConfig) -> bool:
+def _pixtral(config: PreTrainedConfig, _: Any) -> Settings:
+    tower = config.vision_config
+    sizes = {"image_size": tower.image_size, "patch_size": tower.patch_size}
+    return _encoder(tower, 1e-5) | sizes | {"spatial_merge_size": config.spatial_merge_size}
+
+
+def _siglip_fits(config: PreTrainedConfig) -> bool:
     """llama.cpp takes a square MLP for that of an old file, and swaps its layers."""
+    tower = config.vision_config
     return tower.hidden_act in ACTIVATIONS and tower.intermediate_size != tower.hidden_size
 
 
-def _qwen3_fits(tower: PreTrainedConfig) -> bool:
+def _qwen3_fits(config: PreTrainedConfig) -> bool:
+    tower = config.vision_config
     merged = tower.spatial_merge_size, tower.temporal_patch_size
     return tower.hidden_act in ACTIVATIONS and merged == (2, 2)
 
 
-def _gemma4_fits(tower: PreTrainedConfig) -> bool:
+def _gemma4_fits(config: PreTrainedConfig) -> bool:
+    tower = config.vision_config
     heads = tower.num_attention_heads
     return (
         tower.hidden_activation in ACTIVATIONS
@@ -103,11 +113,22 @@ def _gemma4_fits(tower: PreTrainedConfig) -> bool:
     )
 
 
-def _gemma4_audio_fits(tower: PreTrainedConfig) -> bool:
+def _gemma4_audio_fits(config: PreTrainedConfig) -> bool:
+    tower = config.audio_config
     fixed = {"hidden_act": "silu", "conv_kernel_size": 5, "residual_weight": 0.5}
     fixed |= {"attention_chunk_size": 12, "attention_context_left": 13, "rms_norm_eps": 1e-6}
     fixed |= {"attention_context_right": 0, "attention_logit_cap": 50}
     return all(getattr(tower, name) == value for name, value in fixed.items())
+
+
+def _pixtral_fits(config: PreTrainedConfig) -> bool:
+    tower = config.vision_config
+    return (
+        (tower.model_type, config.vision_feature_layer) == ("pixtral", -1)
+        and ACTIVATIONS.get(config.projector_hidden_act) == "gelu"
+        and tower.hidden_act in ACTIVATIONS
+        and tower.rope_parameters == {"rope_type": "default", "rope_theta": 10_000}
+    )
 
 
 _SIGLIP = {
@@ -215,6 +236,28 @@ _GEMMA4_AUDIO = Tower(
     ("<|audio>", "<audio|>"),
     sense="audio",
 )
+_PIXTRAL = Tower(
+    "pixtral",
+    ("vision_tower", "multi_modal_projector"),
+    {
+        "multi_modal_projector.norm": "mm.input_norm",
+        "multi_modal_projector": "mm",
+        r"\.merging_layer|linear_": "",
+        "vision_tower": "v",
+        "patch_conv": "patch_embd",
+        "ln_pre": "pre_ln",
+        "transformer.layers": "blk",
+        "attention_norm": "ln1",
+        "ffn_norm": "ln2",
+        "attention.o_proj": "attn_out",
+        r"attention\.(\w)_proj": r"attn_\1",
+        r"feed_forward\.(\w+)_proj": r"ffn_\1",
+    },
+    _pixtral,
+    _pixtral_fits,
+    ("[IMG_BREAK]", "[IMG_END]"),
+    embedded={"v.token_embd.img_break": "[IMG_BREAK]"},
+)
 
 # By the type of the whole model.
 TOWERS: dict[str, tuple[Tower, ...]] = {
@@ -222,6 +265,7 @@ TOWERS: dict[str, tuple[Tower, ...]] = {
     "gemma4": (_GEMMA4, _GEMMA4_AUDIO),
     "idefics3": (_SMOLVLM,),
     "smolvlm": (_SMOLVLM,),
+    "mistral3": (_PIXTRAL,),
     "qwen3_5": (_QWEN3,),
     "qwen3_5_moe": (_QWEN3,),
     "qwen3_vl": (_QWEN3,),
