@@ -35,9 +35,10 @@ def parse(name: str) -> Format | None:
 
 def _entry(name: str, parameters: str) -> Format:
     budget = "compress.size_mb" * ("compress.size_mb" in parameters)
+    changes = "rotate.method run.tunes_in_float finetune.trainable"  # to the model that is rounded
     parts = {
-        "limits": Part(f"{__name__}.limits", f"rotate.method {parameters}"),
-        "preparer": Part(f"{__name__}.sizes", f"rotate.method {budget}"),
+        "limits": Part(f"{__name__}.limits", f"{changes} {parameters}"),
+        "preparer": Part(f"{__name__}.sizes", f"{changes} {budget}"),
         "grids": Part(f"{__name__}.menu", parameters),
         "writer": Part(f"{__name__}.writer"),
         "reader": Part(f"{__name__}.reader"),

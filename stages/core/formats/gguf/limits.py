@@ -10,7 +10,9 @@ from stages.core.errors import UserError
 from stages.core.formats.format import Format
 from stages.core.formats.gguf import (
     architecture,
+    carried,
     menu,
+    projector,
     sizes,
     tensors,
     token_list,
@@ -33,6 +35,7 @@ def require_family(entry: Format, checkpoint: Path) -> None:
 
 def require(entry: Format, p: Params, skeleton: PreTrainedModel, served: Served) -> None:
     """Returns if a file of that kind can hold the model, its tokenizer and its stop tokens."""
+    projector.require(served.checkpoint)
     generation_config.require_followed_by_servers(served.generation, entry.name)
     require_known(skeleton, header := writer.header_of(served))
     if p.rotate.method != "none":
@@ -40,7 +43,9 @@ def require(entry: Format, p: Params, skeleton: PreTrainedModel, served: Served)
     if entry.follows_compress:
         schemes.require_no_input_scales(p.compress, entry.name)
         require_codes_fit(skeleton, p.compress)
-    counted = sizes.count(entry, skeleton, header)
+    # Only its files show a draft head, and they may not have been fetched yet.
+    extra = carried.of(served.checkpoint, sizes.tunes_experts(p), with_draft=False)
+    counted = sizes.count(entry, skeleton, header, extra)
     menu.menu(entry, p, skeleton, schemes.inventory_of(skeleton), counted)
 
 

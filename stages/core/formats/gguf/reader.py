@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stages.core.formats.format import Export
-from stages.core.formats.gguf import FILE, packing, tensors
+from stages.core.formats.gguf import FILE, carried, packing, tensors
 from stages.core.formats.gguf.grids import GRIDS
 from stages.core.formats.gguf.tensors import Entry
 from stages.core.model import loading
@@ -66,6 +66,8 @@ def _weight(shape: torch.Size, pieces: list[_Piece], device: torch.device) -> Te
         data = torch.from_numpy(np.array(held)).view(torch.uint8).to(device)
         if kind.name in GRIDS:
             values = packing.decoded(data, GRIDS[kind.name])
+        elif kind.name == carried.MXFP4:
+            values = carried.decoded_mxfp4(data)
         else:
             values = data.view(tensors.FLOATS[kind.name]).float()
         weight[entry.rows] = entry.undone(values).view(-1, *shape[1:])

@@ -12,7 +12,16 @@ from transformers import PreTrainedModel
 from stages.core.data.served import Served
 from stages.core.errors import UserError
 from stages.core.formats.format import Format, Sizes
-from stages.core.formats.gguf import architecture, families, stock_types, tensors, writer
+from stages.core.formats.gguf import (
+    architecture,
+    carried,
+    families,
+    projector,
+    stock_types,
+    tensors,
+    writer,
+)
+from stages.core.formats.gguf.carried import Carried
 from stages.core.formats.gguf.grids import GRIDS
 from stages.core.formats.gguf.tensors import Entry
 from stages.core.model import loading
@@ -22,40 +31,53 @@ from stages.core.quant import schemes
 
 def prepare(entry: Format, p: Params, folder: Path, served: Served) -> Sizes:
     """Returns the counts for the model, whose head a rotation unties."""
+    projector.prepare(served.checkpoint, folder)
     skeleton = loading.skeleton(loading.load_config(served.checkpoint))
     if p.rotate.method != "none":
         loading.untie(skeleton)
-    sizes = count(entry, skeleton, writer.header_of(served))
+    extra = carried.of(served.checkpoint, tunes_experts(p))
+    sizes = count(entry, skeleton, writer.header_of(served), extra)
     # Only a budget needs the header, and without it an edit to the writer rounds nothing again.
     is_bounded = p.compress.size_mb if entry.takes_budget else entry.size_mb
     return sizes if is_bounded else sizes | {"header_bytes": 0}
 
 
-def count(entry: Format, model: PreTrainedModel, header: writer.Header) -> Sizes:
+def tunes_experts(p: Params) -> bool:
+    """Whether the experts that are to be rounded will no longer be the checkpoint's."""
+    return p.run.tunes_in_float and p.finetune.trainable == "full"
+
+
+def count(
+    entry: Format, model: PreTrainedModel, header: writer.Header, extra: Carried = carried.NOTHING
+) -> Sizes:
     """Returns the `units` that each get one grid, and the bytes of all else.
 
     With a type's name, it also has the size of llama.cpp's own file, and the weights of each type
     that a token is multiplied by there.
     """
-    entries, config = tensors.of(model), model.config.get_text_config()
-    inventory, weights, float_bytes = schemes.inventory_of(model), tensors.weights_of(model), 0
+    entries, weights = extra.entries(model), extra.weights(model)
+    config = model.config.get_text_config()
+    inventory, float_bytes, as_stored = schemes.inventory_of(model), 0, {}
     units: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, tensor in entries.items():
         matrix = inventory.get(tensor.sources[0])
-        if matrix and writer.is_matrix(name, tensor) and entry.variant != "F16":
+        if (kind := extra.type_of(name, tensor, entry.variant or "")) == carried.MXFP4:
+            as_stored[name] = kind
+        if not kind and matrix and tensors.is_matrix(name, tensor) and entry.variant != "F16":
             units[matrix.stack][name] = tensor
         else:
-            kind = writer.float_type(name, tensor, weights[tensor.sources[0]])
+            kind = kind or writer.float_type(name, tensor, weights[tensor.sources[0]])
             float_bytes += writer.tensor_bytes(tensor.shape, kind)
     used = _multiplied(entries, families.experts_per_token(config))
     sizes: Sizes = {
         "float_bytes": float_bytes,
-        "header_bytes": writer.header_bytes(model, header),
+        "header_bytes": writer.header_bytes(model, header, extra),
         "padding": gguf.GGUF_DEFAULT_ALIGNMENT * sum(map(len, units.values())),
         "units": [_described(unit, used) for unit in units.values()],
     }
     if entry.variant and units:
-        stock, stock_used = stock_types.of(entries, config, entry.variant), Counter[str]()
+        stock = stock_types.of(entries, config, entry.variant) | as_stored
+        stock_used = Counter[str]()
         for name in chain(*units.values()):
             stock_used[stock[name]] += used[name]
         stock_bytes = sum(writer.tensor_bytes(entries[n].shape, kind) for n, kind in stock.items())
