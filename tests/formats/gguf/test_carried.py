@@ -1,10 +1,11 @@
-"""Experts in MXFP4 and draft heads go from the checkpoint into the file, and llama.cpp uses them."""
+"""Experts in MXFP4 and draft heads go from the checkpoint into a file that llama.cpp runs."""
 
 import codes
 import families
 import gguf
 import pytest
 import stored
+import tiny
 import torch
 from test_each_family import distance, read_back
 from test_files import needs_llama_cpp
@@ -78,7 +79,7 @@ def test_experts_that_are_tuned_or_adapted_are_rounded_anew(tmp_path, gpt_oss):
     model.model.layers[0].mlp.experts.down_proj[2] += 0.01
     model.save_pretrained(merged := tmp_path / "merged")
     tokenization.load_tokenizer(gpt_oss[0]).save_pretrained(merged)
-    (merged / dequantizing.KEPT).symlink_to(gpt_oss[0] / dequantizing.KEPT)
+    (merged / "mxfp4").symlink_to(gpt_oss[0] / "mxfp4")
     tensors = tensors_in(exported(tmp_path / "adapted", "gguf", merged)[0])
     kept = {n for n, tensor in tensors.items() if tensor.tensor_type.name == "MXFP4"}
     assert len(kept) == 5 and "blk.0.ffn_down_exps.weight" not in kept
@@ -88,8 +89,10 @@ def with_draft_head(folder, family, stacked=False):
     """Its blocks add little, so a token mostly decides the next, and so does its draft head."""
     families.save(folder, family, initializer_range=0.005)
     tensors, width = stored.read(folder), 128
-    for name in [name for name in tensors if name.endswith("embed_tokens.weight")]:
-        tensors[name] *= 200
+    tensors["model.embed_tokens.weight"] *= 2000
+    texts = tiny.tokenizer().batch_decode([[token] for token in range(tiny.VOCABULARY)])
+    # llama-server fails on an answer that is not UTF-8.
+    tensors["lm_head.weight"][torch.tensor([not text.isalpha() for text in texts])] = 0
     draft = {n.split("layers.1.")[1]: w.clone() for n, w in tensors.items() if "layers.1." in n}
     draft = {f"mtp.layers.0.{name}": weight for name, weight in draft.items()}
     prefix = "mtp.layers.0.mlp.experts"

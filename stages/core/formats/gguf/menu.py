@@ -34,6 +34,8 @@ def menu(
     """A type's name, unless a budget is tighter, gives the size and speed of llama.cpp's file."""
     other_bytes = sizes["float_bytes"] + sizes["header_bytes"]
     if entry.follows_compress:
+        rounded = {name for unit in sizes["units"] for name in unit["weights"]}
+        inventory = {name: matrix for name, matrix in inventory.items() if name in rounded}
         return schemes.menu(inventory, p.compress, _bytes_of_codes, other_bytes + sizes["padding"])
     if entry.variant == "F16":
         return Menu("gptq", other_bytes, [], Option({}, 0))
