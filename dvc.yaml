@@ -15,7 +15,7 @@ stages:
     desc: Merge the adapter into its base model, if `model` is one
     cmd: python -m stages.merge
     deps: [out/keys/merge.json, out/pins/model.json]
-    outs: [out/merged: {push: false}]
+    outs: [out/merged]
 
   preflight:
     desc: Download the models, and refuse one that would fail later
@@ -51,7 +51,7 @@ stages:
     desc: Cache the teacher's last hidden states and its head
     cmd: python -m stages.teacher
     deps: [out/keys/teacher.json, out/pins/teacher.json, out/tokens]
-    outs: [out/teacher: {push: false}, out/teacher_test]  # Hidden states are cheaper to recompute.
+    outs: [out/teacher, out/teacher_test]
 
   # 3. Record the references.
   references:
@@ -86,7 +86,7 @@ stages:
     desc: Measure how much each weight matters, once for all formats and sizes
     cmd: python -m stages.sensitivity
     deps: [out/keys/sensitivity.json, out/pins/model.json, out/adapter, out/calibration, out/rotation]
-    outs: [out/sensitivity: {push: false}]
+    outs: [out/sensitivity]
 
   compress:
     foreach: ${export.formats}
@@ -150,12 +150,14 @@ stages:
   evaluate:
     desc: Give the verdict, and put each export with its card where users take it from
     cmd: python -m stages.evaluate
-    deps: [out/keys/evaluate.json, out/pins/model.json, out/pins/notices.json, out/pins/teacher.json, out/adapter,
-           out/calibration, out/exports, out/float_evaluation, out/float_export, out/lm_eval, out/original_evaluation,
+    deps: [out/keys/evaluate.json, out/keys/provenance.json, out/pins/model.json, out/pins/notices.json,
+           out/pins/teacher.json, out/adapter, out/calibration, out/exports, out/float_evaluation, out/float_export, out/lm_eval, out/original_evaluation,
            out/preflight, out/scores, out/tokens, out/tuned, stages/core/templates]
-    outs: [out/model, out/gguf, out/gguf_codes, out/compressed_tensors, out/float_model, out/report.html]
+    outs: [out/model, out/gguf, out/gguf_codes, out/compressed_tensors, out/nvfp4, out/nvfp4a16, out/fp8,
+           out/float_model, out/report.html]
     metrics:
       - metrics/eval.json: {cache: false}
+      - metrics/verdict.json: {cache: false}
       - metrics/speed.json: {cache: false}
       - metrics/lm_eval.json: {cache: false}
     plots:

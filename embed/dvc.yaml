@@ -11,7 +11,7 @@ stages:
   cases:
     desc: Read all that the model is scored on
     cmd: python -m stages.embed.cases
-    deps: [out/keys/cases.json, out/pins/cases.json, out/pins/model.json]
+    deps: [out/keys/cases.json, out/pins/cases.places.json, out/pins/model.json]
     outs: [out/cases, out/interim_cases]
 
   tokenize:
@@ -66,8 +66,8 @@ stages:
   evaluate:
     desc: Give the verdict and all scores, as metrics and as a report
     cmd: python -m stages.embed.evaluate
-    deps: [out/keys/evaluate.json, out/pins/model.json, metrics/loss.csv, metrics/validation.csv,
-           out/adapter_evaluation, out/cases, out/evaluation, out/initial_evaluation, out/model,
-           stages/core/templates]
+    deps: [out/keys/evaluate.json, out/keys/provenance.json, out/pins/model.json, metrics/loss.csv,
+           metrics/validation.csv, out/adapter_evaluation, out/cases, out/evaluation, out/initial_evaluation,
+           out/model, stages/core/templates]
     outs: [out/report.html]
-    metrics: [metrics/eval.json: {cache: false}]
+    metrics: [metrics/eval.json: {cache: false}, metrics/verdict.json: {cache: false}]

@@ -6,7 +6,7 @@ from typing import Any
 
 from stages.core import params, paths, running
 from stages.core.formats.format import Format
-from stages.core.pipeline import artifacts, pins
+from stages.core.pipeline import artifacts, pins, provenance
 from stages.core.pipeline.settings import Params
 from stages.core.report import delivery, language_model, model_card, pages, results
 from stages.core.report.results import Result, Shared
@@ -14,15 +14,21 @@ from stages.core.train import wandb_logging
 
 PARAMS = "model lr seed data chat teacher rotate compress finetune export gates run"
 _RECIPE = ("model", "lr", "seed", "data", "chat", "teacher", "rotate", "compress", "finetune")
+_FOLDERS = (
+    *(paths.MODEL, paths.GGUF, paths.GGUF_CODES, paths.COMPRESSED_TENSORS),
+    *(paths.NVFP4, paths.NVFP4A16, paths.FP8),
+)
 
 
 def main() -> None:
     p = params.load()
+    made_of = provenance.of_run(paths.PROVENANCE, "evaluate", params.load_all(Params))
     shared = _shared(p)
     # It goes by the list, since the folders may also hold entries that have left it.
     scored = [_result(p, entry, shared) for entry in p.export.entries()]
     manifests = _deliver(scored, shared)
-    _write_metrics(scored)
+    metrics = _write_metrics(scored)
+    provenance.write_verdict(paths.VERDICT, made_of, results.verdict(scored), metrics, manifests)
 
     content = language_model.content(scored, shared, p.run)
     content["model"] = manifests[scored[0].entry.folder]
@@ -62,7 +68,7 @@ def _result(p: Params, entry: Format, shared: Shared) -> Result:
 def _deliver(scored: list[Result], shared: Shared) -> dict[Path, dict[str, Any]]:
     """Returns the manifest of each folder with an export. DVC needs the others as markers."""
     manifests = {}
-    for folder in (paths.MODEL, paths.GGUF, paths.GGUF_CODES, paths.COMPRESSED_TENSORS):
+    for folder in _FOLDERS:
         artifacts.clear(folder)
         if there := [result for result in scored if result.entry.folder == folder]:
             manifests[folder] = delivery.of_exports(there, shared)
@@ -72,7 +78,7 @@ def _deliver(scored: list[Result], shared: Shared) -> dict[Path, dict[str, Any]]
     return manifests
 
 
-def _write_metrics(scored: list[Result]) -> None:
+def _write_metrics(scored: list[Result]) -> dict[str, Any]:
     """The first entry gives the headline scores, the speed, the tasks' scores and the curves."""
     first = scored[0]
     formats = {result.entry.name: {"passed": result.passed, **result.metrics} for result in scored}
@@ -86,6 +92,7 @@ def _write_metrics(scored: list[Result]) -> None:
         shutil.copyfile(curve, copy)
     more = {"lm_eval": first.tasks, "speed": first.speed["metrics"]}
     wandb_logging.conclude(params.wandb(Params), curves, metrics | more)
+    return metrics
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ It always runs, so it imports no torch.
 """
 
 import shutil
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from stages.core.data.readers import prompt_files, sources
 from stages.core.data.settings import Data, Source, source_of_test
 from stages.core.evaluation import lm_eval_harness, wwb_package
 from stages.core.evaluation.settings import LmEval
-from stages.core.pipeline import checks, keys, pinning, pins
+from stages.core.pipeline import checks, pinning, pins, provenance
+from stages.core.pipeline.settings import Params
 
 
 def main() -> None:
@@ -21,7 +23,6 @@ def main() -> None:
         wwb_package.require()
     if p.wandb.project:
         checks.require_extra("wandb", "wandb.project")
-    _pin_tasks(p.lm_eval)
     for entry in p.export.entries():
         if entry.package:
             checks.require_extra(entry.package.replace("-", "_"), f"{entry.name} in export.formats")
@@ -29,7 +30,13 @@ def main() -> None:
     checks.require_even_split("finetune.batch_size", p.finetune.batch_size, count)
     if p.rotate.method == "learned":
         checks.require_even_split("rotate.batch_size", p.rotate.batch_size, count)
+    provenance.resolve("evaluate", p, partial(_pin_inputs, p))
+    _remove_unlisted(p.export.formats)
+    print(p.run.described())
 
+
+def _pin_inputs(p: Params) -> None:
+    _pin_tasks(p.lm_eval)
     model = teacher = pinning.pin_with_base("model", p.model, p.runtime.trust_remote_code)
     if p.teacher.model and p.run.has_other_teacher:
         teacher = pinning.pin_model("teacher.model", p.teacher.model, model.remote_code)
@@ -62,9 +69,6 @@ def main() -> None:
     else:
         pins.write(paths.SELECTION_PROMPTS_PIN, pins.OFF)
         pins.write(paths.SELECTION_ENCODER_PIN, pins.OFF)
-    keys.write_all("resolve", p)
-    _remove_unlisted(p.export.formats)
-    print(p.run.described())
 
 
 def _remove_unlisted(entries: tuple[str, ...]) -> None:

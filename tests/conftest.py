@@ -14,6 +14,7 @@ from stages.core.data.readers import yaml_files
 from stages.core.pipeline.settings import Params
 from stages.core.train import loop
 
+pytest_plugins = ["real_dvc"]
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=50, deadline=None, database=None
 )
@@ -21,8 +22,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The test with real DVC takes as long as many others, so it must not be left for last."""
-    items.sort(key=lambda item: item.path.name != "test_dvc.py")
+    """Each of these takes as long as many others, so it must not be left for last."""
+    items.sort(key=lambda item: item.path.name not in ("test_dvc.py", "test_team.py"))
 
 
 def pytest_runtest_setup(item):

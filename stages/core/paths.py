@@ -10,6 +10,7 @@ from stages.core.errors import UserError
 ROOT = Path(__file__).resolve().parents[2]  # the folder that holds `stages`
 PARAMS = Path("params.yaml")
 
+PINS = Path("out/pins")
 MODEL_PIN = Path("out/pins/model.json")
 TEACHER_PIN = Path("out/pins/teacher.json")
 DATA_PIN = Path("out/pins/data.json")
@@ -21,6 +22,7 @@ SELECTION_ENCODER_PIN = Path("out/pins/selection_encoder.json")
 LM_EVAL_PIN = Path("out/pins/lm_eval.json")
 NOTICES_PIN = Path("out/pins/notices.json")
 KEYS = Path("out/keys")
+PROVENANCE = Path("out/keys/provenance.json")
 
 MERGED = Path("out/merged")
 PREFLIGHT = Path("out/preflight")
@@ -60,9 +62,13 @@ FLOAT_MODEL = Path("out/float_model")
 GGUF = Path("out/gguf")
 GGUF_CODES = Path("out/gguf_codes")
 COMPRESSED_TENSORS = Path("out/compressed_tensors")
+NVFP4 = Path("out/nvfp4")
+NVFP4A16 = Path("out/nvfp4a16")
+FP8 = Path("out/fp8")
 REPORT = Path("out/report.html")
 
 EVAL_METRICS = Path("metrics/eval.json")
+VERDICT = Path("metrics/verdict.json")
 SPEED_METRICS = Path("metrics/speed.json")
 LM_EVAL_METRICS = Path("metrics/lm_eval.json")
 LOSS_CURVE = Path("metrics/loss.csv")
@@ -74,8 +80,10 @@ TEMPLATES = Path("stages/core/templates")
 
 # Of the embedding pipeline alone.
 CASES_PIN = Path("out/pins/cases.json")
+CASES_PLACES = Path("out/pins/cases.places.json")  # The cases name their images by path.
 CASES = Path("out/cases")
-INTERIM_CASES = Path("out/interim_cases")
+INTERIM_CASES_PLACES = Path("out/pins/cases.places.json")  # The cases name their images by path.
+CASES = Path("out/interim_cases")
 PROMPTER = Path("out/prompter")
 TUNED_MODEL = Path("out/tuned_model")
 INITIAL_EVALUATION = Path("out/initial_evaluation")

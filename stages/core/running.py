@@ -51,9 +51,10 @@ class Inputs:
 
     def require_pinned_content(self) -> None:
         """Raises `UserError` if a local model or data file no longer has its pinned digest."""
-        files = [path for path in self.artifacts if path.parent.name == "pins"]
-        for pin in (pin for file in files for pin in pins.read_all(file)):
-            if pin.kind == "local" and pins.digest(pin) != pin.version:
+        files = [path for path in self.artifacts if path.parent == paths.PINS]
+        for pin in pins.local(map(pins.read_all, files)):
+            # A stage that reads one that is not here says so itself.
+            if paths.locate(pin.name).exists() and pins.digest(pin) != pin.version:
                 raise UserError(f"{pin.name} changed after it was pinned. Run `dvc repro` again.")
 
     def fingerprint(self, *more: str) -> str:

@@ -12,7 +12,7 @@ PARAMS = "evaluate"
 def main() -> None:
     p = params.load_as(Params)
     settings = p.evaluate
-    pinned = {pin.name: pin for pin in pins.read_all(paths.CASES_PIN)}
+    pinned = {pin.name: pin for pin in pins.read_all(paths.CASES_PLACES)}
     scored = cases.Cases(centre=settings.centre)
     if settings.pairs:
         scored.pairs.extend(triplets.scored_pairs(pinned[settings.pairs]))

@@ -4,7 +4,7 @@ from stages.core import params, paths, running
 from stages.core.embedding import cases, report, verdict
 from stages.core.embedding.settings import Params
 from stages.core.evaluation import gates
-from stages.core.pipeline import artifacts
+from stages.core.pipeline import artifacts, provenance
 from stages.core.report import pages
 from stages.core.train import wandb_logging
 
@@ -12,6 +12,7 @@ PARAMS = "gates"
 
 
 def main() -> None:
+    made_of = provenance.of_run(paths.PROVENANCE, "embed.evaluate", params.load_all(Params))
     p, metrics = params.load_as(Params), report.gather()
     model = artifacts.read_manifest(paths.MODEL)
     outcome = gates.described(verdict.apply(p.gates, metrics, model["recipe"]))
@@ -20,6 +21,7 @@ def main() -> None:
     content = report.content(metrics, cases.read(paths.CASES).triplets, curves) | {"gates": outcome}
     pages.write(paths.REPORT, paths.EMBEDDING_REPORT_TEMPLATE, model=model, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)
+    provenance.write_verdict(paths.VERDICT, made_of, outcome, metrics, [paths.MODEL])
     wandb_logging.conclude(params.wandb(Params), curves, metrics)
     pages.announce(content, paths.MODEL, paths.REPORT)
 

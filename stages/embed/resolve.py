@@ -3,12 +3,13 @@
 It always runs, so it imports no torch.
 """
 
+from functools import partial
 from itertools import islice
 
 from stages.core import params, paths, running
 from stages.core.embedding import retrieval, triplets
 from stages.core.embedding.settings import Params
-from stages.core.pipeline import checks, keys, pinning, pins
+from stages.core.pipeline import checks, pinning, pins, provenance
 
 
 def main() -> None:
@@ -16,6 +17,10 @@ def main() -> None:
     if p.wandb.project:
         checks.require_extra("wandb", "wandb.project")
     checks.process_count(p.finetune.processes, p.runtime, checks.visible_gpus())
+    provenance.resolve("embed.evaluate", p, partial(_pin_inputs, p))
+
+
+def _pin_inputs(p: Params) -> None:
     model = pinning.pin_model("model", p.model, p.runtime.trust_remote_code)
     pins.write(paths.MODEL_PIN, model)
     pins.write_all(paths.NOTICES_PIN, pinning.pin_notices(model))
@@ -30,7 +35,6 @@ def main() -> None:
         images = dict.fromkeys(name for search in searches for name in search.images())
         named += [("evaluate.retrieval", name) for name in (*files, *images)]
     pins.write_all(paths.CASES_PIN, [pinning.pin_file(key, name) for key, name in named if name])
-    keys.write_all("embed.resolve", p)
 
 
 if __name__ == "__main__":

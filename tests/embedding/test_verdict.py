@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -148,15 +147,13 @@ def test_a_run_that_scored_nothing_fails_even_without_gates(verdict):
     assert not result["passed"] and "evaluate.pairs" in result["advice"][0]
 
 
-def test_the_verdict_leads_and_check_follows_it(embedding, monkeypatch, capsys):
+def test_the_verdict_leads_and_check_follows_it(embedding, capsys):
     def checked():
         capsys.readouterr()
         return check.main(), "".join(capsys.readouterr())
 
     def finish():
         embedding.run(*STAGES[-2:])
-        values = {"params.yaml": yaml.safe_load(embedding.read("params.yaml"))}
-        Path("dvc.lock").write_text(json.dumps({"stages": {"resolve": {"params": values}}}))
         pages = [embedding.read(f"out/{n}").decode() for n in ("report.html", "model/README.md")]
         return json.loads(embedding.read("metrics/eval.json"))["passed"], pages
 
@@ -170,21 +167,19 @@ def test_the_verdict_leads_and_check_follows_it(embedding, monkeypatch, capsys):
     older = yaml.safe_load(embedding.read("params.yaml"))
     del older["gates"]
     Path("params.yaml").write_text(yaml.safe_dump(older))
-    Path("dvc.yaml").write_text("stages: {resolve: {cmd: python -m stages.embed.resolve}}")
     assert checked()[0] == 2
     embedding.run(*STAGES[:-2])
     passed, pages = finish()
     assert passed and all("PASSED: every gate holds" in page for page in pages)
     assert capsys.readouterr().out.count("\nPASSED") == 1
-    unchanged = subprocess.CompletedProcess([], 0, "{}")  # what `dvc status` says
-    monkeypatch.setattr(check.subprocess, "run", lambda *_, **__: unchanged)
     assert checked()[0] == 0
 
     before = keys()
     Path("params.yaml").write_text(yaml.safe_dump(older | {"gates": {"min_spearman": 1}}))
     status, said = checked()
     assert status == 2 and "changed: gates.min_spearman" in said
-    assert {name for name, key in keys().items() if key != before[name]} == {"export", "evaluate"}
+    renewed = {name for name, key in keys().items() if key != before[name]}
+    assert renewed == {"export", "evaluate", "provenance"}
     passed, pages = finish()
     assert not passed and all("FAILED: Spearman is" in page for page in pages)
     status, said = checked()

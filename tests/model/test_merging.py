@@ -15,7 +15,7 @@ from runs import STAGES
 from stages.core import paths
 from stages.core.data import served
 from stages.core.model import devices, forward, loading, streaming, tuned_float, unloaded
-from stages.core.pipeline import pinning, pins
+from stages.core.pipeline import check, pins
 
 TOKENS = torch.arange(5, 45)[None]
 GROWN = tiny.VOCABULARY + 8
@@ -158,9 +158,9 @@ def test_a_run_takes_its_template_and_pins_its_base(project):
     assert "robot" in served.read(paths.PREFLIGHT, paths.MODEL_PIN).tokenizer().chat_template
     assert b"robot" in project.read("out/model/chat_template.jinja")
     assert b"merged into `base`" in project.read("out/model/README.md")
-    assert all(map(pinning.is_current, pinned := pins.read_all(paths.MODEL_PIN)))
+    assert check.outcome()["changed"] == []
     tiny.model(num_hidden_layers=1).save_pretrained("base")
-    assert not all(map(pinning.is_current, pinned))
+    assert check.outcome()["changed"] == ["base"]
     with pytest.raises(SystemExit, match=r"cannot merge.*names the model it was tuned on"):
         project.run("resolve", "merge")
 

@@ -1,17 +1,13 @@
 """Real `dvc` on a tiny model: what reruns, what is restored, and what is left alone."""
 
 import json
-import os
-import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import forking
-import pytest
 import tiny
 import yaml
+from real_dvc import append, commit, edit, ran, scores, shell, stages_in
 
 STAGES = yaml.safe_load((tiny.ROOT / "dvc.yaml").read_text())["stages"]
 SHARED = STAGES.keys() - tiny.FOREACH
@@ -19,64 +15,8 @@ MODEL = "out/gguf/model.gguf"
 AFTER_A_NEW_LIST = {"resolve", "preflight", "evaluate"}
 
 
-def shell(command, folder=None, status=0):
-    done = subprocess.run(command.split(), cwd=folder, capture_output=True, text=True)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done.stdout + done.stderr * bool(status)
-
-
-def stages_in(log):
-    return re.findall(r"Running stage '(.+)'", log)
-
-
-def ran(command):
-    return set(stages_in(shell(command)))
-
-
 def of_entry(entry, stages=tiny.FOREACH):
     return {f"{stage}@{entry}" for stage in stages}
-
-
-def scores(folder="."):
-    return json.loads(Path(folder, "metrics/eval.json").read_bytes())
-
-
-def append(name, text):
-    with Path(name).open("a") as file:
-        file.write(text)
-
-
-@pytest.fixture
-def repository(project, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path / "site-cache"))
-    monkeypatch.setenv("COLUMNS", "200")
-    shutil.copytree(tiny.ROOT / "stages", "stages")
-    Path(".dvc").mkdir()
-    for name in ["dvc.yaml", ".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore"]:
-        shutil.copy(tiny.ROOT / name, name)
-    # A relative path out of the repository, which an experiment's own copy does not have.
-    shutil.copy("data/train_prompts.txt", tmp_path / "text.txt")
-    project.set({"data.source": "../text.txt", "gates.min_top1": 0.1, "gates.min_similarity": 0.1})
-    project.set({"gates.max_runaway": None})  # Four answers of six tokens cannot show that.
-    shell("git init")
-    shell("git config user.name Test")
-    shell("git config user.email test@example.com")
-    return project
-
-
-@pytest.fixture
-def imported(repository, monkeypatch):
-    """Makes stages start quickly. It is the file with the packages that they have imported."""
-    with forking.python() as folder:
-        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
-        yield folder / "imported"
-
-
-def edit(name, old, new):
-    text = Path(name).read_text()
-    assert old in text
-    Path(name).write_text(text.replace(old, new))
 
 
 def assert_a_failed_gate_loses_nothing(repository):
@@ -145,7 +85,8 @@ def assert_the_rules_of_keys(repository, monkeypatch):
 
     append("stages/core/train/loop.py", "LOGIC = True\n")
     assert set(json.loads(shell("dvc status --json"))) <= {"resolve"}  # It cannot see that yet.
-    assert ran("dvc repro") == {"resolve", "rotate", "tune_float", "finetune@gguf"}
+    assert ran("dvc repro") == {"resolve", "rotate", "tune_float", "finetune@gguf", "evaluate"}
+    assert shell("quantmill check").startswith("PASSED")
 
     upgrade = Path("../site/matplotlib-99.dist-info")
     upgrade.mkdir(parents=True)
@@ -223,28 +164,6 @@ def assert_entries_come_and_go(repository):
     assert shell("quantmill check").startswith("PASSED")
 
 
-def assert_a_clone_trusts_the_verdict(repository):
-    """It gets the model from a remote that holds no hidden states, and no dropped entry."""
-    shell("git clone . ../laptop")
-    for folder, command in [(".", "dvc push"), ("../laptop", "dvc pull out/gguf")]:
-        shell("dvc remote add --local --default store ../store", folder)
-        shell(command, folder)
-    assert Path("../laptop", MODEL).read_bytes() == repository.read(MODEL)
-    assert shell("quantmill check", "../laptop").startswith("PASSED")
-    assert shell("quantmill compare", "../laptop").split()[-1] == "passed"
-    edit("../laptop/params.yaml", "seed: 0", "seed: 1")
-    assert "changed: seed" in shell("quantmill check", "../laptop", status=2)
-    shell("git checkout params.yaml", "../laptop")
-    shell("dvc pull --allow-missing", "../laptop")
-    assert Path("../laptop/out/report.html").exists()
-    assert not Path("../laptop/out/teacher/train.npy").exists()
-    assert shell("quantmill check", "../laptop").startswith("PASSED")
-
-    # An earlier version recorded a section that is gone.
-    edit("../laptop/dvc.lock", "\n        lr:", "\n        gguf: {types: []}\n        lr:")
-    assert "changed: params.yaml. Run `dvc repro`" in shell("quantmill check", "../laptop", 2)
-
-
 def assert_a_new_rate_only_tunes_again(repository):
     weights, baseline = repository.read(MODEL), scores()
     tuning = of_entry("gguf", ["finetune", "export", "score", "lm_eval"])
@@ -266,13 +185,10 @@ def assert_a_new_rate_only_tunes_again(repository):
 
 
 def test_a_change_reruns_what_it_touches_and_nothing_else(repository, imported, monkeypatch):
-    shell("git add --all")
-    shell("git commit -m start")
+    commit()
     assert_a_gguf_alone_needs_no_openvino(repository, imported)
     assert_entries_come_and_go(repository)
-    shell("git add --all")
-    shell("git commit -m baseline")
-    assert_a_clone_trusts_the_verdict(repository)
+    commit()
     assert_a_new_rate_only_tunes_again(repository)
     assert_a_failed_gate_loses_nothing(repository)
     assert_a_queued_sweep_is_compared()

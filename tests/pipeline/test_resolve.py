@@ -20,7 +20,8 @@ from stages.core.pipeline import digests, pinning
 
 def all_pins(project):
     project.run("resolve")
-    return {file.stem: file.read_bytes() for file in Path("out/pins").iterdir()}
+    files = (file for file in Path("out/pins").iterdir() if ".places" not in file.name)
+    return {file.stem: file.read_bytes() for file in files}
 
 
 def changed(before, after):

@@ -21,13 +21,21 @@ EMPTY_CURVE = "step,loss\n"  # a curve with no step
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Writes `content` as indented JSON, making the folders above it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
-    path.write_text(text + "\n", encoding="utf-8")
+    path.write_text(_text(content), encoding="utf-8")
 
 
 def write_record(path: Path, **fields: Any) -> None:
     """Writes `fields` as JSON, with the number of their format."""
     write_json(path, {"format": FORMAT, **fields})
+
+
+def record_text(**fields: Any) -> str:
+    """Returns what `write_record` would write."""
+    return _text({"format": FORMAT, **fields})
+
+
+def _text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def read_record(path: Path) -> dict[str, Any]:

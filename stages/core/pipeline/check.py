@@ -1,106 +1,102 @@
-"""`quantmill check`: prints the gates. It exits with 1 if one fails, and 2 if it cannot tell."""
+"""`quantmill check`: holds the checkout to the verdict's record, and prints the verdict.
+
+It exits with 1 if a gate fails, and with 2 if the verdict is not about this checkout. It needs no
+torch, and neither the network nor any artifact but an export.
+"""
 
 import json
-import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from stages.core import params, paths
 from stages.core.embedding import settings as embedding
-from stages.core.embedding import verdict as embedding_gates
-from stages.core.errors import UserError, first_line
-from stages.core.evaluation import gates
-from stages.core.pipeline import artifacts, failures, keys, pinning, pins
-from stages.core.pipeline.sections import Section
+from stages.core.errors import UserError
+from stages.core.pipeline import digests, failures, keys, presence, provenance
+from stages.core.pipeline.provenance import Record
 from stages.core.report import pages
 
 _SHOWN = 3
 
 
-def main() -> int:
-    """Returns the exit status."""
-    embeds = Path("dvc.yaml").is_file() and b"stages.embed." in Path("dvc.yaml").read_bytes()
+def outcome() -> dict[str, Any]:
+    """Returns the exit `status`, the verdict or an `error`, and what has changed or is unseen."""
+    seen: dict[str, Any] = {"changed": [], "absent": [], "other_libraries": {}}
     try:
-        p: Any = params.load_as(embedding.Params) if embeds else params.load()
-        folder = paths.MODEL if embeds else p.export.entries()[0].folder
-        if not paths.EVAL_METRICS.exists() or not folder.exists():
-            raise UserError(f"there are no results here. Run `dvc repro`, or `dvc pull {folder}`.")
-        metrics = json.loads(paths.EVAL_METRICS.read_bytes())
-        changes = list(_changes(p, "embed.resolve" if embeds else "resolve"))
-        if not embeds and tuple(metrics.get("formats", ())) != p.export.formats:
-            changes.append("export.formats")
-        if changes := list(dict.fromkeys(changes)):
-            more = f", and {len(changes) - _SHOWN} more" * (len(changes) > _SHOWN)
+        record = provenance.read_verdict()
+        seen = _held_against_checkout(record)
+        if seen["changed"]:
             raise UserError(
-                f"the results are out of date, since these have changed: "
-                f"{', '.join(changes[:_SHOWN])}{more}. Run `dvc repro`, and check again."
+                f"the results are out of date, since these have changed: {_some(seen['changed'])}. "
+                f"{_remedy(seen, record)}"
             )
+        if record["exports"].keys() <= set(seen["absent"]):
+            first = next(iter(record["exports"]))
+            raise UserError(f"no export is here. Run `dvc pull {first}`, or `dvc repro`.")
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    if embeds:
-        judged = embedding_gates.apply(p.gates, metrics, p.result_values())
-    else:
-        scores = metrics["formats"]
-        judged = gates.together(
-            {e.name: gates.apply(p, e, scores[e.name]) for e in p.export.entries()}
+        return {"status": 2, "passed": None, "error": str(error), **seen}
+    return {"status": int(not record["verdict"]["passed"]), **record["verdict"], **seen}
+
+
+def _held_against_checkout(record: Record) -> dict[str, Any]:
+    embeds = "stages.embed.evaluate" in record["code"]
+    p = params.load_as(embedding.Params) if embeds else params.load()
+    differences = provenance.compare(record, p)
+    now = provenance.recipe("embed.evaluate" if embeds else "evaluate", p)
+    changed, absent = differences.parameters + differences.inputs, differences.absent
+    if not differences.parameters:  # Other formats would bring other code.
+        for part in ("code", "derived"):
+            then = record[part]
+            changed += [name for name in then | now[part] if then.get(name) != now[part].get(name)]
+    if not provenance.has_metrics(record):
+        changed.append(str(paths.EVAL_METRICS))
+    for folder, files in record["exports"].items():
+        here = digests.listing(Path(folder)) if Path(folder).exists() else {}
+        if (state := presence.files_state(here, files)) != "same":
+            (absent if state == "absent" else changed).append(folder)
+    # They are the machine's and not the checkout's, and the model is as good without them.
+    libraries = {
+        name: {"recorded": version, "here": keys.version(name)}
+        for name, version in record["libraries"].items()
+        if keys.version(name) not in ("", version)
+    }
+    return {"changed": changed, "absent": absent, "other_libraries": libraries}
+
+
+def _remedy(seen: dict[str, Any], record: Record) -> str:
+    if set(seen["changed"]) <= record["exports"].keys():
+        return "Run `dvc checkout --force` or `dvc pull --force`, which restores what was judged."
+    lacks_inputs = set(seen["absent"]) & record["inputs"].keys()
+    where = f" on a machine that has {_some(sorted(lacks_inputs))}" if lacks_inputs else ""
+    return f"Run `dvc repro`{where}, and check again."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + f", and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
+
+
+def _print(result: dict[str, Any]) -> None:
+    if result["status"] == 2:
+        print(f"error: {result['error']}", file=sys.stderr)
+        return
+    print(pages.verdict_text(result))
+    if result["absent"]:
+        print(f"\nThese are absent here, and so were not checked: {', '.join(result['absent'])}.")
+    if libraries := result["other_libraries"]:
+        versions = [f"{name} {v['recorded']} (here {v['here']})" for name, v in libraries.items()]
+        print(
+            f"\nThe model was made with {', '.join(versions)}. "
+            "With the versions here, `dvc repro` would make it anew."
         )
-    verdict = gates.described(judged)
-    failures.run(lambda: print(pages.verdict_text(verdict)))
-    return 0 if verdict["passed"] else 1
 
 
-def _changes(p: Section, resolve: str) -> Iterator[str]:
-    """Yields what differs from when the results were made.
-
-    DVC sees code, libraries and data only through what `resolve` wrote, so that is looked at too.
-    A clone that has pulled only the model lacks it, and is held to its parameters and dvc.lock.
-    """
-    for stage in keys.keyed(resolve, p):
-        if keys.file(stage).exists():
-            then, now = artifacts.read_record(keys.file(stage)), keys.of(stage, p)
-            for part in ("params", "code", "libraries"):
-                both = then.get(part, {}) | now[part]
-                yield from (n for n in both if then.get(part, {}).get(n) != now[part].get(n))
-    for file in sorted(paths.MODEL_PIN.parent.glob("*.json")):
-        yield from (pin.name for pin in pins.read_all(file) if not pinning.is_current(pin))
-    yield from _changes_that_dvc_sees()
-    yield from _changed_parameters(type(p))
-
-
-def _changes_that_dvc_sees() -> Iterator[str]:
-    """An output that is only missing, as after `dvc pull`, does not outdate anything."""
-    command = [sys.executable, "-m", "dvc", "status", "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise UserError(
-            f"`dvc status` fails here ({first_line(Exception(done.stderr))}). Mend that."
-        )
-    for entries in json.loads(done.stdout).values():
-        for entry in entries:
-            if entry == "changed command":
-                yield "dvc.yaml"
-            for files in entry.values() if isinstance(entry, dict) else ():
-                changed = [name for name, state in files.items() if state in ("modified", "new")]
-                yield from (name for name in changed if name != str(paths.PARAMS))
-
-
-def _changed_parameters(recipe: type[Section]) -> list[str]:
-    """No key has the names of models and data. Both files are read as DVC reads them."""
-    try:
-        locked, present = (YAML(typ="safe").load(file) for file in (Path("dvc.lock"), paths.PARAMS))
-        then, now = (
-            params.parse(json.dumps(values, default=str), "dvc.lock", recipe).result_values()
-            for values in (locked["stages"]["resolve"]["params"]["params.yaml"], present)
-        )
-    except (FileNotFoundError, KeyError, UserError):  # No run of this version is recorded there.
-        return [str(paths.PARAMS)]
-    return [name for name in now if then[name] != now[name] and not name.startswith("wandb.")]
+def main(as_json: bool = False) -> int:
+    """Returns the exit status."""
+    result = outcome()
+    for_programs = {name: value for name, value in result.items() if name != "table"}
+    failures.run(lambda: print(json.dumps(for_programs, indent=2)) if as_json else _print(result))
+    return int(result["status"])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main("--json" in sys.argv))

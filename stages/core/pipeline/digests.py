@@ -38,11 +38,18 @@ def of(path: Path, without: re.Pattern[str] | None = None) -> str:
     """Returns the SHA-256 of a file, or of a folder's listing with its files' digests."""
     if not path.is_dir():
         return _of_file(path)
+    lines = [f"{name} {digest}\n" for name, digest in listing(path, without).items()]
+    return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
+
+
+def listing(path: Path, without: re.Pattern[str] | None = None) -> dict[str, str]:
+    """Returns the SHA-256 of each file by its name within the folder, or of a file under `.`."""
+    if not path.is_dir():
+        return {".": _of_file(path)}
     files = [file for file in visible_files(path) if not (without and without.fullmatch(file.name))]
     with ThreadPoolExecutor() as pool:
-        pairs = zip(files, pool.map(_of_file, files), strict=True)
-        lines = [f"{file.relative_to(path).as_posix()} {digest}\n" for file, digest in pairs]
-    return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()
+        names = (file.relative_to(path).as_posix() for file in files)
+        return dict(zip(names, pool.map(_of_file, files), strict=True))
 
 
 def _of_file(path: Path) -> str:

@@ -21,7 +21,7 @@ from stages.core import paths
 from stages.core.errors import UserError
 from stages.core.formats import settings as formats
 from stages.core.formats.format import Part
-from stages.core.pipeline import artifacts, code_digests
+from stages.core.pipeline import artifacts, code_digests, pins
 from stages.core.pipeline.sections import Section
 
 Key = dict[str, dict[str, Any]]
@@ -82,8 +82,15 @@ def is_for_each_format(name: str) -> bool:
 
 def dependencies(stage: str) -> list[Path]:
     """Returns what dvc.yaml lists for `stage`, which may have an entry, as `compress@gguf` does."""
+    return _paths(stage, "deps")
+
+
+def _paths(stage: str, kind: str) -> list[Path]:
     name, _, entry = stage.partition("@")
-    return [Path(dep.replace("${item}", entry)) for dep in declared(name)[name].get("deps", [])]
+    listed = (
+        p if isinstance(p, str) else next(iter(p)) for p in declared(name)[name].get(kind, [])
+    )
+    return [Path(path.replace("${item}", entry)) for path in listed]
 
 
 @functools.cache
@@ -97,19 +104,40 @@ def file(stage: str) -> Path:
     return paths.KEYS / f"{name.rpartition('.')[2]}{at}{entry}.json"
 
 
-def keyed(resolve: str, p: Any) -> list[str]:
-    """Returns the stages that depend on a key, in the pipeline of the stage `resolve`."""
+def _expanded(stage: str, p: Any) -> list[str]:
+    """Returns all stages of the pipeline that holds `stage`, with one for each entry."""
     stages = []
-    for name in declared(resolve):
+    for name in declared(stage):
         each = is_for_each_format(name)
         stages += [f"{name}@{entry}" for entry in p.export.formats] if each else [name]
-    return [stage for stage in stages if file(stage) in dependencies(stage)]
+    return stages
 
 
-def write_all(resolve: str, p: Section) -> None:
-    """Writes the key of each stage that depends on one."""
-    for stage in keyed(resolve, p):
-        write(stage, of(stage, p))
+def leading_to(last: str, p: Section) -> list[str]:
+    """Returns the stages whose outputs it needs, however far back, and then `last` itself."""
+    stages, needed = [last], set(dependencies(last))
+    waiting = {stage: _paths(stage, "outs") for stage in _expanded(last, p) if stage != last}
+    while makers := [
+        stage
+        for stage, outs in waiting.items()
+        if any(out in needed or needed & set(out.parents) for out in outs)
+    ]:
+        for stage in makers:
+            del waiting[stage]
+            needed.update(dependencies(stage))
+        stages = makers + stages
+    return stages
+
+
+def keyed(stage: str, p: Section) -> list[str]:
+    """Returns the stages that depend on a key, in the pipeline that holds `stage`."""
+    return [other for other in _expanded(stage, p) if file(other) in dependencies(other)]
+
+
+def write_all(stage: str, p: Section) -> None:
+    """Writes the key of each of them."""
+    for other in keyed(stage, p):
+        write(other, of(other, p))
 
 
 def write(stage: str, key: Key) -> None:
@@ -129,7 +157,7 @@ def of(stage: str, p: Section) -> Key:
     libraries = {name.partition(".")[0] for name in imported} - _idle(stage, p.result_values())
     return {
         "code": {name: code_digests.of_module(source) for name, source in sorted(sources.items())},
-        "params": values,
+        "params": values if stage.endswith("resolve") else pins.without_places(values),
         "libraries": _versions(libraries),
     }
 
@@ -236,13 +264,19 @@ def _idle(stage: str, values: dict[str, Any]) -> set[str]:
 def _versions(imported: set[str]) -> dict[str, str]:
     libraries = imported - _PLUMBING - sys.stdlib_module_names - {"", "stages"}
     names = {name for library in libraries for name in _DISTRIBUTIONS.get(library, (library,))}
-    return {name: version for name in sorted(names) if (version := _version(name))}
+    return {name: number for name in sorted(names) if (number := version(name))}
 
 
 @functools.cache
-def _version(name: str) -> str:
-    """Takes the name of a distribution, or of a module that has another, as `sklearn` does."""
+def version(name: str) -> str:
+    """Takes the name of a distribution, or of a module that has another, as `sklearn` does.
+
+    It leaves out the build, as in 2.14.1+cpu, which follows the machine.
+    """
     try:
-        return metadata.version(name)
+        return metadata.version(name).partition("+")[0]
     except metadata.PackageNotFoundError:
-        return " ".join(map(metadata.version, metadata.packages_distributions().get(name, ())))
+        return " ".join(map(version, _distributions().get(name, ())))
+
+
+_distributions = functools.cache(metadata.packages_distributions)

@@ -108,15 +108,13 @@ def pin_notices(model: Pin) -> list[Pin]:
     return [pin_file("model", str(Path(model.name, file.name))) for file in files]
 
 
-def is_current(pin: Pin) -> bool:
-    """Whether `resolve` would pin the same again."""
-    if pin.kind == "local":
-        return paths.locate(pin.name).exists() and pins.digest(pin) == pin.version
+def is_held(pin: Pin) -> bool:
+    """Whether revisions.yaml still holds this pin of the hub at its commit."""
     held = _read_revisions()
     entries = (
         name for name in held if name.partition("@")[0].removeprefix("datasets/") == pin.name
     )
-    return pin.kind != "hub" or pin.version in map(held.get, entries)
+    return pin.version in map(held.get, entries)
 
 
 def _on_hub(name: str) -> bool:

@@ -3,7 +3,7 @@
 import errno
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -29,6 +29,8 @@ class Pin:
 
 OFF = Pin("off")
 _HUB_SECONDS = 10
+_PLACES = ".places.json"
+_PARTS = re.compile(r"(?<=\.py):")
 LICENCE = re.compile(
     r"(licen[cs]e|notice|copying|use_policy)([-_.](model|code|weights|apache|mit))?(\.(txt|md|rst))?",
     re.IGNORECASE,
@@ -42,31 +44,98 @@ _COPIES = ["onnx/*", "openvino/*", "original/*", "runs/*", "consolidated*"]
 
 def write(path: Path, pin: Pin) -> None:
     """Stores one pin."""
-    artifacts.write_record(path, **asdict(pin))
+    write_all(path, [pin])
+
+
+def write_all(path: Path, blend: list[Pin]) -> None:
+    """Stores the pins of a blend of sources.
+
+    Stages depend on `path`, which knows a local input by its content alone. Where that lies on this
+    machine goes into a file beside it.
+    """
+    for file, described in ((path, _by_content), (_places(path), asdict)):
+        records = list(map(described, blend))
+        artifacts.write_record(file, **(records[0] if len(records) == 1 else {"blend": records}))
+
+
+def _by_content(pin: Pin) -> dict[str, Any]:
+    fields = asdict(pin) | {"base": pin.base and _by_content(pin.base)}
+    return fields | {"name": _kind_of_file(pin)} if pin.kind == "local" else fields
+
+
+def _kind_of_file(pin: Pin) -> str:
+    """Returns all of its name that can change how a local input is read."""
+    is_file = not pin.is_model and not paths.locate(pin.name).is_dir()
+    return "".join(Path(pin.name.lower()).suffixes[-2:]) * is_file
+
+
+def _places(path: Path) -> Path:
+    return path.with_suffix(_PLACES)
 
 
 def read(path: Path) -> Pin:
     """Returns the pin that `write` stored."""
-    return _parsed(artifacts.read_record(path))
-
-
-def write_all(path: Path, blend: list[Pin]) -> None:
-    """Stores the pins of a blend of sources."""
-    if len(blend) == 1:
-        write(path, blend[0])
-    else:
-        artifacts.write_record(path, blend=[asdict(pin) for pin in blend])
+    return _read(path)[0]
 
 
 def read_all(path: Path) -> list[Pin]:
     """Returns the pins that `write_all` or `write` stored, and then any adapter's base."""
-    record = artifacts.read_record(path)
-    pinned = [_parsed(fields) for fields in record.get("blend", [record])]
+    return with_bases([_read(path)])
+
+
+def stored() -> dict[str, list[Pin]]:
+    """Returns all that `resolve` has pinned, by the names of the files."""
+    files = sorted(paths.PINS.glob(f"*{_PLACES}"))
+    names = (f"{file.name.removesuffix(_PLACES)}.json" for file in files)
+    return {name: _read(paths.PINS / name) for name in names}
+
+
+def _read(path: Path) -> list[Pin]:
+    record = artifacts.read_record(next(filter(Path.exists, [_places(path)]), path))
+    return list(map(parsed, record.get("blend", [record])))
+
+
+def parsed(fields: dict[str, Any]) -> Pin:
+    """Returns the pin of which `asdict` gave these fields."""
+    return replace(Pin(**fields), base=Pin(**fields["base"]) if fields.get("base") else None)
+
+
+def with_bases(blends: Iterable[list[Pin]]) -> list[Pin]:
+    """Returns all these pins, and then any adapter's base."""
+    pinned = [pin for blend in blends for pin in blend]
     return pinned + [pin.base for pin in pinned if pin.base]
 
 
-def _parsed(fields: dict[str, Any]) -> Pin:
-    return replace(Pin(**fields), base=Pin(**fields["base"]) if fields.get("base") else None)
+def local(blends: Iterable[list[Pin]]) -> list[Pin]:
+    """Returns the pins of local inputs among them, one for each name."""
+    return list({pin.name: pin for pin in with_bases(blends) if pin.kind == "local"}.values())
+
+
+def leaves(value: Any, position: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yields each plain value within a parameter, with its position. Any may name an input."""
+    if isinstance(value, str):  # as in FILE.py:FUNCTION
+        yield from (((*position, n), part) for n, part in enumerate(_PARTS.split(value)))
+    elif isinstance(value, dict | list) and value:
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(inner, (*position, key))
+    else:
+        yield position, json.dumps(value).encode()  # which no text equals
+
+
+def without_places(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the parameters with the version of each local input in place of its path."""
+    versions = {pin.name: pin.version for pin in local(stored().values())}
+
+    def unplaced(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: unplaced(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(unplaced, value))
+        if not isinstance(value, str):
+            return value
+        return ":".join(versions.get(part, part) for part in _PARTS.split(value))
+
+    return {name: unplaced(value) for name, value in values.items()}
 
 
 def may_run_code() -> bool:
@@ -77,6 +146,11 @@ def may_run_code() -> bool:
 def digest(pin: Pin) -> str:
     """Returns the version that a local pin's file or folder has now."""
     return digests.of(paths.locate(pin.name), _DESCRIPTIVE if pin.is_model else None)
+
+
+def listing(pin: Pin) -> dict[str, str]:
+    """Returns the digest of each file that counts for that version."""
+    return digests.listing(paths.locate(pin.name), _DESCRIPTIVE if pin.is_model else None)
 
 
 def fetch(pin: Pin) -> Path:
@@ -132,7 +206,12 @@ def _folder(pin: Pin) -> Path:
     if pin.base:
         return paths.MERGED
     if pin.kind == "local":
-        return paths.locate(pin.name)
+        if not (path := paths.locate(pin.name)).exists():
+            raise UserError(
+                f"{pin.name} is not on this machine, and this stage needs it. Run `dvc pull` for "
+                "the stage's results, or put it there."
+            )
+        return path
     from huggingface_hub import constants, file_download
 
     repository = file_download.repo_folder_name(repo_id=pin.name, repo_type="model")
