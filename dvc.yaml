@@ -21,8 +21,9 @@ stages:
     desc: Download the models, and refuse one that would fail later
     cmd: python -m stages.preflight
     deps: [out/keys/preflight.json, out/pins/data.json, out/pins/lm_eval.json, out/pins/model.json,
-           out/pins/selection_encoder.json, out/pins/teacher.json, out/pins/wwb_encoder.json, out/merged]
-    outs: [out/preflight]
+           out/pins/notices.json, out/pins/selection_encoder.json, out/pins/teacher.json, out/pins/wwb_encoder.json,
+           out/merged]
+    outs: [out/notices, out/preflight]
 
   prepare:
     foreach: ${export.formats}

@@ -17,8 +17,9 @@ stages:
   tokenize:
     desc: Download and check the model, and turn the triplets into tokens
     cmd: python -m stages.embed.tokenize
-    deps: [out/keys/tokenize.json, out/pins/data.json, out/pins/model.json, out/cases]
-    outs: [out/prompter, out/tokens]
+    deps: [out/keys/tokenize.json, out/pins/data.json, out/pins/model.json, out/pins/notices.json,
+           out/cases]
+    outs: [out/notices, out/prompter, out/tokens]
 
   evaluate_initial:
     desc: Score the untuned base

@@ -23,6 +23,7 @@ RECIPES = {
     "llm": (
         ".",
         [
+            "data/calls.jsonl",
             "data/tickets.csv",
             *(f"data/{use}_prompts.txt" for use in ("train", "selection", "eval")),
         ],

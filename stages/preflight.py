@@ -20,7 +20,7 @@ from stages.core.quant.rotation import residual_roles
 PARAMS = (
     "data.source data.samples data.seqlen data.config data.split data.format data.column chat "
     "rotate.method compress.mode compress.init finetune.sharding export lm_eval.tasks "
-    "run.needs_teacher run.has_other_teacher run.learns"
+    "run.needs_teacher run.has_other_teacher run.learns has_answers"
 )
 PARTS = "limits"
 _ROWS_FROM_HUB = 10_000
@@ -77,10 +77,11 @@ def main() -> None:
         lm_eval_harness.load(p.lm_eval.tasks, lm_eval_harness.folder(pins.read(paths.LM_EVAL_PIN)))
 
     # Later stages then need no network.
-    for encoder in map(pins.read, (paths.WWB_ENCODER_PIN, paths.SELECTION_ENCODER_PIN)):
+    encoders = [paths.WWB_ENCODER_PIN] * p.has_answers + [paths.SELECTION_ENCODER_PIN]
+    for encoder in map(pins.read, encoders):
         if encoder != pins.OFF:
             pins.fetch(encoder)
-    pins.notices(model)
+    pins.copy_notices(model, paths.NOTICES)
     weight_files.require_sound(pins.fetch(model))
     if p.run.has_other_teacher:
         vocabulary.require_same(tokenizer, tokenization.load_tokenizer(pins.fetch(teacher)))

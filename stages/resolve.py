@@ -11,7 +11,7 @@ from pathlib import Path
 from stages.core import errors, params, paths, running
 from stages.core.data.readers import prompt_files, sources
 from stages.core.data.settings import Data, Source, source_of_test
-from stages.core.evaluation import lm_eval_harness, wwb_package
+from stages.core.evaluation import grading, lm_eval_harness, wwb_package
 from stages.core.evaluation.settings import LmEval
 from stages.core.pipeline import checks, pinning, pins, provenance
 from stages.core.pipeline.settings import Params
@@ -50,11 +50,16 @@ def _pin_inputs(p: Params) -> None:
     pins.write(paths.TEACHER_PIN, teacher)
     reported = _pin_prompts(paths.WWB_PROMPTS_PIN, "wwb.prompts", p.wwb.prompts)[: p.wwb.samples]
     encoder = pins.OFF
-    if p.wwb.samples:
+    if p.wwb.samples or not p.run.needs_teacher:  # It also judges replies in free text.
         encoder = pinning.pin_model("wwb.similarity_model", p.wwb.similarity_model)
     pins.write(paths.WWB_ENCODER_PIN, encoder)
 
     _pin_data(p.data, p.keeps_documents)
+    scorer = pins.OFF
+    if p.task.scorer != "auto":
+        scorer = pinning.pin_file("task.scorer", p.task.scorer.rpartition(":")[0])
+        grading.load_scorer(p.task.scorer)  # A fault in it shows now.
+    pins.write(paths.SCORER_PIN, scorer)
 
     if p.finetune.select_by == "similarity":
         key = "selection.prompts"

@@ -27,7 +27,7 @@ def within(module, *packages):
 
 def fixed_paths(module):
     """Those that it names. A file's name within a folder, such as `paths.DETAILS`, is none."""
-    names = set(re.findall(r"\bpaths\.([A-Z_]+)\b", SOURCES[module].read_text()))
+    names = set(re.findall(r"\bpaths\.([A-Z_0-9]+)\b", SOURCES[module].read_text()))
     values = (getattr(paths, name) for name in names - {"ROOT", "PARAMS"})
     return {path for path in values if not isinstance(path, str)}
 
@@ -95,6 +95,8 @@ def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     stage, is_each = ALL[name], keys.is_for_each_format(name)
     readers = [f"stages.{name}", *(m for m in keys.modules(name) if within(m, "embedding"))]
     named = set().union(*map(fixed_paths, readers))
+    if name in ("preflight", "embed.tokenize"):  # It copies the files that this pins.
+        named.add(paths.NOTICES_PIN)
     if name in ("evaluate", "embed.export"):  # A card takes the model's licence from its pin.
         named.add(paths.NOTICES_PIN)
     if name.startswith("embed."):  # Its pin says whether the model's own code may run.

@@ -51,7 +51,7 @@ class Inputs:
 
     def require_pinned_content(self) -> None:
         """Raises `UserError` if a local model or data file no longer has its pinned digest."""
-        files = [path for path in self.artifacts if path.parent == paths.PINS]
+        files = [path for path in self.artifacts if path.parent.name == "pins"]
         for pin in pins.local(map(pins.read_all, files)):
             # A stage that reads one that is not here says so itself.
             if paths.locate(pin.name).exists() and pins.digest(pin) != pin.version:

@@ -20,7 +20,7 @@ def main() -> None:
     p = params.load_as(Params)
     pin = pins.read(paths.MODEL_PIN)
     checkpoint = pins.fetch(pin)
-    pins.notices(pin)  # The model card needs them, perhaps offline.
+    pins.copy_notices(pin, paths.NOTICES)
     config = loading.load_config(checkpoint)
     base_models.targets(base_models.skeleton(config), p.lora.target_modules)
     weight_files.require_sound(checkpoint)

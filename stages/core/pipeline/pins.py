@@ -3,6 +3,7 @@
 import errno
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatchcase
@@ -200,6 +201,14 @@ def notices(pin: Pin) -> list[Path]:
         _download(pin, ["README.md"], Path.exists)
     files = sorted(file for file in folder.glob("*") if file.is_file())
     return [f for f in files if f.name.lower() == "readme.md" or LICENCE.fullmatch(f.name)]
+
+
+def copy_notices(pin: Pin, folder: Path) -> None:
+    """Stores them as an artifact, so that a machine without the model can write its cards."""
+    artifacts.clear(folder)
+    for file in notices(pin):
+        shutil.copyfile(file, folder / file.name)
+    artifacts.write_manifest(folder)
 
 
 def _folder(pin: Pin) -> Path:

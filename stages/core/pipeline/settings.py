@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, model_validator
 
 from stages.core.data.settings import Chat, Data, Need
 from stages.core.evaluation.gate_settings import Gates
-from stages.core.evaluation.settings import LmEval, Selection, Speed, Wwb
+from stages.core.evaluation.settings import LmEval, Selection, Speed, Task, Wwb
 from stages.core.formats.settings import Evaluate, Export
 from stages.core.pipeline import run_kind
 from stages.core.pipeline.run_kind import Run
@@ -17,6 +17,7 @@ from stages.core.quant.settings import Compress
 from stages.core.train.settings import Finetune, Teacher, Wandb
 
 _REFINING_SEQUENCES = 4 * Finetune().batch_size  # fixed, so that a new batch size keeps the corpus
+_TASK_GATES = "min_task_score", "min_exact_match"
 
 
 class Params(Section):
@@ -37,6 +38,8 @@ class Params(Section):
     selection: Selection = Selection()
     """used only with finetune.select_by: similarity"""
     wwb: Wwb = Wwb()
+    task: Task = Task()
+    """how the replies are scored after sft on conversations (docs/evaluation.md)"""
     export: Export = Export()
     evaluate: Evaluate = Evaluate()
     gates: Gates = Gates()
@@ -53,6 +56,11 @@ class Params(Section):
         """What kind of run this is."""
         names = {os.path.normpath(name) for name in (self.model, self.teacher.model or self.model)}
         return run_kind.decide(self.finetune, self.compress, other_teacher=len(names) > 1)
+
+    @property
+    def has_answers(self) -> bool:
+        """Whether the models answer the WWB prompts."""
+        return bool(self.wwb.samples)
 
     @property
     def keeps_documents(self) -> bool:
@@ -97,13 +105,11 @@ class Params(Section):
                 "no listed format is run in its runtime here: put openvino in export.formats"
             )
         if self.run.needs_teacher:
-            reasons["min_exact_match"] = (
-                f"{self.finetune.objective} scores no replies: set finetune.objective to sft"
-            )
+            why = f"{self.finetune.objective} scores no replies: set finetune.objective to sft"
+            reasons |= dict.fromkeys(_TASK_GATES, why)
         elif not self.keeps_documents and not self.data.test:
-            reasons["min_exact_match"] = (
-                "data.source is self, which has no expected replies: name conversations there"
-            )
+            why = "data.source is self, which has no expected replies: name conversations there"
+            reasons |= dict.fromkeys(_TASK_GATES, why)
         if not self.run.tunes_in_float:
             reasons["min_gain_kept"] = (
                 "this run does not tune the model in float before it rounds it: set "
@@ -128,6 +134,15 @@ class Params(Section):
             raise ValueError(
                 f"teacher.model is set, but {self.finetune.objective} learns from no teacher: "
                 "empty it, or set finetune.objective to distill"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _the_scorer_is_used(self) -> Self:
+        if self.task.scorer != "auto" and self.run.needs_teacher:
+            raise ValueError(
+                f"task.scorer is set, but {self.finetune.objective} scores no replies: "
+                "set finetune.objective to sft, or task.scorer to auto"
             )
         return self
 
