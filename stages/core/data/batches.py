@@ -1,7 +1,7 @@
 """Examples as padded tensors."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class Batch:
     tokens: Tensor  # [examples, longest]
     scored: Tensor  # [positions], indices into the flattened tokens
     following: Tensor  # [positions], the token after each, or -1 at the end of its example
+    shared: int = 0  # The examples are known to begin with so many tokens in common.
 
 
 def collate(examples: Examples, indices: Sequence[int], device: torch.device) -> Batch:
@@ -74,7 +75,15 @@ def for_rank(
     ordered = _longest_first(examples, indices)
     for start in range(0, len(ordered[::ranks]), size):
         share = ordered[rank::ranks][start : start + size]
-        yield collate(examples, share or ordered[-1:], device), bool(share)
+        batch = collate(examples, share or ordered[-1:], device)
+        yield replace(batch, shared=_shared(examples, batch.indices)), bool(share)
+
+
+def _shared(examples: Examples, indices: Sequence[int]) -> int:
+    """Returns the length of their common prefix."""
+    shortest = min(len(examples[index].tokens) for index in indices)
+    starts = np.stack([examples[index].tokens[:shortest] for index in indices])
+    return int((starts == starts[0]).all(0).cumprod().sum())
 
 
 def _longest_first(examples: Examples, indices: Sequence[int]) -> list[int]:
