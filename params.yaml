@@ -96,6 +96,9 @@ wwb:
   similarity_model: sentence-transformers/all-mpnet-base-v2  # hub id or folder; embeds answers
   engine: builtin  # builtin | whowhatbench (that package, if you have installed it)
 
+task:  # how the replies are scored after sft on conversations (docs/evaluation.md)
+  scorer: auto  # auto suits labels, JSON, tool calls and free text; or FILE.py:FUNCTION of your own
+
 export:
   formats: [openvino]  # each is rounded, tuned, written and judged: openvino | gguf | compressed-tensors, and more
   device: cpu  # cpu | gpu | npu: where OpenVINO will run it; a scheme that the device lacks is refused
@@ -114,7 +117,8 @@ gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null s
   max_runtime_kl: auto  # openvino: between the export in its runtime and its weights in torch; auto: 0.02
   max_size_mb: auto  # auto: compress.size_mb for the formats that it bounds, and the size in a name like gguf-95
   max_loss_increase: auto  # held-out loss less the original's; auto: 0 after sft
-  min_exact_match: auto  # after sft with short replies; auto: above guessing and the original, near the float model
+  min_task_score: auto  # after sft on conversations; auto: above guessing and the original, near the float model
+  min_exact_match: auto  # the share of replies that are the expected one; auto leaves that to min_task_score
   min_gain_kept: auto  # the share of tuning's gain in float that survives the rounding; auto: 0.5
   preset: auto  # auto | qat | benchmark: whose limits auto stands for, as long as the model teaches itself
 
