@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from stages.core.data import batches, examples
-from stages.core.model import forward
+from stages.core.model import forward, loading
 
 SHARING = {"llama", "qwen2", "qwen3", "phi3", "qwen3_moe", "gpt_oss", "gemma3"}
 
@@ -26,8 +26,11 @@ def alike():
 
 
 @pytest.mark.parametrize("name", [*tiny.ARCHITECTURES, *families.TEXT, *families.MULTIMODAL])
-def test_states_and_gradients_are_those_of_separate_rows(name):
-    model = tiny.model(name) if name in tiny.ARCHITECTURES else families.model(name)
+def test_states_and_gradients_are_those_of_separate_rows(name, tmp_path):
+    if name in families.MULTIMODAL:
+        model = loading.load_mapped(families.save(tmp_path, name)).float()
+    else:
+        model = tiny.model(name) if name in tiny.ARCHITECTURES else families.model(name)
     table, shapes, results = model.get_input_embeddings(), [], []
     table.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
     table.requires_grad_(True)

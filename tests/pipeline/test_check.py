@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 from real_dvc import append, commit, edit, shell
 
+from stages import resolve
 from stages.core import params, paths
+from stages.core.errors import UserError
 from stages.core.pipeline import artifacts, check, keys, provenance
 
-VERDICT = {"passed": True, "sentence": "PASSED.", "table": [], "advice": [], "gates": []}
+VERDICT = {"passed": True, "sentence": "PASSED.", "table": [["Gate"]], "advice": [], "gates": []}
 
 
 @pytest.fixture
@@ -23,12 +25,12 @@ def judged(repository, checkpoint, monkeypatch):
         Path(name).write_text(f"The text of {name}.")
     append(".gitignore", "/models\n/rows\n")
     repository.set({"model": "models/tiny", "data.source": ["rows"], "data.test": "test.txt"})
-    judge(repository)
+    judge()
     return repository
 
 
-def judge(project):
-    project.run("resolve")
+def judge():
+    resolve.main()
     artifacts.write_manifest(paths.MODEL)
     artifacts.write_json(paths.EVAL_METRICS, metrics := {"passed": True})
     made_of = provenance.of_run(paths.PROVENANCE, "evaluate", params.load())
@@ -58,7 +60,7 @@ def test_an_edit_is_named_also_after_resolve_has_run_again(judged):
         (lambda: edit("metrics/eval.json", "true", "false"), "metrics/eval.json"),
     ]:
         change()
-        judged.run("resolve")
+        resolve.main()
         assert seen() == (2, [name], [])
         shell("git checkout .")
         assert seen() == (0, [], [])
@@ -89,15 +91,15 @@ def test_a_clone_that_lacks_an_input_resolves_the_same_keys_but_only_for_other_g
     before = stored_keys()
     for folder in ("models", "rows", "out"):
         shutil.rmtree(folder)
-    judged.run("resolve")
+    resolve.main()
     assert stored_keys() == before
     judged.set({"gates.max_kl": 9.0})
-    judged.run("resolve")
+    resolve.main()
     renewed = {name for name, key in stored_keys().items() if key != before[name]}
     assert renewed == {"evaluate.json", "provenance.json"}
     judged.set({"model": "./models/tiny", "lr": 0.5})
-    with pytest.raises(SystemExit, match="is not a folder with a config"):
-        judged.run("resolve")
+    with pytest.raises(UserError, match="is not a folder with a config"):
+        resolve.main()
 
 
 def test_an_input_is_known_by_its_content_wherever_it_lies(judged):
@@ -105,7 +107,7 @@ def test_an_input_is_known_by_its_content_wherever_it_lies(judged):
     for old, new in [("models/tiny", "../other"), ("rows", "../texts"), ("test.txt", "held.txt")]:
         shutil.move(old, new)
     judged.set({"model": "../other", "data.source": ["../texts"], "data.test": "held.txt"})
-    judged.run("resolve")
+    resolve.main()
     renewed = {name for name, key in stored_keys().items() if key != before[name]}
     assert {name for name in renewed if ".places" not in name} == {"provenance.json"}
     assert seen() == (0, [], [])
@@ -116,7 +118,7 @@ def test_an_input_is_known_by_its_content_wherever_it_lies(judged):
 def test_an_edit_to_data_that_dvc_tracks_shows_without_the_data(judged):
     shell("git rm --cached test.txt")
     shell("dvc add test.txt")
-    judge(judged)
+    judge()
     Path("test.txt").unlink()
     assert seen() == (0, [], ["test.txt"])
     edit("test.txt.dvc", "md5: ", "md5: 0")

@@ -298,6 +298,6 @@ def test_the_embedding_pipelines_keys_follow_the_same_rules(embedding):
         embedding.run("embed.resolve")
         return {f.stem for f in Path("out/keys").iterdir() if before.get(f.stem) != f.read_bytes()}
 
-    assert len(rewritten({})) == len(EMBED)
+    assert len(rewritten({})) == len([*EMBED, paths.PROVENANCE])
     assert rewritten({"finetune.microbatch_size": 3, "evaluate.batch_size": 2}) == set()
-    assert rewritten({"lr": 1e-3}) == {"finetune", "export"}
+    assert rewritten({"lr": 1e-3}) == {"finetune", "export", "provenance"}
