@@ -70,7 +70,7 @@ def test_one_scheme_is_one_group(tmp_path, checkpoint):
             "init to gptq",
         ),
         ("gpt2", {"export.formats": ["compressed-tensors"]}, "has transposed layers"),
-        ("qwen3_moe", {"export.formats": ["compressed-tensors"]}, "has experts"),
+        ("gpt_oss", {"export.formats": ["compressed-tensors"]}, "own MXFP4"),
         (
             "llama",
             {"export.formats": ["compressed-tensors"], "compress.mode": "none"},

@@ -67,7 +67,7 @@ class Experts(nn.ModuleList):
     def stacked(self, stack: str, kind: str = "weight") -> Tensor:
         """Returns the weights of `UP` or `DOWN`, [experts, outputs, inputs], or their biases."""
         parts = [getattr(layer, kind) for layer in self._layers(stack)]
-        return torch.unflatten(_joined(parts), 0, (len(self), -1))
+        return torch.unflatten(joined(parts), 0, (len(self), -1))
 
     def _layers(self, stack: str) -> list[Any]:
         return [
@@ -161,7 +161,7 @@ def _is_aligned(rows: Tensor, *widths: int) -> bool:
     return rows.is_cuda and not any(width * rows.itemsize % _ALIGNMENT for width in widths)
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def joined(parts: Sequence[Tensor]) -> Tensor:
     """Does as `torch.cat`, without a copy where they lie side by side and need no gradient."""
     first, start, size = parts[0], parts[0].data_ptr(), parts[0].nbytes
     fits = first.storage_offset() * first.itemsize + len(parts) * size
@@ -221,6 +221,9 @@ def swap_for_stand_ins(stored: dict[str, Tensor], skeleton: nn.Module) -> Apart:
             continue
         for key, names in module.stacks().items():
             if (stack := stored.get(f"{name}.{key}")) is not None and stack.ndim == 3:
+                width = getattr(module[0], names[0][0].split(".")[1]).in_features
+                if stack.shape[1 if module.native.is_transposed else 2] != width:
+                    stack = stack.mT  # Qwen3-VL's files have them the other way round.
                 stored[f"{name}.{key}"] = stack.new_zeros(()).expand(stack.shape)
                 apart[f"{name}.{key}"] = _unstacked(module.native, stack, len(names[0]))
         block = next((prefix for prefix in keys if name.startswith(prefix)), "")

@@ -17,7 +17,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.pytorch_utils import Conv1D
 
 from stages.core.data import tokenizer_files
-from stages.core.model import experts, generation_config, loading
+from stages.core.model import experts, generation_config, loading, unloaded
 from stages.core.model.generation_config import Settings
 from stages.core.pipeline import artifacts, pins
 
@@ -36,6 +36,7 @@ def save_float(
     tuned: dict[str, Tensor],
     tokenizer: PreTrainedTokenizerBase,
     generation: Settings,
+    rotated: bool = False,
 ) -> None:
     """Writes an ordinary checkpoint, in fp32 so that no small update rounds away."""
     model = loading.load_as_saved(checkpoint, torch.float32)
@@ -45,6 +46,7 @@ def save_float(
     loading.apply_weights(model, weights)
     experts.join(model)
     save_model(folder, checkpoint, model, dtype="float32")
+    unloaded.add_to(folder, unloaded.draft_head(checkpoint, rotated))
     finish(folder, checkpoint, tokenizer, generation)
 
 
@@ -62,6 +64,11 @@ def save_model(
         for section in [config, *(part for part in config.values() if isinstance(part, dict))]:
             section.update({key: dtype for key in _DTYPES if key in section})
     _write_config(folder / "config.json", config)
+    copy_processor(folder, checkpoint)
+
+
+def copy_processor(folder: Path, checkpoint: Path) -> None:
+    """Copies the configs by which a multimodal model's images, videos and sound are prepared."""
     for file in checkpoint.glob("*processor_config.json"):
         shutil.copyfile(file, folder / file.name)
 

@@ -1,37 +1,104 @@
-"""What vLLM expects of each family: which layers may have codes, and which it fuses."""
+"""What vLLM expects of each family: the tensors' names, and the layers that it fuses.
 
-import re
-from dataclasses import replace
+A dense text model keeps the names that Transformers gives its layers. Any other needs a row here.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from stages.core.errors import UserError
 from stages.core.formats.format import Format
 from stages.core.model import loading, structure
 from stages.core.quant.inventory import Inventory
 
+EXPERTS = "experts"  # the `Matrix.stack` of every expert
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a family departs from the names of its modules in Transformers."""
+
+    stored: Mapping[str, str] = field(default_factory=dict)  # parts of names, as the files say them
+    modules: Mapping[str, str] = field(default_factory=dict)  # what vLLM calls these modules
+    # Transformers reads its experts only as whole stacks in float, and vLLM also as codes.
+    has_float_stacks: bool = False
+    transposes_stacks: bool = False  # The files have them as [experts, inputs, outputs].
+
+    def stored_name(self, name: str) -> str:
+        """Returns what the files call a tensor."""
+        for part, stored in self.stored.items():
+            name = name.replace(part, stored)
+        return name
+
+    def target(self, layer: str) -> str:
+        """Returns what names the layer in a config, for both Transformers and vLLM."""
+        parts = [f"({p}|{self.modules[p]})" if p in self.modules else p for p in layer.split(".")]
+        return layer if parts == layer.split(".") else "re:" + r"\.".join(parts) + "$"
+
+
+_MIXTRAL = {".mlp.": ".block_sparse_moe."}
+_MIXTRAL |= {".gate_proj.": ".w1.", ".up_proj.": ".w3.", ".down_proj.": ".w2."}
+_GRANITE = {".experts.gate_up_proj": ".input_linear.weight", ".router.": ".router.layer."}
+_GRANITE |= {".experts.down_proj": ".output_linear.weight"}
+_PLAIN = Family()
+# By model type.
+_FAMILIES = {
+    **dict.fromkeys(["qwen3_moe", "glm4_moe", "lfm2"], _PLAIN),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], _PLAIN),
+    **dict.fromkeys(["gemma3", "qwen3_vl", "idefics3", "smolvlm", "mistral3"], _PLAIN),
+    **dict.fromkeys(["gemma4", "gemma4_text"], Family(has_float_stacks=True)),
+    "qwen3_vl_moe": Family(has_float_stacks=True, transposes_stacks=True),
+    "mixtral": Family(_MIXTRAL),
+    **dict.fromkeys(["granitemoe", "granitemoeshared"], Family(_GRANITE, has_float_stacks=True)),
+    "granitemoehybrid": Family(_GRANITE, {"mamba": "mixer"}, has_float_stacks=True),
+}
 # The layers that vLLM holds as one matrix, by its name for that.
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
 _FUSED_INTO = {layer: whole for whole, layers in _FUSED.items() for layer in layers}
-_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
+_EXPERTS_WIDTH = 32  # vLLM's kernels for experts take only multiples of it.
+
+
+def of(config: PreTrainedConfig) -> Family:
+    """Returns the model's family."""
+    return _FAMILIES.get(config.model_type, _PLAIN)
 
 
 def require_family(entry: Format, checkpoint: Path) -> None:
-    """Returns if Transformers can load this architecture's codes."""
+    """Returns if vLLM can load this architecture's codes."""
     if not loading.is_causal(config := loading.load_config(checkpoint)):
         return
-    traits = structure.unusual_traits(loading.skeleton(config))
-    if traits := traits + ["has transposed layers"] * loading.has_transposed_layers(config):
-        raise UserError(
-            f"this {config.model_type} model {traits[0]}, and {entry.name} is written only for "
-            f"dense text models. Take {entry.name} out of export.formats."
+    model, kind = loading.skeleton(config), config.model_type
+    if loading.has_transposed_layers(config):
+        cause = "has transposed layers, whose codes Transformers cannot unpack"
+    elif kind == "gpt_oss":
+        cause = "has experts that vLLM reads only in float or in the original's own MXFP4"
+    elif (traits := structure.unusual_traits(model)) and kind not in _FAMILIES:
+        cause = (
+            f"{traits[0]}, and beside dense text models {entry.name} is written only for "
+            f"{', '.join(sorted(_FAMILIES))}"
         )
+    elif experts_divisor(model) % _EXPERTS_WIDTH:
+        cause = f"has experts whose widths are no multiples of {_EXPERTS_WIDTH}, as vLLM needs"
+    else:
+        return
+    raise UserError(f"this {kind} model {cause}. Take {entry.name} out of export.formats.")
+
+
+def experts_divisor(model: PreTrainedModel) -> int:
+    """Returns the greatest number that divides the width of each expert's matrices, or 0."""
+    stacks = structure.expert_stacks(model).values()
+    return math.gcd(*(layer.in_features for stack in stacks for layer in stack[0].children()))
 
 
 def fused(name: str) -> str:
@@ -41,9 +108,12 @@ def fused(name: str) -> str:
 
 
 def layers(model: PreTrainedModel, inventory: Inventory) -> Inventory:
-    """Returns the matrices that get codes. Those with the same `stack` must have one scheme."""
+    """Returns the matrices that can have codes. Those with the same `stack` must have one scheme.
+
+    vLLM needs one for the experts of a block, and Transformers one for those of the whole model.
+    """
     return {
-        name: replace(matrix, stack=_EXPERT.sub("", fused(name)), fused="")
+        name: replace(matrix, stack=EXPERTS if structure.is_expert(name) else fused(name), fused="")
         for name, matrix in inventory.items()
         if matrix.role == "linear"
     }
