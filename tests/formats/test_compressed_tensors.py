@@ -86,7 +86,8 @@ def test_each_family_loads_whole_in_transformers(tmp_path, family):
 
     model, report = in_transformers(export.folder, torch.float32)
     assert not any(report.values())
-    loaded = model.float()(torch.tensor([TOKENS]), use_cache=False).logits[0]
+    torch.nn.Module.float(model)  # Transformers has not cast the tensors that it renamed.
+    loaded = model(torch.tensor([TOKENS]), use_cache=False).logits[0]
     assert forward.relative_error(loaded, logits(checkpoint, codes, TOKENS)) < 2e-3
     own_dtype = in_transformers(export.folder, "auto")[0](torch.tensor([TOKENS]), use_cache=False)
     assert (own_dtype.logits[0] - loaded).norm(dim=1).median() < 0.1 * loaded.norm(dim=1).median()
