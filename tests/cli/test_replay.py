@@ -42,7 +42,7 @@ def request_for(order, reply, **more):
 
 def scored(requests=(), prompts=(), templates=("a",)):
     """Writes what a run leaves, in which every entry gave the expected replies."""
-    artifacts.write_json(paths.EVAL_METRICS, {"formats": dict.fromkeys(ENTRIES, {})})
+    artifacts.write_json(paths.EVAL_METRICS, {"formats": {key: {} for key in ENTRIES}})
     artifacts.write_manifest(paths.PREFLIGHT, context=2048, chat_templates=templates)
     artifacts.write_manifest(paths.REFERENCES, max_new_tokens=9)
     artifacts.write_manifest(paths.TOKENS)
