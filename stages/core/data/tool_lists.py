@@ -26,6 +26,7 @@ FILLED_IN = """
         set tools = filled.tools
     endif
 """  # noqa: E501
+# A template may also name a call `tool`, so `tool_json` leaves what has arguments as it is.
 # Only Jinja's `dictsort` ignores case, and only it takes the argument that stops that.
 _BY_KEY = "(%(of)s | dictsort(true)) if ({'a': 0, 'B': 0} | dictsort)[0][0] == 'a' else (%(of)s | dictsort)"  # noqa: E501
 MACROS = f"""
@@ -69,12 +70,21 @@ MACROS = f"""
         endif
     endmacro
     macro tool_json(tool)
-        if tool.function
+        if tool is not mapping or 'arguments' in (tool.function if tool.function else tool)
+            print tool | tojson
+        elif tool.function
             print '{{"type": "function", "function": ' ~ tool_json(tool.function) ~ '}}'
         else
             print '{{"name": ' ~ (tool.name | tojson) ~ ', "description": ' ~ (tool.description | tojson)
             print ', "parameters": ' ~ schema_json(tool.parameters) ~ '}}'
         endif
+    endmacro
+    macro list_json(listed)
+        set parts = namespace(texts=[])
+        for tool in listed
+            set parts.texts = parts.texts + [tool_json(tool)]
+        endfor
+        print '[' ~ (parts.texts | join(', ')) ~ ']'
     endmacro
 """  # noqa: E501
 
@@ -98,7 +108,8 @@ def takes_tools(template: str) -> bool:
 
 
 def with_macros(template: str) -> str:
-    """Returns the template with `tool_json` in each place where it writes a tool as plain JSON."""
+    """Returns the template with a macro in each place where it writes tools as plain JSON."""
+    template = re.sub(rf"(?<![\w.])tools{_PLAIN_JSON}", "list_json(tools)", template)
     for name in set(re.findall(r"\bfor\s+(\w+)\s+in\s+tools\b", template)):
         template = re.sub(
             rf"(?<![\w.])({name}(\.function)?){_PLAIN_JSON}", r"tool_json(\1)", template

@@ -280,8 +280,14 @@ def test_tools_are_served_in_the_tags_that_were_tuned(tmp_path, refusal, engine)
 
 @pytest.mark.parametrize(
     "template",
-    [tiny.TEMPLATE, TOOL_USE.replace("in tools", "in tools or []")],
-    ids=["spelled out", "its own"],
+    [
+        tiny.TEMPLATE,
+        TOOL_USE.replace("in tools", "in tools or []")
+        .replace("call ", "tool ")
+        .replace("call.", "tool."),
+        "{{ tools | tojson if tools else '' }}" + tiny.TEMPLATE,
+    ],
+    ids=["spelled out", "one by one", "as a list"],
 )
 def test_a_tool_is_written_as_it_was_tuned_however_it_arrives(tmp_path, template):
     limited = {"properties": {"n": {"minimum": 0, "maximum": 2.5, "type": "number"}}}
@@ -294,6 +300,10 @@ def test_a_tool_is_written_as_it_was_tuned_however_it_arrives(tmp_path, template
     nulls = dict.fromkeys(["name", "description", "parameters"])
     as_vllm_passes = [tool | {"function": nulls | tool["function"]} for tool in tools]
     tokenizer = tokenization.load_tokenizer(tmp_path)
+    after_calls = tokenizer.apply_chat_template(
+        USED, tools, add_generation_prompt=True, tokenize=False
+    )
+    assert after_calls == served_template.prompt(original, USED, tools)
     exporter.write_tokenizer(tmp_path, tokenizer)
     converted = openvino_genai.Tokenizer(tmp_path)
     for given in (tools, as_vllm_passes, json.loads(json.dumps(tools, sort_keys=True))):
