@@ -57,7 +57,7 @@ def main() -> None:
 def _require_no_task(p: Params) -> None:
     """These change no tokens, so they are in no key. If one is set later, `evaluate` fails it."""
     names = [f"gates.{n}" for n in ("min_task_score", "min_exact_match") if p.gates.is_number(n)]
-    for name in names:
+    for name in names + ["task.scorer"] * (p.task.scorer != "auto"):
         raise UserError(
             f"{name} is set, but no held-out row is a conversation with a whole reply. Name the "
             "prompt's and the reply's columns in data.column, raise data.seqlen if it cuts the "

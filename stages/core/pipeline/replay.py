@@ -104,9 +104,11 @@ def _entry_for(server: Server, entries: list[str]) -> str:
 
 def _of_task(server: Server, scores: Path, ask: Ask) -> tuple[list[Row], list[str]]:
     """Returns the held-out rows, and what the replies show of how the server is set up."""
-    task = grading.read(paths.TOKENS, scores, grading.load_scorer(params.load().task.scorer))
     requests = artifacts.read_record(paths.TOKENS / paths.REQUESTS)["requests"]
     stored = artifacts.read_record(scores / paths.REPLIES)
+    if "form" not in stored or len(stored["replies"]) != len(requests):
+        raise UserError("the scored replies are out of date. Run `dvc repro`, and replay again.")
+    task = grading.read(paths.TOKENS, scores, grading.load_scorer(params.load().task.scorer))
     limit = max(request["length"] for request in requests) + _SPARE
     context = artifacts.read_manifest(paths.PREFLIGHT)["context"] or sys.maxsize
 
