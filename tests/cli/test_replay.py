@@ -37,20 +37,21 @@ def in_tags(reply):
 def request_for(order, reply, **more):
     asked = [{"role": "system", "content": "Call."}, {"role": "user", "content": str(order)}]
     fields = {"messages": asked, "tools": TOOLS, "reply": reply, "written": in_tags(reply)}
-    return fields | {"prompt": [0] * 30, "length": 12} | more
+    return fields | {"prompt": [0] * 30} | more
 
 
 def scored(requests=(), prompts=(), templates=("a",)):
     """Writes what a run leaves, in which every entry gave the expected replies."""
     artifacts.write_json(paths.EVAL_METRICS, {"formats": {key: {} for key in ENTRIES}})
-    artifacts.write_manifest(paths.PREFLIGHT, context=2048, chat_templates=templates)
+    artifacts.write_manifest(paths.PREFLIGHT, chat_templates=templates)
     artifacts.write_manifest(paths.REFERENCES, max_new_tokens=9)
     artifacts.write_manifest(paths.TOKENS)
     if requests:
         artifacts.write_record(paths.TOKENS / paths.REQUESTS, requests=requests)
     form, replies = asdict(reply_forms.derive(in_tags)), [row["written"] for row in requests]
     for folder in (paths.SCORES / entry for entry in ENTRIES):
-        artifacts.write_record(folder / paths.REPLIES, form=form, replies=replies, similarity=[])
+        stored = {"replies": replies, "limits": [16] * len(replies), "similarity": []}
+        artifacts.write_record(folder / paths.REPLIES, form=form, **stored)
         artifacts.write_record(folder / paths.DETAILS, prompts=prompts)
         artifacts.write_manifest(folder)
 
@@ -160,7 +161,9 @@ def test_another_prompt_and_calls_left_as_text_are_named(calls, run):
 
 def test_the_users_scorer_judges_both_sides(calls, project, run):
     (project.folder / "mine.py").write_text("def score(reply, _):\n    return 'refund' in reply")
-    project.set({"task.scorer": "mine.py:score"})
+    project.set(
+        {"task.scorer": "mine.py:score", "finetune.objective": "sft", "data.source": "a.csv"}
+    )
     with server(tracking([1])) as (url, _):
         result = run(url, "--json")[1]
     assert (result["scored"], result["served"]) == (0, 0.05)

@@ -24,7 +24,6 @@ from stages.core.report import replayed
 from stages.core.report.replayed import Replayed, Row
 
 Ask = Callable[[Callable[[dict[str, Any]], Reply], list[dict[str, Any]]], list[Reply]]
-_SPARE = 4  # tokens beyond the longest expected reply, as in scoring
 # How the entries for a server begin, by the owner that it gives its models. vLLM runs the others.
 _ENTRIES = {"llamacpp": "gguf", "library": "gguf", "ovms": "openvino"}
 
@@ -106,17 +105,13 @@ def _of_task(server: Server, scores: Path, ask: Ask) -> tuple[list[Row], list[st
     """Returns the held-out rows, and what the replies show of how the server is set up."""
     requests = artifacts.read_record(paths.TOKENS / paths.REQUESTS)["requests"]
     stored = artifacts.read_record(scores / paths.REPLIES)
-    if "form" not in stored or len(stored["replies"]) != len(requests):
+    if len(stored.get("limits", ())) != len(requests):
         raise UserError("the scored replies are out of date. Run `dvc repro`, and replay again.")
     task = grading.read(paths.TOKENS, scores, grading.load_scorer(params.load().task.scorer))
-    limit = max(request["length"] for request in requests) + _SPARE
-    context = artifacts.read_manifest(paths.PREFLIGHT)["context"] or sys.maxsize
-
-    def send(request: dict[str, Any]) -> Reply:
-        room = max(1, context - len(request["prompt"]))
-        return server.chat(request["messages"], request["tools"], min(limit, room))
-
-    replies = ask(send, requests)
+    replies = ask(
+        lambda row: server.chat(row["messages"], row["tools"], row["limit"]),
+        [row | {"limit": limit} for row, limit in zip(requests, stored["limits"], strict=True)],
+    )
     given = [reply.message for reply in replies]
     served = task.grade_all(given, [] if task.scorer else task.similarities(given, _encoder))
     scored = task.grade_all(stored["replies"], stored["similarity"])
