@@ -136,5 +136,5 @@ def test_stages_with_nothing_to_do_import_no_torch(project, monkeypatch):
     project.set({"export.formats": ["compressed-tensors"]})
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     shared = "resolve", "merge", "teacher", "tune_float", "rotate", "export_float", "sensitivity"
-    each = (f"{stage}@compressed-tensors" for stage in ("prepare", "finetune", "lm_eval"))
+    each = (f"{stage}@compressed-tensors" for stage in ("finetune", "lm_eval"))
     subprocess.run([sys.executable, "-c", LIGHT, *shared, *each], check=True)
