@@ -18,6 +18,7 @@ import transformers
 from PIL import Image
 from runs import STAGES
 from test_files import needs_llama_cpp
+from test_ollama import needs_ollama, server  # noqa: F401
 from test_served import serving
 
 from benchmarks import llama_cpp, photographs
@@ -42,6 +43,10 @@ TOWERS = {
     "qwen3_5_moe": (_QWEN, (96, 96)),
     "mistral3": ({"image_size": 64, "num_hidden_layers": 2}, (64, 32)),
 }
+# llama.cpp needs a block after the last that takes a tower's inner features, and Ollama needs Gemma
+# to have its real run of sliding layers.
+_SLIDING = {"num_hidden_layers": 6, "layer_types": 5 * ["sliding_attention"] + ["full_attention"]}
+_DEEPER = {"qwen3_vl": {"num_hidden_layers": 3}, "gemma3": _SLIDING | {"intermediate_size": 256}}
 _MARKS = {"gemma3": "<start_of_image>", "gemma4": "<|image|>", "mistral3": "[IMG]"}
 _QWEN_MARK = "<|vision_start|><|image_pad|><|vision_end|>"
 _TEMPLATE = (
@@ -63,9 +68,9 @@ def template(family):
 
 def seeing(folder, family, **changes):
     """Returns a checkpoint whose towers have weights large enough for each one to matter."""
-    # llama.cpp adds none of a tower's inner features after the last block.
-    deeper = {"num_hidden_layers": 3} if family == "qwen3_vl" else {}
-    config = transformers.AutoConfig.from_pretrained(families.save(folder, family, **deeper))
+    config = transformers.AutoConfig.from_pretrained(
+        families.save(folder, family, **_DEEPER.get(family, {}))
+    )
     config.vision_config.update(TOWERS[family][0] | changes)
     if family == "gemma4":
         config.audio_config = transformers.Gemma4AudioConfig(**_AUDIO)
@@ -194,6 +199,21 @@ def test_llama_server_answers_about_an_image_as_transformers_does(tmp_path, expo
         assert max(abs(token["logprob"] - expected[token["id"]]) for token in likeliest) < 0.04
 
 
+@needs_ollama
+@pytest.mark.parametrize("family", ["gemma3", "idefics3", "mistral3", "qwen3_5"])
+def test_the_modelfile_names_the_towers_only_where_ollama_runs_them(exports, server, family):  # noqa: F811
+    (client, environment), modelfile = server, exports(family)[0] / "Modelfile"
+    subprocess.run(["ollama", "create", family, "-f", modelfile], env=environment, check=True)
+    abilities = client.post("/api/show", json={"model": family}).json()["capabilities"]
+    assert ("vision" in abilities) == (family != "qwen3_5")
+    Image.new("RGB", (64, 64), "teal").save(file := modelfile.with_name("teal.png"))
+    images = [base64.b64encode(file.read_bytes()).decode()] * ("vision" in abilities)
+    options = {"num_predict": 1, "num_thread": 1}
+    request = {"model": family, "stream": False, "keep_alive": 0, "options": options}
+    chat = [{"role": "user", "content": "Hi", "images": images}]
+    assert client.post("/api/chat", json=request | {"messages": chat}).is_success
+
+
 def test_a_tower_that_llama_cpp_would_compute_otherwise_is_named_as_left_out(tmp_path):
     checkpoint = seeing(tmp_path / "model", "gemma3", hidden_act="relu")
     folder, left_out = exported(tmp_path, checkpoint)
@@ -209,7 +229,7 @@ def test_a_checkpoint_that_does_not_say_how_images_are_prepared_is_refused(tmp_p
 
 
 def test_a_run_delivers_one_file_of_towers_in_each_folder(project, tmp_path):
-    formats = ["gguf-Q8_0", "gguf", "gguf-codes"]
+    formats = ["gguf-Q8_0", "gguf-F16", "gguf-codes"]
     model = seeing(tmp_path / "model", "idefics3")
     project.set({"model": str(model), "export.formats": formats, "finetune.epochs": 0})
     project.set({"wwb.samples": 2, "data.samples": 4})
@@ -225,4 +245,4 @@ def test_a_run_delivers_one_file_of_towers_in_each_folder(project, tmp_path):
         command = shlex.split(re.search("llama-mtmd-cli .*", card)[0])
         subprocess.run([*command, "-n", "2", "-t", "1"], cwd="out/gguf", check=True)
         rows = photographs.descriptions([photograph], 2, is_whole=True).splitlines()
-        assert [row.split(" | ")[0] for row in rows[2:5]] == ["| F16", "| Q4_K_M", "| Q8_0"]
+        assert [row.split(" | ")[0] for row in rows[2:4]] == ["| F16", "| Q8_0"]

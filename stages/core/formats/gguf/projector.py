@@ -17,6 +17,7 @@ from transformers import AutoImageProcessor, PreTrainedConfig, PreTrainedTokeniz
 from stages.core.data import rendering, tokenization
 from stages.core.errors import UserError, first_line
 from stages.core.formats.format import Export
+from stages.core.formats.gguf import ollama
 from stages.core.formats.gguf.towers import ACTIVATIONS, TOWERS, Tower
 from stages.core.model import loading
 from stages.core.pipeline import artifacts, pins
@@ -92,17 +93,25 @@ def prepare(checkpoint: Path, folder: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    kinds = {tower.sense: tower.kind for tower in towers}
-    for_card = kinds | {"size_mb": (folder / FILE).stat().st_size / 1e6}
+    for_card = {
+        "kinds": [tower.kind for tower in towers],
+        "hears": any(tower.sense == "audio" for tower in towers),
+        "in_ollama": all(tower.in_ollama for tower in towers),
+        "size_mb": (folder / FILE).stat().st_size / 1e6,
+    }
     artifacts.write_record(folder / _NOTES, written=written, mmproj=for_card)
 
 
 def deliver(export: Export) -> dict[str, Any]:
-    """Gives the export the prepared file. Returns notes for the card, with what is `written`."""
+    """Adds the prepared file to a finished export. Returns notes, with what is `written`."""
     if not (export.prepared / FILE).exists():
         return {"written": []}
     artifacts.share(export.prepared / FILE, export.folder / FILE)
-    return artifacts.read_record(export.prepared / _NOTES)
+    notes = artifacts.read_record(export.prepared / _NOTES)
+    if notes["mmproj"]["in_ollama"]:
+        with (export.folder / ollama.FILE).open("a", encoding="utf-8") as modelfile:
+            modelfile.write(f"FROM ./{FILE}\n")
+    return notes
 
 
 def _image_processor(checkpoint: Path) -> Any:

@@ -28,6 +28,7 @@ class Tower:
     # then writes the first of these, Transformers gives the model the second.
     framing: tuple[str, str] | None = None
     embedded: Mapping[str, str] = field(default_factory=dict)  # tensors that are a token's vector
+    in_ollama: bool = False  # Given another kind, Ollama 0.24 fails, even on text.
 
     def config(self, whole: PreTrainedConfig) -> Any:
         """Returns the tower's own part of the model's config, if the model has this tower."""
@@ -148,6 +149,7 @@ _GEMMA3 = Tower(
     _siglip_fits,
     ("<start_of_image>", "<end_of_image>"),
     framing=("{}", "\n\n{}\n\n"),
+    in_ollama=True,
 )
 _SMOLVLM = Tower(
     "idefics3",
@@ -157,6 +159,7 @@ _SMOLVLM = Tower(
     _siglip_fits,
     ("<fake_token_around_image>", "<global-img>"),
     framing=("User: {}", "User:{}"),
+    in_ollama=True,
 )
 _QWEN3 = Tower(
     "qwen3vl_merger",
@@ -257,6 +260,7 @@ _PIXTRAL = Tower(
     _pixtral_fits,
     ("[IMG_BREAK]", "[IMG_END]"),
     embedded={"v.token_embd.img_break": "[IMG_BREAK]"},
+    in_ollama=True,
 )
 
 # By the type of the whole model.
