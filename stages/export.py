@@ -3,7 +3,7 @@
 from stages.core import params, paths, running
 from stages.core.pipeline import artifacts, digests
 
-PARAMS = "runtime"
+PARAMS = "runtime rotate.method"
 PARTS = "grids writer"
 
 
@@ -19,6 +19,7 @@ def main() -> None:
             return
     from stages.core.data import examples, served
     from stages.core.formats.format import Export
+    from stages.core.model import accounting
     from stages.core.pipeline import gpus
     from stages.core.quant import migration
 
@@ -26,7 +27,9 @@ def main() -> None:
     quantized = migration.read(export.served.checkpoint, compressed, tuned, entry.grids.grid)
     validation, device = examples.read(paths.TOKENS, "validation"), gpus.placement(p.runtime).device
     artifacts.clear(folder)
-    artifacts.write_manifest(folder, **entry.writer.write(export, p, quantized, validation, device))
+    notes = entry.writer.write(export, p, quantized, validation, device)
+    rotated = p.rotate.method != "none"
+    artifacts.write_manifest(folder, **accounting.settled(export.served.checkpoint, notes, rotated))
 
 
 if __name__ == "__main__":

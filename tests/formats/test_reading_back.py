@@ -142,7 +142,9 @@ def test_weights_that_nothing_changed_are_read_as_they_are_stored(
 
 
 def test_each_of_llama_cpps_grids_is_read_back_and_so_is_bf16(tmp_path):
-    checkpoint = families.save(tmp_path / "model", "mixtral", hidden_size=256, head_dim=64)
+    checkpoint = families.save(
+        tmp_path / "model", "mixtral", hidden_size=256, head_dim=64, num_hidden_layers=4
+    )
 
     def grids_of(model):
         matrices, kinds = schemes.inventory_of(model), itertools.cycle(GRIDS.values())

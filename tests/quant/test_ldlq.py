@@ -23,7 +23,9 @@ def moment(width, samples=300):
 
 def on_levels(weight, scheme, levels, inputs, outputs):
     bands = ldlq._Bands([len(weight)], [outputs])
-    return ldlq._round_on_levels(weight, scheme, levels, inputs, bands)
+    return ldlq._round_on_levels(
+        weight, scheme, levels, inputs, ldlq._metrics(inputs, inputs.run), bands
+    )
 
 
 def fast(weight, inputs, outputs):
@@ -104,19 +106,23 @@ def test_a_wide_layer_whose_neighbours_are_alike_loses_nothing_to_runs():
     heads = torch.block_diag(*(moment(16, 20) for _ in range(64))).float()
     weight, inputs = torch.randn(64, 1024), ldl(heads, 0.01, None, 16)
     (rounded,) = ldlq.round_layers([weight], Scheme(4, 16, False), inputs)
-    singly = ldlq._fit_in_turn(weight, Scheme(4, 16, False), [], inputs, ldlq._Bands([64], []))[0]
+    metrics, bands = ldlq._metrics(inputs, 1), ldlq._Bands([64], [])
+    singly = ldlq._fit_in_turn(weight, Scheme(4, 16, False), [], inputs, metrics, bands)[0]
     assert torch.equal(rounded.dequantize(), singly)
 
 
-@pytest.mark.parametrize("scheme", [Scheme(4, 32, False), Scheme(8, 256, True), GRIDS["Q4_K"]])
+@pytest.mark.parametrize(
+    "scheme", [Scheme(4, 32, False), Scheme(8, 256, True), GRIDS["Q4_K"], GRIDS["IQ3_XXS"]]
+)
 def test_experts_together_equal_each_alone(scheme):
     weights, group = torch.randn(3, 40, 256), ldlq.group_to_keep(scheme)
     h, g = (torch.stack([moment(width).float() for _ in weights]) for width in (256, 40))
     tokens = torch.tensor([100.0, 400, 1600])
 
     def rounded(weight, h, g, tokens):
-        sides = hessian.of_inputs(h, tokens, group), [hessian.of_outputs(g, tokens, weight)]
-        return ldlq.round_layers([weight], scheme, *sides)[0].dequantize()
+        inputs = hessian.of_inputs(h, tokens, group, scheme.vector)
+        outputs = [hessian.of_outputs(g, tokens, weight)]
+        return ldlq.round_layers([weight], scheme, inputs, outputs)[0].dequantize()
 
     alone = torch.stack(list(map(rounded, weights, h, g, tokens.int().tolist())))
     assert (rounded(weights, h, g, tokens) == alone).float().mean() > 0.97  # but for float noise

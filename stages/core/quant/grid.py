@@ -131,13 +131,14 @@ class Grid(ABC, Generic[P]):
         `levels` may have any shape that broadcasts with the values'.
         """
 
-    def run_rounder(self, levels: Levels, metric: Tensor) -> Callable[[Tensor], Tensor]:
-        """Returns the `rounder` for runs of columns, [tiles, run, ...].
+    def run_rounder(self, levels: Levels) -> Callable[[Tensor, Tensor], Tensor]:
+        """Returns the `rounder` for a run of columns, [tiles, run, ...], and its metric.
 
         A run's error `e` costs `eᵀ · metric · e`, with a metric of [tiles, run, run]. That matters
         to a grid with a `vector`, whose runs are its vectors.
         """
-        return self.rounder(levels)
+        nearest = self.rounder(levels)
+        return lambda values, metric: nearest(values)
 
     def stored_scales(self, scales: Tensor) -> Tensor:
         """Returns the nearest `Packed.scales` that an export holds, in the dtype that they have."""

@@ -1,13 +1,14 @@
 """The GGUF entries: their files, sizes and scores, beside llama.cpp's own."""
 
+import itertools
 import json
 import math
 import re
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import families
-import gguf
 import pytest
 import tiny
 import torch
@@ -18,11 +19,13 @@ from benchmarks import llama_cpp
 from stages.core.data import examples
 from stages.core.formats import settings as formats
 from stages.core.formats.gguf import TYPES, menu, sizes, stock_types, tensors, writer
+from stages.core.formats.gguf.codebooks import CODEBOOK_GRIDS
 from stages.core.formats.openvino import families as exportable
 from stages.core.model import loading
 from stages.core.pipeline.settings import Params
 from stages.core.quant import planning, schemes
 from stages.core.quant.artifact import QuantizedModel
+from stages.core.quant.grid import round_to_nearest
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_attention_heads": 8}
 WIDE |= {"initializer_range": 0.04}
@@ -126,13 +129,47 @@ def test_a_name_gives_a_file_no_larger_than_llama_quantize_makes(tmp_path, famil
     )
     source, model = written(tmp_path, checkpoint, QuantizedModel()), loading.load_mapped(checkpoint)
     matrices = schemes.inventory_of(model)
-    for name in set(TYPES) - {"F16", "Q2_K_S"}:  # That one needs a matrix.
-        llama_cpp.run("quantize", source, theirs := tmp_path / "theirs.gguf", name, 1)
-        stored = [
-            writer.tensor_bytes(t.shape.tolist(), t.tensor_type.name)
-            for t in gguf.GGUFReader(theirs).tensors
-        ]
-        stock = stock_types.of(entries := tensors.of(model), model.config, name)
-        allowed = sum(writer.tensor_bytes(entries[key].shape, own) for key, own in stock.items())
-        assert 0.99 * sum(stored) <= allowed <= sum(stored), name
+    entries, text = tensors.of(model), "Orla keeps the light. " * 20
+    importance = ["--imatrix", llama_cpp.importance(source, text, 32)]
+    for name in set(TYPES) - {"F16"}:
+        needs_it = name.startswith(("IQ2", "IQ3_XXS", "Q2_K_S"))
+        command = ["llama-quantize", "--dry-run", *importance * needs_it, source, name]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        rows = re.findall(r"\] (\S+) +- \[.*type = +(\w+),(?:.*\((\w+)\))?", log)
+        theirs = {key: (new or old).upper() for key, old, new in rows}
+        stock = stock_types.of(entries, model.config, name)
+        stored, allowed = (
+            sum(writer.tensor_bytes(entry.shape, types[key]) for key, entry in entries.items())
+            for types in (theirs, stock)
+        )
+        assert 0.99 * stored <= allowed <= stored, name
     assert planned_grids("gguf-Q8_0", model, matrices).keys() == matrices.keys()
+
+
+@needs_llama_cpp
+def test_llama_cpp_computes_with_our_weights_on_every_codebook(tmp_path):
+    checkpoint = tiny.save(tmp_path / "model", **WIDE | {"intermediate_size": 256})
+    model, grids = loading.load(checkpoint), itertools.cycle(CODEBOOK_GRIDS.values())
+    rounded = {
+        name: round_to_nearest(model.get_parameter(name).data, next(grids))
+        for name in schemes.inventory_of(model)
+    }
+    file = written(tmp_path, checkpoint, QuantizedModel(rounded))
+    tokens, logits = llama_cpp.tokens_and_logits(file, "Orla keeps the light.")
+    unrounded = model(torch.tensor([tokens])).logits[0]
+    for name, weight in rounded.items():
+        model.get_parameter(name).data.copy_(weight.dequantize())
+    expected = model(torch.tensor([tokens])).logits[0]
+    assert (logits - expected).norm() < 0.1 * (unrounded - expected).norm()
+
+
+def test_a_size_reaches_down_to_about_two_bits():
+    config = tiny.model(**WIDE | {"intermediate_size": 256}).config
+    matrices = schemes.inventory_of(model := loading.skeleton(config))
+    matrices = {n: replace(m, kl=[[1e-3] * 4] * 2) for n, m in matrices.items()}
+    header = writer.Header("", tiny.tokenizer(), {})
+    counted = sizes.count(formats.parse("gguf-1"), model, header)
+    weights = sum(matrix.rows * matrix.columns for matrix in matrices.values())
+    size = counted["float_bytes"] + counted["header_bytes"] + 2.2 * weights / 8
+    grids = planned_grids(f"gguf-{size / 1e6:.6f}", model, matrices)
+    assert 2.06 < planning.bits_per_weight(grids, matrices) < 2.3

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stages.core.formats.gguf.codebooks import CODEBOOK_GRIDS, CodebookGrid
 from stages.core.quant import tensor
 from stages.core.quant.grid import Grid, Levels, Packed, storable
 
@@ -188,7 +189,7 @@ class Blocks(Packed):
         return {f"{name}/{key}": part for key, part in tensors.items() if part is not None}
 
 
-GRIDS = {
+_BLOCK_GRIDS = {
     grid.name: grid
     for grid in (
         BlockGrid("Q2_K", 2, 16, 84, 4.3, True, (1, 15)),
@@ -205,8 +206,13 @@ GRIDS = {
         BlockGrid("Q8_0", 8, 32, 34, 220.0),
     )
 }
+GRIDS: dict[str, BlockGrid | CodebookGrid] = {**CODEBOOK_GRIDS, **_BLOCK_GRIDS}
 # The grids that hold the codes of an even `Scheme` as they are, by those codes' bits and symmetry.
-OF_SCHEME = {(4, True): GRIDS["Q4_0"], (4, False): GRIDS["Q4_1"], (8, True): GRIDS["Q8_0"]}
+OF_SCHEME = {
+    (4, True): _BLOCK_GRIDS["Q4_0"],
+    (4, False): _BLOCK_GRIDS["Q4_1"],
+    (8, True): _BLOCK_GRIDS["Q8_0"],
+}
 
 
 def _extreme(values: Tensor) -> Tensor:

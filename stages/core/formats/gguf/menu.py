@@ -15,8 +15,10 @@ from stages.core.quant.planning import Menu, Option
 from stages.core.quant.tensor import Scheme
 
 # How long llama.cpp takes for a weight of each type, by `llama-bench` on conda-forge's build for
-# any x86 CPU. Builds that use AVX2 or a GPU were not measured.
+# any x86 CPU, and for the first row by its dot products alone, beside those of the K types. Builds
+# that use AVX2 or a GPU were not measured.
 _TIMES = {
+    **{"IQ2_XXS": 25, "IQ2_XS": 24, "IQ2_S": 24, "IQ3_XXS": 24, "IQ3_S": 27},
     **{"Q2_K": 20, "Q3_K": 20, "IQ4_XS": 24, "IQ4_NL": 18, "Q4_0": 26, "Q4_K": 17, "Q4_1": 26},
     **{"Q5_0": 40, "Q5_K": 30, "Q5_1": 39, "Q6_K": 24, "Q8_0": 11},
 }

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stages.core.formats.gguf.codebooks import CodebookGrid, Points
 from stages.core.formats.gguf.grids import OF_SCHEME, BlockGrid, Blocks
 from stages.core.quant.tensor import QuantizedTensor
 
@@ -19,8 +20,12 @@ def of_even_codes(weight: QuantizedTensor) -> Blocks:
     return Blocks(weight.packed, scales.flatten(-2), None, grid)
 
 
-def rows(weight: Blocks) -> Tensor:
+def rows(weight: Blocks | Points) -> Tensor:
     """Returns the bytes of each row: [rows, bytes]."""
+    if isinstance(weight, Points):
+        scales = weight.scales.contiguous()[..., None].view(torch.uint8)
+        rest = torch.unflatten(weight.packed, -1, (scales.shape[-2], -1))
+        return torch.cat([scales, rest], -1).flatten(-2)
     grid = weight.scheme
     codes = weight.codes().unflatten(-1, (-1, grid.block))
     numbers = weight.scales.unflatten(-1, (codes.shape[-2], -1))
@@ -54,9 +59,12 @@ def rows(weight: Blocks) -> Tensor:
     return torch.cat(parts, -1).flatten(-2)
 
 
-def decoded(held: Tensor, grid: BlockGrid) -> Tensor:
+def decoded(held: Tensor, grid: BlockGrid | CodebookGrid) -> Tensor:
     """Returns the weight in fp32, given what `rows` gave."""
     blocks, counts = held.unflatten(-1, (-1, grid.block_bytes)), None
+    if isinstance(grid, CodebookGrid):
+        scales = blocks[..., :2].flatten().clone().view(torch.float16).view(blocks.shape[:-1])
+        return grid.decoded(blocks[..., 2:].flatten(-2), scales)
     match grid.name:
         case "Q2_K":
             steps, low, units = blocks.split([16, 64, 4], -1)

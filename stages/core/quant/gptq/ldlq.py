@@ -46,7 +46,7 @@ class _Tiles(NamedTuple):
     shift: Tensor  # what makes up for the errors of earlier tiles
     across: Tensor  # each one's own part of the inputs' factor, [tiles, width, width]
     inverse: Tensor  # of that
-    run: int  # columns that are rounded at once
+    metrics: Tensor  # of the runs of columns that are rounded at once, [tiles, width, run]
 
 
 _Rounder = Callable[[_View, _Tiles], tuple[Tensor, Tensor]]  # gives them rounded, and the errors
@@ -67,7 +67,8 @@ def round_layers(
     """
     size, bands = grid.group_size, _Bands([weight.shape[-2] for weight in weights], outputs)
     whole = torch.cat(list(weights), -2)
-    inputs = inputs.in_runs(_run_length(inputs))
+    run = grid.vector if grid.vector > 1 else _run_length(inputs)
+    inputs, metrics = inputs.in_runs(run), _metrics(inputs, run)
     groups = whole.unflatten(-1, (-1, size))
     # To a grid, the experts' groups are all of one row.
     abreast, costs = groups.movedim(-3, 0).flatten(1, -2), inputs.pivots.reshape(-1, size)
@@ -77,10 +78,12 @@ def round_layers(
 
     shared = grid.shared(abreast, costs)
     if inputs.group == size:
-        rounded, levels = _fit_in_turn(whole, grid, list(map(apart, shared)), inputs, bands)
+        rounded, levels = _fit_in_turn(
+            whole, grid, list(map(apart, shared)), inputs, metrics, bands
+        )
     else:
         levels = [apart(part[0]) for part in grid.fit(abreast, costs, shared, 1)]
-        rounded = _round_on_levels(whole, grid, levels, inputs, bands)
+        rounded = _round_on_levels(whole, grid, levels, inputs, metrics, bands)
     layers = (part.split(bands.rows, -3) for part in (rounded.view_as(groups), *levels))
     return [grid.pack(layer[0], layer[1:]) for layer in zip(*layers, strict=True)]
 
@@ -95,6 +98,16 @@ def _run_length(inputs: LDL) -> int:
     while run > 1 and inputs.order.ndim == 1 and inputs.pivots_in_runs(run).sum() > most:
         run //= 2
     return run
+
+
+def _metrics(inputs: LDL, run: int) -> Tensor:
+    """Returns each run's own block of the moment, once the later runs make up for its error.
+
+    The blocks lie one below the other: [columns, run].
+    """
+    within = _diagonal_blocks(inputs.upper.mT.unflatten(-2, (-1, run)))
+    pivots = inputs.pivots.take_along_dim(inputs.order, -1).unflatten(-1, (-1, 1, run))
+    return torch.flatten((within * pivots) @ within.mT, -3, -2)
 
 
 class _Bands:
@@ -140,11 +153,15 @@ def _strips(upper: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
     """Returns the factor's columns in strips, [count, size, all], and each one's diagonal block."""
     lacking = count * size - upper.shape[-1]
     strips = pad(upper.mT, (0, lacking, 0, lacking)).contiguous().unflatten(-2, (count, size))
-    return strips, strips.unflatten(-1, (count, size)).diagonal(0, -4, -2).movedim(-1, -3).mT
+    return strips, _diagonal_blocks(strips)
+
+
+def _diagonal_blocks(strips: Tensor) -> Tensor:
+    return torch.unflatten(strips, -1, strips.shape[-3:-1]).diagonal(0, -4, -2).movedim(-1, -3).mT
 
 
 def _round_on_levels(
-    weight: Tensor, grid: Grid[Any], levels: Levels, inputs: LDL, bands: _Bands
+    weight: Tensor, grid: Grid[Any], levels: Levels, inputs: LDL, metrics: Tensor, bands: _Bands
 ) -> Tensor:
     """Returns the rounded weight."""
     width = _TILE_WIDTH[weight.device.type]
@@ -157,11 +174,11 @@ def _round_on_levels(
         rounded, error, _ = _round_tiles(tiles, grid, [_flat(of(part))[None] for part in tiled])
         return rounded[0], error[0]
 
-    return _round_matrix(weight, on_levels, width, inputs, bands)
+    return _round_matrix(weight, on_levels, width, inputs, metrics, bands)
 
 
 def _fit_in_turn(
-    weight: Tensor, grid: Grid[Any], shared: Levels, inputs: LDL, bands: _Bands
+    weight: Tensor, grid: Grid[Any], shared: Levels, inputs: LDL, metrics: Tensor, bands: _Bands
 ) -> tuple[Tensor, Levels]:
     """Returns the rounded weight and its levels. Each tile is one group wide.
 
@@ -184,26 +201,34 @@ def _fit_in_turn(
             part.transpose(1, 2) for part in grid.fit(targets, cost[:, 0], fixed, _FINALISTS)
         ]
         rounded, error, moved = _round_tiles(tiles, grid, finalists)
-        best = moved.sub_(rounded).square_().mul_(cost).sum(-1, keepdim=True).min(0, True).indices
+        missed = moved.sub_(rounded)
+        if grid.vector > 1:
+            runs = missed.permute(1, 3, 0, 2).unflatten(1, (-1, grid.vector)).flatten(-2)
+            losses = (tiles.metrics.unflatten(1, (-1, grid.vector)) @ runs).mul_(runs).sum((1, 2))
+            losses = losses.view(len(losses), len(missed), -1, 1).transpose(0, 1)
+        else:
+            losses = missed.square_().mul_(cost).sum(-1, keepdim=True)
+        best = losses.min(0, True).indices
         for number, part in enumerate(finalists):
             (place := of(chosen[number])).copy_(part.gather(0, best).view(place.shape))
         best = best.expand(-1, -1, -1, size)
         return rounded.gather(0, best)[0], error.gather(0, best)[0]
 
-    rounded = _round_matrix(weight, on_best_levels, size, inputs, bands)
+    rounded = _round_matrix(weight, on_best_levels, size, inputs, metrics, bands)
     return rounded, [bands.restored(part, order)[..., None] for part in chosen.values()]
 
 
 @torch.inference_mode()  # It makes each of the many small operations cheaper.
 def _round_matrix(
-    weight: Tensor, rounder: _Rounder, width: int, inputs: LDL, bands: _Bands
+    weight: Tensor, rounder: _Rounder, width: int, inputs: LDL, metrics: Tensor, bands: _Bands
 ) -> Tensor:
     """Returns the rounded weight. The errors of the tiles' padding pass to no other element."""
     tiles = bands.tiled(weight, inputs.order, width)  # Each is rounded in place.
     *experts, tall, _, wide, _ = tiles.shape
     # Tile columns are listed from the right, which makes those of an anti-diagonal one slice.
     across, within = (part.flip(-3) for part in _strips(inputs.upper, width, wide))
-    inverse, run = hessian.inverse(within), inputs.run
+    inverse = hessian.inverse(within)
+    metrics = pad(metrics, (0, 0, 0, -metrics.shape[-2] % width)).unflatten(-2, (wide, -1)).flip(-3)
 
     errors = torch.zeros_like(tiles)
     # For each layer, (errors · across)ᵀ of its finished tiles.
@@ -228,8 +253,8 @@ def _round_matrix(
             ]
             shift = left + torch.cat(above, -2)
         place, factor = of(tiles), _flat(within[..., strips, :, :])
-        undone = _flat(inverse[..., strips, :, :])
-        rounded, error = rounder(of, _Tiles(_flat(place), _flat(shift), factor, undone, run))
+        undone, metric = (_flat(part[..., strips, :, :]) for part in (inverse, metrics))
+        rounded, error = rounder(of, _Tiles(_flat(place), _flat(shift), factor, undone, metric))
         place.copy_(rounded.reshape(place.shape))
         of(errors).copy_(error.reshape(place.shape))
         if passed:
@@ -257,7 +282,7 @@ def _round_tiles(tiles: _Tiles, grid: Grid[Any], levels: Levels) -> tuple[Tensor
 
     Returns the rounded values, their errors and what was rounded: [sets, tiles, height, width].
     """
-    run, sets = tiles.run, len(levels[0])
+    run, sets = tiles.metrics.shape[-1], len(levels[0])
     weights, wanted = (  # each [tiles, width, sets, height]
         part.mT.contiguous()[:, :, None].expand(-1, -1, sets, -1)
         for part in (tiles.weights, tiles.weights + tiles.shift)
@@ -265,13 +290,13 @@ def _round_tiles(tiles: _Tiles, grid: Grid[Any], levels: Levels) -> tuple[Tensor
     by_run = zip(
         *(part.permute(1, 3, 0, 2).contiguous().split(run, 1) for part in levels), strict=True
     )
-    rounders = [grid.rounder(run_levels) for run_levels in by_run]
+    rounders = [grid.run_rounder(run_levels) for run_levels in by_run]
     wanted, rounded = wanted.contiguous(), []
     errors, later, shares = torch.empty_like(wanted), wanted.flatten(2), tiles.across.mT
-    parts = (part.split(run, 1) for part in (wanted, weights, errors))
+    parts = (part.split(run, 1) for part in (wanted, weights, errors, tiles.metrics))
     runs = zip(*parts, shares.split(run, 2), cycle(rounders))
-    for number, (values, weight, error, share, nearest) in enumerate(runs, 1):
-        rounded.append(nearest(values))
+    for number, (values, weight, error, metric, share, nearest) in enumerate(runs, 1):
+        rounded.append(nearest(values, metric))
         made, after = torch.sub(weight, rounded[-1], out=error).flatten(2), number * run
         if after < wanted.shape[1]:
             add = Tensor.addcmul_ if run == 1 else Tensor.baddbmm_
