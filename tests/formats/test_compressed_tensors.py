@@ -32,7 +32,7 @@ NAMES = {
     "granitemoe": "model.layers.1.block_sparse_moe.router.layer.weight",
     "granitemoeshared": "model.layers.1.block_sparse_moe.output_linear.weight",
     "granite_hybrid": "model.layers.0.block_sparse_moe.input_linear.weight",
-    "gemma3": "vision_tower.embeddings.patch_embedding.weight",
+    "gemma3": "vision_tower.vision_model.embeddings.patch_embedding.weight",
 }
 PLAIN = ["lfm2", "olmo2", "ministral3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5", "qwen3_vl"]
 PLAIN += ["gemma4", "gemma4 with experts", "idefics3", "smolvlm", "mistral3", "qwen3_vl_moe"]

@@ -44,14 +44,20 @@ _MIXTRAL = {".mlp.": ".block_sparse_moe."}
 _MIXTRAL |= {".gate_proj.": ".w1.", ".up_proj.": ".w3.", ".down_proj.": ".w2."}
 _GRANITE = {".experts.gate_up_proj": ".input_linear.weight", ".router.": ".router.layer."}
 _GRANITE |= {".experts.down_proj": ".output_linear.weight"}
+# Transformers 5 saves a new SigLIP tower without the parent that vLLM looks for.
+_SIGLIP = {
+    f"vision_tower.{part}.": f"vision_tower.vision_model.{part}."
+    for part in ("embeddings", "encoder", "post_layernorm", "head")
+}
 _PLAIN = Family()
 # By model type.
 _FAMILIES = {
     **dict.fromkeys(["qwen3_moe", "glm4_moe", "lfm2"], _PLAIN),
     **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"], _PLAIN),
-    **dict.fromkeys(["gemma3", "qwen3_vl", "idefics3", "smolvlm", "mistral3"], _PLAIN),
+    **dict.fromkeys(["qwen3_vl", "idefics3", "smolvlm", "mistral3"], _PLAIN),
     **dict.fromkeys(["gemma4", "gemma4_text"], Family(has_float_stacks=True)),
     "qwen3_vl_moe": Family(has_float_stacks=True, transposes_stacks=True),
+    "gemma3": Family(_SIGLIP),
     "mixtral": Family(_MIXTRAL),
     **dict.fromkeys(["granitemoe", "granitemoeshared"], Family(_GRANITE, has_float_stacks=True)),
     "granitemoehybrid": Family(_GRANITE, {"mamba": "mixer"}, has_float_stacks=True),

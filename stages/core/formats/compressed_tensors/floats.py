@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from stages.core.formats.compressed_tensors import families
 from stages.core.formats.compressed_tensors.families import Family
 from stages.core.model import experts, loading
 
@@ -20,10 +21,11 @@ def of_text(model: PreTrainedModel, rounded: Container[str]) -> dict[str, Tensor
 
 
 def of_towers(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Returns the tensors for images and sound, under the names that they came with."""
+    """Returns the tensors for images and sound, under the names that the files give them."""
     towers = tuple(f"{name}." for name in loading.towers(model))
     state = {name: w for name, w in model.state_dict().items() if name.startswith(towers)}
-    return dict(revert_weight_conversion(model, state))
+    family = families.of(model.config)
+    return {family.stored_name(n): w for n, w in revert_weight_conversion(model, state).items()}
 
 
 def dtype_for(name: str, original: Tensor, family: Family) -> torch.dtype:
