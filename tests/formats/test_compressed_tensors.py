@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from codes import export_in, logits, write
+from runs import STAGES
 from safetensors.torch import load_file, save_file
 
 from stages.core.errors import UserError
@@ -191,3 +192,14 @@ def test_what_vllm_cannot_load_is_refused_by_its_config(tmp_path, kind, settings
     config.save_pretrained(tmp_path)
     with pytest.raises(UserError, match=said):
         ENTRY.limits.require_family(ENTRY, tmp_path)
+
+
+def test_experts_a_state_a_tower_and_a_draft_head_go_through_every_stage(project, tmp_path):
+    draft = add_draft_head(checkpoint := saved(tmp_path, "qwen3_5_moe"), "mtp.layers.0.")
+    project.set({"model": str(checkpoint), "export.formats": [ENTRY.name], "wwb.samples": 0})
+    project.set({"compress.init": "gptq", "compress.calibration_samples": 8, "finetune.epochs": 1})
+    project.run(*STAGES)
+    metrics = json.loads(project.read("metrics/eval.json"))
+    assert 0 < metrics["kl"] < metrics["baseline"]["kl"]
+    assert unloaded.tensors(ENTRY.folder).keys() >= draft.keys()
+    assert not in_transformers(ENTRY.folder, "auto")[1]["missing_keys"]
