@@ -151,11 +151,12 @@ stages:
   evaluate:
     desc: Give the verdict, and put each export with its card where users take it from
     cmd: python -m stages.evaluate
-    deps: [out/keys/evaluate.json, out/keys/provenance.json, out/pins/model.json, out/pins/notices.json,
-           out/pins/teacher.json, out/adapter, out/calibration, out/exports, out/float_evaluation, out/float_export, out/lm_eval, out/original_evaluation,
-           out/preflight, out/scores, out/tokens, out/tuned, stages/core/templates]
+    deps: [out/keys/evaluate.json, out/keys/provenance.json, out/pins/model.json, out/pins/scorer.json,
+           out/pins/teacher.json, out/adapter, out/calibration, out/exports, out/float_evaluation, out/float_export,
+           out/lm_eval, out/notices, out/original_evaluation, out/preflight, out/scores, out/tokens, out/tuned,
+           stages/core/templates]
     outs: [out/model, out/gguf, out/gguf_codes, out/compressed_tensors, out/nvfp4, out/nvfp4a16, out/fp8,
-           out/float_model, out/report.html]
+           out/float_model, out/replies.csv, out/report.html]
     metrics:
       - metrics/eval.json: {cache: false}
       - metrics/verdict.json: {cache: false}

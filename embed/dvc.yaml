@@ -60,7 +60,7 @@ stages:
   export:
     desc: Put the export and its model card together
     cmd: python -m stages.embed.export
-    deps: [out/keys/export.json, out/pins/model.json, out/pins/notices.json, out/adapter_evaluation,
+    deps: [out/keys/export.json, out/pins/model.json, out/notices, out/adapter_evaluation,
            out/evaluation, out/initial_evaluation, out/tuned_model, stages/core/templates]
     outs: [out/model]
 

@@ -5,7 +5,7 @@ from functools import partial
 from stages.core import params, paths, running
 from stages.core.pipeline import artifacts
 
-PARAMS = "runtime wwb.batch_size run.stays_float run.metric"
+PARAMS = "runtime wwb.batch_size run.stays_float run.metric run.learns"
 
 
 def main() -> None:
@@ -16,8 +16,8 @@ def main() -> None:
     if not is_tuned and not p.run.stays_float:
         return
     from stages.core.data import served
-    from stages.core.evaluation import predictions, scorer
-    from stages.core.model import devices, huggingface, loading, tuned_float
+    from stages.core.evaluation import kinds, predictions, scorer
+    from stages.core.model import accounting, devices, huggingface, loading, tuned_float, unloaded
     from stages.core.pipeline import gpus
     from stages.core.quant.rotation import fusion
 
@@ -28,7 +28,18 @@ def main() -> None:
         weights = {n: make() for n, make in source(loading.load_mapped(model.checkpoint)).items()}
     if weights or p.run.stays_float:
         tokenizer, folder = model.exported_tokenizer(), paths.FLOAT_EXPORT
-        huggingface.save_float(folder, model.checkpoint, weights, tokenizer, model.generation)
+        rotated = (
+            p.run.stays_float and artifacts.read_manifest(paths.ROTATION).get("method") != "none"
+        )
+        huggingface.save_float(
+            folder, model.checkpoint, weights, tokenizer, model.generation, rotated
+        )
+        whole = loading.load_mapped(model.checkpoint, towers=True).state_dict()
+        notes = {
+            "enabled": True,
+            "written": [*whole, *unloaded.draft_head(model.checkpoint, rotated)],
+        }
+        artifacts.write_manifest(folder, **accounting.settled(model.checkpoint, notes, rotated))
     del weights
     if not is_tuned:
         return
@@ -42,12 +53,17 @@ def main() -> None:
         paths.TEACHER_TEST,
     )
     tuned = partial(tuned_float.replacements, paths.ADAPTER, device=on.where.device)
-    of_replies = scorer.of_float_model(
-        folder := paths.FLOAT_EVALUATION, on, tuned, p.wwb.batch_size
+    folder = paths.FLOAT_EVALUATION
+    metrics = scorer.of_float_model(folder, on, tuned, p.wwb.batch_size)
+    artifacts.write_manifest(
+        folder,
+        **artifacts.read_manifest(folder),
+        enabled=True,
+        aim=p.run.metric,
+        learns=p.run.learns,
+        nearest_kind=kinds.nearest(on.kinds, on.parts[kinds.PART], on.parts["test"]),
+        metrics=metrics,
     )
-    metrics = predictions.score(on, partial(on.of_stored, folder))[0] | of_replies
-    notes = artifacts.read_manifest(folder)
-    artifacts.write_manifest(folder, **notes, enabled=True, aim=p.run.metric, metrics=metrics)
     print(f"perplexity {metrics['perplexity']:.3f} on the test data")
 
 

@@ -1,6 +1,5 @@
 """Scores one format's export on tasks of lm-evaluation-harness, if there are any."""
 
-from functools import partial
 from typing import Any
 
 from stages.core import params, paths, running
@@ -10,7 +9,7 @@ from stages.core.pipeline import artifacts, pins
 from stages.core.pipeline.settings import Params
 
 PARAMS = "runtime lm_eval"
-PARTS = "reader runtime"
+PARTS = "reader runtime activations"
 
 
 def main() -> None:
@@ -40,7 +39,7 @@ def _opened(export: Export, p: Params) -> tuple[Any, Any]:
         # The logits go through the KV cache, so that its precision counts.
         return opened.model, lambda rows: torch.cat([*opened.logit_chunks(rows, rows.shape[1])], 1)
     where = gpus.placement(p.runtime)
-    weights = partial(export.entry.reader.weights, export, device=where.device)
+    weights = scorer.as_served(export, where.device)
     model = scorer.InTorch(export.served, where, weights).generating()
     return model, torch.no_grad()(lambda rows: model(input_ids=rows, use_cache=False).logits)
 

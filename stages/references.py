@@ -35,7 +35,7 @@ def main() -> None:
         artifacts.write_manifest(marker, enabled=False)
     answering = original.generating() if on.requests or p.wwb.samples or selecting.name else None
     if on.requests:
-        metrics |= replies.score(folder, on, answering, p.wwb.batch_size)
+        replies.record(folder, on, answering, p.wwb.batch_size)
     if p.wwb.samples:
         prompts = prompt_files.read(pins.fetch(pins.read(paths.WWB_PROMPTS_PIN)), p.wwb.samples)
         length = sizes.of(config).answer if p.wwb.max_new_tokens == "auto" else p.wwb.max_new_tokens
@@ -50,8 +50,8 @@ def main() -> None:
         encoder = asdict(pins.read(paths.SELECTION_ENCODER_PIN))
         answers.record(paths.SELECTION, model, answering, prompts, length, size, encoder=encoder)
 
-    details = {"loss": fidelity.by_sequence(losses, on.parts["test"]), **replies.rights(folder)}
-    artifacts.write_record(folder / paths.DETAILS, **details)
+    by_sequence = fidelity.by_sequence(losses, on.parts["test"])
+    artifacts.write_record(folder / paths.DETAILS, loss=by_sequence)
     files = weight_files.find(model.checkpoint)
     metrics["size_mb"] = sum(file.stat().st_size for file in files) / 1e6
     artifacts.write_manifest(folder, **artifacts.read_manifest(folder), metrics=metrics)

@@ -4,14 +4,14 @@ from typing import Any
 
 from stages.core import params, paths, running
 from stages.core.data import examples, served
-from stages.core.evaluation import predictions, scorer
+from stages.core.evaluation import grading, predictions, scorer
 from stages.core.formats.format import Export
 from stages.core.pipeline import artifacts, gpus
 from stages.core.pipeline.settings import Params
 from stages.core.quant.rotation import fusion
 
 PARAMS = "runtime wwb run.learns"
-PARTS = "reader runtime timer"
+PARTS = "reader runtime timer activations"
 
 
 def main() -> None:
@@ -31,6 +31,8 @@ def main() -> None:
             scores["metrics"][key] = initial["metrics"][key]
         layers |= {"tuned": scores.pop("layers")} if "layers" in scores else {}
     artifacts.share(before / paths.DETAILS, folder / paths.INITIAL_DETAILS)
+    if (before / paths.REPLIES).exists():
+        artifacts.share(before / paths.REPLIES, folder / grading.INITIAL_REPLIES)
     text = examples.read(paths.TOKENS, "test")
     speed = entry.timer.speed(export, p, text) if entry.timer else {"metrics": {}}
     artifacts.write_manifest(

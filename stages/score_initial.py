@@ -9,14 +9,14 @@ from stages.core import params, paths, running
 from stages.core.data import examples, served
 from stages.core.evaluation import predictions, scorer
 from stages.core.formats.format import Export
-from stages.core.model import loading, tuned_float
+from stages.core.model import accounting, loading, tuned_float
 from stages.core.pipeline import artifacts, digests, gpus
-from stages.core.quant import artifact, footprint, migration, planning, schemes
+from stages.core.quant import activations, artifact, footprint, migration, planning, schemes
 from stages.core.quant.grid import Grid
 from stages.core.quant.rotation import fusion
 
-PARAMS = "runtime wwb"
-PARTS = "grids writer reader runtime"
+PARAMS = "runtime wwb rotate.method"
+PARTS = "grids writer reader runtime activations"
 
 
 def main() -> None:
@@ -29,6 +29,7 @@ def main() -> None:
     artifacts.clear(export.folder)
     validation = examples.read(paths.TOKENS, "validation")
     notes = entry.writer.write(export, p, rounded, validation, where.device)
+    notes = accounting.settled(model.checkpoint, notes, p.rotate.method != "none")
     artifacts.write_manifest(export.folder, **notes, made_of=made_of)
 
     on = predictions.benchmark(
@@ -52,9 +53,11 @@ def main() -> None:
     if grids:
         tuned = partial(tuned_float.replacements, paths.ADAPTER, device=where.device)
         plain = partial(artifact.plainly_rounded, grids, tuned, where.device)
-        scores["baseline"] = scorer.of_weights(folder, on, plain) | size
+        scores["baseline"] = (
+            scorer.of_weights(folder, on, activations.uncalibrated(plain, grids)) | size
+        )
     planned = artifacts.read_manifest(compressed)
-    rounding = {key: planned.get(key) for key in ("plan", "experts")}
+    rounding = {key: planned.get(key) for key in ("plan", "experts", "device")}
     is_measured = (rounding["plan"] or {}).get("kl") is not None
     rounding["calibrated"] = bool(grids) and (planned.get("init") != "rtn" or is_measured)
     rounding["schemes"] = planning.labels(grids, matrices)

@@ -95,8 +95,7 @@ def _pack(model: served.Served, learns_replies: bool) -> dict[str, dict[str, int
             for n, s in sources
             for row in islice(corpus.read(paths.CORPUS, "test", n), s["test"])
         )
-        train = (row for n, _ in sources for row in corpus.read(paths.CORPUS, "train", n))
-        requests.write(paths.TOKENS, tokenizer, test, train)
+        requests.write(paths.TOKENS, tokenizer, test)
     for part, count in counts.items():
         print(f"{part}: {count['examples']:,} sequences, {count['scored']:,} scored tokens")
     shown = sequences.preview(tokenizer, first[0])

@@ -97,8 +97,6 @@ def test_a_stage_declares_its_key_and_exactly_the_artifacts_that_it_names(name):
     named = set().union(*map(fixed_paths, readers))
     if name in ("preflight", "embed.tokenize"):  # It copies the files that this pins.
         named.add(paths.NOTICES_PIN)
-    if name in ("evaluate", "embed.export"):  # A card takes the model's licence from its pin.
-        named.add(paths.NOTICES_PIN)
     if name.startswith("embed."):  # Its pin says whether the model's own code may run.
         named.add(paths.MODEL_PIN)
     used = {path.parent if path.parent.name in ("templates", "texts") else path for path in named}

@@ -17,8 +17,17 @@ def main() -> None:
     outcome = gates.described(verdict.apply(p.gates, metrics, recipe))
     facts = artifacts.link(paths.TUNED_MODEL, paths.MODEL)
     pin, template = pins.read(paths.MODEL_PIN), paths.EMBEDDING_CARD_TEMPLATE
+    made = model_card.making(["embed.finetune", "embed.export_tuned"], params.load_all(Params))
     base = model_card.write(
-        paths.MODEL, template, pin, recipe, gates=outcome, table=report.table(metrics), **facts
+        paths.MODEL,
+        template,
+        pin,
+        paths.NOTICES,
+        recipe,
+        made,
+        gates=outcome,
+        table=report.table(metrics),
+        **facts,
     )
     artifacts.write_manifest(paths.MODEL, **facts, base=base, recipe=recipe)
 

@@ -145,6 +145,7 @@ def test_a_copy_whose_answers_run_away_fails():
         ("max_runaway", "wwb: {samples: 0}", "wwb.samples is 0", ""),
         ("min_exact_match", "data: {source: a.csv}", "objective to sft", TASK),
         ("min_exact_match", "finetune: {objective: sft}", "data.source is self", TASK),
+        ("min_task_score", "data: {source: a.csv}", "objective to sft", TASK),
         ("max_runtime_kl", "export: {formats: [gguf]}", "put openvino in", BOTH),
         ("min_gain_kept", "", "absorb to reround", "finetune: {absorb: reround}"),
         ("min_gain_kept", "finetune: {objective: sft, absorb: quantizer}", "in float", TASK),
@@ -160,7 +161,7 @@ def test_a_limit_on_a_score_that_will_not_be_measured_is_refused(gate, others, c
 
 
 @pytest.mark.parametrize(
-    "gate", ["min_similarity", "max_runaway", "min_exact_match", "min_gain_kept"]
+    "gate", ["min_similarity", "max_runaway", "min_exact_match", "min_task_score", "min_gain_kept"]
 )
 def test_a_limit_of_the_users_without_its_score_fails(gate):
     metrics = {key: value for key, value in GOOD.items() if key not in ("similarity", "runaway")}
@@ -169,14 +170,18 @@ def test_a_limit_of_the_users_without_its_score_fails(gate):
     assert "is not measured" in gates.described(applied(metrics, **{gate: 0.5}))["sentence"]
 
 
-def replied(count, right, commonest, in_float=None):
-    def scores(matches):
-        share = matches / count
-        return {"exact_match": share, "exact_match_ci95": intervals.of_share(share, count)}
+def scores(share, count):
+    reach = intervals.of_share(share, count)
+    return {"task_score": share, "task_score_ci95": reach, "exact_match": share, "loss": 1}
 
-    task = {"count": count, "are_short": True, "commonest_share": commonest / count}
-    others = {"original": scores(0) | {"loss": 1}, "float": scores(in_float or right)}
-    return GOOD | scores(right) | others | {"loss": 0.5, "replies": task, "test_sequences": count}
+
+def replied(count, right, commonest, in_float=None, original=0, **kind):
+    task = {"count": count, "scorer": "auto", "kinds": "short answers", "are_labels": True}
+    task |= {"guessing": commonest / count} | kind
+    others = {"original": original, "float": in_float or right}
+    others = {name: scores(matches / count, count) for name, matches in others.items()}
+    counts = {"loss": 0.5, "replies": task, "test_sequences": count}
+    return GOOD | scores(right / count, count) | others | counts
 
 
 @pytest.mark.parametrize(
@@ -199,6 +204,9 @@ def test_a_clear_result_on_a_small_task_passes_and_a_single_label_does_not():
     assert failed(replied(26, 21, 7), SFT) == failed(replied(15, 11, 5), SFT) == []
     assert failed(replied(30, 30, 30), SFT) == ["data.test"]
     assert failed(replied(30, 30, 30), SFT, min_exact_match=0.9) == []
+    assert failed(replied(30, 30, 30), SFT, min_task_score=0.9) == []
+    assert failed(replied(30, 26, 3), SFT, min_exact_match=0.9) == ["min_exact_match"]
+    assert failed(replied(30, 3, 3), SFT, min_exact_match=None) == []
     assert failed(replied(2, 2, 1), SFT, min_exact_match=0.9) == ["data.test_samples"]
 
 
@@ -216,7 +224,7 @@ def test_tossing_a_coin_between_two_labels_hardly_ever_passes(count):
 @pytest.mark.parametrize("scale", [1, 10])
 def test_fewer_rows_excuse_no_loss_against_the_float_model(scale):
     metrics = replied(20 * scale, 15 * scale, 4 * scale, in_float=20 * scale)
-    assert failed(metrics, SFT) == ["min_exact_match"]
+    assert failed(metrics, SFT) == ["min_task_score"]
 
 
 def test_a_verdict_that_rests_on_the_test_data_needs_ten_sequences():
@@ -242,33 +250,38 @@ def test_with_a_teacher_the_export_must_be_nearer_to_it_than_the_original():
 
 
 @pytest.mark.parametrize(
-    ("original", "tuned", "export", "commonest", "passes"),
+    ("original", "tuned", "export", "guessing", "kind", "against"),
     [
-        (0, 0.97, 0.96, 0.1, True),
-        (0, 0.005, 0.005, 0.1, False),
-        (0, 0.145, 0.145, 0.1, False),
-        (0, 0.9, 0.9, 0.9, False),  # It always gives the commonest reply.
-        (0, 0.97, 0.7, 0.1, False),
-        (0.6, 0.61, 0.61, None, False),
-        (0, 0.005, 0.005, None, False),
-        (0, 0.3, 0.29, None, True),
+        (0, 194, 192, 20, {}, []),
+        (0, 29, 29, 20, {}, ["guessing"]),
+        (0, 180, 180, 180, {}, ["guessing"]),  # It always gives the commonest reply.
+        (0, 194, 140, 20, {}, ["the tuned float model"]),
+        (120, 122, 122, 1, {"are_labels": False}, ["the original"]),
+        (0, 1, 1, 1, {"are_labels": False}, ["guessing", "the original"]),
+        (0, 60, 58, 1, {"are_labels": False}, []),
+        (120, 122, 118, 30, {"are_labels": False, "kinds": "free text"}, []),
+        (120, 90, 90, 30, {"are_labels": False, "kinds": "free text"}, ["the original"]),
+        (30, 32, 32, 30, {"are_labels": False, "kinds": "free text"}, ["guessing"]),
     ],
 )
-def test_short_replies_must_beat_guessing_and_the_original(
-    original, tuned, export, commonest, passes
+def test_the_task_is_held_against_guessing_the_original_and_the_tuned_float_model(
+    original, tuned, export, guessing, kind, against
 ):
-    def scores(share):
-        return {"exact_match": share, "exact_match_ci95": intervals.of_share(share, 200), "loss": 1}
+    judged = applied(replied(200, export, guessing, tuned, original, **kind), SFT)
+    failing = [gate for gate in judged if not gate.holds]
+    assert [gate.title for gate in failing] == [f"Task score against {name}" for name in against]
+    for gate in failing:
+        assert ("To lose less in the rounding" in gate.advice) == (tuned > export)
 
-    metrics = (
-        FAR | scores(export) | {"loss": 0.5, "original": scores(original), "float": scores(tuned)}
-    )
-    task = {"count": 200, "are_short": True} | ({"commonest_share": commonest} if commonest else {})
-    assert failed(metrics | {"replies": task}, SFT) == ["min_exact_match"] * (not passes)
-    assert failed(metrics | {"replies": {"are_short": False}}, SFT) == []
-    lossy = metrics | {"replies": task, "float_gain": 0.1, "rounding_cost": 0.07}
-    (advice,) = gates.described(applied(lossy, SFT))["advice"]
-    assert ("Rounding costs" in advice) == (passes or tuned > export)
+
+def test_after_sft_the_rounding_has_the_gates_of_a_copy_against_the_tuned_float_model():
+    good = replied(200, 190, 20) | {"similarity": 0.1, "runaway": 0.9}
+    rough = good | {"kl": 0.2, "top1": 0.7, "worst_kl": 0.5}
+    assert failed(good, SFT) == [] and failed(rough, SFT) == ["max_kl", "max_worst_kl", "min_top1"]
+    verdict = gates.described(applied(rough, SFT))
+    assert "KL divergence from the tuned float model on german text is 0.5" in verdict["sentence"]
+    assert "data.mix to 0.8" in verdict["advice"][0] and "lr" not in verdict["advice"][0]
+    assert failed(rough | {"initial": good}, SFT | {"finetune.frozen_share": 0.5}) == []
 
 
 def test_every_format_is_held_to_the_gates_and_named():

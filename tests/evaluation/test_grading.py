@@ -1,11 +1,18 @@
 """One reply against the expected one, in the form of any chat template."""
 
+import csv
 import json
+import random
+from functools import partial
 
 import pytest
+import tiny
 
+from stages.core.data import requests
 from stages.core.errors import UserError
-from stages.core.evaluation import grading, reply_forms
+from stages.core.evaluation import gates, grading, reply_forms, task_scores
+from stages.core.pipeline.settings import Params
+from stages.core.report import task_results
 
 
 def pairs(call, pair, separator="", text="{}", other=json.dumps):
@@ -88,7 +95,10 @@ def task_of(*replies, form=None, scorer=None):
         for reply in replies
     ]
     asked = [{"role": "user", "content": "Well?"}]
-    rows = [{"messages": asked, "reply": reply, "written": "?"} for reply in messages]
+    rows = [
+        {"messages": asked, "reply": reply, "written": reply["content"] or "?"}
+        for reply in messages
+    ]
     return grading.task(rows, form or form_of("hermes"), scorer)
 
 
@@ -195,3 +205,79 @@ def test_a_fault_in_the_users_function_is_named(tmp_path, source, said):
     (file := tmp_path / "mine.py").write_text(source)
     with pytest.raises(UserError, match=said):
         task_of("yes", scorer=grading.load_scorer(f"{file}:score")).grade_all(["Yes"])
+
+
+def model(task, given):
+    grades = task.grade_all(given)
+    return task_results.Graded(grades, task_scores.of_model(grades, []))
+
+
+def verdict_on(task, given):
+    """The tuned float model replies as the export does, and the original says nothing of use."""
+    export, original = model(task, given), model(task, ["Hello."] * len(given))
+    notes = task_scores.described(task, task.grade_all(task.guesses()))
+    base = task_results.Baselines(task, notes, {"original": original, "float": export})
+    metrics = {"kl": 0, "top1": 1, "worst_kl": 0, "kl_by_kind": {"chat": 0}, "loss": 0}
+    metrics |= {"size_mb": 1, "bits_per_weight": 4, "tuning": {"kept_epoch": 1}}
+    metrics |= {"original": {"loss": 1}, "float": {}, "test_sequences": len(given)}
+    p = Params(finetune={"objective": "sft"})
+    judged = gates.apply(p, p.export.entries()[0], base.metrics_with(metrics, export))
+    return export.scores, gates.described(judged)
+
+
+def tickets(seed, with_ids, **layout):
+    draw = random.Random(seed)
+    rows = [{"team": draw.choice("abcde")} | ({"id": n} if with_ids else {}) for n in range(60)]
+    return [json.dumps(row, **layout) for row in rows]
+
+
+def test_the_same_rows_with_sorted_keys_and_no_spaces_get_the_same_scores():
+    given = tickets(0, True)[:50] + tickets(1, True)[50:]
+    compact = tickets(0, True, sort_keys=True, separators=(",", ":"))
+    scores, verdict = verdict_on(task_of(*compact), given)
+    assert (scores, verdict) == verdict_on(task_of(*tickets(0, True)), given)
+    assert verdict["passed"] and 50 / 60 <= scores["task_score"] < 1
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_random_labels_in_json_fail_with_the_reason(with_ids):
+    task = task_of(*tickets(0, with_ids))
+    scores, verdict = verdict_on(task, tickets(1, with_ids))
+    assert scores["task"]["valid"] == 1 and not verdict["passed"]
+    assert "Right field team, against guessing is" in verdict["sentence"]
+    assert "always giving the commonest" in verdict["advice"][0]
+    (confusion,) = task_results.confusions(task, model(task, tickets(1, with_ids)))
+    assert sum(int(cell or 0) for row in confusion["table"][1:] for cell in row[1:]) == 60
+
+
+def test_no_cell_of_the_table_is_a_formula(tmp_path):
+    texts = ["=1+1", "@a", "-2", 'a,"b"\nc', "é\0"]
+    task = task_of(*texts)
+    base = task_results.Baselines(task, {}, {"original": model(task, texts[::-1])})
+    task_results.write_table(file := tmp_path / "replies.csv", base, {"gguf": model(task, texts)})
+    with file.open(encoding="utf-8-sig", newline="") as table:
+        rows = list(csv.DictReader(table))
+    cells = ["'=1+1", "'@a", "'-2", 'a,"b"\nc', "é\ufffd"]
+    assert [row["expected"] for row in rows] == [row["gguf_reply"] for row in rows] == cells
+    assert [row["original_score"] for row in rows] == ["0", "0", "1", "0", "0"]
+
+
+CHANNELS = (
+    "{% for turn in messages %}<s>{{ turn.role }}{% if turn.tool_calls %}"
+    "{% set call = turn.tool_calls[0].function %} to=functions.{{ call.name }}"
+    "<|channel|>commentary json<|message|>{{ call.arguments | tojson }}<|call|>"
+    "{% else %}{{ '<|channel|>final' if turn.role == 'assistant' }}<|message|>"
+    "{{ turn.content }}</s>{% endif %}{% endfor %}{{ '<s>assistant' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "family"), [(CHANNELS, "gpt-oss"), (tiny.TEMPLATE, "hermes"), (None, "hermes")]
+)
+def test_the_form_is_derived_from_a_tokenizers_template(template, family):
+    tokenizer = tiny.tokenizer(template)
+    tokenizer.add_tokens(["<|channel|>", "<|message|>", "<|call|>"], special_tokens=True)
+    write = partial(requests.written, tokenizer, reply_forms.TOOLS)
+    form = reply_forms.derive(write)
+    assert form.read(FAMILIES[family]([MOVE])).calls == [MOVE]
+    assert form.read(write({"role": "assistant", "content": "Yes."})).content == "Yes."

@@ -9,10 +9,20 @@ import torch
 from runs import STAGES
 
 from stages.core import paths
-from stages.core.data import examples
+from stages.core.data import builtin_texts, examples
 from stages.core.evaluation import answers, kinds
 from stages.core.formats.openvino import runtime
 from stages.core.pipeline import artifacts
+
+
+@pytest.mark.parametrize("kind", ["german", "code", "chinese"])
+def test_the_kind_that_is_nearest_to_the_users_text_is_found(kind):
+    tokenizer = tiny.tokenizer()
+    tested = builtin_texts.read(tiny.ROOT / paths.TEST_TEXTS, tokenizer)
+    names = [name for name, texts in tested.items() for _ in texts]
+    pieces = examples.join(text for texts in tested.values() for text in texts)
+    others = builtin_texts.read(tiny.ROOT / paths.CALIBRATION_TEXTS, tokenizer)[kind]
+    assert kinds.nearest(names, pieces, examples.join(others)) == kind
 
 
 def test_the_kl_by_kind_equals_its_definition_and_decides_the_verdict(project, capsys):

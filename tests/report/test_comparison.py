@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from stages.core.embedding import scores as embedding_scores
-from stages.core.report import comparison
+from stages.core.report import comparison, experiments
 from stages.core.report.experiments import Experiment
 
 NOISE = [0.004, -0.004, 0.003, -0.003]
@@ -79,6 +79,29 @@ def test_after_sft_the_loss_orders_them():
     ]
 
 
+def test_the_task_score_leads_and_a_program_gets_the_same_rows():
+    runs = [
+        run("near", 0.01),
+        run("right", 0.09, {"lr": 1.0}),
+        run("own", 0.02, {"task.scorer": "a.py:f"}),
+    ]
+    for made, scores in zip(runs, ([1, 0, 1, 0], [1, 1, 1, 0], [1, 0, 0, 0]), strict=True):
+        made.metrics["task_score"], made.details["task_score"] = sum(scores) / 4, scores
+    assert [row[:3] for row in cells(runs)[:4]] == [
+        ["Experiment", "lr", "Task"],
+        ["right", "1", "75.0%"],
+        ["near", "0.0002", "50.0%~"],
+        ["own", "0.0002", "25.0%!"],
+    ]
+    rows = comparison.rows(runs)
+    assert [(r["name"], r["scores"]["task_score"], r["marks"].get("task_score")) for r in rows] == [
+        ("right", 0.75, None),
+        ("near", 0.5, "~"),
+        ("own", 0.25, "!"),
+    ]
+    assert rows[0]["params"] == {"lr": 1.0} and rows[0]["passed"]
+
+
 def cells(found):
     return [line.split() for line in comparison.table(found).splitlines()]
 
@@ -129,6 +152,8 @@ def test_it_reads_new_runs_and_those_of_the_last_release(tmp_path, monkeypatch, 
         made = run("", kl, noise=kl > 0.05)
         files = {"metrics/eval.json": made.metrics | more}
         files[f"{folder}/details.json"] = made.details | {"prompts": [{"similarity": 0.8}] * 4}
+        if more:
+            Path("out/replies.csv").write_text("row,gguf-95.5_score\n1,1\n2,0\n", "utf-8-sig")
         for name, content in files.items():
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(json.dumps(content))
@@ -143,7 +168,10 @@ def test_it_reads_new_runs_and_those_of_the_last_release(tmp_path, monkeypatch, 
     Path("dvc.yaml").write_text("metrics: [metrics/eval.json]")
     commit(0.051, "out/evaluation", ["gguf"], {})
     formats = {"gguf-95.5": {}, "compressed-tensors": {}}
-    commit(0.05, "out/scores/gguf-95.5", list(formats), {"formats": formats})
+    commit(0.05, "out/scores/gguf-95.5", list(formats), {"formats": formats, "task_score": 0.5})
     comparison.main(["--num", "2"])
     _, new, old, *_ = capsys.readouterr().out.splitlines()
     assert "0.0500 " in new and "0.0510~" in old and "0.800~" in old
+    assert experiments.read([])[0].details["task_score"] == [1, 0]
+    comparison.main(["--json", "--num", "2"])
+    assert [row["scores"]["kl"] for row in json.loads(capsys.readouterr().out)] == [0.05, 0.051]

@@ -6,6 +6,7 @@ import shutil
 import sys
 from functools import partial
 from html.parser import HTMLParser
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from scipy import stats
 
 from stages.core.evaluation import answers, intervals, layer_error
 from stages.core.formats.openvino import runtime
-from stages.core.pipeline import artifacts, pins
+from stages.core.pipeline import artifacts, pins, provenance
 from stages.core.quant.rotation import fusion, residual_roles
 from stages.core.report import model_card
 
@@ -121,7 +122,12 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     lead = card.text.strip().split("\n\n")
     assert lead[1].startswith("| Task |") and lead[2].startswith(f"**{verdict}")
     snippet, recipe = re.findall(r"```\w+\n(.*?)```", card.text, re.DOTALL)
-    assert yaml.safe_load(recipe)["lr"] == tiny.SMALL_RUN["lr"]
+    assert yaml.safe_load(recipe)["lr"] == tiny.SMALL_RUN["lr"] and "seed" not in recipe
+    assert (
+        f"Quantmill {provenance.VERSION} " in card.text
+        and f"torch {metadata.version('torch')}" in card.text
+    )
+    assert "matplotlib" not in card.text and "tokens a second" in card.text
     exec(snippet.replace("print(", "len("))
 
     published = [*Path("metrics").iterdir(), Path("out/report.html")]
@@ -130,6 +136,7 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
         assert [file.name for file in folder.glob("[Ll][Ii]*")] == ["LICENSE"]
         published += folder.iterdir()
     assert [file for file in published if str(tmp_path.parent).encode() in file.read_bytes()] == []
+    assert project.read("out/replies.csv").decode("utf-8-sig").split() == ["row,asked,expected"]
     assert not list(Path("out").rglob("answers.csv"))
 
     speed = json.loads(project.read("metrics/speed.json"))
@@ -170,7 +177,9 @@ def assert_each_card_is_its_own(formats, page, printed):
         assert f"{scores['kl']:.4f} |" in card and f"{scores['similarity']:.3f} ± " in card
         assert "| sums, acc |" in card
         recipe = yaml.safe_load(re.search(r"```yaml\n(.*?)```", card, re.DOTALL)[1])
-        assert recipe["export.formats"] == [n for n in FOLDERS if FOLDERS[n] == folder]
+        assert recipe.get("export.formats", ["openvino"]) == [
+            n for n in FOLDERS if FOLDERS[n] == folder
+        ]
         assert ("compress.group_size" in recipe) == (folder != "out/gguf")
         only_of_openvino = re.search(r"(?i)openvino|genai|export\.device|KV cache|runtime", card)
         assert bool(only_of_openvino) == (name == "openvino")
@@ -275,5 +284,7 @@ def test_the_licence_is_read_or_said_to_be_unknown(tmp_path, card, licence):
         Path("stages/core/templates/float_card.md"),
         pins.Pin("local", str(tmp_path), "0"),
     )
-    assert model_card.write(tmp_path / "out", template, base, {})["licence"] == licence
+    made = {"version": "1", "libraries": {}, "device": None, "defaults": {}}
+    known = model_card.write(tmp_path / "out", template, base, tmp_path, {}, made)
+    assert known["licence"] == licence
     assert (licence or "not known") in (tmp_path / "out/README.md").read_text()

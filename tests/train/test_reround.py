@@ -67,7 +67,7 @@ def test_the_metrics_and_the_report_set_the_gain_apart_from_the_rounding(project
 
     assert metrics["float"]["loss"] == pytest.approx(unrounded.loss.item(), rel=1e-4)
     assert metrics["kl_to_float"] == pytest.approx(kl.item(), rel=0.02)
-    assert metrics["kl_to_float"] < metrics["kl"] / 2 and metrics["float_gain"] > 0.1
+    assert metrics["kl_to_float"] < metrics["kl_to_original"] / 2 and metrics["float_gain"] > 0.1
     assert metrics["loss"] == pytest.approx(
         metrics["original"]["loss"] - metrics["float_gain"] + metrics["rounding_cost"], abs=1e-4
     )

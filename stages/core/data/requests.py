@@ -1,94 +1,87 @@
-"""The held-out conversations as a user's requests, each with the reply that is expected."""
+"""The held-out conversations as a user's requests, each with the reply that is expected.
 
-from collections import Counter
+A request is a conversation up to its last reply. It has these fields:
+
+- `messages` and `tools`, as a server would get them, and the same as the tokens of a `prompt`;
+- the expected `reply` as a message, the text that the template has `written` for it, and the
+  `length` of that in tokens, with any reasoning and its end.
+"""
+
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from stages.core import paths
-from stages.core.data import rendering, spelling_out, tokenization
+from stages.core.data import chat_template, rendering, spelling_out, tokenization
 from stages.core.data.corpus import Row
+from stages.core.data.rendering import Tools, UnusableError
 from stages.core.data.turns import Message
 from stages.core.pipeline import artifacts
 
-_SHORT = 16  # tokens in the median reply, up to which a right one is the expected one to the letter
+Request = dict[str, Any]
+_WHOLE = 2**16  # more tokens than a conversation of two short turns has
 
 
-@dataclass(frozen=True)
-class Request:
-    """A conversation up to its last reply."""
-
-    asked: str  # the turn before that
-    prompt: list[int]
-    expected: str
-    length: int  # the tokens of the reply, with any reasoning and its end
-    messages: list[Message]  # before the reply
-    tools: list[dict[str, Any]]
-    reply: Message
-    written: str  # the reply as the template writes it, without the token that ends it
+def write(folder: Path, tokenizer: PreTrainedTokenizerBase, test: Iterable[Row]) -> None:
+    """Stores the requests among the `test` rows."""
+    if asked := [request for row in test if (request := _of(tokenizer, row))]:
+        artifacts.write_record(folder / paths.REQUESTS, requests=asked)
 
 
-def write(
-    folder: Path, tokenizer: PreTrainedTokenizerBase, test: Iterable[Row], train: Iterable[Row]
-) -> None:
-    """Stores the requests among the `test` rows, and what kind of task they are."""
-    asked = [request for row in test if (request := _of(tokenizer, row))]
-    if not asked:
-        return
-    replies = Counter(request.expected for request in asked)
-    taught = {final(_reply(row)["content"]) for row in train if "messages" in row} & replies.keys()
-    task: dict[str, Any] = {"count": len(asked)}
-    task["are_short"] = median(request.length for request in asked) <= _SHORT
-    if 2 * sum(replies[reply] for reply in taught) >= len(asked):  # They are a few labels.
-        task["commonest_share"] = round(max(replies.values()) / len(asked), 6)
-    artifacts.write_record(folder / paths.REQUESTS, task=task, requests=list(map(asdict, asked)))
-
-
-def read(folder: Path) -> tuple[list[Request], dict[str, Any]]:
+def read(folder: Path) -> list[Request]:
     """Returns what `write` stored, if anything."""
-    if not (folder / paths.REQUESTS).exists():
-        return [], {}
-    stored = artifacts.read_record(folder / paths.REQUESTS)
-    return [Request(**fields) for fields in stored["requests"]], stored["task"]
+    file = folder / paths.REQUESTS
+    return list(artifacts.read_record(file)["requests"]) if file.exists() else []
 
 
-def final(reply: str) -> str:
-    """Returns a reply without its reasoning, and without the white space around it."""
-    return reply.rpartition(spelling_out.END_OF_THOUGHT)[2].strip()
-
-
-def _reply(row: Row) -> dict[str, Any]:
-    learnt = (
-        t for t in reversed(row["messages"]) if t["role"] == "assistant" and t.get("weight") != 0
-    )
-    return dict(next(learnt))
+def written(tokenizer: PreTrainedTokenizerBase, tools: Tools, reply: Message) -> str | None:
+    """Returns the text that a model learns for this reply, or None if the template refuses it."""
+    messages = [{"role": "user", "content": "Hello"}, reply]
+    try:
+        example = chat_template.encode(tokenizer, messages, _WHOLE, [], tools)
+    except UnusableError:
+        return None
+    return _text(tokenizer, _last_reply(example.tokens.tolist(), example.scored.tolist())[1])
 
 
 def _of(tokenizer: PreTrainedTokenizerBase, row: Row) -> Request | None:
     """Returns None for a text, and for a conversation whose last reply has been cut."""
     if "messages" not in row or any("is cut" in remark for remark in row["remarks"]):
         return None
-    messages, reply = rendering.with_system(tokenizer, row["messages"]), _reply(row)
-    before = messages[: len(messages) - 1 - messages[::-1].index(reply)]
+    messages, tools = rendering.with_system(tokenizer, row["messages"]), row.get("tools", [])
+    last = max(
+        n
+        for n, turn in enumerate(messages)
+        if turn["role"] == "assistant" and turn.get("weight", 1)
+    )
+    before, reply = messages[:last], messages[last]
     if not before:
         return None
-    scored = np.array(row["scored"], bool)
-    start = int(np.flatnonzero(np.diff(scored, prepend=False) & scored)[-1]) + 1
-    prompt, learnt = row["tokens"][:start], row["tokens"][start : scored.nonzero()[0][-1] + 2]
+    prompt, learnt = _last_reply(row["tokens"], row["scored"])
     if tokenizer.chat_template:
-        fitted = spelling_out.fitted(tokenizer, before, row.get("tools", ()), lambda _: None)
+        fitted = spelling_out.fitted(tokenizer, before, tools, lambda _: None)
         prompt = tokenization.encode_text(tokenizer, rendering.render(tokenizer, *fitted, True))
-    expected = reply["content"]
-    if "tool_calls" in reply or any(mark in expected for mark in tokenizer.all_special_tokens):
-        expected = tokenizer.decode(learnt, skip_special_tokens=True)
-    is_ended = not tokenizer.decode(learnt[-1:], skip_special_tokens=True)
-    written = tokenizer.decode(learnt[: len(learnt) - is_ended], clean_up_tokenization_spaces=False)
-    tools = list(row.get("tools", ()))
-    return Request(
-        before[-1]["content"], prompt, final(expected), len(learnt), before, tools, reply, written
+    text = _text(tokenizer, learnt)
+    if any(mark in reply["content"] for mark in tokenizer.all_special_tokens):
+        reply = reply | {"content": text}  # The row may hold the marks that the template adds.
+    asked = {"messages": before, "tools": tools, "prompt": prompt}
+    return asked | {"reply": reply, "written": text, "length": len(learnt)}
+
+
+def _last_reply(tokens: list[int], scored: list[bool]) -> tuple[list[int], list[int]]:
+    """Returns the tokens before it, and its own."""
+    counts = np.array(scored, bool)
+    start = int(np.flatnonzero(np.diff(counts, prepend=False) & counts)[-1]) + 1
+    return tokens[:start], tokens[start : counts.nonzero()[0][-1] + 2]
+
+
+def _text(tokenizer: PreTrainedTokenizerBase, learnt: list[int]) -> str:
+    """Returns a reply without what ends its turn, and with any other special tokens."""
+    is_ended = learnt[-1] in tokenizer.added_tokens_decoder
+    text = str(
+        tokenizer.decode(learnt[: len(learnt) - is_ended], clean_up_tokenization_spaces=False)
     )
+    return text if is_ended else text.removesuffix("".join(rendering.closings(tokenizer)[-1:]))

@@ -17,10 +17,14 @@ def title(key: str) -> str:
 
 def spearman(cosines: Any, scored: Any) -> float:
     """Returns the rank correlation, or 0 where either side is constant."""
-    from scipy import stats
-
     varies = np.ptp(cosines) and np.ptp(scored)
-    return float(stats.spearmanr(cosines, scored).statistic) if varies else 0.0
+    return float(np.corrcoef(_ranks(cosines), _ranks(scored))[0, 1]) if varies else 0.0
+
+
+def _ranks(values: Any) -> Any:
+    """Equal values share the mean of their ranks. `quantmill compare` runs without SciPy."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[places]
 
 
 def change(key: str, before: Details, after: Details) -> dict[str, Any]:

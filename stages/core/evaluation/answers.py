@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from stages.core.data import tokenization
 from stages.core.data.readers import plain_text
 from stages.core.data.served import Served
-from stages.core.evaluation import intervals, wwb_package
+from stages.core.evaluation import grading, intervals, wwb_package
 from stages.core.evaluation.predictions import Benchmark
 from stages.core.evaluation.settings import Wwb
 from stages.core.model import generation
@@ -121,15 +121,10 @@ def _write_scores(
         writer = csv.writer(file)
         writer.writerow(["prompt", "reference", "answer", *scored])
         texts = [
-            map(_as_text, column) for column in (references.prompts, references.answers, given)
+            map(grading.as_cell, column)
+            for column in (references.prompts, references.answers, given)
         ]
         writer.writerows(zip(*texts, *columns, strict=True))
-
-
-def _as_text(cell: str) -> str:
-    """Returns the cell with an apostrophe before it, if a spreadsheet would run it as a formula."""
-    risky = cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@"))
-    return "'" * risky + cell
 
 
 def first_differing_spans(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stages.core.evaluation import intervals
+from stages.core.evaluation import intervals, task_scores
 
 _LEAST_ROWS = 10
 _ENOUGH_PROMPTS = 48  # The `auto` limits allow for the noise of so many: see docs/evaluation.md.
@@ -26,26 +26,24 @@ def shortages(
 ) -> list[Shortage]:
     """Returns what is lacking. `limits` has the gates that are on and have their scores."""
     lacking: list[Shortage] = []
-    if "min_exact_match" in limits:
-        lacking += _of_replies(metrics, limits["min_exact_match"], must_beat_guessing)
+    if limits.keys() & {"min_task_score", "min_exact_match"}:
+        lacking += _of_replies(metrics, must_beat_guessing)
     # A copy that is held to the built-in test text has thousands of tokens behind its verdict.
     if limits.keys() & _ON_TEST_DATA and not (is_copy and "max_worst_kl" in limits) and not lacking:
         lacking += _of_rows("held-out sequences", metrics.get("test_sequences", 0), _LEAST_ROWS)
     return [*lacking, *_of_prompts(limits, metrics)]
 
 
-def _of_replies(
-    metrics: dict[str, Any], limit: float, must_beat_guessing: bool
-) -> Iterator[Shortage]:
-    count, score, needed = metrics["replies"]["count"], metrics["exact_match"], _LEAST_ROWS
-    guessing = metrics["replies"].get("commonest_share", 0) if must_beat_guessing else 0
+def _of_replies(metrics: dict[str, Any], must_beat_guessing: bool) -> Iterator[Shortage]:
+    task, score, needed = metrics["replies"], metrics["task_score"], _LEAST_ROWS
+    count, guessing = task["count"], task["guessing"] * (must_beat_guessing and task["are_labels"])
     if guessing == 1 and count >= needed:
         advice = (
             "Every held-out row expects the same reply, so guessing gets them all right. Put rows "
-            "with other replies in data.test, or set gates.min_exact_match to a number."
+            "with other replies in data.test, or set gates.min_task_score to a number."
         )
         yield Shortage("data.test", "distinct held-out replies", 1, 2, advice)
-    if score >= limit > guessing:
+    if score >= task_scores.beyond(guessing) > guessing > 0:
         needed = max(needed, intervals.count_to_tell(score, guessing))
     yield from _of_rows("held-out replies", count, needed)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stages.core.evaluation import evidence
+from stages.core.evaluation import evidence, task_scores
 from stages.core.formats.format import Format
 from stages.core.pipeline.settings import Params
 from stages.core.quant.settings import Compress
@@ -35,8 +35,7 @@ _CHANGED_BY_PRESET: dict[str, dict[str, Any]] = {
     "qat": Limits(0.16, 0.50, 0.815, 0.70, 0.30)._asdict(),
     "benchmark": dict.fromkeys(("max_worst_kl", "min_similarity", "max_runaway")),
 }
-_GAIN_KEPT, _MATCHES_KEPT = 0.5, 0.9  # of the tuned float model's
-_BEYOND_GUESSING = 0.25  # of the way from always giving the commonest reply to being always right
+_GAIN_KEPT = 0.5  # of the tuned float model's
 _CALIBRATE_MORE = "raise compress.calibration_samples"
 _TO_LEARN_MORE = "To learn more: raise lr, set finetune.epochs to auto, or add data."
 _NONE_KEPT = (
@@ -73,7 +72,7 @@ class Gate:
     @property
     def holds(self) -> bool:
         """Whether the score is within the limit."""
-        return self.value <= self.limit if ".max_" in self.name else self.value >= self.limit
+        return bool(self.value <= self.limit if ".max_" in self.name else self.value >= self.limit)
 
     def cells(self) -> list[str]:
         """Returns its row of `table`."""
@@ -88,12 +87,12 @@ def apply(p: Params, entry: Format, metrics: dict[str, Any]) -> list[Gate]:
     settings = p.gates
     changed = {} if p.run.learns else _CHANGED_BY_PRESET.get(settings.preset or "auto", {})
     bits = metrics["bits_per_weight"], metrics.get("head_bits", _FINE_HEAD)
-    limits = limits_at(*bits, LIMITS._replace(**changed))
-    gates = _gates(p, entry, limits, metrics)
+    limits = limits_at(*bits, LIMITS._replace(**changed), entry.kl_factor)
+    gates = _of_the_task(p, entry, metrics) + _gates(p, entry, limits, metrics)
     measured = {
         gate.name.removeprefix("gates."): gate.limit for gate in gates if not math.isnan(gate.value)
     }
-    must_beat_guessing = settings.min_exact_match == "auto"
+    must_beat_guessing = settings.min_task_score == "auto" and "min_task_score" in measured
     shortages = evidence.shortages(measured, metrics, not p.run.learns, must_beat_guessing)
     too_thin = [
         Gate(parameter, f"The number of {items}", count, needed, ",d", advice)
@@ -109,10 +108,15 @@ def together(judged: dict[str, list[Gate]]) -> list[Gate]:
     return [replace(g, title=f"{name}: {g.title}") for name, gates in judged.items() for g in gates]
 
 
-def limits_at(bits: float, head_bits: float = _FINE_HEAD, limits: Limits = LIMITS) -> Limits:
-    """Returns what `limits`, which hold for the default, are at so many bits a weight."""
+def limits_at(
+    bits: float, head_bits: float = _FINE_HEAD, limits: Limits = LIMITS, factor: float | None = None
+) -> Limits:
+    """Returns what `limits`, which hold for the default, are at so many bits a weight.
+
+    A format may bring its own `factor` on the KL.
+    """
     logarithms = np.log2(list(_KL_FACTORS.values()))
-    factor = 2 ** float(np.interp(bits, list(_KL_FACTORS), logarithms))
+    factor = factor or 2 ** float(np.interp(bits, list(_KL_FACTORS), logarithms))
     # A plan may save its bytes on the head, which is a third of a small model.
     factor += 4 ** (_COARSE_HEAD - head_bits) if head_bits < _FINE_HEAD else 0
     # Two tokens change places about as often as the logits err, and the KL is that error squared.
@@ -128,6 +132,27 @@ def limits_at(bits: float, head_bits: float = _FINE_HEAD, limits: Limits = LIMIT
     )
 
 
+def _of_the_task(p: Params, entry: Format, metrics: dict[str, Any]) -> list[Gate]:
+    """Returns the gates that `gates.min_task_score: auto` stands for."""
+    settings, task = p.gates, metrics.get("replies")
+    if settings.min_task_score != "auto" or not task or not p.run.trains:
+        return []
+    is_exact_match = task["scorer"] == "auto" and "free text" not in task["kinds"]
+    if is_exact_match and settings.min_exact_match != "auto":  # The user has spoken on this score.
+        return []
+    hurdles, gates = task_scores.hurdles(metrics), []
+    tuned, finer = metrics.get("float", {}).get("task_score", 0), _to_round_finer(p.compress, entry)
+    valid = metrics.get("task", {}).get("valid", 1)
+    unread = f" Only {valid:.1%} of the replies parse." * (valid < 0.9)
+    for title, value, limit, reason in hurdles:
+        is_rounding = finer and tuned >= max(hurdle.limit for hurdle in hurdles)
+        advice = f"To lose less in the rounding: {finer}." if is_rounding else _TO_LEARN_MORE
+        gates.append(
+            Gate("gates.min_task_score", title, value, limit, ".1%", f"{reason}{unread} {advice}")
+        )
+    return gates
+
+
 def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) -> list[Gate]:
     settings, run, original = p.gates, p.run, metrics["original"]
     finer, shrink = _to_round_finer(p.compress, entry), _to_shrink(p, entry)
@@ -136,29 +161,37 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
     allowed, gain = 0.0 if has_learnt else limits.max_kl, metrics.get("float_gain", 0)
     kept = 1 - metrics["rounding_cost"] / gain if gain > 0 else None
     closer = better = f"To come closer: {finer}." if finer else "To come closer: lower lr."
-    least = _least_exact_match(metrics)
-    float_fails = least is not None and metrics.get("float", {}).get("exact_match", 1) < least
-    if has_learnt and (kept is None or kept >= _GAIN_KEPT or float_fails or not finer):
+    if has_learnt and (kept is None or kept >= _GAIN_KEPT or not finer):
         better = _TO_LEARN_MORE
     elif has_learnt:
         better = f"Rounding costs much of what was learnt. To lose less: {finer}. {_TO_LEARN_MORE}"
-    nearer_to_teacher = better if run.needs_teacher else _TO_STRAY_LESS
+    # What has learnt in float is rounded like any other model, and the export is a copy of that.
+    copies_float = run.learns and "float" in metrics
+    is_copy = copies_float or not run.learns
+    source = "the tuned float model" if copies_float else "the original"
+    against = "the teacher" if run.has_other_teacher else source
+    # What it goes on to learn after the rounding is no cost of the rounding.
+    rounded = metrics["initial"] if copies_float and run.tunes_rounded else metrics
+    tested = metrics if run.has_other_teacher else rounded
+    nearer = better if run.has_other_teacher else closer if is_copy else _TO_STRAY_LESS
     nearer_to_original = _TO_STRAY_LESS if run.learns else closer
-    worst = max(metrics["kl_by_kind"], key=metrics["kl_by_kind"].get)
+    worst = max(rounded["kl_by_kind"], key=rounded["kl_by_kind"].get)
     scores = {  # Each has its title, value, form, limit for `auto`, and advice.
-        "min_exact_match": ("Exact match", metrics.get("exact_match"), ".1%", least, better),
+        "min_task_score": ("Task score", metrics.get("task_score"), ".1%", None, better),
+        "min_exact_match": ("Exact match", metrics.get("exact_match"), ".1%", None, better),
         "max_kl": (
-            "KL divergence", metrics["kl"], ".4f",
-            original.get("kl", 0) + allowed, nearer_to_teacher,
+            f"KL divergence from {against}", tested["kl"], ".4f",
+            original.get("kl", 0) + allowed if run.has_other_teacher else limits.max_kl, nearer,
         ),
         "max_worst_kl": (
-            f"KL divergence on {worst} text", metrics["worst_kl"], ".4f",
-            limits.max_worst_kl,
-            _TO_STRAY_LESS if run.learns else _to_cover(worst, p, entry) + closer,
+            f"KL divergence from {source} on {worst} text", rounded["worst_kl"], ".4f",
+            limits.max_worst_kl, _to_cover(worst, p, entry) + closer if is_copy else _TO_STRAY_LESS,
         ),
-        "min_top1": ("Top-1 agreement", metrics["top1"], ".1%", limits.min_top1, nearer_to_teacher),
+        "min_top1": (
+            f"Top-1 agreement with {against}", tested["top1"], ".1%", limits.min_top1, nearer,
+        ),
         "min_similarity": (
-            "Similarity", metrics.get("similarity"), ".3f",
+            "Similarity to the original's answers", metrics.get("similarity"), ".3f",
             limits.min_similarity, nearer_to_original,
         ),
         "max_runaway": (
@@ -182,7 +215,11 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
         "max_runtime_kl",
         "max_size_mb",
     }
-    suited |= {"min_exact_match", "min_gain_kept"} if has_learnt else set()
+    suited |= {"min_gain_kept"} if has_learnt else set()
+    if copies_float:
+        suited |= (
+            {"max_worst_kl"} if run.has_other_teacher else {"max_worst_kl", "max_kl", "min_top1"}
+        )
     suited |= set() if run.learns else {"max_worst_kl", "min_top1", "min_similarity", "max_runaway"}
     gates = []
     if has_learnt and not metrics["tuning"]["kept_epoch"]:
@@ -198,21 +235,8 @@ def _gates(p: Params, entry: Format, limits: Limits, metrics: dict[str, Any]) ->
     return gates
 
 
-def _least_exact_match(metrics: dict[str, Any]) -> float | None:
-    """It must beat the original beyond noise, and guessing clearly, and keep what was learnt."""
-    if not (task := metrics.get("replies", {})).get("are_short"):
-        return None
-    original, limits = metrics["original"], []
-    limits.append(min(1.0, original["exact_match"] + original["exact_match_ci95"]))
-    if floor := task.get("commonest_share"):
-        limits.append(floor + _BEYOND_GUESSING * (1 - floor))
-    if tuned := metrics.get("float"):
-        limits.append(_MATCHES_KEPT * tuned["exact_match"])
-    return float(max(limits))
-
-
 def described(gates: list[Gate]) -> dict[str, Any]:
-    """Returns `passed`, a `sentence` that says so, the `table`, and `advice` on the failures."""
+    """Returns `passed`, a `sentence` that says so, the `gates` and their `table`, and `advice`."""
     failed = [gate for gate in gates if not gate.holds]
     advice = dict.fromkeys(gate.advice for gate in failed).keys()
     if failed:
@@ -224,6 +248,11 @@ def described(gates: list[Gate]) -> dict[str, Any]:
         "passed": not failed,
         "sentence": f"{sentence}.",
         "table": [["Gate", "Value", "Limit", "Parameter", ""], *map(Gate.cells, gates)],
+        "gates": [
+            {"name": g.name, "title": g.title, "value": None if math.isnan(g.value) else g.value}
+            | {"limit": g.limit, "holds": g.holds}
+            for g in gates
+        ],
         "advice": [text for text in advice if not any(text in other for other in advice - {text})],
     }
 
@@ -232,15 +261,24 @@ def _to_cover(kind: str, p: Params, entry: Format) -> str:
     if kind == "long":
         cache = ", or deploy and score with a finer KV cache" * ("runtime" in entry.parts)
         return f"For long texts, raise data.seqlen{cache}. "
-    if entry.follows_compress and p.compress.init == "rtn":
+    if _reads_init(entry) and p.compress.init == "rtn":
         return ""
     fix = "add some to data.source" if p.data.mix == "auto" else "set data.mix to auto"
+    if p.run.learns and p.data.mix == "auto":  # What is added to the source would be learnt.
+        fix = "set data.mix to 0.8"
     return f"The calibration has too little {kind} text: {fix}. "
+
+
+def _reads_init(entry: Format) -> bool:
+    read = (part.parameters.split() for part in entry.parts.values())
+    return entry.follows_compress or any("compress.init" in names for names in read)
 
 
 def _to_round_finer(compress: Compress, entry: Format) -> str:
     if not entry.follows_compress:
-        larger = f"put a larger type or size than {entry.name} in export.formats"
+        if _reads_init(entry) and compress.init != "gptq":
+            return "set compress.init to gptq"
+        larger = entry.finer or f"put a larger type or size than {entry.name} in export.formats"
         is_bounded = entry.takes_budget and compress.size_mb
         return f"{'raise compress.size_mb' if is_bounded else larger}; {_CALIBRATE_MORE}"
     if compress.mode == "none":

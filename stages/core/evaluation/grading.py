@@ -8,9 +8,9 @@ import runpy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
+from statistics import median, mode
 from typing import Any, Literal
 
 from stages.core import paths
@@ -19,6 +19,7 @@ from stages.core.errors import UserError, first_line
 from stages.core.evaluation.reply_forms import Call, Form, Reply, json_value
 from stages.core.pipeline import artifacts
 
+INITIAL_REPLIES = "initial_replies.json"  # among scores: the replies before `finetune`
 Kind = Literal["tool calls", "JSON", "short answers", "free text"]
 # In bytes, of which a token has about four. If the median reply is short, those up to twice as
 # long must match. Among long replies, only a word or two must.
@@ -47,6 +48,7 @@ class Grade:
     valid: bool | None = None  # Only JSON and tool calls have these three.
     tool: bool | None = None
     fields: dict[str, bool] = field(default_factory=dict)
+    values: dict[str, str] = field(default_factory=dict)  # of its own fields, as JSON
     label: str = ""  # the tools that it calls, or else `value`
 
 
@@ -90,8 +92,9 @@ class Task:
         given, expected = fields(value, case.kind), fields(wanted, case.kind)
         right = {name: given.get(name) == content for name, content in expected.items()}
         tool = _tools(reply) == _tools(case.expected) if case.kind == "tool calls" else None
-        label = _tools(reply) or ("(does not parse)" if value is None else spelled)
-        return Grade(text, spelled, score, matches, value is not None, tool, right, label)
+        unread = "(no call)" if case.kind == "tool calls" else "(no JSON)"
+        label = _tools(reply) or (unread if value is None else spelled)
+        return Grade(text, spelled, score, matches, value is not None, tool, right, given, label)
 
     def grade_all(
         self, given: Sequence[str | Message], similarities: Sequence[float | None] = ()
@@ -117,10 +120,21 @@ class Task:
         by_number = {n: round(cosine, 6) for n, cosine in zip(free, cosines, strict=True)}
         return [by_number.get(n) for n in range(len(self.cases))]
 
-    def expected_fields(self, number: int) -> dict[str, str]:
-        """Returns the value of each field that a case expects, as JSON."""
-        case = self.cases[number]
-        return fields(_value(case.expected, case.kind, True), case.kind)
+    def perfect(self) -> list[Grade]:
+        """Returns the grades of the expected replies themselves."""
+        plain = replace(self, scorer=None)
+        return [plain.grade(number, case.expected) for number, case in enumerate(self.cases)]
+
+    def guesses(self) -> list[str]:
+        """Returns replies that ignore the prompt: each kind's commonest, or another row's text."""
+        values, guessed = [grade.value for grade in self.perfect()], {}
+        for kind in {case.kind for case in self.cases}:
+            rows = [number for number, case in enumerate(self.cases) if case.kind == kind]
+            commonest = values.index(mode(values[number] for number in rows))
+            for place, number in enumerate(rows):
+                other = rows[place - len(rows) // 2] if rows[1:] else number - 1
+                guessed[number] = other if kind == "free text" or not rows[1:] else commonest
+        return [self.cases[guessed[number]].written for number in range(len(self.cases))]
 
 
 def task(requests: list[dict[str, Any]], form: Form, scorer: Scorer | None = None) -> Task:
@@ -162,13 +176,20 @@ def are_few(values: Sequence[str]) -> bool:
 
 def shown(reply: Reply) -> str:
     """Returns its content, or its calls as a JSON list."""
-    return dumped(reply.calls) if reply.calls else reply.content
+    text = dumped(reply.calls) if reply.calls else reply.content
+    return text.encode(errors="replace").decode()  # JSON can spell half a character.
+
+
+def as_cell(text: str) -> str:
+    """Returns the text with an apostrophe before it, if a spreadsheet would run it as a formula."""
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" * risky + text.replace("\0", "\ufffd")
 
 
 def canonical(value: Any) -> str:
     """Returns JSON with sorted keys, in which 2.0 is 2. Unlike in Python, true is not 1."""
     whole = json.loads(dumped(value), parse_float=lambda text: _whole(float(text)))
-    return json.dumps(whole, ensure_ascii=False, sort_keys=True)
+    return json.dumps(whole, ensure_ascii=False, sort_keys=True).encode(errors="replace").decode()
 
 
 def fields(value: Any, kind: Kind) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Confidence intervals, and whether a change is more than noise."""
 
+import math
 import statistics
 from typing import Any
 
@@ -8,12 +9,24 @@ _Z = 1.96  # standard errors, for 95%
 
 def half_width(values: list[float]) -> float:
     """Returns half the width of the mean's 95% confidence interval, by Student's t."""
-    from scipy import special
-
     if len(values) < 2:
         return 2.0  # One prompt says nothing: a mean cosine could be anywhere from -1 to 1.
     standard_error = statistics.stdev(values) / len(values) ** 0.5
-    return float(special.stdtrit(len(values) - 1, 0.975) * standard_error)
+    return float(_t_for_95(len(values) - 1) * standard_error)
+
+
+def _t_for_95(freedom: int) -> float:
+    """Bisects the series of Abramowitz and Stegun, 26.7.3 and 4. `compare` runs without SciPy."""
+    low, high, is_odd = 0.0, math.pi / 2, freedom % 2
+    for _ in range(48):
+        angle = (low + high) / 2
+        term, total = math.cos(angle) ** is_odd, 0.0
+        for power in range(is_odd, freedom - 1, 2):
+            total += term
+            term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+        within = (angle * is_odd + math.sin(angle) * total) / (math.pi / 2) ** is_odd
+        low, high = (angle, high) if within < 0.95 else (low, angle)
+    return math.sqrt(freedom) * math.tan(low)
 
 
 def of_share(share: float, count: int) -> float:

@@ -1,5 +1,8 @@
 """The built-in test text: a few pieces of each kind of text, and one long document."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +39,24 @@ def write(
                 kinds.append(kind)
                 pieces.append(piece)
     artifacts.write_manifest(folder, parts=examples.write(folder, {PART: pieces}), kinds=kinds)
+
+
+def nearest(names: list[str], pieces: Examples, test: Examples) -> str:
+    """Returns the kind whose tokens are most like the scored ones of the test data."""
+
+    def counted(texts: Iterable[Example]) -> Counter[int]:
+        return Counter(t for text in texts for t in text.tokens[1:][text.scored[:-1]].tolist())
+
+    wanted, named = counted(test), list(zip(names, pieces, strict=True))
+    counts = {kind: counted(piece for name, piece in named if name == kind) for kind in names}
+    kinds_with = Counter(token for tokens in counts.values() for token in tokens)
+
+    def likeness(kind: str) -> float:
+        """A token says the more, the fewer kinds have it."""
+        shared = sum(math.log1p(wanted[token]) / kinds_with[token] for token in counts[kind])
+        return shared / math.sqrt(len(counts[kind]) or 1)
+
+    return max((kind for kind in counts if kind != _LONG), key=likeness)
 
 
 def metrics(names: list[str], pieces: Examples, kl_by_position: list[float]) -> dict[str, Any]:

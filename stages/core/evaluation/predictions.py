@@ -29,12 +29,17 @@ class Benchmark:
     parts: dict[str, Examples]  # the test data, and the built-in test text
     kinds: list[str]  # of each piece of that text
     requests: list[Request]
-    task: dict[str, Any]
     encoder: pins.Pin  # of sentences
     # Each of these folders has a float model's head, and its last hidden states on the parts.
     original: Path
     teacher: Path | None = None
     tuned_float: Path | None = None
+
+    @property
+    def source(self) -> str:
+        """The float model that an export is a copy of: one that has learnt, or the original."""
+        has_learnt = self.tuned_float and artifacts.read_manifest(self.tuned_float)["learns"]
+        return "float" if has_learnt else "original"
 
     def stored(self, folder: Path, part: str) -> fidelity.Reference:
         """Returns the model whose hidden states on that part are in `folder`."""
@@ -73,7 +78,7 @@ def benchmark(
     )
     names, encoder = artifacts.read_manifest(texts)["kinds"], pins.read(encoder_pin)
     return Benchmark(
-        served, where, parts, names, *requests.read(tokens), encoder, original, teacher, tuned_float
+        served, where, parts, names, requests.read(tokens), encoder, original, teacher, tuned_float
     )
 
 
@@ -82,15 +87,18 @@ def score(
 ) -> tuple[Metrics, dict[str, list[float]]]:
     """Returns the metrics of the model that predicts each part, and each test sequence's share.
 
-    `kl` and `top1` are against the teacher.
+    `kl` and `top1` are against another teacher if there is one. Otherwise they are against the
+    `source`, as the KL on each kind of text always is.
     """
-    against = "teacher" if on.teacher else "original"
-    folders = {"original": on.original, "teacher": on.teacher, "float": on.tuned_float}
-    tested = on.compare(model("test"), {name: path for name, path in folders.items() if path})
+    against = "teacher" if on.teacher else on.source
+    listed = {"original": on.original, "teacher": on.teacher, "float": on.tuned_float}
+    folders = {name: folder for name, folder in listed.items() if folder}
+    tested = on.compare(model("test"), folders)
     metrics = _agreement(tested, against) | likelihood(tested.loss)
-    metrics |= {f"kl_to_{n}": float(kl.mean()) for n, kl in tested.kl.items() if n != against}
-    by_position = on.compare(model(kinds.PART), {"original": on.original}, kinds.PART).kl
-    metrics |= kinds.metrics(on.kinds, on.parts[kinds.PART], by_position["original"].tolist())
+    others = [name for name in folders if name != against or name == "float"]
+    metrics |= {f"kl_to_{name}": float(tested.kl[name].mean()) for name in others}
+    by_position = on.compare(model(kinds.PART), {"source": folders[on.source]}, kinds.PART).kl
+    metrics |= kinds.metrics(on.kinds, on.parts[kinds.PART], by_position["source"].tolist())
     each = {"kl": tested.kl[against], "loss": tested.loss}
     return metrics, {
         n: fidelity.by_sequence(values, on.parts["test"]) for n, values in each.items()
@@ -109,8 +117,7 @@ def beside(on: Benchmark, metrics: Metrics) -> Metrics:
         scores["float"], aim = tuned["metrics"], tuned["aim"]
         metrics["float_gain"] = original.get(aim, 0.0) - scores["float"][aim]
         metrics["rounding_cost"] = metrics[aim] - scores["float"][aim]
-    counts = {"test_sequences": len(on.parts["test"])}
-    return rounded(scores) | counts | ({"replies": on.task} if on.task else {})
+    return rounded(scores) | {"test_sequences": len(on.parts["test"])}
 
 
 def likelihood(losses: Tensor) -> Metrics:

@@ -1,71 +1,72 @@
-"""Has a model answer the held-out requests, and holds its replies against the expected ones."""
+"""Has a model answer the held-out requests. `evaluate` grades what it has said."""
 
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from statistics import fmean
+
+from transformers import PreTrainedTokenizerBase
 
 from stages.core import paths
 from stages.core.data import requests, sizes
 from stages.core.data.requests import Request
-from stages.core.data.served import Served
-from stages.core.evaluation import intervals
+from stages.core.data.spelling_out import END_OF_THOUGHT
+from stages.core.evaluation import grading, reply_forms
 from stages.core.evaluation.predictions import Benchmark
-from stages.core.model import generation, loading
+from stages.core.model import generation, generation_config, loading
 from stages.core.model.batching import BatchSize
+from stages.core.model.rows import Row
 from stages.core.pipeline import artifacts, pins
 
-_SPARE = 4  # tokens beyond the longest expected reply, for one that is spelt in others
+# A reply may take so many times the expected one's tokens, and a few more: it may be laid out or
+# worded otherwise. One that thinks, although the expected one does not, gets some whole answers.
+_LONGER, _SPARE, _ANSWERS_TO_THINK = 2, 16, 4
 
 
-def score(
+def record(
     folder: Path, on: Benchmark, model: generation.LanguageModel, batch_size: BatchSize
-) -> dict[str, float]:
-    """Stores the model's greedy replies, and returns their scores."""
-    asked, task = on.requests, on.task
-    given, limit = _generate(on.served, model, asked, batch_size)
-    right = [reply == request.expected for reply, request in zip(given, asked, strict=True)]
-    scores = {"exact_match": fmean(right)}
-    scores["exact_match_ci95"] = intervals.of_share(fmean(right), len(right))
-    alike: list[float] = []
-    if not task["are_short"] and on.encoder != pins.OFF:
-        from stages.core.evaluation import wwb  # sentence-transformers takes seconds to import
-
-        # A reply that was stopped at the limit is compared with as much of the expected one.
-        expected = [r.expected[: len(r.expected) * limit // r.length] for r in asked]
-        alike = wwb.similarity(wwb.load_encoder(pins.fetch(on.encoder)), expected, given)
-        scores["reply_similarity"] = fmean(alike)
-        scores["reply_similarity_ci95"] = intervals.half_width(alike)
-    artifacts.write_record(folder / paths.REPLIES, replies=given, right=right, similarity=alike)
-    return scores
-
-
-def rights(folder: Path) -> dict[str, list[float]]:
-    """Returns 1 for each right reply in `folder` and 0 for each other one."""
-    if not (folder / paths.REPLIES).exists():
-        return {}
-    return {"exact_match": list(map(float, artifacts.read_record(folder / paths.REPLIES)["right"]))}
+) -> None:
+    """Stores the model's greedy replies, with how near in meaning those of free text are."""
+    tokenizer = on.served.tokenizer()
+    form = reply_forms.derive(partial(requests.written, tokenizer, reply_forms.TOOLS))
+    task, encoder = grading.task(on.requests, form), partial(pins.fetch, on.encoder)
+    given, limits = _generate(model, tokenizer, on.requests, batch_size)
+    for ending in on.served.generation.get("stop_strings", ()):
+        given = [text.partition(ending)[0] for text in given]
+    similarities = {"similarity": task.similarities(given, encoder)}
+    if folder == on.original:
+        similarities["similarity_of_guesses"] = task.similarities(task.guesses(), encoder)
+    file = folder / paths.REPLIES
+    artifacts.write_record(file, form=asdict(form), replies=given, limits=limits, **similarities)
 
 
 def _generate(
-    served: Served, model: generation.LanguageModel, asked: list[Request], batch_size: BatchSize
-) -> tuple[list[str], int]:
-    """Returns the replies, and the length at which a wrong one is stopped."""
-    tokenizer, endings = served.tokenizer(), served.generation.get("stop_strings", ())
-    context = loading.context_length(model.config) or 2**31
+    model: generation.LanguageModel,
+    tokenizer: PreTrainedTokenizerBase,
+    asked: list[Request],
+    batch_size: BatchSize,
+) -> tuple[list[str], list[int]]:
+    """Returns the replies, and how many tokens each was allowed."""
+    context, usual = loading.context_length(model.config) or 2**31, sizes.of(model.config).answer
+    stops = generation_config.stop_tokens
+    ends = stops(model.generation_config.eos_token_id) or stops(tokenizer.eos_token_id)
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    # A wrong reply is often another row's, and must finish to show what was confused.
+    longest = min(usual, max(request["length"] for request in asked))
 
-    def answered(some: list[Request], length: int) -> list[str]:
-        prompts = [request.prompt for request in some]
-        length = max(1, min(length, context - max(map(len, prompts))))
-        return generation.complete(model, tokenizer, prompts, length, batch_size)
+    def row(request: Request, more: int = 0) -> Row:
+        limit = max(longest, _LONGER * request["length"]) + _SPARE + more
+        return Row(request["prompt"], max(1, min(limit, context - len(request["prompt"]))))
 
-    limit = min(sizes.of(model.config).answer, max(request.length for request in asked) + _SPARE)
-    room = min(limit, context - max(len(request.prompt) for request in asked))
-    replies = []
-    for request, text in zip(asked, answered(asked, limit), strict=True):
-        is_thinking = "<think>" in text and "</think>" not in text
-        may_be_right = is_thinking or request.expected.startswith(requests.final(text))
-        if request.length > room and may_be_right:
-            (text,) = answered([request], request.length + _SPARE)
-        for ending in endings:
-            text = text.partition(ending)[0]
-        replies.append(requests.final(text))
-    return replies, limit
+    def is_thinking(number: int) -> bool:
+        text = decode(rows[number].prompt[-8:] + written[number]).rpartition(END_OF_THOUGHT)[2]
+        return "<think>" in text and written[number][-1] not in ends
+
+    rows = list(map(row, asked))
+    written = generation.generate(model, tokenizer, rows, batch_size)
+    more = _ANSWERS_TO_THINK * usual
+    longer = {n: row(request, more) for n, request in enumerate(asked) if is_thinking(n)}
+    again = generation.generate(model, tokenizer, list(longer.values()), batch_size)
+    for number, tokens in zip(longer, again, strict=True):
+        rows[number], written[number] = longer[number], tokens
+    replies = [str(decode(tokens[: len(tokens) - (tokens[-1] in ends)])) for tokens in written]
+    return replies, [row.limit for row in rows]

@@ -24,6 +24,7 @@ from stages.core.model.devices import Placement
 from stages.core.model.streaming import Changes
 from stages.core.pipeline import artifacts
 from stages.core.pipeline.settings import Params
+from stages.core.quant import activations
 from stages.core.train import teacher_cache
 
 # The sample on which layers are measured, and a runtime is held against torch.
@@ -61,13 +62,24 @@ def store_states(folder: Path, model: PreTrainedModel, parts: dict[str, Examples
     teacher_cache.write(folder, model, parts, dtype=torch.float32)
 
 
+def as_served(export: Export, device: torch.device) -> Changes:
+    """Returns the export's weights, with their inputs rounded if its runtime does that."""
+    entry = export.entry
+    weights = partial(entry.reader.weights, export, device=device)
+    if entry.activations is None:
+        return weights
+    return activations.after(partial(entry.activations.round_inputs, export), weights)
+
+
 def of_float_model(
     folder: Path, on: Benchmark, changes: Changes | None, batch_size: BatchSize
 ) -> Metrics:
-    """Stores what others will be scored against. Returns the scores of its replies, if any."""
+    """Stores what others will be scored against, and its replies. Returns its own scores."""
     model = InTorch(on.served, on.where, changes)
     store_states(folder, model.predicting(on.parts), on.parts)
-    return replies.score(folder, on, model.generating(), batch_size) if on.requests else {}
+    if on.requests:
+        replies.record(folder, on, model.generating(), batch_size)
+    return predictions.score(on, partial(on.of_stored, folder))[0]
 
 
 def of_weights(scratch: Path, on: Benchmark, changes: Changes) -> Metrics:
@@ -87,9 +99,7 @@ def of_export(
     were rounded, it also measures each layer's error.
     """
     entry, sample = export.entry, _sample(on.parts["test"])
-    in_torch = InTorch(
-        on.served, on.where, partial(entry.reader.weights, export, device=on.where.device)
-    )
+    in_torch = InTorch(on.served, on.where, as_served(export, on.where.device))
     in_runtime = is_scored_in_its_runtime(export)
     scores: Metrics = {}
     with _states_in(folder) as states:
@@ -113,20 +123,25 @@ def of_export(
             running = None
             metrics, details = predictions.score(on, partial(on.of_stored, states))
     metrics |= scores | {"size_mb": entry.reader.size_bytes(export) / 1e6}
+    if entry.activations:  # Older GPUs run the weights alone.
+        alone = partial(entry.reader.weights, export, device=on.where.device)
+        metrics["weights_only"] = of_weights(folder, on, alone)
 
     prompts: list[dict[str, Any]] = []
     if on.requests or p.wwb.samples:
         answering = running.model if running else in_torch.generating()
         if on.requests:
-            metrics |= replies.score(folder, on, answering, p.wwb.batch_size)
+            replies.record(folder, on, answering, p.wwb.batch_size)
         if p.wwb.samples:
             means, prompts = answers.score(folder, on, references, answering, p.wwb)
             metrics |= means
         del answering
-    artifacts.write_record(
-        folder / paths.DETAILS, **details, prompts=prompts, **replies.rights(folder)
+    artifacts.write_record(folder / paths.DETAILS, **details, prompts=prompts)
+    copied = "the tuned float model" if on.source == "float" else "the original"
+    print(
+        f"{entry.name}: KL {metrics['kl']:.4f} from {'the teacher' if on.teacher else copied}, "
+        f"and {metrics['worst_kl']:.4f} from {copied} on the worst kind of text"
     )
-    print(f"{entry.name}: KL {metrics['kl']:.4f}, and {metrics['worst_kl']:.4f} on the worst kind")
     return predictions.beside(on, metrics) | layers
 
 

@@ -19,8 +19,7 @@ _LONGEST_CELL = 24
 # Each score's title, its form, and the output that is the same where it had the same items.
 # Runs are ordered by them, from the first.
 _SCORES: dict[str, tuple[str, str, Path | None]] = {
-    "exact_match": ("Exact", ".1%", paths.ORIGINAL_EVALUATION),
-    "reply_similarity": ("Replies", ".3f", None),
+    "task_score": ("Task", ".1%", paths.ORIGINAL_EVALUATION),
     "lm_eval": ("lm-eval", ".3f", None),
     "loss": ("Loss", ".4f", paths.ORIGINAL_EVALUATION),
     "kl": ("KL", ".4f", paths.ORIGINAL_EVALUATION),
@@ -34,21 +33,19 @@ _SCORES: dict[str, tuple[str, str, Path | None]] = {
 }
 _MARKS: dict[str, str] = {
     "~": "~ is within noise of the first row: the 95% interval of their difference includes 0.",
-    "!": "! was scored on other data or against another model than the first row.",
+    "!": "! was scored with other data, another scorer or another reference than the first row.",
     "?": "? cannot be tested for noise, as DVC's cache lacks its scores. Run `dvc exp pull`.",
 }
 
 
-def table(runs: list[Experiment]) -> str:
-    """Returns the table. Runs that pass their gates come first, and among them the best.
+def _ranked(runs: list[Experiment]) -> tuple[list[Experiment], list[str]]:
+    """Returns the runs and their scores' names. Of those that pass their gates, the best is first.
 
-    The task's score leads, and then lm-eval's. If any ran `sft`, the loss is shown too.
+    The task's score leads, and then lm-eval's. If any ran `sft`, the loss counts too.
     """
     measured = {key for run in runs for key in run.metrics}
     if all(run.params.get("finetune.objective") != "sft" for run in runs):
         measured.discard("loss")
-    if "reply_similarity" in measured:  # Long replies are hardly ever right to the letter.
-        measured.remove("exact_match")
     scores = [key for key in _SCORES if key in measured]
 
     def rank(run: Experiment) -> tuple[bool, bool, list[float]]:
@@ -56,7 +53,34 @@ def table(runs: list[Experiment]) -> str:
         values = [sign * run.metrics.get(key, sign * math.inf) for key, sign in signs.items()]
         return not run.metrics, not run.metrics.get("passed", True), values
 
-    runs = sorted(runs, key=rank)
+    return sorted(runs, key=rank), scores
+
+
+def rows(runs: list[Experiment]) -> list[dict[str, Any]]:
+    """Returns what the table shows, for a program."""
+    runs, scores = _ranked(runs)
+    differing = _differing(runs)
+    return [
+        {
+            "name": run.name,
+            "revision": run.revision,
+            "params": {key: run.params.get(key) for key in differing},
+            "scores": {key: run.metrics[key] for key in [*scores, "size_mb"] if key in run.metrics},
+            "marks": {
+                key: mark
+                for key in scores
+                if key in run.metrics and (mark := _mark(run, runs[0], key).strip())
+            },
+            "passed": run.metrics.get("passed"),
+            "verdict": _verdict(run),
+        }
+        for run in runs
+    ]
+
+
+def table(runs: list[Experiment]) -> str:
+    """Returns the table."""
+    runs, scores = _ranked(runs)
     results = [
         [_SCORES[key][0] + " ", *(_score(run, runs[0], key) for run in runs)] for key in scores
     ]
@@ -76,9 +100,9 @@ def table(runs: list[Experiment]) -> str:
             columns.append(column)
         else:
             below.append(key)
-    header, *rows = _aligned([names, *columns], results).splitlines()
+    header, *body = _aligned([names, *columns], results).splitlines()
     lines = [header]
-    for row, experiment in zip(rows, runs, strict=True):
+    for row, experiment in zip(body, runs, strict=True):
         more = " ".join(f"{key}={_shown(experiment.params, key)}" for key in below)
         lines += [row, *textwrap.wrap(more, WIDTH, initial_indent="    ", subsequent_indent="    ")]
     marks = {cell[-1:] for column in results[: len(scores)] for cell in column}
@@ -124,13 +148,18 @@ def _score(run: Experiment, best: Experiment, key: str) -> str:
 def _mark(run: Experiment, best: Experiment, key: str) -> str:
     if not (items := _SCORES[key][2]) or run is best or key not in best.metrics:
         return " "
-    shared = [items, paths.TEACHER_TEST] if key == "kl" else [items]
+    also = {"kl": paths.TEACHER_TEST, "task_score": paths.SCORER_PIN}
+    shared = [items, also.get(key, items)]
     other_name = key == "kl" and run.metrics["kl_against"] != best.metrics["kl_against"]
+    scorers = {other.params.get("task.scorer", "auto") for other in (run, best)}
+    other_name |= key == "task_score" and len(scorers) > 1
     if other_name or any(run.outputs.get(str(f)) != best.outputs.get(str(f)) for f in shared):
         return "!"
     if not run.details or not best.details:
         return "?"
     if items != paths.CASES:
+        if key not in best.details or key not in run.details:
+            return "?"
         change = intervals.paired_change(best.details[key], run.details[key], True)
     elif key == "spearman" and "scores" not in best.details | run.details:
         return "?"
@@ -146,9 +175,12 @@ def _verdict(run: Experiment) -> str:
 
 
 def main(options: list[str]) -> None:
-    """Prints the table. `options` are those of `dvc exp show`."""
-    runs = experiments.read(options)
-    print(table(runs) if runs else "There are no results yet. Run `dvc exp run`.")
+    """Prints the table, or with `--json` its rows. Other `options` go to `dvc exp show`."""
+    runs = experiments.read([option for option in options if option != "--json"])
+    if "--json" in options:
+        print(json.dumps(rows(runs), indent=2))
+    else:
+        print(table(runs) if runs else "There are no results yet. Run `dvc exp run`.")
 
 
 if __name__ == "__main__":

@@ -4,13 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from stages.core.pipeline import artifacts
+from stages.core.pipeline.settings import Params
 from stages.core.report import diagnosis, model_card, sizing, summary
-from stages.core.report.results import Result, Shared, ladder, verdict
+from stages.core.report.results import Result, Shared, ladder, of_tuning, task_table, verdict
 
 _LADDER = "ladder.svg"
+# The stages that touch the weights.
+_IN_FLOAT, _OF_AN_ENTRY = ["merge", "tune_float", "rotate"], ["compress", "finetune", "export"]
 
 
-def of_exports(results: list[Result], shared: Shared) -> dict[str, Any]:
+def of_exports(results: list[Result], shared: Shared, p: Params) -> dict[str, Any]:
     """Fills the one folder that these entries share. Returns what its manifest holds."""
     first, folder = results[0], results[0].entry.folder
     artifacts.link(first.export, folder)
@@ -21,30 +24,46 @@ def of_exports(results: list[Result], shared: Shared) -> dict[str, Any]:
         files = {result.entry.name: result.metrics for result in results}
         (folder / _LADDER).write_text(sizing.ladder_chart(files), encoding="utf-8")
     recipe = shared.recipe_of(results)
+    stages = [f"{stage}@{result.entry.name}" for result in results for stage in _OF_AN_ENTRY]
     known = model_card.write(
         folder,
         shared.templates / first.entry.card,
         shared.base,
+        shared.notices,
         recipe,
+        model_card.making([*_IN_FLOAT, *stages], p, first.rounding.get("device")),
         first.entry.served_by,
         gates=verdict(results),
         table=summary.table(first.metrics),
         kinds=summary.by_kind(first.metrics),
-        task=summary.task(first.metrics, first.tasks),
+        task=task_table(first, shared),
+        changed=of_tuning(first, shared),
+        references=summary.references(first.metrics),
         ladder=ladder(results),
         files=[name for result in results for name in result.entry.renamed.values()],
         calibration=diagnosis.of_calibration(shared.calibration, first.rounding),
         metrics=first.metrics,
         notes=first.notes,
+        speed=first.speed,
     )
     fields = first.notes | {"enabled": True, "base": known, "recipe": recipe}
     artifacts.write_manifest(folder, **fields)
     return fields
 
 
-def of_float_model(export: Path, folder: Path, shared: Shared) -> None:
+def of_float_model(export: Path, folder: Path, shared: Shared, p: Params) -> None:
     """Does so for the float checkpoint, if the run has written one."""
     if (fields := artifacts.link(export, folder))["enabled"]:
         template = shared.templates / "float_card.md"
-        model_card.write(folder, template, shared.base, shared.recipe, "Transformers")
+        made = model_card.making(_IN_FLOAT, p)
+        model_card.write(
+            folder,
+            template,
+            shared.base,
+            shared.notices,
+            shared.recipe,
+            made,
+            "Transformers",
+            notes=fields,
+        )
     artifacts.write_manifest(folder, **fields)

@@ -25,17 +25,32 @@ def of_rounding(metrics: dict[str, Any], aim: str) -> list[str]:
     """Returns what was gained in float and what rounding cost, if the model was rounded again."""
     if "float" not in metrics:
         return []
-    gain, moved = metrics["float_gain"], metrics["float"]["kl_by_kind"]
-    worst = max(moved, key=moved.get)
+    gain = metrics["float_gain"]
     return [
         f"In float, tuning {'lowered' if gain >= 0 else 'raised'} the {aim} by {abs(gain):.4f}. "
         f"The export's differs from that by {metrics['rounding_cost']:+.4f}, and its KL divergence "
-        f"from the tuned float model is {metrics['kl_to_float']:.4f}.",
-        f"On other kinds of text, tuning alone moved the model by a KL of "
-        f"{fmean(moved.values()):.3f}, "
-        f"and most on {worst} text, by {moved[worst]:.3f}. To forget less, lower lr, or add such "
-        "text to data.source.",
+        f"from the tuned float model is {metrics['kl_to_float']:.4f}."
     ]
+
+
+def learnt_kinds(replies: set[str], nearest: str) -> set[str]:
+    """Returns the kinds of built-in text that are the user's own, given those of the `replies`.
+
+    `nearest` is the kind with the most similar tokens, which says nothing of labels.
+    """
+    like = {"tool calls": {"tools"}, "JSON": {"json"}, "free text": {"chat", nearest}}
+    return {kind for name in replies for kind in like.get(name, ())} if replies else {nearest}
+
+
+def of_forgetting(moved: dict[str, float], learnt: set[str]) -> str:
+    """Takes the tuned float model's KL from the original on each kind of text."""
+    others = {kind: kl for kind, kl in moved.items() if kind not in learnt}
+    worst = max(others, key=others.__getitem__)
+    return (
+        f"On kinds of text unlike your data, tuning alone moved the model from the original by a "
+        f"KL of {fmean(others.values()):.3f}, and most on {worst} text, by {others[worst]:.3f}. If "
+        "you need such text, lower lr, or add some to data.source."
+    )
 
 
 def of_training(tuning: dict[str, Any], recipe: dict[str, Any], teaches_itself: bool) -> list[str]:

@@ -1,11 +1,14 @@
 """Reads the experiments from DVC's own records: `dvc exp show`, and the outputs in its cache."""
 
+import csv
+import io
 import json
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -25,28 +28,37 @@ class Experiment:
     params: dict[str, Any]  # by their dotted names
     metrics: dict[str, Any]  # empty until it has finished
     state: str  # why there are no metrics, such as `queued`
-    outputs: dict[str, str]  # the hash of each
+    outputs: dict[str, str]  # the hash of each, and of each dependency
 
     @cached_property
     def details(self) -> dict[str, Any] | None:
         """The export's score on each test sequence, prompt or case, if DVC's cache has them."""
+        formats = self.metrics.get("formats", ())
+        listed = [name for name in self.params.get("export.formats") or () if name in formats]
+        # The embedding pipeline has one export, and so has a run of an earlier release.
+        scores = paths.SCORES / listed[0] if listed else paths.EVALUATION
+        if not (text := self._output(scores / paths.DETAILS)):
+            return None
+        details: dict[str, Any] = json.loads(text)
+        details["similarity"] = [row["similarity"] for row in details.get("prompts", ())]
+        if listed and "task_score" in self.metrics and (text := self._output(paths.REPLIES_TABLE)):
+            csv.field_size_limit(max(len(text), csv.field_size_limit()))
+            rows = csv.DictReader(io.StringIO(text, newline=""))
+            details["task_score"] = [float(row[f"{listed[0]}_score"]) for row in rows]
+        return details
+
+    def _output(self, path: Path) -> str | None:
         import dvc.api
         from dvc.exceptions import DvcException
 
-        formats = self.metrics.get("formats", ())
-        # The embedding pipeline has one export, and so has a run of an earlier release.
-        scores = paths.EVALUATION
-        if listed := [n for n in self.params.get("export.formats") or () if n in formats]:
-            scores = paths.SCORES / listed[0]
-        file, revision = str(scores / paths.DETAILS), None
+        file, revision = str(path), None
         if self.revision != _WORKSPACE:  # In a commit, paths start at git's root, as above embed/.
             folder = subprocess.check_output(["git", "rev-parse", "--show-prefix"], text=True)
             file, revision = folder.rstrip("\n") + file, self.revision
         try:
-            details = json.loads(dvc.api.read(file, rev=revision))
+            return str(dvc.api.read(file, rev=revision, encoding="utf-8"))
         except (DvcException, OSError):
             return None
-        return {**details, "similarity": [row["similarity"] for row in details.get("prompts", ())]}
 
 
 def read(options: list[str]) -> list[Experiment]:
@@ -91,7 +103,10 @@ def _parsed(record: dict[str, Any], name: str | None, state: str) -> Experiment:
     ]
     if firsts := [scores[0] for scores in shares if scores]:
         metrics["lm_eval"] = fmean(firsts)
-    outputs = {path: output.get("hash") for path, output in (data.get("outs") or {}).items()}
+    if "exact_match" in metrics:  # A run of an earlier release has only these.
+        metrics.setdefault("task_score", metrics.get("reply_similarity", metrics["exact_match"]))
+    files = (data.get("deps") or {}) | (data.get("outs") or {})
+    outputs = {path: file.get("hash") for path, file in files.items()}
     revision = record["rev"]
     title = name or (revision if revision == _WORKSPACE else revision[:7])
     return Experiment(title, revision, params, metrics, state, outputs)

@@ -8,13 +8,13 @@ from stages.core import paths
 from stages.core.evaluation import intervals
 from stages.core.pipeline import artifacts
 from stages.core.pipeline.run_kind import Run
-from stages.core.report import charts, diagnosis, sizing, summary
-from stages.core.report.results import Result, Shared, ladder, verdict
+from stages.core.report import charts, diagnosis, sizing, summary, task_results
+from stages.core.report.results import Result, Shared, ladder, of_tuning, task_table, verdict
 
-_WORST, _ROWS = 8, 30
+_WORST = 8
 _AIMS = {"kl": "KL divergence", "loss": "cross-entropy"}  # by the score that tuning lowers
 _GAINS = {  # Each has its title, what it is paired over, and whether higher is better.
-    "exact_match": ("Exact match", "replies", True),
+    "task_score": ("Task score", "replies", True),
     "similarity": ("Similarity", "prompts", True),
     "kl": ("KL divergence", "test sequences", False),
     "loss": ("Cross-entropy", "test sequences", False),
@@ -38,6 +38,10 @@ def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
     formats = {result.entry.name: result.metrics for result in results}
     for details in (before, after):
         details["similarity"] = [row["similarity"] for row in details["prompts"]]
+    if base := shared.task:
+        start = base.models["original"] if "float" in metrics else first.replies["initial"]
+        for details, model in ((before, start), (after, first.replies["export"])):
+            details["task_score"] = [grade.score for grade in model.grades]
     gains = {
         key: (title, items, intervals.paired_change(before[key], after[key], is_higher_better))
         for key, (title, items, is_higher_better) in _GAINS.items()
@@ -51,8 +55,12 @@ def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
         "gates": verdict(results),
         "entry": first.entry,
         "metrics": metrics,
-        "task": summary.task(metrics, first.tasks),
-        "rows": _held_out_rows(first, shared),
+        "task": task_table(first, shared),
+        "confusions": task_results.confusions(base.task, first.replies["export"]) if base else [],
+        "rows": task_results.worst_rows(base, first.replies["export"]) if base else [],
+        "titles": summary.TITLES,
+        "references": summary.references(metrics),
+        "changed": of_tuning(first, shared),
         "ladder": ladder(results),
         "ladder_chart": sizing.ladder_chart(formats) if len(formats) > 1 else "",
         "table": summary.table(metrics),
@@ -77,31 +85,6 @@ def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
         "remarks": tokens["remarks"],
         "outlook": sizing.outlook(rounding["plan"], metrics, first.entry),
     }
-
-
-def _held_out_rows(result: Result, shared: Shared) -> list[dict[str, Any]]:
-    """Returns some requests with each model's reply: first those that the export got most wrong."""
-    folders = {
-        "Original": shared.original,
-        "Tuned float": shared.tuned_float,
-        "Export": result.scores,
-    }
-    files = {title: folder / paths.REPLIES for title, folder in folders.items()}
-    given = {title: artifacts.read_record(file) for title, file in files.items() if file.exists()}
-    if not given:
-        return []
-    asked, exports = (
-        artifacts.read_record(shared.tokens / paths.REQUESTS)["requests"],
-        given["Export"],
-    )
-    order = sorted(
-        range(len(asked)), key=lambda n: (exports["right"][n], exports["similarity"][n : n + 1])
-    )
-    return [
-        asked[n]
-        | {"replies": {t: (its["replies"][n], its["right"][n]) for t, its in given.items()}}
-        for n in order[:_ROWS]
-    ]
 
 
 def _layer_charts(layers: dict[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from ruamel.yaml import YAML
 
 from stages.core import paths
-from stages.core.pipeline import pins
+from stages.core.pipeline import artifacts, keys, pins, provenance
 from stages.core.pipeline.sections import Section
 from stages.core.report import pages
 
@@ -27,16 +27,32 @@ def recipe(**parameters: Any) -> dict[str, Any]:
     return {k: v if k.startswith(_TEXTS) else paths.shareable(v) for k, v in flat.items()}
 
 
+def making(stages: list[str], p: Section, device: str | None = None) -> dict[str, Any]:
+    """Returns what it takes to make a model again, whose weights these stages have touched."""
+    libraries = {n: v for stage in stages for n, v in keys.of(stage, p)["libraries"].items()}
+    return {
+        "version": provenance.VERSION,
+        "libraries": dict(sorted(libraries.items())),
+        "device": device,
+        "defaults": recipe(**dict(type(p)())),
+    }
+
+
 def write(
     folder: Path,
     template: Path,
     base: pins.Pin,
+    notices: Path,
     recipe: dict[str, Any],
+    made: dict[str, Any],
     runtime: str = "OpenVINO",
     **values: Any,
 ) -> dict[str, Any]:
-    """Writes README.md and copies the base model's licence files. Returns what is known of it."""
-    files = pins.notices(base)
+    """Writes README.md and copies the base model's licence files. Returns what is known of it.
+
+    `notices` holds those files and the base model's card, and `made` is what `making` gave.
+    """
+    files = sorted(file for file in notices.iterdir() if file.name != artifacts.MANIFEST)
     copied = [file for file in files if pins.LICENCE.fullmatch(file.name)]
     terms = _terms(next((file for file in files if file not in copied), None))
     for file in copied:
@@ -50,7 +66,8 @@ def write(
         "licence": ", ".join(map(str, named)) if isinstance(named, list) else named and str(named),
         "notices": [file.name for file in copied],
     }
-    YAML().dump(recipe, listing := io.StringIO())
+    changed = {name: value for name, value in recipe.items() if value != made["defaults"].get(name)}
+    YAML().dump(changed, listing := io.StringIO())
     front: dict[str, Any] = terms | ({"base_model": base.name} if base.kind == "hub" else {})
     pages.write(
         folder / "README.md",
@@ -59,7 +76,8 @@ def write(
         base=known,
         runtime=runtime,
         recipe=recipe,
-        listing=listing.getvalue().strip(),
+        made=made,
+        listing=listing.getvalue().strip() if changed else "",
         **values,
     )
     return known

@@ -49,16 +49,22 @@ def announce(content: dict[str, Any], folders: object, report: Path) -> None:
     """Prints the gist of a report."""
     if content.get("task"):
         print(f"\n{aligned(content['task'])}")
+    for confusion in content.get("confusions", ()):
+        print(confusion["sentence"])
     if "gates" in content:
         print(f"\n{verdict_text(content['gates'])}")
     if content.get("ladder"):
         print(f"\n{aligned(content['ladder'])}")
         print(f"\nWhat follows is about {content['entry'].name}, the first of export.formats.")
+    if changed := content.get("changed"):
+        print(f"\nWhat did tuning change?\n{changed['sentence']}\n\nWhat did rounding cost?")
     if "kinds" in content:
         print(f"\n{aligned(content['kinds'])}\n\n{content['calibration']}".rstrip())
     print(f"\n{aligned(content['table'])}\n\n{content['verdict']}")
     for note in content.get("notes", ()):
         print(note)
+    if content.get("rows"):
+        print(f"Every held-out row is in {report.with_name('replies.csv')}, with each reply.")
     print(f"The model is in {folders}, and the report in {report}.\n")
 
 

@@ -7,17 +7,15 @@ from typing import Any
 from stages.core.pipeline import artifacts
 
 _ROWS = {
-    "similarity": ("Similarity", ".3f"),
+    "similarity": ("Similarity to the original's answers", ".3f"),
     "kl": ("KL divergence", ".4f"),
     "perplexity": ("Perplexity", ".3f"),
     "top1": ("Top-1 agreement", ".1%"),
     "runaway": ("Answers that run away", ".1%"),
     "size_mb": ("Size, MB", ",.1f"),
 }
-_OF_THE_TASK = {
-    "exact_match": ("Exact match", ".1%"),
-    "reply_similarity": ("Similarity to the expected reply", ".3f"),
-}
+TUNED_FLOAT = "the tuned float model"
+TITLES = {"original": "Original", "float": "Tuned float", "export": "Export"}
 
 
 def tuning(loss_curve: Path, validation_curve: Path, kept_epoch: int) -> dict[str, float]:
@@ -31,30 +29,53 @@ def tuning(loss_curve: Path, validation_curve: Path, kept_epoch: int) -> dict[st
     return course | ({"loss_after": min(trained)} if trained else {})
 
 
-def task(metrics: dict[str, Any], tasks: dict[str, Any]) -> list[list[str]]:
-    """Returns rows of text with the scores on the user's task and lm-eval's, or none."""
-    models = {"Original": "original", "Tuned float": "float"}
-    columns = {t: metrics[key] for t, key in models.items() if key in metrics} | {"Export": metrics}
-    rows = _rows(_OF_THE_TASK, columns, metrics)
-    rows = rows if metrics.get("replies", {}).get("are_short") else rows[::-1]
-    blanks = [""] * (len(columns) - 1)
+def references(metrics: dict[str, Any]) -> tuple[str, str]:
+    """Returns the model that the KL is measured against on the test data, and on the kinds."""
+    source = TUNED_FLOAT if {"float", "kl_to_original"} <= metrics.keys() else "the original"
+    return "the teacher" if "kl" in metrics["original"] else source, source
+
+
+def task(metrics: dict[str, Any], others: dict[str, Any], tasks: dict[str, Any]) -> list[list[str]]:
+    """Returns rows of text with the export's and the `others`' scores on the task, or none."""
+    columns = {TITLES[name]: scores for name, scores in (others | {"export": metrics}).items()}
+    rows, blanks = _of_the_task(columns, metrics), [""] * len(others)
     rows += [[title, *blanks, score] for title, score in _of_lm_eval(tasks).items()]
-    title = (
-        f"On {metrics['replies']['count']:,} held-out replies" if "replies" in metrics else "Task"
-    )
+    notes = metrics.get("replies")
+    title = f"Against {notes['count']:,} held-out replies ({notes['kinds']})" if notes else "Task"
     return [[title, *columns], *rows] if rows else []
+
+
+def _of_the_task(columns: dict[str, Any], metrics: dict[str, Any]) -> list[list[str]]:
+    if "replies" not in metrics:
+        return []
+    is_own = metrics["replies"]["scorer"] != "auto"
+    wanted = {"task_score": ("Task score" + ", by task.scorer" * is_own, ".1%")}
+    if is_own or "reply_similarity" in metrics:  # Otherwise the task's score is the exact match.
+        wanted["reply_similarity"] = "Similarity to the expected reply", ".3f"
+        wanted["exact_match"] = "Exact match", ".1%"
+    rows, parts = _rows(wanted, columns, metrics), [c.get("task", {}) for c in columns.values()]
+    for key, title in {"valid": "Replies that parse", "tool": "Right tool"}.items():
+        rows += [[title, *(f"{part[key]:.1%}" for part in parts)]] if key in parts[0] else []
+    for name in parts[0].get("fields", ()):
+        rows.append([f"Right field {name}", *(f"{part['fields'][name]:.1%}" for part in parts)])
+    return rows
 
 
 def ladder(files: dict[str, Any], tasks: list[dict[str, Any]]) -> list[list[str]]:
     """Returns rows of text with the size and the scores of each format, and its `tasks`'."""
-    wanted = _OF_THE_TASK | {"bits_per_weight": ("Bits a weight", ".2f")}
-    wanted |= {key: _ROWS[key] for key in ("size_mb", "kl", "top1", "similarity", "runaway")}
-    wanted["kl_to_float"] = "KL from the tuned float model", ".4f"
-    first = next(iter(files.values()))
-    scores = list(map(_of_lm_eval, tasks))
+    first, scores = next(iter(files.values())), list(map(_of_lm_eval, tasks))
+    against, source = references(first)
+    wanted = {"bits_per_weight": ("Bits a weight", ".2f"), "size_mb": _ROWS["size_mb"]}
+    wanted["kl"] = f"KL divergence from {against}", ".4f"
+    wanted["top1"] = f"Top-1 agreement with {against}", ".1%"
+    if source != TUNED_FLOAT:
+        wanted |= {key: _ROWS[key] for key in ("similarity", "runaway")}
+    if against != TUNED_FLOAT:
+        wanted["kl_to_float"] = f"KL divergence from {TUNED_FLOAT}", ".4f"
     rows = [[title, *(column.get(title, "") for column in scores)] for title in scores[0]]
-    kinds = [[f"KL by kind: {name}", *cells] for name, *cells in _by_kind(files, first)]
-    return [["Format", *files], *rows, *_rows(wanted, files, first), *kinds]
+    kinds = [[f"KL from {source}: {name}", *cells] for name, *cells in _by_kind(files, first)]
+    rows = [*_of_the_task(files, first), *rows, *_rows(wanted, files, first), *kinds]
+    return [["Format", *files], *rows]
 
 
 def _of_lm_eval(tasks: dict[str, Any]) -> dict[str, str]:
@@ -87,14 +108,24 @@ def _columns(metrics: dict[str, Any]) -> dict[str, Any]:
     titles = {"float": "Tuned float", "baseline": "Plain rounding"}
     if metrics["initial"]["kl"] != metrics["kl"]:
         titles["initial"] = "Rounded" if "float" in metrics else "Untuned"
-    return {title: metrics[key] for key, title in titles.items() if key in metrics} | {
-        "Export": metrics
-    }
+    titles |= {"export": "Export", "weights_only": "Weights alone"}
+    models = metrics | {"export": metrics}
+    return {title: models[key] for key, title in titles.items() if key in models}
 
 
 def by_kind(metrics: dict[str, Any]) -> list[list[str]]:
     """Returns rows of text with the KL on each kind of the built-in test text, the worst first."""
-    return [["KL by kind of text", *_columns(metrics)], *_by_kind(_columns(metrics), metrics)]
+    columns, source = _columns(metrics), references(metrics)[1]
+    if source == TUNED_FLOAT:
+        del columns["Tuned float"]
+    return [[f"KL from {source}, by kind of text", *columns], *_by_kind(columns, metrics)]
+
+
+def changed(moved: dict[str, float], learnt: set[str]) -> list[list[str]]:
+    """Returns rows of text with how far tuning moved the model, with the `learnt` kinds last."""
+    kinds = sorted(moved, key=lambda kind: (kind in learnt, -moved[kind]))
+    rows = [[kind + " (like your data)" * (kind in learnt), f"{moved[kind]:.4f}"] for kind in kinds]
+    return [["KL from the original, by kind of text", "Tuned float"], *rows]
 
 
 def _by_kind(columns: dict[str, Any], leading: dict[str, Any]) -> list[list[str]]:
@@ -106,7 +137,12 @@ def _by_kind(columns: dict[str, Any], leading: dict[str, Any]) -> list[list[str]
 
 
 def table(metrics: dict[str, Any]) -> list[list[str]]:
-    """Returns rows of text. The original is its own reference, unless there is another teacher."""
-    itself = {"similarity": 1.0, "kl": 0.0, "top1": 1.0}
-    columns = {"Original": itself | metrics["original"]} | _columns(metrics)
-    return [["", *columns], *_rows(_ROWS, columns, metrics)]
+    """Returns rows of text with the scores on the test data. The corner names their reference."""
+    itself, (against, source) = {"kl": 0.0, "top1": 1.0}, references(metrics)
+    columns = {"Original": {"similarity": 1.0} | metrics["original"]} | _columns(metrics)
+    if title := {TUNED_FLOAT: "Tuned float", "the original": "Original"}.get(against):
+        columns[title] = columns[title] | itself
+    # After tuning, the answers' distance from the original's is neither a gain nor a cost.
+    unshown = ("similarity", "runaway") if source == TUNED_FLOAT else ()
+    wanted = {key: row for key, row in _ROWS.items() if key not in unshown}
+    return [[f"Against {against}", *columns], *_rows(wanted, columns, metrics)]

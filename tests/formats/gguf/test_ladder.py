@@ -78,9 +78,9 @@ def test_the_tuned_model_of_a_family_that_openvino_lacks_is_rounded_within_the_b
     project.set({"finetune.objective": "sft", "data.source": "short.txt", "lr": 5e-3})
     project.set({"data.test_samples": 10})  # the fewest on which a gate may pass
     project.run(*STAGES)
-    metrics = scores()["gguf"]
+    metrics = json.loads(project.read("metrics/eval.json"))
     assert metrics["size_mb"] <= 0.075 and metrics["passed"]
-    assert metrics["kl_to_float"] < metrics["kl"] / 2
+    assert metrics["kl_to_float"] < metrics["kl_to_original"] / 2
     assert metrics["loss"] < metrics["original"]["loss"] - 0.1
     project.set({"export.formats": ["gguf", "openvino"]})
     with pytest.raises(SystemExit, match=r"cannot export llama.*another format in export\.formats"):
