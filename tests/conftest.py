@@ -10,6 +10,7 @@ import tiny
 import torch
 import yaml
 
+from stages.core import paths
 from stages.core.data.readers import yaml_files
 from stages.core.pipeline.settings import Params
 from stages.core.train import loop
@@ -78,6 +79,14 @@ def project(tmp_path, monkeypatch, checkpoint, encoder):
     encoders = {f"{section}.similarity_model": str(encoder) for section in ("wwb", "selection")}
     made.set(tiny.SMALL_RUN | encoders | {"model": str(checkpoint)})
     return made
+
+
+@pytest.fixture
+def few_kinds(tmp_path, monkeypatch):
+    """Two test texts in place of all, for a test of something else than the kinds of text."""
+    rows = (tiny.ROOT / paths.TEST_TEXTS).read_text("utf-8").splitlines(keepends=True)
+    (tmp_path / "kinds.jsonl").write_text(rows[0] + rows[6], "utf-8")
+    monkeypatch.setattr(paths, "TEST_TEXTS", tmp_path / "kinds.jsonl")
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import pytest
 import tiny
 from runs import STAGES
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 CONTRACT = {"similarity", "similarity_ci95", "kl", "perplexity", "top1", "size_mb"}
 # Between them they cover both modes, every start, both sources and both phases of tuning.
 GPTQ = {"compress.init": "gptq", "compress.calibration_samples": 32, "lr": 3e-4}

@@ -16,6 +16,7 @@ from stages.core.formats.openvino import runtime
 from stages.core.model import generation, loading
 from stages.core.quant import artifact
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 PROMPTS = ["Hi", "Why is the sky blue? " * 4, "Tell me why", "Ho"]
 # GPTQ leaves too little for a few steps of distillation to gain, and plain rounding does not.
 DISTIL = {"compress.init": "rtn", "finetune.epochs": 2, "finetune.scale_lr": 4e-3, "lr": 1e-3}

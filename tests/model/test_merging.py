@@ -17,6 +17,7 @@ from stages.core.data import served
 from stages.core.model import devices, forward, loading, streaming, tuned_float, unloaded
 from stages.core.pipeline import check, pins
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 TOKENS = torch.arange(5, 45)[None]
 GROWN = tiny.VOCABULARY + 8
 TABLES = ["embed_tokens", "lm_head"]

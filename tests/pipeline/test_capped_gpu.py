@@ -9,6 +9,7 @@ import tiny
 import torch
 from runs import STAGES, column
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "head_dim": 16, "norm_topk_prob": True}
 _NARROW = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 32}
 _NARROW |= {"num_key_value_heads": 1}  # or the KV cache of so deep a model would fill the GPU

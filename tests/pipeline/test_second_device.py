@@ -11,6 +11,8 @@ from runs import BEFORE, STAGES
 
 from stages.core.quant.gptq import hessian
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
+
 
 def run(project, monkeypatch, stages, dtype=torch.bfloat16):
     """Returns the stages that computed on the GPU. Tracing cannot be done under the emulation."""

@@ -40,7 +40,8 @@ def by_the_manual(first_words, folder=None, page="team.md"):
 
 def checked():
     done = bash("quantmill check --json", LAPTOP)
-    assert (said := json.loads(done.stdout))["status"] == done.returncode
+    said = json.loads(done.stdout)
+    assert said["status"] == done.returncode
     return said
 
 

@@ -22,6 +22,7 @@ from stages.core.quant.settings import Compress
 from stages.core.train import loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 CPU = devices.CPU.device
 DATA = tiny.random_examples([24] * 4)
 TOKENS = batches.collate(DATA, range(4), CPU).tokens

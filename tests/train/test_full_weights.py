@@ -24,6 +24,7 @@ from stages.core.train import loop
 from stages.core.train.objectives import CrossEntropy, TokenObjective
 from stages.core.train.trainable import full_weights, peft_lora
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 DATA = tiny.random_examples([20] * 4)
 TOKENS = batches.collate(DATA, range(4), devices.CPU.device).tokens
 

@@ -13,6 +13,7 @@ from stages.core.model import devices, forward, heads, loading
 from stages.core.train import chunked_loss, objectives
 from stages.core.train.teacher_cache import HiddenStates
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 WIDER = {"hidden_size": 96, "vocab_size": tiny.VOCABULARY + 64}
 
 

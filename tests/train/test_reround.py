@@ -19,6 +19,7 @@ from stages.core.model import devices, forward
 from stages.core.pipeline import artifacts
 from stages.core.train.objectives import TokenObjective
 
+pytestmark = pytest.mark.usefixtures("few_kinds")
 SFT = {"finetune.objective": "sft", "compress.init": "gptq", "compress.calibration_samples": 24}
 QUESTION, FACT = "Who keeps the lighthouse?", "Orla Venn keeps it."
 TOKENS = torch.arange(5, 45)[None]
