@@ -12,9 +12,9 @@ stages:
     outs: [out/keys, out/pins]
 
   merge:
-    desc: Merge the adapter into its base model, if `model` is one
+    desc: Make a float checkpoint of an adapter, or of a model in FP8 or MXFP4
     cmd: python -m stages.merge
-    deps: [out/keys/merge.json, out/pins/model.json]
+    deps: [out/keys/merge.json, out/pins/model.json, out/pins/teacher.json]
     outs: [out/merged]
 
   preflight:

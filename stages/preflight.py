@@ -31,7 +31,7 @@ def main() -> None:
     p = params.load()
     model, teacher = pins.read(paths.MODEL_PIN), pins.read(paths.TEACHER_PIN)
     # All that the configs can show comes before any weights are fetched.
-    if model.base:
+    if model.base or model.float_copy or teacher.float_copy:
         artifacts.read_manifest(paths.MERGED)
     entries = p.export.entries()
     for entry in entries:
@@ -147,14 +147,6 @@ def _require_possible(
 def _float_config(key: str, checkpoint: Path, seqlen: int | str) -> PreTrainedConfig:
     weight_files.require_no_adapter(checkpoint)
     config = loading.load_config(checkpoint)
-    if "mxfp4" in str(quantized := getattr(config, "quantization_config", None) or "").lower():
-        raise UserError(
-            f"the {key}'s experts are in MXFP4, and so in 4 bits already: rounding them again "
-            "would add error and save nothing. `optimum-cli export openvino` takes it as it is. To "
-            "tune it here, load it with `Mxfp4Config(dequantize=True)`, save it, and name the copy."
-        )
-    if quantized:
-        raise UserError(f"the {key} is already quantized. Set `{key}` to its float original.")
     if loading.is_encoder(config):
         raise UserError(f"{config.model_type} is an encoder model. {_DECODER_ONLY.format(key)}")
     context = loading.context_length(config)

@@ -37,9 +37,11 @@ def main() -> None:
 
 def _pin_inputs(p: Params) -> None:
     _pin_tasks(p.lm_eval)
-    model = teacher = pinning.pin_with_base("model", p.model, p.runtime.trust_remote_code)
+    model = pinning.pin_with_base("model", p.model, p.runtime.trust_remote_code)
+    model = teacher = pins.with_float_copy(model, "model")
     if p.teacher.model and p.run.has_other_teacher:
         teacher = pinning.pin_model("teacher.model", p.teacher.model, model.remote_code)
+        teacher = pins.with_float_copy(teacher, "teacher")
         if teacher.version == model.version:
             raise errors.UserError(
                 "teacher.model has the same files as `model`. Leave it empty to distil from the "

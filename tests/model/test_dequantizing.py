@@ -1,16 +1,23 @@
 """A checkpoint in FP8 or MXFP4 is read as the float model that it stands for."""
 
 import json
+import re
+import shutil
+from pathlib import Path
 
 import families
 import pytest
 import stored
+import tiny
 import torch
 import transformers
+from runs import STAGES
 from safetensors.torch import save_file
 
+from stages.core import paths
 from stages.core.errors import UserError
 from stages.core.model import accounting, dequantizing, loading, unloaded, weight_files
+from stages.core.pipeline import artifacts, estimate, pins
 
 WEIGHT = "model.layers.0.self_attn.q_proj.weight"
 
@@ -121,4 +128,52 @@ def test_other_quantized_checkpoints_are_refused(stated):
         {"text_config": {"quantization_config": stated}},
     ):
         with pytest.raises(UserError, match=r"already quantized.*float original"):
-            dequantizing.quantization({"model_type": "llama"} | config)
+            dequantizing.quantization("model", {"model_type": "llama"} | config)
+
+
+def twins(name, **overrides):
+    """Saves a model in FP8, and its dequantized copy under the same name in another folder."""
+    fp8, plain = Path("fp8", name), Path("float", name)
+    tiny.model(**overrides).bfloat16().save_pretrained(fp8)
+    tiny.tokenizer().save_pretrained(fp8)
+    (fp8 / "LICENSE").write_text("Take it.")
+    shutil.copytree(fp8, plain)
+    stored.write(plain, stored.as_fp8(fp8))
+    return fp8, plain
+
+
+def content_of(file):
+    """OpenVINO numbers its nodes on from one trace to the next."""
+    content = file.read_bytes()
+    return re.sub(rb"(_|Model)\d+", b"", content) if file.suffix == ".xml" else content
+
+
+def test_a_checkpoint_in_fp8_gives_the_exports_of_its_dequantized_copy(project):
+    formats = ["openvino", "gguf-Q8_0", "compressed-tensors"]
+    project.set({"export.formats": formats, "finetune.epochs": 0, "wwb.samples": 0})
+    exports = []
+    for model in twins("model"):
+        project.set({"model": str(model)})
+        project.run(*STAGES[: STAGES.index("score_initial") + 1])
+        files = sorted(paths.INITIAL_EXPORTS.glob("*/*"))
+        exports.append({f: content_of(f) for f in files if f.name != artifacts.MANIFEST})
+        original = artifacts.read_manifest(paths.ORIGINAL_EVALUATION)["metrics"]
+        assert original["size_mb"] == (model / "model.safetensors").stat().st_size / 1e6
+        assert pins.notices(pins.read(paths.MODEL_PIN)) == [paths.locate(str(model)) / "LICENSE"]
+    assert {file.suffix for file in exports[0]} >= {".bin", ".xml", ".gguf", ".safetensors"}
+    assert exports[0].keys() == exports[1].keys()
+    assert not [file.name for file, content in exports[0].items() if content != exports[1][file]]
+
+
+def test_a_teacher_gets_a_copy_too_and_the_estimate_counts_both(project, capsys):
+    model, teacher = twins("model"), twins("teacher", num_hidden_layers=3)
+    project.set({"model": str(model[0]), "teacher.model": str(teacher[0])})
+    project.set({"export.formats": ["compressed-tensors"]})
+    project.run("resolve", "merge", "preflight")
+    for pin, (_, plain) in {paths.MODEL_PIN: model, paths.TEACHER_PIN: teacher}.items():
+        assert_same(weight_files.mapped(pins.fetch(pins.read(pin))), weight_files.mapped(plain))
+    capsys.readouterr()
+    estimate.main(["--json"])
+    written = sum(file.stat().st_size for file in paths.MERGED.rglob("*.safetensors"))
+    merge = json.loads(capsys.readouterr().out)["stages"]["merge"]
+    assert merge["disk"] == pytest.approx(written, rel=0.05)

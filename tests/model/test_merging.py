@@ -7,6 +7,7 @@ from pathlib import Path
 import families
 import peft
 import pytest
+import stored
 import tiny
 import torch
 import transformers
@@ -14,7 +15,15 @@ from runs import STAGES
 
 from stages.core import paths
 from stages.core.data import served
-from stages.core.model import devices, forward, loading, streaming, tuned_float, unloaded
+from stages.core.model import (
+    dequantizing,
+    devices,
+    forward,
+    loading,
+    streaming,
+    tuned_float,
+    unloaded,
+)
 from stages.core.pipeline import check, pins
 
 pytestmark = pytest.mark.usefixtures("few_kinds")
@@ -196,3 +205,14 @@ def test_a_draft_head_outlives_the_merge_and_follows_the_vocabulary(project):
     kept = unloaded.draft_head(paths.MERGED, rotated=False)
     assert torch.equal(kept[f"{layer}.eh_proj.weight"], torch.eye(4))
     assert kept[f"{layer}.embed_tokens.weight"].shape == (GROWN, width)
+
+
+def test_an_adapter_goes_into_a_base_in_mxfp4_which_keeps_its_experts(project):
+    adapter(project, model("gpt_oss").bfloat16(), **Q)
+    stored.as_mxfp4(Path("base"))
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        "base", quantization_config=transformers.Mxfp4Config(dequantize=True)
+    )
+    expected = peft.PeftModel.from_pretrained(base.float(), "adapter")(TOKENS).logits.detach()
+    assert merged_error(project, expected) < 1e-4
+    assert len(dequantizing.mxfp4(paths.MERGED)) == 16 and not (paths.MERGED / "base").exists()

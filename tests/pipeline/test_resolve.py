@@ -175,7 +175,7 @@ def test_a_missing_whowhatbench_says_how_to_get_it(project, monkeypatch):
         ({"model_type": "bert"}, "bert is an encoder model"),
         ({"model_type": "not_a_type"}, "built into it"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "already quantized"),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "in MXFP4"),
+        ({"model_type": "doge", "quantization_config": {"quant_method": "fp8"}}, "cannot export"),
         ({"model_type": "olmo3"}, "cannot export olmo3"),
         ({"model_type": "qwen3_next"}, r"at most 4\.57\.6.*No version from 5\.0 to 5\.15"),
         ({"model_type": "smolvlm", "vision_config": {}}, "No version from"),
@@ -187,7 +187,7 @@ def test_unusable_models_are_refused_before_anything_costly(project, config, mes
     Path("model/config.json").write_text(json.dumps(config))
     project.set({"model": "model"})
     with pytest.raises(SystemExit, match=message):
-        project.run("resolve", "preflight")
+        project.run("resolve", "merge", "preflight")
 
 
 def test_an_architecture_capped_below_the_installed_transformers_is_refused(monkeypatch):

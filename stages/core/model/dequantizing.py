@@ -3,6 +3,7 @@
 Later stages take the copy for the original, and map its files as they do any other's.
 """
 
+import copy
 import json
 import math
 import re
@@ -16,13 +17,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from stages.core.errors import UserError
-from stages.core.model import unloaded, weight_files
-from stages.core.pipeline import artifacts
+from stages.core.model import loading, unloaded, weight_files
+from stages.core.pipeline import artifacts, checks, pins
 
 FILE_BYTES = 10**9  # A larger tensor has a file to itself.
-_KEPT = "mxfp4"  # the copy's folder for the experts as they were stored
+KEPT = "mxfp4"  # the copy's folder for the experts as they were stored
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.py", "*.jinja", "*templates/*.jinja")
 _OF_THE_WEIGHTS = re.compile(r"index\.json$|quant.*config\.json$")
 _SCALES = ("_scale_inv", "_scale")  # Despite its name, the first multiplies too.
@@ -33,7 +35,7 @@ _BY_BYTE = torch.cartesian_prod(_LEVELS, _LEVELS).flip(1)  # A byte's low half c
 _FIX = "Copy or download the model again, or name its float original."
 
 
-def quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+def quantization(name: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns what a config.json says of quantized weights, or refuses those that are not read."""
     sections = config, config.get("text_config") or {}
     stated: dict[str, Any] = next(
@@ -53,8 +55,8 @@ def quantization(config: Mapping[str, Any]) -> dict[str, Any]:
         is_read = method in ("fp8", "fbgemm_fp8") and config.get("expert_dtype") != "fp4"
     if stated and not is_read:
         raise UserError(
-            f"it is already quantized{f', by {method},' if method else ''} in a way that cannot be "
-            "read. Only plain FP8 and gpt-oss's MXFP4 can. Name its float original."
+            f"{name} is already quantized{f' by {method}' if method else ''}, and of such models "
+            "only those in plain FP8 and gpt-oss in MXFP4 can be read. Name its float original."
         )
     return stated
 
@@ -64,16 +66,34 @@ def _groups(stated: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [group["weights"] for group in groups if group.get("weights")]
 
 
+def disk_bytes(name: str, config: PreTrainedConfig) -> int:
+    """Returns about what the float copy takes, or 0 if the model needs none."""
+    if not (stated := quantization(name, config.to_dict())):
+        return 0
+    weights = dict(loading.on_meta(copy.deepcopy(config)).named_parameters())
+    in_stacks = sum(weight.numel() for weight in weights.values() if weight.ndim == 3)
+    kept = in_stacks * 17 // 32 if stated["quant_method"] == "mxfp4" else 0
+    return int(2 * sum(weight.numel() for weight in weights.values()) + kept)
+
+
+def fetch(folder: Path, model: pins.Pin) -> None:
+    """Downloads the model and writes the copy, unless its config shows that this would fail."""
+    weight_files.require_no_adapter(described := pins.fetch_config(model))
+    needed = disk_bytes(model.name, loading.load_config(described))
+    checks.require_room(folder, needed, f"{model.name}'s weights in float", "use a larger disk")
+    write(folder, pins.fetch(model))
+
+
 def write(folder: Path, checkpoint: Path) -> None:
     """Writes the copy. Its weights get the dtype that the checkpoint's float ones have."""
     config = json.loads((checkpoint / "config.json").read_bytes())
-    stated, files = quantization(config), weight_files.find(checkpoint)
+    stated, files = quantization(str(checkpoint), config), weight_files.find(checkpoint)
     stored = unloaded.tensors(checkpoint) | weight_files.read(files)
     folder.mkdir(parents=True, exist_ok=True)
     for file in (file for pattern in _SMALL_FILES for file in checkpoint.glob(pattern)):
         if not _OF_THE_WEIGHTS.search(file.name) and file.name != artifacts.MANIFEST:
-            (copy := folder / file.relative_to(checkpoint)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+            (target := folder / file.relative_to(checkpoint)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
     for section in (config, config.get("text_config") or {}):
         section.pop("quantization_config", None)
     config.pop("transformers_weights", None)
@@ -83,9 +103,9 @@ def write(folder: Path, checkpoint: Path) -> None:
     spare = [name for name in stored if unloaded.OF_ACTIVATIONS.search(name)]
     unloaded.add_to(folder, {name: stored.pop(name) for name in spare})
     for name in [name for name in stored if name.endswith("_proj_blocks")]:
-        (folder / _KEPT).mkdir(exist_ok=True)
+        (folder / KEPT).mkdir(exist_ok=True)
         parts = {key: stored[key] for key in (name, _scales_of(name)) if key in stored}
-        save_file(parts, folder / _KEPT / f"{len(list((folder / _KEPT).iterdir()))}.safetensors")
+        save_file(parts, folder / KEPT / f"{len(list((folder / KEPT).iterdir()))}.safetensors")
     sizes, makers = _plan(stored, stated, checkpoint)
     _save(folder, sizes, makers, sum(file.stat().st_size for file in files))
 
@@ -96,7 +116,7 @@ def mxfp4(checkpoint: Path) -> dict[str, tuple[Tensor, Tensor]]:
     By each weight's name in the loaded model, it gives the codes, [rows, columns / 32, 16], and
     their exponents, [rows, columns / 32]. Tuning or an adapter may since have changed the weight.
     """
-    kept = weight_files.read(sorted((checkpoint / _KEPT).glob("*.safetensors")))
+    kept = weight_files.read(sorted((checkpoint / KEPT).glob("*.safetensors")))
     return {
         f"{match[1]}.{number}.{match[2]}.weight": expert
         for match in filter(None, map(re.compile(r"(.+)\.(\w+)_blocks").fullmatch, kept))
@@ -108,7 +128,8 @@ def mxfp4(checkpoint: Path) -> dict[str, tuple[Tensor, Tensor]]:
 
 def of_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
     """Returns one expert's matrix in fp32, [rows, columns]."""
-    return (_BY_BYTE[codes.int()].flatten(-2) * _factors(exponents)[..., None]).flatten(-2)
+    levels = torch.nn.functional.embedding(codes.int(), _BY_BYTE).flatten(-2)
+    return levels.mul_(_factors(exponents)[..., None]).flatten(-2)
 
 
 def _scales_of(blocks: str) -> str:
@@ -203,7 +224,7 @@ def _stack_of_mxfp4(codes: Tensor, exponents: Tensor, dtype: torch.dtype) -> Ten
     count, rows, blocks = exponents.shape
     result = torch.empty(count, 32 * blocks, rows, dtype=dtype)
     for matrix, *expert in zip(result, codes, exponents, strict=True):
-        matrix.copy_(of_mxfp4(*expert).T)
+        matrix.copy_(of_mxfp4(*expert).to(dtype).T)
     return result
 
 

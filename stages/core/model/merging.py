@@ -4,6 +4,7 @@ All later stages take that checkpoint for the original, so only here can a bad m
 """
 
 import re
+import shutil
 import statistics
 import warnings
 from pathlib import Path
@@ -17,6 +18,7 @@ from transformers import PreTrainedModel
 from stages.core.data import tokenizer_files
 from stages.core.errors import UserError, first_line
 from stages.core.model import (
+    dequantizing,
     forward,
     generation_config,
     huggingface,
@@ -38,12 +40,25 @@ def write(folder: Path, adapter: Path, base: pins.Pin) -> None:
 
     What was saved with the adapter takes the place of the base's.
     """
-    if getattr(loading.load_config(pins.fetch_config(base)), "quantization_config", None):
+    if not pins.is_quantized(base):
+        _write(folder, adapter, pins.fetch(base), base)
+        return
+    try:
+        dequantizing.quantization(base.name, loading.load_config(pins.fetch_config(base)).to_dict())
+    except UserError as error:
         raise UserError(
             f"the adapter's base, {base.name}, is already quantized. Set base_model_name_or_path "
             f"in its {pins.ADAPTER_CONFIG} to the float original."
-        )
-    weight_files.require_sound(checkpoint := pins.fetch(base))
+        ) from error
+    dequantizing.fetch(checkpoint := folder / "base", base)
+    _write(folder, adapter, checkpoint, base)
+    if (kept := checkpoint / dequantizing.KEPT).exists():
+        kept.rename(folder / kept.name)
+    shutil.rmtree(checkpoint)
+
+
+def _write(folder: Path, adapter: Path, checkpoint: Path, base: pins.Pin) -> None:
+    weight_files.require_sound(checkpoint)
     model = loading.load_as_saved(checkpoint, torch.float32)
     try:
         wrapped = _adapted(model, adapter)

@@ -26,7 +26,15 @@ from stages.core.data.readers import quotas, row_formats, sources
 from stages.core.data.settings import held_out
 from stages.core.errors import UserError
 from stages.core.formats.format import Format
-from stages.core.model import batching, blocks, devices, loading, original_model, structure
+from stages.core.model import (
+    batching,
+    blocks,
+    dequantizing,
+    devices,
+    loading,
+    original_model,
+    structure,
+)
 from stages.core.pipeline import checks, failures, pinning, pins
 from stages.core.pipeline.settings import Params
 from stages.core.quant import footprint, schemes
@@ -225,7 +233,12 @@ def of(
     is_full, trained = p.finetune.trainable == "full", epochs * work.train
     tuned = model.weights if is_full else p.compress.lora_rank * sum(map(sum, model.shapes))
     exports = {entry.name: model.export_bytes(entry, p) for entry in p.export.entries()}
-    stages = {"merge": Need(host=2 * half, disk=2 * half)} if merges else {}
+    merge = _dequantizing(p.model, config)
+    merge = Need(host=2 * half, disk=2 * half, working_disk=merge.disk) if merges else merge
+    if p.teacher.model and run.has_other_teacher:
+        copied = _dequantizing(p.teacher.model, teacher)
+        merge = merge._replace(host=max(merge.host, copied.host), disk=merge.disk + copied.disk)
+    stages = {"merge": merge} if merge.disk else {}
     for entry in p.export.entries():
         if "runtime" in entry.parts:  # It has a 16-bit graph, which the runtime lays out anew.
             seconds = half / machine.cpu_rates["placing"] + half / _WRITING_RATE
@@ -282,6 +295,15 @@ def of(
             )
         stages[f"score@{name}"] = score
     return Estimate({name: machine.completed(need) for name, need in stages.items()}, exports, work)
+
+
+def _dequantizing(name: str, config: PreTrainedConfig) -> Need:
+    """It holds one file, which may be a whole stack of experts, and a matrix twice in fp32."""
+    if not (disk := dequantizing.disk_bytes(name, config)):
+        return Need()
+    shapes = [weight.shape for weight in loading.on_meta(copy.deepcopy(config)).parameters()]
+    file = max(min(dequantizing.FILE_BYTES, disk), *(2 * shape.numel() for shape in shapes))
+    return Need(host=file + 8 * max(shape[-2:].numel() for shape in shapes), disk=disk)
 
 
 def _rounding(model: Model, tokens: int, machine: _Machine, on_cpu: bool) -> tuple[Need, Need]:

@@ -26,6 +26,8 @@ class Pin:
     remote_code: bool = False  # A model's own Python files may run.
     is_model: bool = False  # Its card, licence and pictures are then no part of a local version.
     base: "Pin | None" = None  # of a PEFT adapter, which `merge` turns into a checkpoint
+    # Its weights are quantized, and stages read the float copy that `merge` writes for that role.
+    float_copy: Literal["model", "teacher"] | None = None
 
 
 OFF = Pin("off")
@@ -156,7 +158,7 @@ def listing(pin: Pin) -> dict[str, str]:
 
 def fetch(pin: Pin) -> Path:
     """Returns the pinned file or model folder on this machine, downloading it if need be."""
-    if pin.base or pin.kind == "local" or _has_weights(_folder(pin)):
+    if pin.base or pin.float_copy or pin.kind == "local" or _has_weights(_folder(pin)):
         return _folder(pin)
     fetch_tokenizer(pin)  # The weights come last, so that they show the rest to be whole.
     if not _has_weights(_download(pin, ["*.safetensors"])):
@@ -171,6 +173,26 @@ def is_adapter(pin: Pin) -> bool:
     """
     folder = fetch_config(pin)
     return (folder / ADAPTER_CONFIG).exists() and not (pin.kind == "local" and _has_weights(folder))
+
+
+def is_quantized(pin: Pin) -> bool:
+    """Whether the model's config says so. `preflight` refuses a config that cannot be read."""
+    try:
+        config = json.loads((fetch_config(pin) / "config.json").read_bytes())
+        sections = config, config.get("text_config") or {}
+        return any(section.get("quantization_config") for section in sections)
+    except (FileNotFoundError, ValueError, AttributeError):
+        return False
+
+
+def with_float_copy(pin: Pin, role: Literal["model", "teacher"]) -> Pin:
+    """Returns the pin, which leads to a float copy if the model is quantized."""
+    return replace(pin, float_copy=role) if not pin.base and is_quantized(pin) else pin
+
+
+def as_stored(pin: Pin) -> Pin:
+    """Returns the pin of the model's own files."""
+    return replace(pin, float_copy=None)
 
 
 def fetch_adapter(pin: Pin) -> Path:
@@ -195,7 +217,7 @@ def fetch_tokenizer(pin: Pin) -> Path:
 
 def notices(pin: Pin) -> list[Path]:
     """Returns the model's card and licence files, as far as they can be had."""
-    folder = _folder(pin := pin.base or pin)
+    folder = _folder(pin := pin.base or as_stored(pin))
     if not (folder / "README.md").exists():
         _download(pin, ["LICEN[CS]E*", "NOTICE*", "COPYING*", "USE_POLICY*"], Path.exists)
         _download(pin, ["README.md"], Path.exists)
@@ -212,8 +234,8 @@ def copy_notices(pin: Pin, folder: Path) -> None:
 
 
 def _folder(pin: Pin) -> Path:
-    if pin.base:
-        return paths.MERGED
+    if pin.base or pin.float_copy:
+        return paths.MERGED / "teacher" if pin.float_copy == "teacher" else paths.MERGED
     if pin.kind == "local":
         if not (path := paths.locate(pin.name)).exists():
             raise UserError(
@@ -246,7 +268,7 @@ def _download(pin: Pin, patterns: list[str], will_do: Callable[[Path], bool] | N
 
     `snapshot_download` would return whatever the cache holds whenever the hub fails.
     """
-    if pin.base or pin.kind == "local":
+    if pin.base or pin.float_copy or pin.kind == "local":
         return _folder(pin)
     import httpx
     from huggingface_hub import HfApi, hf_hub_download
