@@ -50,16 +50,9 @@ def main() -> None:
         encoder = asdict(pins.read(paths.SELECTION_ENCODER_PIN))
         answers.record(paths.SELECTION, model, answering, prompts, length, size, encoder=encoder)
 
-<<<<<<< HEAD
     by_sequence = fidelity.by_sequence(losses, on.parts["test"])
     artifacts.write_record(folder / paths.DETAILS, loss=by_sequence)
-    files = weight_files.find(model.checkpoint)
-    metrics["size_mb"] = sum(file.stat().st_size for file in files) / 1e6
-=======
-    details = {"loss": fidelity.by_sequence(losses, on.parts["test"]), **replies.rights(folder)}
-    artifacts.write_record(folder / paths.DETAILS, **details)
     metrics["size_mb"] = weight_files.original_bytes(model.checkpoint) / 1e6
->>>>>>> d484acb (Read a model or a teacher in FP8 or MXFP4 through a float copy)
     artifacts.write_manifest(folder, **artifacts.read_manifest(folder), metrics=metrics)
 
 
