@@ -87,7 +87,7 @@ def test_a_draft_head_comes_out_in_float_and_the_scales_of_activations_are_named
     copy = copied(tmp_path)
     assert_same(unloaded.draft_head(copy, rotated=False), {name: floats[name] for name in draft})
     (group,) = accounting.left_out(copy, ["model", "lm_head", *draft], rotated=False)
-    assert "activations" in group["reason"] and len(group["names"]) < 10
+    assert "activations" in group["reason"] and group["names"] == ["*.activation_scale"]
 
 
 @pytest.mark.parametrize(
@@ -165,14 +165,17 @@ def test_a_checkpoint_in_fp8_gives_the_exports_of_its_dequantized_copy(project):
     assert not [file.name for file, content in exports[0].items() if content != exports[1][file]]
 
 
-def test_a_teacher_gets_a_copy_too_and_the_estimate_counts_both(project, capsys):
+def test_a_run_with_a_teacher_in_fp8_names_its_draft_head_and_counts_both_copies(project, capsys):
     model, teacher = twins("model"), twins("teacher", num_hidden_layers=3)
     project.set({"model": str(model[0]), "teacher.model": str(teacher[0])})
-    project.set({"export.formats": ["compressed-tensors"]})
-    project.run("resolve", "merge", "preflight")
+    project.set({"export.formats": ["gguf-Q8_0"], "finetune.epochs": 0, "wwb.samples": 0})
+    unloaded.add_to(model[0], {"mtp.norm.weight": torch.ones(4)})
+    stored.write(model[1], stored.read(model[1]) | {"mtp.norm.weight": torch.ones(4)})
+    project.run(*STAGES)
+    assert "left out: mtp.* (1 tensor). This is a draft head" in capsys.readouterr().out
+    assert b"- `mtp.*`: This is a draft head" in project.read("out/gguf/README.md")
     for pin, (_, plain) in {paths.MODEL_PIN: model, paths.TEACHER_PIN: teacher}.items():
         assert_same(weight_files.mapped(pins.fetch(pins.read(pin))), weight_files.mapped(plain))
-    capsys.readouterr()
     estimate.main(["--json"])
     written = sum(file.stat().st_size for file in paths.MERGED.rglob("*.safetensors"))
     merge = json.loads(capsys.readouterr().out)["stages"]["merge"]

@@ -81,6 +81,8 @@ def _in_short(names: Collection[str], among: Iterable[str]) -> list[str]:
     for name in names:
         prefix = next((prefix for prefix in _prefixes(name) if prefix not in shared), name)
         short = name if prefix == name else f"{prefix}.*"
+        if unloaded.OF_ACTIVATIONS.search(name):  # Every layer has one.
+            short = f"*.{name.rpartition('.')[2]}"
         alike[re.sub(r"(?<=\.)\d+(?=\.)", "*", short)].add(short)
     return sorted(pattern if len(shorts) > 1 else shorts.pop() for pattern, shorts in alike.items())
 
