@@ -2,25 +2,30 @@
 
 Run it in a pipeline folder after `dvc repro`. llama.cpp's importance matrix is of that
 run's own calibration text. llama.cpp runs both files, on the short built-in test texts.
+Where tuning has kept a state, it also runs the file from before that.
 """
 
 import argparse
 import json
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, median
 
 import torch
 
 from benchmarks import contenders, llama_cpp
-from stages.core import paths
+from stages.core import params, paths
 from stages.core.data import examples, served
 from stages.core.evaluation import kinds
+from stages.core.formats.gguf import FILE
 from stages.core.model import loading, onednn
 from stages.core.pipeline import artifacts, failures, pins
+from stages.core.pipeline.settings import Params
 from stages.core.quant.artifact import QuantizedModel
 
-Results = dict[str, dict[str, dict[str, list[float]]]]  # by model, type and maker: MB, KL, speed
+# By model, type and maker: MB, KL, speed, and the KL before tuning.
+Results = dict[str, dict[str, dict[str, list[float]]]]
 _MAKERS = {"Quantmill": "#123f85", "llama.cpp": "dimgray"}
 _PIECES_OF_A_KIND, _TIMED_ROUNDS, _CONTEXT = 2, 3, 384
 
@@ -45,12 +50,22 @@ def measure() -> dict[str, dict[str, list[float]]]:
     matrix = llama_cpp.importance(source, tokenizer.decode(calibration.tokens.tolist()), length)
     names = sorted(file.stem for file in paths.GGUF.glob("[IQ]*.gguf"))
     pairs = {n: [paths.GGUF / f"{n}.gguf", llama_cpp.quantize(source, matrix, n)] for n in names}
-    kl = _mean_kl(model, [file for pair in pairs.values() for file in pair])
+    untuned = {
+        paths.GGUF / entry.renamed[FILE]: paths.INITIAL_EXPORTS / entry.name / FILE
+        for entry in params.load_all(Params).export.entries()
+        if entry.variant in pairs and artifacts.read_manifest(paths.TUNED / entry.name)["epoch"]
+    }
+    kl = _mean_kl(model, [*chain(*pairs.values()), *untuned.values()])
     measured = {}
     for name, pair in pairs.items():
         rounds = [list(map(llama_cpp.tokens_per_second, pair)) for _ in range(_TIMED_ROUNDS)]
         measured[name] = {
-            maker: [file.stat().st_size / 1e6, kl[file], median(speeds)]
+            maker: [
+                file.stat().st_size / 1e6,
+                kl[file],
+                median(speeds),
+                kl[untuned.get(file, file)],
+            ]
             for maker, file, speeds in zip(_MAKERS, pair, zip(*rounds, strict=True), strict=True)
         }
     return measured
@@ -83,15 +98,15 @@ def _mean_kl(model: served.Served, files: list[Path]) -> dict[Path, float]:
 
 def table(results: Results) -> str:
     rows = [
-        "| Model | Type | MB | Theirs | KL | Theirs | KL ÷ theirs | Speed ÷ theirs |",
-        "|---" * 8 + "|",
+        "| Model | Type | MB | Theirs | KL untuned | KL | Theirs | KL ÷ theirs | Speed ÷ theirs |",
+        "|---" * 9 + "|",
     ]
     for model, types in results.items():
         for name, makers in types.items():
-            (size, kl, speed), (their_size, their_kl, their_speed) = makers.values()
+            (size, kl, speed, untuned), (their_size, their_kl, their_speed, _) = makers.values()
             rows.append(
-                f"| {model} | {name} | {size:.1f} | {their_size:.1f} | {kl:.4f} | {their_kl:.4f} "
-                f"| {kl / their_kl:.2f} | {speed / their_speed:.2f} |"
+                f"| {model} | {name} | {size:.1f} | {their_size:.1f} | {untuned:.4f} | {kl:.4f} "
+                f"| {their_kl:.4f} | {kl / their_kl:.2f} | {speed / their_speed:.2f} |"
             )
     return "\n".join(rows)
 

@@ -1,6 +1,8 @@
 """Tunes one format's rounded model, and keeps the best state. After an interruption it goes on."""
 
 import shutil
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,19 +11,17 @@ from stages.core.formats.format import Format
 from stages.core.pipeline import artifacts
 from stages.core.pipeline.settings import Params
 
-PARAMS = "lr seed runtime run compress.lora_rank finetune selection.batch_size"
+PARAMS = (
+    "lr seed runtime run compress.lora_rank finetune selection.batch_size teacher.batch_size "
+    "teacher.sharding"
+)
 PARTS = "grids"
 
 
 def main() -> None:
     inputs, entry, p = running.inputs(), running.entry(), params.load()
     if not p.run.tunes_rounded:  # Either `tune_float` has taken every step, or there are none.
-        artifacts.read_manifest(paths.ADAPTER)
-        artifacts.clear(folder := paths.TUNED / entry.name)
-        curves = zip(artifacts.curves_in(paths.ADAPTER), artifacts.curves_in(folder), strict=True)
-        for curve, copy in curves:
-            shutil.copyfile(curve, copy) if p.run.trains else copy.write_text(artifacts.EMPTY_CURVE)
-        artifacts.write_manifest(folder, format=artifacts.QUANTIZED, epoch=0, schemes={})
+        _leave_untuned(entry, p)
         return
     from stages.core.pipeline import torchrun
 
@@ -29,14 +29,27 @@ def main() -> None:
     torchrun.run(inputs.stage, work, p.finetune.processes, sharded, p.runtime)
 
 
+def _leave_untuned(entry: Format, p: Params) -> None:
+    """The curves are those of the tuning in float, if there was any."""
+    artifacts.read_manifest(paths.ADAPTER)
+    artifacts.clear(folder := paths.TUNED / entry.name)
+    curves = zip(artifacts.curves_in(paths.ADAPTER), artifacts.curves_in(folder), strict=True)
+    for curve, copy in curves:
+        if p.run.tunes_in_float:
+            shutil.copyfile(curve, copy)
+        else:
+            copy.write_text(artifacts.EMPTY_CURVE)
+    artifacts.write_manifest(folder, format=artifacts.QUANTIZED, epoch=0, schemes={})
+
+
 def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: Any) -> None:
-    from stages.core.data import served
+    from stages.core.data import examples, served
     from stages.core.evaluation import answers
     from stages.core.model import loading
     from stages.core.pipeline import checks
     from stages.core.quant import artifact, layouts, migration
     from stages.core.quant.rotation import fusion
-    from stages.core.train import objectives, session, tuning
+    from stages.core.train import objectives, refining, session, tuning
     from stages.core.train.phases import Phases
 
     settings, run, model = p.finetune, p.run, served.read(paths.PREFLIGHT, paths.MODEL_PIN)
@@ -47,8 +60,8 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
     refines = init == "gptq" and not run.learns and not run.tunes_in_float
     mapped = partial(loading.load_mapped, model.checkpoint)
     source = fusion.source(paths.ADAPTER, paths.ROTATION, where.device)
-    rank = p.compress.lora_rank
-    start = tuning.Start(codes, init, rank, run.tunes_in_float, refines, mapped, source)
+    rank, narrows = p.compress.lora_rank, entry.narrows_vectors
+    start = tuning.Start(codes, init, rank, run.tunes_in_float, refines, mapped, source, narrows)
 
     is_adaptable = settings.trainable == "full" or any(
         map(layouts.is_tuned, codes.schemes().values())
@@ -56,28 +69,46 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
     # Where the codes cannot change, only the scales, norms and biases learn.
     keeps_share = run.tunes_in_float or (entry.follows_compress and is_adaptable)
     frozen_share = run.frozen_share if keeps_share else 1.0
-    if refines and settings.epochs == "auto":
-        settings = settings.model_copy(update={"epochs": 1})
-    data = objectives.read_data(paths.TOKENS, paths.TEACHER)
-    skips = refines and settings.skip_calibrated
-    skipped = _skipped(len(data.train), settings.batch_size) if skips else 0
+    data, lr = objectives.read_data(paths.TOKENS, paths.TEACHER), p.lr
+    teaching: AbstractContextManager[objectives.Data] = nullcontext(data)
+    skipped = 0
+    if refines:
+        effort = refining.effort(codes.applied_to(mapped()), codes)
+        if settings.epochs == "auto":
+            print(f"at {effort.bits:.1f} bits a weight, finetune.epochs: auto is {effort.epochs}")
+            if not effort.epochs:
+                ranks.on_leader(partial(_leave_untuned, entry, p))
+                return
+            settings = settings.model_copy(update={"epochs": effort.epochs})
+        calibrated, more = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"], None
+        if effort.is_coarse and settings.skip_calibrated is not True:
+            calibration = examples.read(paths.CALIBRATION, "calibration")
+            more = refining.with_calibration(data.train, calibration, calibrated)
+        if more:
+            print(f"tuning on the calibration text too: {len(more.tokens):,} tokens in all")
+            data = replace(data, train=more)
+            teaching = refining.taught(data, model.checkpoint, p.teacher, where, ranks, inputs)
+        elif settings.skip_calibrated:
+            skipped = _skipped(len(data.train), calibrated, settings.batch_size)
     measure = answers.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
     ranks.on_leader(partial(artifacts.clear, folder))
     curves, tracker = artifacts.curves_in(folder), params.wandb(Params)
-    with session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history):
+    with (
+        teaching as data,
+        session.run(inputs, settings, curves, where, ranks, tracker) as (saved, history),
+    ):
         if run.tunes_in_float:
             history.replay(*artifacts.curves_in(paths.ADAPTER))
             history.labels = {"rounded": 1}
-        phases = Phases(data, settings, p.lr, p.seed, frozen_share, skipped, measure, history)
+        phases = Phases(data, settings, lr, p.seed, frozen_share, skipped, measure, history)
         best = tuning.run(start, phases, saved, where, ranks)
         if ranks.leads:
             artifact.write(folder, best.state, epoch=best.epoch, validation=best.scores)
     print(history.outcome(best.epoch))
 
 
-def _skipped(count: int, batch_size: int) -> int:
+def _skipped(count: int, calibrated: int, batch_size: int) -> int:
     """Returns how many training sequences to leave out: none, unless a whole batch remains."""
-    calibrated: int = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"]
     if not calibrated or count - calibrated < batch_size:
         return 0
     print(f"tuning on the {count - calibrated} of {count} sequences that calibration did not see")

@@ -1,4 +1,6 @@
-"""Tuning with the 4-bit codes frozen."""
+"""Tuning with the codes frozen."""
+
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -7,10 +9,15 @@ from students import CPU, assert_same, student_and_task
 
 from benchmarks import in_memory
 from stages.core.data import batches
+from stages.core.formats.gguf.grids import GRIDS
 from stages.core.model import devices, forward, streaming
+from stages.core.model.ranks import ALONE
+from stages.core.quant.artifact import QuantizedModel
+from stages.core.quant.grid import round_to_nearest
 from stages.core.quant.settings import Compress
-from stages.core.train import loop, optimizers
+from stages.core.train import loop, objectives, optimizers
 from stages.core.train.settings import Finetune
+from stages.core.train.student import Student
 from stages.core.train.trainable import scales
 
 DATA = tiny.random_examples([40, 33, 48, 21] * 3)
@@ -58,7 +65,7 @@ def test_the_loss_falls_and_the_stored_codes_stay(mode, dtype):
     steps = [loop.take_step(tuned, optimizer, task, range(12), settings) for _ in range(10)]
     assert steps[-1]["loss"] < 0.9 * steps[0]["loss"]
 
-    end = start | scales.with_codes(tuned.state(), start).with_fp16_scales()
+    end = start | scales.with_codes(tuned.state(), start)
     before, after = start.tensors[NAME], end.tensors[NAME]
     assert torch.equal(before.packed, after.packed) and torch.equal(
         before.grid().low, after.grid().low
@@ -108,3 +115,34 @@ def test_frozen_codes_start_as_exactly_the_stored_weights(mode):
     model = in_memory.frozen(tiny.model(), start).model
     for name, tensor in start.tensors.items():
         assert torch.equal(model.get_parameter(name), tensor.dequantize()), name
+
+
+@pytest.mark.parametrize(
+    ("kind", "vector_dtype"),
+    [("IQ2_XS", torch.float32), ("Q4_K", torch.bfloat16), ("Q8_0", torch.float32)],
+)
+def test_on_any_grid_the_model_that_learns_is_the_one_that_is_stored(kind, vector_dtype):
+    model = tiny.model(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    start = QuantizedModel(
+        {
+            name: round_to_nearest(weight.data, GRIDS[kind])
+            for name, weight in model.named_parameters()
+            if "proj" in name
+        }
+    )
+    learning = scales.FrozenCodes(model, start, CPU, ALONE, vector_dtype=vector_dtype)
+    student, settings = Student(model, start, learning), Finetune(scale_lr=1e-2)
+    task = objectives.TokenObjective(replace(DATA, predicting=True), objectives.CrossEntropy(None))
+    optimizer = optimizers.make_optimizer(student, settings, lr=1e-2)
+    steps = [loop.take_step(student, optimizer, task, range(2), settings) for _ in range(3)]
+    assert steps[-1]["loss"] < steps[0]["loss"]
+
+    end = scales.with_codes(student.state(), start)
+    assert end.tensors.keys() == start.tensors.keys()
+    for name, weight in end.tensors.items():
+        assert weight.packed.equal(start.tensors[name].packed)
+        assert weight.scales.dtype == torch.float16
+        assert not weight.scales.equal(start.tensors[name].scales)
+        assert model.get_parameter(name).equal(weight.dequantize())
+    for name, vector in end.weights.items():
+        assert model.get_parameter(name).equal(vector.to(vector_dtype).float())

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 
 from stages.core.model import structure
@@ -24,6 +25,12 @@ class Layout:
 def is_tuned(scheme: Grid[Any]) -> bool:
     """Whether such a weight learns. A fine one loses too little to be worth its gradient."""
     return scheme.bits <= _MOST_TUNED_BITS
+
+
+def with_tuned_scales(schemes: Mapping[str, Grid[Any]]) -> set[str]:
+    """Returns the weights whose scales learn beside frozen codes: at least the coarser half."""
+    usual = median_low([scheme.bits for scheme in schemes.values()] or [0])
+    return {name for name, scheme in schemes.items() if is_tuned(scheme) or scheme.bits <= usual}
 
 
 def of_all(

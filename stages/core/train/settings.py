@@ -45,8 +45,10 @@ class Finetune(Section):
         "auto"
     )
     """passes over the data, or 0; auto: while the validation loss falls, for 10 cycles at most"""
-    skip_calibrated: bool = True
-    """self-distillation after gptq: tune only on what calibration did not see"""
+    skip_calibrated: Annotated[Literal["auto"] | bool, one_fault("use auto, true or false")] = (
+        "auto"
+    )
+    """self-distillation after gptq: tune only on what calibration did not see; auto: from 4 bits"""
     batch_size: PositiveInt = 8
     """sequences per optimizer step, over all processes"""
     microbatch_size: AutoBatchSize = "auto"

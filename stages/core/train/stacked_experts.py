@@ -23,6 +23,7 @@ class Stacked(nn.Module):
     def __init__(self, apart: experts.Experts) -> None:
         super().__init__()
         self._count, self._gate = len(apart), apart.native._apply_gate
+        self._roundings = apart.roundings
         for key, layer in apart[0].named_children():
             rows, columns = layer.get_parameter("weight").shape
             stack = nn.Linear(columns, self._count * rows, bias=False, device="meta")
@@ -38,8 +39,12 @@ class Stacked(nn.Module):
             matrices = layer.weight.unflatten(0, (self._count, -1))
             return nn.functional.grouped_mm(rows.to(matrices.dtype), matrices.mT, offs=ends)
 
-        (*ups, down), rows = self.children(), given[order // chosen.shape[1]]
-        outputs = product(self._gate(torch.cat([product(rows, up) for up in ups], -1)), down)
+        def rounded(rows: Tensor, stack: str) -> Tensor:
+            return self._roundings[stack](rows) if stack in self._roundings else rows
+
+        (*ups, down), rows = self.children(), rounded(given, experts.UP)[order // chosen.shape[1]]
+        gated = self._gate(torch.cat([product(rows, up) for up in ups], -1))
+        outputs = product(rounded(gated, experts.DOWN), down)
         by_token = outputs[order.argsort()].unflatten(0, chosen.shape)
         return torch.sum(by_token * shares[..., None], 1).to(given.dtype)
 

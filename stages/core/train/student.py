@@ -135,9 +135,8 @@ def streamed_codes(
     unpacked = sum(w.numel() for name, w in model.named_parameters() if name not in inside)
     making = max((_making_bytes(start, names, where) for names in by_block), default=0)
     room = streaming.usable_bytes(where) - working_bytes - making - unpacked * where.dtype.itemsize
-    for name in start.tensors.keys() - inside:
-        if layouts.is_tuned(start.tensors[name].scheme):  # The head then has gradients in fp32.
-            room -= held_bytes(name) + _MAKING_BYTES * start.tensors[name].shape.numel()
+    for name in layouts.with_tuned_scales(start.schemes()) - inside:  # with gradients in fp32
+        room -= held_bytes(name) + _MAKING_BYTES * start.tensors[name].shape.numel()
     resident = streaming.resident_count([sum(map(held_bytes, names)) for names in by_block], room)
     return {name for names in by_block[ranks.least(resident)[0] :] for name in names}
 

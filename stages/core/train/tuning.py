@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from stages.core.model import devices
 from stages.core.model.ranks import Ranks
 from stages.core.model.streaming import Changes
+from stages.core.quant import activations
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train import objectives, stacked_experts, student
 from stages.core.train.checkpoints import Best, Checkpoints
@@ -36,6 +37,7 @@ class Start:
     refines: bool  # It teaches itself, after GPTQ.
     checkpoint: Callable[[], PreTrainedModel]  # maps it anew
     source: Changes  # gives the float weights that were rounded
+    narrows_vectors: bool = False  # The export holds them in the checkpoint's dtype.
 
 
 def run(
@@ -74,12 +76,14 @@ def _with_frozen_codes(
     ranks: Ranks,
 ) -> Best:
     codes, members = start.model | learned, stacked_experts.Members()
-    model = codes.applied_to(start.checkpoint())
+    model = start.checkpoint()
+    vector_dtype = model.dtype if start.narrows_vectors else torch.float32
+    activations.round_inputs(codes.applied_to(model), codes.tensors)
     if where.device.type == "cuda" and devices.autocast_dtype(where.device) == torch.bfloat16:
         codes, members = stacked_experts.stack(model, codes)  # An older GPU has no such products.
     working_bytes = objectives.least_bytes(model, where, phases.data)
     streamed = student.streamed_codes(model, codes, where, ranks, working_bytes)
-    tuned = scales.FrozenCodes(model, codes, where.device, ranks, streamed)
+    tuned = scales.FrozenCodes(model, codes, where.device, ranks, streamed, vector_dtype)
     learner = Student(model, codes, tuned, where, ranks, True, working_bytes, streamed)
     best = phases.second(learner, saved, best)
     changes = stacked_experts.unstack(scales.with_codes(best.state, codes), members)

@@ -1,8 +1,8 @@
 """What is tuned with the codes frozen: each block's scale, and the model's vectors.
 
 Both are tuned as the logarithm of a factor on their starting value, so a rate is a relative change
-and carries over between models. No rounding lies in the way, so the gradients are exact. The codes
-stay packed, on any grid.
+and carries over between models. The model sees them as the export will store them, and the gradient
+passes straight through that rounding. The codes stay packed, on any grid.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -34,14 +34,15 @@ class FrozenCodes:
         device: torch.device,
         ranks: Ranks,
         streamed: Collection[str] = (),
+        vector_dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`model` has the float weights of `start`. What is `streamed` is tuned on the host."""
-        self._device = device
-        self._tensors = {
-            name: tensor.map(ranks.rows)
-            for name, tensor in start.tensors.items()
-            if layouts.is_tuned(tensor.scheme)
-        }
+        """`model` has the float weights of `start`. What is `streamed` is tuned on the host.
+
+        The export will hold the norms and biases in `vector_dtype`.
+        """
+        self._device, coarse = device, layouts.with_tuned_scales(start.schemes())
+        self._vector_dtype = vector_dtype
+        self._tensors = {n: t.map(ranks.rows) for n, t in start.tensors.items() if n in coarse}
         self._logs: dict[str, Tensor] = {}
         for name, tensor in self._tensors.items():
             home = devices.CPU.device if name in streamed else device
@@ -61,9 +62,9 @@ class FrozenCodes:
 
     def weight(self, name: str, dtype: torch.dtype) -> Tensor:
         if name in self._vectors:
-            return (self._vectors[name] * self._logs[name].exp()).to(dtype)
+            return (self._vectors[name] * self._logs[name].exp()).to(self._vector_dtype).to(dtype)
         tensor = self._tensors[name].map(partial(devices.moved, device=self._device))
-        scales = _grown(tensor.scales, devices.moved(self._logs[name].detach(), self._device))
+        scales = _grown(tensor, devices.moved(self._logs[name].detach(), self._device))
         weight: Tensor = replace(tensor, scales=scales).dequantized_as(dtype)
         return weight
 
@@ -85,7 +86,7 @@ class FrozenCodes:
     def state(self) -> QuantizedModel:
         """It has no codes, so that a checkpoint is small. `with_codes` completes it."""
         scales = {
-            name + _SCALES: _grown(tensor.scales, self._logs[name].detach()).cpu()
+            name + _SCALES: _grown(tensor, self._logs[name].detach()).cpu()
             for name, tensor in self._tensors.items()
         }
         vectors = {name: self.weight(name, torch.float32).cpu() for name in self._vectors}
@@ -103,6 +104,8 @@ def with_codes(state: QuantizedModel, start: QuantizedModel) -> QuantizedModel:
     return QuantizedModel(tensors, vectors)
 
 
-def _grown(scales: Tensor, logs: Tensor) -> Tensor:
+def _grown(weight: Any, logs: Tensor) -> Tensor:
     """A block may have several scales, such as a step and a base, which grow together."""
-    return torch.flatten(scales.view(*logs.shape, -1) * logs.exp()[..., None], 1)
+    scales = weight.scales.float().view(*logs.shape, -1) * logs.exp()[..., None]
+    stored: Tensor = weight.scheme.stored_scales(scales.flatten(1))
+    return stored

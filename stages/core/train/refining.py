@@ -1,0 +1,95 @@
+"""How much tuning pays, for a model that teaches itself after GPTQ.
+
+That follows from the bits of its plan. At 4 bits a few steps gain about 1%, and finer weights have
+nothing to gain. Coarser ones learn from the calibration text too. The teacher's states on that are
+one entry's own, so that what the entries share does not depend on their list.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from stages.core import paths
+from stages.core.data import examples
+from stages.core.data.examples import Examples
+from stages.core.model import devices
+from stages.core.model.ranks import Ranks
+from stages.core.pipeline import artifacts, checks
+from stages.core.pipeline.resuming import RunInputs
+from stages.core.quant import planning, schemes
+from stages.core.quant.artifact import QuantizedModel
+from stages.core.train import checkpoints, teacher_pass
+from stages.core.train.objectives import Data
+from stages.core.train.settings import Teacher
+
+_COARSE, _FINE = 4.0, 6.0  # bits a weight
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What suits one plan."""
+
+    bits: float
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it gains from more text than that of a few steps."""
+        return self.bits < _COARSE
+
+    @property
+    def epochs(self) -> int:
+        """What `auto` stands for."""
+        return 0 if self.bits >= _FINE else max(1, math.ceil(_COARSE - self.bits))
+
+    @property
+    def rate_factor(self) -> float:
+        """The factor on both rates. The errors to mend double with each bit less."""
+        return 1.0
+
+
+def effort(model: PreTrainedModel, codes: QuantizedModel) -> Effort:
+    """Goes by the bits of the blocks' matrices. Rounded inputs cost about as much as one bit."""
+    grids = codes.schemes()
+    bits = planning.bits_per_weight(grids, schemes.inventory_of(model))
+    return Effort(bits - any(grid.rounds_inputs for grid in grids.values()))
+
+
+def with_calibration(train: Examples, calibration: Examples, calibrated: int) -> Examples | None:
+    """Returns both, unless `train` has as much text that calibration did not see.
+
+    `calibration` opens with the first `calibrated` sequences of `train`.
+    """
+    if len(train.tokens) - train.offsets[calibrated] >= len(calibration.tokens):
+        return None
+    return examples.join(chain(calibration, islice(train, calibrated, None)))
+
+
+@contextmanager
+def taught(
+    data: Data,
+    checkpoint: Path,
+    settings: Teacher,
+    where: devices.Placement,
+    ranks: Ranks,
+    inputs: RunInputs,
+) -> Iterator[Data]:
+    """Yields `data` with a teacher's cache of its own, which lasts until the tuning succeeds."""
+    with checkpoints.claim(paths.checkpoints(), inputs.fingerprint("teacher"), 0, ranks) as held:
+        folder, parts = (
+            held.folder / "teacher",
+            {"train": data.train, "validation": data.validation},
+        )
+        if not ranks.broadcast((folder / artifacts.MANIFEST).exists()):
+            positions = sum(int(part.scored.sum()) for part in parts.values())
+            written = checks.used_disk(paths.checkpoints() / inputs.fingerprint())
+            checks.require_room_for_teacher(checkpoint, positions, written)
+            teacher_pass.run(checkpoint, {folder: parts}, settings, where, ranks, inputs)
+            devices.free_memory()
+            ranks.barrier()
+        yield replace(data, teacher=folder)
+        held.discard()
