@@ -62,7 +62,9 @@ class BlockRunner:
         finished = self._finished[self._batch]
         if name not in finished:
             output = forward(*args, **kwargs)
-            if self._is_last_pass:
+            # Gemma 4's router is a branch of its own, which gives its choices last.
+            is_choice = isinstance(output, tuple) and getattr(output[-1], "dtype", 0) == torch.long
+            if self._is_last_pass or is_choice:
                 return output
             if isinstance(output, tuple):  # Attention weights are large, and nothing reads them.
                 output = (output[0], *[None] * (len(output) - 1))
