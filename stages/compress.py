@@ -1,5 +1,7 @@
 """Plans one format's grids, and rounds the float model to them. It can resume at any block."""
 
+import torch
+
 from stages.core import params, paths, running
 from stages.core.data import examples
 from stages.core.model import devices, loading
@@ -41,6 +43,7 @@ def main() -> None:
         result = compression.quantize(model, changed, plan.grids, method, device, rounding)
         notes = artifacts.link(result, folder := paths.COMPRESSED / entry.name)
         predicted = {"size_bytes": plan.size_bytes, "kl": plan.kl, "curve": plan.curve}
+        notes["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
         artifacts.write_manifest(folder, format=artifact.FORMAT, **notes, plan=predicted)
     if experts := notes.get("experts"):
         print(f"{experts['too_few_tokens']} of {experts['total']} experts saw too few tokens")

@@ -4,7 +4,7 @@ GPTQ, the trainer and the scorer all come here, and so see the same model. Most 
 inputs, and for them nothing here has any effect.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -41,16 +41,44 @@ def after(prepare: Callable[[Any], None], changes: Changes) -> Changes:
     return changed
 
 
+def largest(inputs: Tensor) -> Tensor:
+    """Returns the largest size among them, in fp32."""
+    return torch.stack(inputs.aminmax()).abs().max().float()
+
+
+def watch_inputs(model: nn.Module, names: Iterable[str]) -> Callable[[], dict[str, Tensor]]:
+    """Returns what tells the largest input that each of these weights has had since.
+
+    The experts of a stack share theirs.
+    """
+    stacks, seen = structure.expert_stacks(model), dict[object, Tensor]()
+
+    def see(place: object, inputs: Tensor) -> Tensor:
+        seen[place] = torch.maximum(most := largest(inputs), seen.get(place, most))
+        return inputs
+
+    places = {name: _place(name, stacks) for name in names}
+    _attach(model, {name: partial(see, place) for name, place in places.items()})
+    return lambda: {name: seen.get(place, torch.zeros(())) for name, place in places.items()}
+
+
+def _place(name: str, stacks: Container[str]) -> tuple[str, str | None]:
+    """Returns the module that rounds the weight's inputs, and for experts also which stack."""
+    layer = name.removesuffix(".weight")
+    if (parent := layer.rsplit(".", 2)[0]) not in stacks:
+        return layer, None
+    return parent, experts.DOWN if layer.endswith(experts.DOWN) else experts.UP
+
+
 def _attach(model: nn.Module, roundings: Mapping[str, Rounding]) -> None:
     """A stack of experts has one rounding, so that it can still be multiplied at once."""
     stacks = structure.expert_stacks(model) if roundings else {}
     for name, rounding in roundings.items():
-        layer, passing = name.removesuffix(".weight"), partial(_straight_through, rounding)
-        if (stack := stacks.get(layer.rsplit(".", 2)[0])) is not None:
-            key = experts.DOWN if layer.endswith(experts.DOWN) else experts.UP
-            stack.roundings = {**stack.roundings, key: passing}
+        (module, stack), passing = _place(name, stacks), partial(_straight_through, rounding)
+        if stack:
+            stacks[module].roundings = {**stacks[module].roundings, stack: passing}
         else:
-            model.get_submodule(layer).register_forward_pre_hook(partial(_before_layer, passing))
+            model.get_submodule(module).register_forward_pre_hook(partial(_before_layer, passing))
 
 
 def _before_layer(rounding: Rounding, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

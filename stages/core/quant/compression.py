@@ -15,11 +15,11 @@ from transformers import PreTrainedModel
 
 from stages.core.data import batches
 from stages.core.data.examples import Examples
-from stages.core.model import blocks, devices, spilling, streaming
+from stages.core.model import blocks, devices, forward, original_model, spilling, streaming
 from stages.core.model.spilling import Spill
 from stages.core.model.streaming import Replacements
 from stages.core.pipeline import checks
-from stages.core.quant import artifact, footprint, schemes, sensitivity
+from stages.core.quant import activations, artifact, footprint, schemes, sensitivity
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.quant.gptq import folding, routed, sequential
 from stages.core.quant.grid import Grid, round_to_nearest
@@ -56,6 +56,10 @@ def quantize(
     result, examples = work / _RESULT, method.examples
     parts = _parts(model, changed, grids, device, work)
     if not grids or method.init == "rtn":
+        if parts.missing() and (
+            names := [n for n, grid in grids.items() if grid.needs_calibration]
+        ):
+            parts.largest_inputs = _largest_inputs(model, changed, names, examples, device, work)
         for name in tqdm(parts.missing(), desc="rounding", unit="block"):
             parts.write(name, QuantizedModel())
     elif method.init == "awq":
@@ -98,6 +102,7 @@ class _Parts:
         folder: Path,
     ) -> None:
         self.schemes, self._device, self._folder = chosen, device, folder
+        self.largest_inputs: Mapping[str, Tensor] = {}  # for the weights that are rounded plainly
         stored = {n: w.data.detach for n, w in model.named_parameters() if n in chosen}
         self._weights: dict[str, Callable[[], Tensor]] = {**stored, **changed}
         self._names: dict[str, list[str]] = {name: [] for name in (_OUTSIDE, *blocks.find(model))}
@@ -117,13 +122,33 @@ class _Parts:
                 continue
             if name in self.schemes:
                 weight = self._weights[name]().to(self._device)
-                finished.tensors[name] = round_to_nearest(weight, self.schemes[name])
+                rounded = round_to_nearest(weight, grid := self.schemes[name])
+                if name in self.largest_inputs:
+                    rounded = grid.calibrated(rounded, self.largest_inputs[name])
+                finished.tensors[name] = rounded
             else:
                 finished.weights[name] = self._weights[name]()
         artifact.write_part(self._file(part), finished)
 
     def _file(self, part: str) -> Path:
         return self._folder / f"{part}.safetensors"
+
+
+def _largest_inputs(
+    model: PreTrainedModel,
+    changed: Replacements,
+    names: list[str],
+    examples: Examples,
+    device: torch.device,
+    work: Path,
+) -> dict[str, Tensor]:
+    """The hooks come first, since experts that have none are joined as they are placed."""
+    where = original_model.for_comparing(model.config, devices.Placement(device, torch.float32))
+    largest = activations.watch_inputs(model, names)
+    streaming.place(model, changed, where, scratch=work)
+    for batch in batches.by_tokens(examples, footprint.GPTQ_TOKENS_AT_ONCE[device.type], device):
+        forward.hidden_states(model, batch)
+    return largest()
 
 
 def _awq(

@@ -92,6 +92,11 @@ class Grid(ABC, Generic[P]):
         """Whether the runtime rounds the layer's inputs too."""
         return False
 
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether it does so within a fixed range, which only data can tell."""
+        return False
+
     def calibrated(self, weight: P, largest_input: Tensor) -> P:
         """Returns the weight with what `input_rounding` needs to know of the layer's inputs."""
         return weight

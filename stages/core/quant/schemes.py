@@ -97,7 +97,7 @@ def uniform(inventory: Inventory, settings: Compress, fused_alike: bool = False)
     """Returns the schemes without a budget."""
     if settings.mode == "none":
         return {}
-    kept = _kept_in_8_bits(inventory, settings, fused_alike)
+    kept = kept_in_8_bits(inventory, settings, fused_alike)
     asked = {"linear": settings.mode != "int8", "tokens": settings.embedding_bits == 4}
     schemes = {
         name: fitting(matrix.columns, 4, settings.group_size, settings.mode == "int4_sym")
@@ -146,7 +146,7 @@ def require_no_input_scales(settings: Compress, entry: str) -> None:
 
 def _choices(inventory: Inventory, settings: Compress, fused_alike: bool) -> list[list[Schemes]]:
     """Returns the choices for each set of weights that must have one scheme."""
-    kept = _kept_in_8_bits(inventory, settings, fused_alike)
+    kept = kept_in_8_bits(inventory, settings, fused_alike)
     fixed, symmetric = uniform(inventory, settings, fused_alike), settings.mode == "int4_sym"
     sets = defaultdict(list)
     for name, matrix in inventory.items():
@@ -190,7 +190,7 @@ def _unit(matrix: Matrix, fused_alike: bool) -> str:
     return matrix.fused or _FUSED_IN_VLLM.sub(lambda match: str(match.lastgroup), matrix.stack)
 
 
-def _kept_in_8_bits(inventory: Inventory, settings: Compress, fused_alike: bool) -> set[str]:
+def kept_in_8_bits(inventory: Inventory, settings: Compress, fused_alike: bool) -> set[str]:
     """Returns the weights that `keep_8bit` names, and all that must have their scheme."""
     named = (name for pattern in settings.keep_8bit for name in _matching(inventory, pattern))
     units = {_unit(inventory[name], fused_alike) for name in named}

@@ -54,6 +54,12 @@ class Fold:
                 ) - offset
         return vectors
 
+    def exact(self, norm: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the nearest scales that leave a norm's weight with values that `dtype` holds."""
+        whole = norm + self.offset
+        exact = whole / ((whole / scales - self.offset).to(dtype).float() + self.offset)
+        return torch.where(exact.isfinite() & (exact > 0), exact, 1.0)
+
     def _share(self) -> float:
         return len(self.rows.unique()) / len(self.rows)
 
@@ -63,9 +69,21 @@ Folds = dict[tuple[str, ...], Fold]  # of one block, by the layers that read the
 
 def column_scales(costs: Tensor, sizes: Tensor) -> Tensor:
     """Returns scales near 1, from the cost of an error in each column and its squared weights."""
+    return _product((_COST_POWER, costs), (-_SIZE_POWER, sizes))
+
+
+def input_scales(squares: Tensor, slopes: Tensor) -> Tensor:
+    """Returns the scales that suit rounded inputs, from their squares and their gradients'.
+
+    A group's step grows with the sum of its squares, and its cost with that of the gradients'.
+    The product of the two sums is least when each channel has the same share of both.
+    """
+    return _product((0.25, squares), (-0.25, slopes))
+
+
+def _product(*powers: tuple[float, Tensor]) -> Tensor:
     logs = sum(
-        power * values.clamp(min=1e-6 * values.mean() + 1e-30).log()
-        for power, values in ((_COST_POWER, costs), (-_SIZE_POWER, sizes))
+        power * values.clamp(min=1e-6 * values.mean() + 1e-30).log() for power, values in powers
     )
     assert isinstance(logs, Tensor)
     return (logs - logs.mean()).exp().clamp(1 / _LARGEST, _LARGEST)

@@ -18,7 +18,7 @@ from torch import Tensor
 from stages.core.model import devices, experts
 from stages.core.model.spilling import Spill
 from stages.core.pipeline import artifacts
-from stages.core.quant import footprint
+from stages.core.quant import activations, footprint
 from stages.core.quant.gptq import fisher, hessian, ldlq, recorder
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.grid import Grid, P, require_storable
@@ -54,6 +54,8 @@ def quantize(
                     piece = piece._replace(
                         exact=exact, given=student.gated(piece.given, piece.ends)
                     )
+            if largest:
+                largest[0] = torch.maximum(largest[0], activations.largest(piece.given))
             yield piece
 
     def outputs(kind: str, numbers: range, targets: Tensor) -> hessian.LDL:
@@ -66,6 +68,7 @@ def quantize(
         return hessian.of_outputs(hessian.from_triangle(stored).float(), tokens, targets)
 
     rounded: dict[str, P] = {}
+    largest: list[Tensor] = []  # the largest input of the present stack, if its grid asks for that
     widest = max(student[0].get_parameter(f"{down}.weight").shape)
     size = min(len(student), footprint.EXPERT_MOMENTS[spill.device.type] // widest**2)
     size = max(1, size >> spill.halvings)
@@ -73,6 +76,7 @@ def quantize(
         # The experts are one stack, which has one grid.
         if (grid := grids.get(f"{prefix}.{stack}.0.{kinds[0]}.weight")) is None:
             continue
+        largest[:] = [torch.zeros((), device=spill.device)] * grid.rounds_inputs
         for start in range(0, len(student), size):
             numbers = range(len(student))[start : start + size]
             weights = student.stacked(key)[start : start + size]  # a view of the layers' own
@@ -93,6 +97,12 @@ def quantize(
                     packed = on_host.map(itemgetter(number - start)).map(Tensor.clone)
                     rounded[f"{place}.{number}.{kind}.weight"] = packed
             del fitted, targets, factors, rows
+        if largest:  # Some kernels have one range for all experts, which also serves the idle ones.
+            names = [f"{stack}.{n}.{kind}.weight" for n in range(len(student)) for kind in kinds]
+            most = largest[0].cpu()
+            calibrated = {n: grid.calibrated(rounded[f"{prefix}.{n}"], most) for n in names}
+            rounded |= {f"{prefix}.{name}": packed for name, packed in calibrated.items()}
+            activations.round_inputs(runners[1].module, calibrated)
         if key == experts.UP:  # They are final, and from now on only multiply.
             student.lay_out(devices.autocast_dtype(spill.device), [key])
     starved = sum(count < widest for count in routing.counts)

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stages.core.model import blocks, devices
+from stages.core.model import blocks, devices, structure
 from stages.core.model.spilling import Spill
-from stages.core.quant import footprint
-from stages.core.quant.gptq import fisher, folding, hessian, ldlq, routed
+from stages.core.quant import activations, footprint
+from stages.core.quant.gptq import balancing, fisher, folding, hessian, ldlq, routed
+from stages.core.quant.gptq.balancing import Balance
 from stages.core.quant.gptq.block_runner import BlockRunner, LayerGroup
 from stages.core.quant.gptq.fisher import Sensitivity
 from stages.core.quant.gptq.folding import Fold, Folds
@@ -50,13 +51,20 @@ def round_blocks(
 
     def step(block: blocks.Block) -> tuple[dict[str, P], dict[str, Tensor], list[list[Tensor]]]:
         inputs = [stack.rebatched(stream, spill.keep) for stream in streams] or [stack.inputs] * 2
+        block_folds, balance = folds.get(block.name, {}), Balance()
+        names = {layer: f"{block.name}.{layer}.weight" for layer in structure.dense(block.module)}
+        dense = {layer: grids[name] for layer, name in names.items() if name in grids}
+        if not all(grid.takes_factors for grid in dense.values()):
+            with devices.tensor_cores():
+                balance = balancing.find(block, inputs[0], measured, dense, block_folds, spill)
+            block_folds = {}
         with (
             devices.tensor_cores(),
             closing(BlockRunner(block, inputs[0], spill)) as original,
             closing(BlockRunner(block, inputs[1], spill)) as student,
         ):
-            block_folds = folds.get(block.name, {})
-            result = _round_block(block, original, student, measured, grids, block_folds, spill)
+            runners = original, student
+            result = _round_block(block, runners, measured, grids, block_folds, balance, spill)
             is_last = block is stack.blocks[-1]
             return *result, [] if is_last else [original.outputs(), student.outputs()]
 
@@ -72,24 +80,25 @@ def round_blocks(
 
 def _round_block(
     block: blocks.Block,
-    original: BlockRunner,
-    student: BlockRunner,
+    runners: tuple[BlockRunner, BlockRunner],
     measured: Path,
     grids: Mapping[str, Grid[P]],
     folds: Folds,
+    balance: Balance,
     spill: Spill,
 ) -> tuple[dict[str, P], dict[str, Tensor]]:
-    """The student's weights stay without column scales, so that its inputs match the original's."""
+    """Both models get the `balance`, and neither the scales of `folds`, so their inputs match."""
+    original, student = runners
     matrices: dict[str, P] = {}
-    vectors: dict[str, Tensor] = {}
+    balance.apply(original.module)
+    vectors = {f"{block.name}.{key}": v for key, v in balance.apply(student.module).items()}
     lengths = torch.ones(0)  # of the gradient at each token, after the latest branch
     for group in original.groups():
         if group.routed:
-            matrices |= routed.quantize(
-                block.name, group, (original, student), lengths, measured, grids, spill
-            )
+            matrices |= routed.quantize(block.name, group, runners, lengths, measured, grids, spill)
             continue
         sensitivities = fisher.read(measured, block, group.layers, spill.device)
+        sensitivities = {n: balance.of_outputs(n, s) for n, s in sensitivities.items()}
         if group.ends_branch and group.layers[0] in sensitivities:
             lengths = sensitivities[group.layers[0]].tokens
         names = {layer: f"{block.name}.{layer}.weight" for layer in group.layers}
@@ -125,7 +134,7 @@ def _round_group(
         0, dtype=torch.float32
     )
     tokens = int(lengths.count_nonzero())
-    moment, fitted = _refit(
+    moment, fitted, largest = _refit(
         group, original, student, whole, devices.moved(lengths, whole.device), tokens
     )
     targets = dict(zip(grids, fitted.split(list(map(len, weights.values()))), strict=True))
@@ -150,7 +159,8 @@ def _round_group(
         results = ldlq.round_layers(scaled, grid, inputs, outputs)
         for layer, result in zip(layers, results, strict=True):
             student.set_weight(layer, result.dequantize().div_(scales))
-            rounded[layer] = result
+            rounded[layer] = grid.calibrated(result, largest)
+    activations.round_inputs(student.module, {f"{n}.weight": w for n, w in rounded.items()})
     return rounded, scales
 
 
@@ -161,11 +171,13 @@ def _refit(
     weight: Tensor,
     lengths: Tensor,
     tokens: int,
-) -> tuple[Tensor, Tensor]:
-    """The second moment of the student's inputs, and the weight that best turns them into the
-    float model's outputs. A layer that adds to the residual stream also mends the stream's drift.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the second moment of the student's inputs, the weight that best turns them into the
+    float model's outputs, and the largest of them.
+
+    A layer that adds to the residual stream also mends the stream's drift.
     """
-    moment = SecondMoment(weight.shape[1], weight.device)
+    moment, largest = SecondMoment(weight.shape[1], weight.device), weight.new_zeros(())
     narrows = group.adds_to_stream or len(weight) < weight.shape[1]
     cross = weight.new_zeros(weight.shape[1], len(weight) if narrows else weight.shape[1])
     lengths = lengths / lengths.mean().clamp(min=1e-30)
@@ -177,6 +189,7 @@ def _refit(
         with devices.autocast(weight.device):
             given = student.input_of(group, batch, final=False)
             exact = original.input_of(group, batch, final=True)
+        largest = torch.maximum(largest, activations.largest(given))
         missing = original.branch_output(group, batch) if whole_outputs else exact - given
         missing = missing.to(dtype)
         if transposed is not None:  # This product is cheaper before the sum than after it.
@@ -194,7 +207,7 @@ def _refit(
         cross.addmm_(total, weight.T, alpha=-1)
     hessian.require_finite(group.layers[0], total, cross)
     shift = hessian.solved(total, tokens, cross)
-    return total, weight + (shift.T if narrows else weight @ shift.T)
+    return total, weight + (shift.T if narrows else weight @ shift.T), largest
 
 
 def round_head(weight: Tensor, grid: Grid[P], measured: Path, device: torch.device) -> P:

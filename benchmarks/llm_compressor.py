@@ -1,0 +1,108 @@
+"""Sets out/nvfp4a16, out/nvfp4 and out/fp8 beside llm-compressor's best recipe for each.
+
+Run it in a pipeline folder after `dvc repro`. llm-compressor calibrates on that run's own tokens,
+and its checkpoints are kept in out/peers. Transformers scores all alike, on the built-in test text,
+and rounds the activations where a checkpoint says so.
+"""
+
+import argparse
+import importlib.util
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+from benchmarks import contenders, whole_logits
+from stages.core import params, paths
+from stages.core.data import examples
+from stages.core.data.examples import Examples
+from stages.core.errors import UserError
+from stages.core.evaluation import kinds
+from stages.core.model import loading
+from stages.core.pipeline import artifacts, failures, pins
+
+SCHEMES = {"nvfp4a16": "NVFP4A16", "nvfp4": "NVFP4", "fp8": "FP8_DYNAMIC"}
+_PEERS = Path("out/peers")
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    entries = [entry for entry in params.load().export.entries() if entry.name in SCHEMES]
+    if not entries:
+        raise UserError(f"export.formats has none of {', '.join(SCHEMES)}. Run with some of them.")
+    checkpoint = pins.fetch(pins.read(paths.MODEL_PIN))
+    is_installed = importlib.util.find_spec("llmcompressor") is not None
+    original = partial(_logits, loading.load(checkpoint).to(_DEVICE))
+    labels, texts = (
+        artifacts.read_manifest(paths.KINDS)["kinds"],
+        examples.read(paths.KINDS, kinds.PART),
+    )
+
+    def mean_kl(folder: Path) -> float:
+        scores = whole_logits.compare(partial(_logits, unpacked(folder)), original, texts)
+        return fmean(kinds.metrics(labels, texts, scores.kl_by_position)["kl_by_kind"].values())
+
+    rows = ["| Mean KL | Quantmill | llm-compressor | Ratio |", "|---|---|---|---|"]
+    for entry in entries:
+        ours, peer = mean_kl(entry.folder), "not installed | "
+        if is_installed:
+            calibration = examples.read(paths.CALIBRATION, "calibration")
+            compress(checkpoint, calibration, entry.name, folder := _PEERS / entry.name)
+            peer = f"{(theirs := mean_kl(folder)):.4f} | {ours / theirs:.2f}"
+        rows.append(f"| `{entry.name}` | {ours:.4f} | {peer} |")
+        print(rows[-1], flush=True)
+    print("\n".join(rows))
+
+
+def compress(checkpoint: Path, calibration: Examples, entry: str, folder: Path) -> None:
+    """Writes llm-compressor's checkpoint in the scheme of that entry."""
+    from llmcompressor import oneshot
+
+    sequences = [torch.tensor(example.tokens).long()[None] for example in calibration]
+    batches: Any = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in sequences]
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="auto")
+    # Its AWQ pins memory, which needs a GPU.
+    unpinned = mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor)
+    with unpinned if _DEVICE == "cpu" else nullcontext():
+        loader = torch.utils.data.DataLoader(batches, batch_size=None)
+        oneshot(model=model, dataset=loader, recipe=_recipe(entry))
+    model.save_pretrained(folder, save_compressed=True)
+
+
+def _recipe(entry: str) -> list[Any]:
+    """For NVFP4, AWQ and then GPTQ with a search of scales by importance. For FP8, GPTQ."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+
+    scheme, first = preset_name_to_scheme(SCHEMES[entry], ["Linear"]), []
+    if entry != "fp8":
+        scheme.weights.observer, first = "nvfp4_expanded_imatrix", [AWQModifier()]
+    ignored = ["lm_head", r"re:.*\.(gate|router)$"]
+    return [*first, GPTQModifier(config_groups={"group_0": scheme}, ignore=ignored)]
+
+
+def unpacked(folder: Path) -> Any:
+    """Returns a checkpoint in Transformers, in fp32. The library unpacks NVFP4 only to bf16."""
+    at_once = CompressedTensorsConfig(dequantize=True)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=at_once
+    )
+    return torch.nn.Module.to(model, _DEVICE, torch.float32)
+
+
+@torch.no_grad()
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    with torch.compiler.set_stance("force_eager"):  # The library would compile for each shape.
+        return contenders.logits(model, tokens)
+
+
+if __name__ == "__main__":
+    failures.run(main)
