@@ -28,7 +28,7 @@ def main() -> None:
     scored = [_result(p, entry, shared) for entry in p.export.entries()]
     manifests = _deliver(scored, shared)
     metrics = _write_metrics(scored)
-    replies = {result.entry.name: result.replies.get("export") for result in scored}
+    replies = {result.entry.name: result.replies["export"] for result in scored if shared.task}
     task_results.write_table(paths.REPLIES_TABLE, shared.task, replies)
     provenance.write_verdict(paths.VERDICT, made_of, results.verdict(scored), metrics, manifests)
 

@@ -137,6 +137,18 @@ def test_gpt_oss_may_name_its_channel_first():
     assert form_of("gpt-oss").read(text).calls == [PING]
 
 
+def test_the_templates_own_text_is_right_unless_it_has_lost_a_call():
+    def score(written, *calls):
+        reply = {"content": "", "tool_calls": [{"function": call} for call in calls]}
+        task = grading.task(
+            [{"messages": [], "reply": reply, "written": written}], form_of("llama")
+        )
+        return task.grade_all([written])[0].score
+
+    assert score("PLEASE get.time", PING) == 1
+    assert score(FAMILIES["llama"]([PING]), PING, MOVE) == 0
+
+
 def test_a_servers_calls_are_scored_alike():
     def served(arguments):
         return {"content": None, "tool_calls": [{"function": MOVE | {"arguments": arguments}}]}

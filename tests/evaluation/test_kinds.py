@@ -51,9 +51,9 @@ def test_the_kl_by_kind_equals_its_definition_and_decides_the_verdict(project, c
     pages = [project.read(f"out/{name}").decode() for name in ("report.html", "model/README.md")]
     assert "With compress.size_mb at" in pages[0]
     for text in (printed, *pages):
-        assert f"KL divergence on {worst} text is" in text and "This result is rough." in text
+        assert f"from the original on {worst} text is" in text and "This result is rough." in text
         assert "export.formats." not in text and "llama.cpp" not in text
-        assert text.index("KL by kind of text") < text.rindex("Perplexity")
+        assert text.index("KL from the original, by kind of text") < text.rindex("Perplexity")
 
 
 @pytest.mark.parametrize("window", [256, 2048])

@@ -12,8 +12,9 @@ from runs import STAGES
 
 from stages.core import paths
 from stages.core.data import requests, served
-from stages.core.evaluation import intervals
+from stages.core.evaluation import intervals, wwb
 from stages.core.pipeline import artifacts
+from stages.core.report import task_results
 
 SYSTEM = "Name the colour."
 WORDS = {"sky": "blue", "grass": "green", "rose": "red"}
@@ -167,6 +168,22 @@ def test_tool_calls_are_learnt_read_back_and_graded(project, capsys):
     assert "tools (like your data)" in page and "most on tools text" not in printed
 
 
+def test_free_text_is_scored_by_its_meaning(project, encoder):
+    tiny.write_jsonl("chats.jsonl", [{"messages": chat} for chat in tiny.conversations(20)])
+    project.set({"data.source": "chats.jsonl", "finetune.objective": "sft", "data.seqlen": "auto"})
+    project.set({"wwb.samples": 0})
+    project.run("resolve", "preflight", "tokenize", "references")
+    base = task_results.baselines(paths.TOKENS, paths.ORIGINAL_EVALUATION, Path("none"), "auto")
+    cases, original = base.task.cases, base.models["original"]
+    texts = [case.expected.content for case in cases], [grade.text for grade in original.grades]
+    cosines = wwb.similarity(wwb.load_encoder(encoder), *texts)
+    free = [number for number, case in enumerate(cases) if case.kind == "free text"]
+    assert free and 0 < base.notes["guessing"] < 1
+    assert [original.grades[n].score for n in free] == pytest.approx(
+        [cosines[n] for n in free], abs=1e-4
+    )
+
+
 def test_the_interval_of_a_share_is_wilsons():
     from scipy import stats
 
@@ -187,4 +204,5 @@ def test_a_layers_error_does_not_count_what_was_learnt(project, absorb):
     (errors,) = artifacts.read_manifest(paths.SCORES / "compressed-tensors")["layers"].values()
     assert all(0 < error < 0.03 for error in errors["own"] + errors["accumulated"])
     page = project.read("out/report.html").decode()
+    assert ("also holds what it has learnt" in page) == (absorb == "quantizer")
     assert ("measured before tuning" in page) == (absorb == "quantizer")

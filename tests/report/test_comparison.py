@@ -167,7 +167,7 @@ def test_it_reads_new_runs_and_those_of_the_last_release(tmp_path, monkeypatch, 
     command(sys.executable, "-m", "dvc", "init")
     Path("dvc.yaml").write_text("metrics: [metrics/eval.json]")
     commit(0.051, "out/evaluation", ["gguf"], {})
-    formats = {"gguf-95.5": {}, "compressed-tensors": {}}
+    formats = {"gguf-95.5": {"passed": True}, "compressed-tensors": {"passed": True}}
     commit(0.05, "out/scores/gguf-95.5", list(formats), {"formats": formats, "task_score": 0.5})
     comparison.main(["--num", "2"])
     _, new, old, *_ = capsys.readouterr().out.splitlines()

@@ -71,9 +71,12 @@ class Task:
             is_whole = all(isinstance(call["arguments"], dict) for call in calls)
             return Reply(given.get("content") or "", calls) if is_whole else Reply(dumped(calls))
         text = given if isinstance(given, str) else given.get("content") or ""
-        if case.expected.calls and self.form.final(text) == self.form.final(case.written):
-            return case.expected  # This holds also for a form that could not be derived.
-        return self.form.read(text, case.expected.calls)
+        reply = self.form.read(text, case.expected.calls)
+        # The template's own text is right even in a form that could not be derived, unless that
+        # template writes only some of the calls.
+        is_as_written = self.form.final(text) == self.form.final(case.written)
+        is_partial = 0 < len(reply.calls) < len(case.expected.calls)
+        return case.expected if case.expected.calls and is_as_written and not is_partial else reply
 
     def grade(self, number: int, reply: Reply, similarity: float | None = None) -> Grade:
         """Free text scores the `similarity` of its meaning to the expected reply's."""

@@ -5,8 +5,16 @@ from typing import Any
 
 from stages.core.pipeline import artifacts
 from stages.core.pipeline.settings import Params
-from stages.core.report import diagnosis, model_card, sizing, summary
-from stages.core.report.results import Result, Shared, ladder, of_tuning, task_table, verdict
+from stages.core.report import model_card, sizing, summary
+from stages.core.report.results import (
+    Result,
+    Shared,
+    ladder,
+    of_tuning,
+    on_kinds,
+    task_table,
+    verdict,
+)
 
 _LADDER = "ladder.svg"
 # The stages that touch the weights.
@@ -41,7 +49,7 @@ def of_exports(results: list[Result], shared: Shared, p: Params) -> dict[str, An
         references=summary.references(first.metrics),
         ladder=ladder(results),
         files=[name for result in results for name in result.entry.renamed.values()],
-        calibration=diagnosis.of_calibration(shared.calibration, first.rounding),
+        calibration=on_kinds(first, shared, p.run),
         metrics=first.metrics,
         notes=first.notes,
         speed=first.speed,

@@ -9,7 +9,15 @@ from stages.core.evaluation import intervals
 from stages.core.pipeline import artifacts
 from stages.core.pipeline.run_kind import Run
 from stages.core.report import charts, diagnosis, sizing, summary, task_results
-from stages.core.report.results import Result, Shared, ladder, of_tuning, task_table, verdict
+from stages.core.report.results import (
+    Result,
+    Shared,
+    ladder,
+    of_tuning,
+    on_kinds,
+    task_table,
+    verdict,
+)
 
 _WORST = 8
 _AIMS = {"kl": "KL divergence", "loss": "cross-entropy"}  # by the score that tuning lowers
@@ -65,7 +73,7 @@ def content(results: list[Result], shared: Shared, run: Run) -> dict[str, Any]:
         "ladder_chart": sizing.ladder_chart(formats) if len(formats) > 1 else "",
         "table": summary.table(metrics),
         "kinds": summary.by_kind(metrics),
-        "calibration": diagnosis.of_calibration(shared.calibration, rounding),
+        "calibration": on_kinds(first, shared, run),
         "gains": list(gains.values()),
         "verdict": _SENTENCES[gain["outcome"]].format(
             aim if run.metric in gains else "cross-entropy", amount

@@ -8,6 +8,7 @@ from stages.core import paths
 from stages.core.evaluation import gates, grading
 from stages.core.formats.format import COMPRESS, Format
 from stages.core.pipeline import artifacts, pins
+from stages.core.pipeline.run_kind import Run
 from stages.core.pipeline.settings import Params
 from stages.core.report import diagnosis, summary, task_results
 
@@ -134,6 +135,17 @@ def task_table(result: Result, shared: Shared) -> list[list[str]]:
     models = shared.task.models if shared.task else {}
     others = {name: model.scores for name, model in models.items()}
     return summary.task(result.metrics, others, result.tasks)
+
+
+def on_kinds(result: Result, shared: Shared, run: Run) -> str:
+    """Returns what a reader must know about the KL on each kind of text."""
+    said = diagnosis.of_calibration(shared.calibration, result.rounding)
+    if run.learns and run.trains and "float" not in result.metrics:
+        said += (
+            " This model learnt after it was rounded, so the export's KL also holds what it has "
+            "learnt. Only the untuned model's shows what rounding cost."
+        )
+    return said.strip()
 
 
 def of_tuning(result: Result, shared: Shared) -> dict[str, Any]:

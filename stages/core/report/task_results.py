@@ -59,7 +59,7 @@ def headline(model: Graded) -> dict[str, float]:
     return {name: score for name, score in model.scores.items() if name != "task"}
 
 
-def write_table(file: Path, base: Baselines | None, exports: dict[str, Any]) -> None:
+def write_table(file: Path, base: Baselines | None, exports: dict[str, Graded]) -> None:
     """Writes each held-out row with every model's reply and score; without any, only a header."""
     models = base.models | exports if base else {}
     header = [f"{name}_{column}" for name in models for column in ("reply", "score")]
