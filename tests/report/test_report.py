@@ -18,6 +18,7 @@ from huggingface_hub import ModelCard
 from runs import STAGES
 from scipy import stats
 
+from stages.core import paths
 from stages.core.evaluation import answers, intervals, layer_error
 from stages.core.formats.openvino import runtime
 from stages.core.pipeline import artifacts, pins, provenance
@@ -130,7 +131,8 @@ def test_a_run_ends_with_all_that_shipping_needs(project, tmp_path, checkpoint, 
     assert "matplotlib" not in card.text and "tokens a second" in card.text
     exec(snippet.replace("print(", "len("))
 
-    published = [*Path("metrics").iterdir(), Path("out/report.html")]
+    # The verdict's record holds the parameters as params.yaml does, which is in git beside it.
+    published = [*set(Path("metrics").iterdir()) - {paths.VERDICT}, Path("out/report.html")]
     for folder in map(Path, set(FOLDERS.values())):
         assert ModelCard.load(folder / "README.md").data.license == "mit"
         assert [file.name for file in folder.glob("[Ll][Ii]*")] == ["LICENSE"]

@@ -12,13 +12,13 @@ _Cosine = Annotated[float, Field(ge=-1, le=1)]
 
 class Gates(Section):
     max_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = "auto"
-    """auto: 0.10 at 4 bits; after sft, from the tuned float model; with a teacher, the original's"""
+    """auto: 0.10 at 4 bits; after sft, from the float model; with a teacher, the original's"""
     max_worst_kl: Annotated[Auto | NonNegativeFloat, one_fault("use auto, null, or 0 or more")] = (
         "auto"
     )
     """on the kind of text that fares worst; auto: 0.20 at 4 bits; from any tuned float model"""
     min_top1: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = "auto"
-    """auto: 0.83 at 4 bits, unless there is another teacher; after sft, with the tuned float model"""
+    """auto: 0.83 at 4 bits, unless there is another teacher; after sft, with the float model"""
     min_similarity: Annotated[Auto | _Cosine, one_fault("use auto, null, or from -1 to 1")] = "auto"
     """auto: 0.75 at 4 bits, if the model teaches itself"""
     max_runaway: Annotated[Auto | Share, one_fault("use auto, null, or a share from 0 to 1")] = (

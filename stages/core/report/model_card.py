@@ -29,7 +29,8 @@ def recipe(**parameters: Any) -> dict[str, Any]:
 
 def making(stages: list[str], p: Section, device: str | None = None) -> dict[str, Any]:
     """Returns what it takes to make a model again, whose weights these stages have touched."""
-    libraries = {n: v for stage in stages for n, v in keys.of(stage, p)["libraries"].items()}
+    used = (pair for stage in stages for pair in keys.of(stage, p)["libraries"].items())
+    libraries = {name.replace("_", "-"): version for name, version in used}
     return {
         "version": provenance.VERSION,
         "libraries": dict(sorted(libraries.items())),
