@@ -16,7 +16,7 @@ from benchmarks import counted_work, pipeline, random_models
 from benchmarks.counted_work import Costs, total
 from stages.core.data import sizes
 from stages.core.data.settings import held_out
-from stages.core.pipeline import estimate, failures
+from stages.core.pipeline import failures, needs
 from stages.core.pipeline.settings import Params
 
 # Assumptions for one H100 with 16 cores, at about half of what its maker states: so many of each
@@ -61,7 +61,7 @@ def main() -> None:
 def count(config: PreTrainedConfig, cap: int, sft: bool) -> Iterator[tuple[str, dict[str, Costs]]]:
     """Yields each stage's costs with only `model` set, and perhaps with `sft` on long chats."""
     p, suited = Params(), sizes.of(config)
-    planned = estimate.of(config, config, p, counted_work.WHERE)
+    planned = needs.of(config, config, p, counted_work.WHERE)
     test, validation = held_out(p.data)["test"], held_out(p.data)["validation"]
     train, batch, chat = p.training_need.sequences, p.finetune.batch_size, pipeline.CHAT_TOKENS
     windows, length = suited.calibration // suited.window, suited.answer
@@ -93,7 +93,7 @@ def count(config: PreTrainedConfig, cap: int, sft: bool) -> Iterator[tuple[str, 
             "sft": lambda: work.tuning(chat, steps, (1 + _EPOCHS) * validation, in_float=True),
         }
 
-        active = estimate.Model(config).active
+        active = needs.Model(config).active
 
         def in_openvino(tokens: int) -> Costs:
             return Costs(host_products=round(tokens * active))

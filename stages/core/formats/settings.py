@@ -23,7 +23,7 @@ def parse(name: str) -> Format:
 
 class Export(Section):
     formats: tuple[str, ...] = ("openvino",)
-    """each is rounded, tuned, written and judged: openvino | gguf | compressed-tensors, and more"""
+    """each is rounded, tuned and judged: openvino | gguf | compressed-tensors | nvfp4, and more"""
     device: Literal["cpu", "gpu", "npu"] = "cpu"
     """cpu | gpu | npu: where OpenVINO will run it; a scheme that the device lacks is refused"""
     max_token_mismatch: Share = 0.0

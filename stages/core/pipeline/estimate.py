@@ -1,325 +1,31 @@
-"""Whether a run can fit, and its disk and time: `quantmill estimate`, and preflight's warnings.
-
-Stages size their batches and stream blocks by themselves, so a stage's memory here is the least
-with which it runs. It leaves out mapped files, which the kernel can drop at any time.
-"""
+"""Whether a run can fit: `quantmill estimate`, and preflight's warnings."""
 
 import argparse
-import copy
 import json
 import math
-import os
 import re
 import sys
 from contextlib import redirect_stdout
-from itertools import accumulate
-from operator import add
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
 
 from stages.core import params, paths
-from stages.core.data import sizes
-from stages.core.data.readers import quotas, row_formats, sources
-from stages.core.data.settings import held_out
 from stages.core.errors import UserError
-from stages.core.formats.format import Format
 from stages.core.model import (
-    batching,
-    blocks,
-    dequantizing,
     devices,
     loading,
-    original_model,
-    structure,
 )
-from stages.core.pipeline import checks, failures, pinning, pins
+from stages.core.pipeline import checks, failures, needs, pinning, pins
+from stages.core.pipeline.needs import USUAL_GPU, Estimate, Need
 from stages.core.pipeline.settings import Params
-from stages.core.quant import footprint, schemes
 from stages.core.report import pages
-from stages.core.train import memory
-
-# In a second, on one core and on a GPU like the H100. The first three count weights × tokens.
-RATES = {
-    "forward": (4.5e10, 1.5e14),
-    "training": (1.1e10, 3e13),
-    "rounding": (1.3e10, 2.9e13),  # in `sensitivity`, and again in `compress`
-    "decoding": (5e9, 1.5e12),  # bytes of weights and of the KV cache that are read
-    "decoding steps": (1e3, 1e4),  # of one block, however little it reads
-    "placing": (1e9, 4e9),  # bytes of weights that are loaded or unpacked
-    "streaming": (math.inf, 2e10),  # bytes of the blocks that are brought again for each step
-}
-_WRITING_RATE, _START_SECONDS = 3.3e8, 10  # bytes of outputs with DVC's hashing; a stage's imports
-_TOKENS_PER_ROUNDING = 4000  # The rounding itself costs as much as calibrating on so many.
-_USUAL_EPOCHS, _BYTES_PER_TOKEN, _MOST_ROWS = 3, 4, 512
-_TEST_TEXT_TOKENS, _SAMPLE_TOKENS = 10_000, 1280
-_LIBRARIES, _USUAL_GPU = 1e9, 80e9  # bytes
 
 
-class Work(NamedTuple):
-    """Numbers of tokens, with every `auto` worked out."""
-
-    train: int
-    held_out: int
-    calibration: int
-    longest: int  # sequence
-
-
-class Need(NamedTuple):
-    """What one process of a stage takes, in bytes but for the `seconds`."""
-
-    seconds: float = 0
-    gpu: float = 0
-    host: float = 0
-    disk: float = 0  # that its outputs keep
-    working_disk: float = 0  # that it takes besides while it runs
-
-
-class Estimate(NamedTuple):
-    """The needs of each costly stage, in the pipeline's order."""
-
-    stages: dict[str, Need]
-    exports: dict[str, int]  # the bytes of each format's weights
-    work: Work
-
-    @property
-    def seconds(self) -> float:
-        return sum(need.seconds for need in self.stages.values())
-
-    @property
-    def disk(self) -> float:
-        """The most that out/ holds at any time. DVC's cache links to its files."""
-        kept = accumulate(need.disk for need in self.stages.values())
-        return float(max(map(add, kept, (need.working_disk for need in self.stages.values()))))
-
-
-class Model:
-    """Counts of a model's elements, from its config alone."""
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.skeleton = skeleton = loading.skeleton(copy.deepcopy(config))
-        self.config, stack = config.get_text_config(), list(blocks.find(skeleton).values())
-        self.weights, self.depth = skeleton.num_parameters(), len(stack)
-        in_blocks = [sum(weight.numel() for weight in block.parameters()) for block in stack]
-        self.block, self.outside = max(in_blocks, default=0), self.weights - sum(in_blocks)
-        self.head = (head := skeleton.get_output_embeddings()).weight.numel()
-        self.width, heads = head.in_features, getattr(self.config, "num_attention_heads", 1)
-        routed = [layer for block in stack for layer in structure.routed(block).items()]
-        experts = len({structure.kind_and_number(name)[1] for name, _ in routed}) or 1
-        idle = 1 - (getattr(self.config, "num_experts_per_tok", None) or experts) / experts
-        self.active = sum(in_blocks) + self.head - idle * sum(w.weight.numel() for _, w in routed)
-        self.shapes = [w.weight.shape for block in stack for w in structure.dense(block).values()]
-        head_width = getattr(self.config, "head_dim", None) or self.width // heads
-        cached_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        self.cache = 2 * self.depth * cached_heads * head_width  # of one token
-
-    def least_bytes(self, itemsize: int, tokens: int) -> float:
-        """Returns the memory for one sequence through streamed blocks, and for the head in fp32."""
-        activations = tokens * batching.activation_bytes(self.config, torch.float32) / 4
-        return float(itemsize * (self.outside + 1.5 * self.block + activations) + 4 * self.head)
-
-    def export_bytes(self, entry: Format, p: Params) -> int:
-        """Returns about the size of that format's weights."""
-        if budget := entry.budget_mb(p.compress):
-            return round(min(budget * 1e6, 2 * self.weights))
-        if "preparer" not in entry.parts:  # Its bytes then follow from the shapes.
-            menu = entry.grids.menu(
-                entry, p, self.skeleton, schemes.inventory_of(self.skeleton), {}
-            )
-            return menu.other_bytes + (menu.fixed.size if menu.fixed else 0)
-        if bits := re.search(r"\d+", entry.variant or ""):  # Scales and wider layers add a bit.
-            return int(self.weights) * min(16, int(bits[0]) + 1) // 8
-        chosen, named = schemes.assign(self.skeleton, p.compress), self.skeleton.named_parameters()
-        return sum(footprint.exported_bytes(w.shape, chosen.get(name)) for name, w in named)
-
-
-def _work(config: PreTrainedConfig, p: Params) -> Work:
-    """Counts the user's files by their bytes. A data set on the hub is taken to be large enough."""
-    suited = sizes.of(config, p.data.seqlen, p.compress.calibration_samples)
-    limit = p.data.seqlen if p.data.seqlen != "auto" else loading.context_length(config) or 2**31
-    written = suited.answer if p.data.seqlen == "auto" else limit
-    tokens, sequences, longest, is_all_read = 0.0, 0.0, suited.window, True
-    for source in p.data.sources():
-        if source.source == "self" or not paths.locate(source.source).exists():
-            is_all_read = False
-            continue
-        for item in sources.read(pins.Pin("local", source.source), source, p.keeps_documents):
-            if isinstance(item, row_formats.Chat):
-                text = json.dumps([item.messages, item.tools], ensure_ascii=False, default=str)
-                length = min(limit, len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)
-                sequences, longest = sequences + 1, max(longest, length)
-            else:
-                text = item if isinstance(item, str) else item.text
-                length = len(text.encode(errors="replace")) // _BYTES_PER_TOKEN
-                sequences += length / suited.window
-            tokens += length
-    usual = tokens / sequences if tokens else written if p.data.source == "self" else suited.window
-    need, held = p.training_need, sum(held_out(p.data).values()) * usual
-    train = need.sequences * usual + need.calibrations * suited.calibration
-    if is_all_read:
-        held = min(held, quotas.SMALL_SHARE * tokens)
-        train = min(train or tokens, tokens - held)
-    train = train or max(tokens, suited.calibration)
-    calibration = min(suited.calibration, train) if p.data.mix == 0 else suited.calibration
-    return Work(round(train), round(held), round(calibration), longest)
-
-
-class _Machine:
-    """What each kind of work takes there."""
-
-    def __init__(self, where: devices.Placement, gpu_bytes: float) -> None:
-        self.has_gpu, self._gpu_bytes = where.device.type == "cuda", gpu_bytes
-        self.itemsize, cores = where.dtype.itemsize, len(os.sched_getaffinity(0))
-        self.cpu_rates = {kind: cores * core for kind, (core, _) in RATES.items()}
-        gpu_rates = {kind: gpu for kind, (_, gpu) in RATES.items()}
-        self.rates = gpu_rates if self.has_gpu else self.cpu_rates
-
-    def passes(self, model: Model, tokens: float) -> float:
-        """Returns the seconds to place the model, and to run it on so many tokens."""
-        placing = self.itemsize * model.weights / self.rates["placing"]
-        return float(placing + tokens * model.active / self.rates["forward"])
-
-    def generation(self, model: Model, tokens: float, length: int) -> float:
-        """Returns the seconds to write so many tokens, in rows of that length."""
-        weights, row = self.itemsize * model.weights, self.itemsize * model.cache * length
-        resident, rows = weights, _MOST_ROWS / 8
-        if self.has_gpu:
-            resident = weights if weights < 0.85 * self._gpu_bytes else 0.6 * self._gpu_bytes
-            rows = min(_MOST_ROWS, max(1, 0.8 * (self._gpu_bytes - resident) // max(1, row)))
-        step = weights / self.rates["decoding"] + (weights - resident) / self.rates["streaming"]
-        step += model.depth / self.rates["decoding steps"]
-        steps, cached = math.ceil(tokens / length / rows) * length, tokens * row / 2
-        return float(steps * step + cached / self.rates["decoding"] + self.passes(model, tokens))
-
-    def completed(self, need: Need) -> Need:
-        """Adds what every stage takes. Without a GPU, the host holds that part too."""
-        host, gpu = _LIBRARIES + need.host + need.gpu * (not self.has_gpu), need.gpu * self.has_gpu
-        seconds = need.seconds + _START_SECONDS + need.disk / _WRITING_RATE
-        return need._replace(host=host, gpu=gpu, seconds=seconds)
-
-
-def of(
-    config: PreTrainedConfig,
-    teacher: PreTrainedConfig,
-    p: Params,
-    where: devices.Placement,
-    ranks: int = 1,
-    gpu_bytes: float = _USUAL_GPU,
-    merges: bool = False,
+def for_parameters(
+    p: Params, gpus: int | None = None, gpu_bytes: float = USUAL_GPU
 ) -> Estimate:
-    """Returns the estimate for a run on `where`. It `merges` if `model` is an adapter."""
-    model, work, machine, run = Model(config), _work(config, p), _Machine(where, gpu_bytes), p.run
-    suited, half = sizes.of(config, p.data.seqlen), 2 * model.weights
-    is_small = original_model.is_small(config)
-    running = model.least_bytes(machine.itemsize, work.longest)
-    length = suited.answer if p.wwb.max_new_tokens == "auto" else p.wwb.max_new_tokens
-    scored, answered = _TEST_TEXT_TOKENS + work.held_out * 2 // 3, p.wwb.samples * length
-    answered += held_out(p.data)["test"] * suited.answer * (run.kind == "task")
-    seconds = machine.passes(model, scored) + machine.generation(model, answered, length)
-    states = 4 * scored * model.width + 2 * model.head
-    scoring = Need(seconds, model.least_bytes(4 if is_small else 2, work.longest), 0, 0, states)
-
-    def tuning(tokens: float, tuned: float, output: float) -> Need:
-        """It holds each block's input, one block's backward pass, logits, and AdamW's state."""
-        seconds = machine.passes(model, 0) + tokens * model.active / machine.rates["training"]
-        step = memory.microbatch_bytes(model.skeleton, where, work.longest)
-        state = 16 * tuned / (ranks if p.finetune.sharding == "fsdp" else 1)
-        held = model.least_bytes(machine.itemsize, 0) + 4 * model.block + step + state
-        return Need(seconds / ranks, held, output, output, 2 * 16 * tuned)
-
-    epochs = _USUAL_EPOCHS**run.learns if p.finetune.epochs == "auto" else p.finetune.epochs
-    is_full, trained = p.finetune.trainable == "full", epochs * work.train
-    tuned = model.weights if is_full else p.compress.lora_rank * sum(map(sum, model.shapes))
-    exports = {entry.name: model.export_bytes(entry, p) for entry in p.export.entries()}
-    merge = _dequantizing(p.model, config)
-    merge = Need(host=2 * half, disk=2 * half, working_disk=merge.disk) if merges else merge
-    if p.teacher.model and run.has_other_teacher:
-        copied = _dequantizing(p.teacher.model, teacher)
-        merge = merge._replace(host=max(merge.host, copied.host), disk=merge.disk + copied.disk)
-    stages = {"merge": merge} if merge.disk else {}
-    for entry in p.export.entries():
-        if "runtime" in entry.parts:  # It has a 16-bit graph, which the runtime lays out anew.
-            seconds = half / machine.cpu_rates["placing"] + half / _WRITING_RATE
-            stages[f"prepare@{entry.name}"] = Need(seconds, 0, half, half, half)
-    if any(source.source == "self" for source in p.data.sources()):
-        seconds = machine.generation(model, work.train + work.held_out, suited.answer)
-        stages["tokenize"] = Need(seconds, running)
-    mixed = work.calibration * sizes.mix_share(p.data.mix, p.data.is_shipped_self)
-    if (mixed := mixed - sizes.WRITTEN_TOKENS) > 0 and not p.compress.is_plain:
-        stages["calibration"] = Need(machine.generation(model, mixed, suited.window), running)
-    if run.needs_teacher:
-        taught = Model(teacher) if run.has_other_teacher else model
-        held = taught.least_bytes(machine.itemsize, work.longest)
-        cached = 2 * ((work.train + work.held_out) * taught.width + taught.head)
-        stages["teacher"] = Need(machine.passes(taught, work.train / ranks), held, disk=cached)
-    stages["references"] = scoring._replace(disk=states, working_disk=0)
-    if run.tunes_in_float:
-        stages["tune_float"] = tuning(trained * (1 - run.frozen_share), tuned, 4 * tuned)
-        whole = half * (is_full or run.stays_float)
-        stages["export_float"] = scoring._replace(host=whole, disk=states + whole)
-    if p.rotate.method == "learned":  # It holds its rotated weights, and their gradients.
-        stages["rotate"] = tuning(p.rotate.steps * p.rotate.batch_size * work.longest, half / 8, 0)
-    measuring, rounding = _rounding(model, work.calibration, machine, p.compress.device == "cpu")
-    if p.compress.needs_sensitivity:
-        stages["sensitivity"] = measuring
-    for entry in p.export.entries():
-        name, size = entry.name, exports[entry.name]
-        init = p.compress.init if entry.follows_compress else "gptq"
-        need = {"rtn": Need(gpu=4 * model.block), "awq": rounding._replace(gpu=4 * half)}.get(
-            init, rounding
-        )
-        if init == "gptq" and not p.compress.needs_sensitivity:  # It then measures for itself.
-            need = need._replace(
-                seconds=2 * need.seconds, working_disk=need.working_disk + measuring.disk
-            )
-        stages[f"compress@{name}"], score = need._replace(disk=size), scoring
-        if "runtime" in entry.parts:  # On the CPU, it runs all of a small model's scores.
-            products = (scored + answered if is_small else _SAMPLE_TOKENS) * model.active
-            score = score._replace(
-                seconds=score.seconds + 2 * products / machine.cpu_rates["forward"], host=size
-            )
-        seconds = score.seconds + 2 * machine.passes(model, scored)
-        stages[f"score_initial@{name}"] = score._replace(seconds=seconds, disk=size)
-        if run.tunes_rounded:
-            moved = model.weights / 64 + tuned * (run.frozen_share < 1 and not run.tunes_in_float)
-            share = run.frozen_share if run.tunes_in_float else 1
-            stages[f"finetune@{name}"] = tuning(trained * share, moved, size)
-            stages[f"export@{name}"] = Need(machine.passes(model, 0), host=score.host, disk=size)
-        score = score if run.tunes_rounded else Need()
-        if p.speed.enabled and "timer" in entry.parts:  # It times the 16-bit graph too.
-            read = half * model.active / model.weights * (1 + p.speed.runs) * p.speed.new_tokens
-            score = score._replace(
-                seconds=score.seconds + read / machine.cpu_rates["decoding"], host=half
-            )
-        stages[f"score@{name}"] = score
-    return Estimate({name: machine.completed(need) for name, need in stages.items()}, exports, work)
-
-
-def _dequantizing(name: str, config: PreTrainedConfig) -> Need:
-    """It holds one file, which may be a whole stack of experts, and a matrix twice in fp32."""
-    if not (disk := dequantizing.disk_bytes(name, config)):
-        return Need()
-    shapes = [weight.shape for weight in loading.on_meta(copy.deepcopy(config)).parameters()]
-    file = max(min(dequantizing.FILE_BYTES, disk), *(2 * shape.numel() for shape in shapes))
-    return Need(host=file + 8 * max(shape[-2:].numel() for shape in shapes), disk=disk)
-
-
-def _rounding(model: Model, tokens: int, machine: _Machine, on_cpu: bool) -> tuple[Need, Need]:
-    """Returns the needs of measuring and of GPTQ: two copies of a block, statistics and factors."""
-    matrix, side = max(shape.numel() for shape in model.shapes), max(map(max, model.shapes))
-    held = 12 * model.block + 4 * (5 * side**2 + 8 * matrix)
-    products = tokens * model.active + _TOKENS_PER_ROUNDING * model.weights
-    seconds = products / (machine.cpu_rates if on_cpu else machine.rates)["rounding"]
-    need = Need(seconds, host=held) if on_cpu else Need(seconds, held)
-    measured = footprint.sensitivity_bytes(model.skeleton, tokens)
-    saves = footprint.sensitivity_disk_bytes(model.skeleton, tokens) - measured
-    rounding = need._replace(working_disk=footprint.gptq_disk_bytes(model.skeleton, tokens))
-    return need._replace(disk=measured, working_disk=saves), rounding
-
-
-def for_parameters(p: Params, gpus: int | None = None, gpu_bytes: float = _USUAL_GPU) -> Estimate:
     """Returns the estimate on this machine's devices, or else on so many `gpus` with bf16."""
     if gpus is None:
         where, gpu_bytes = devices.placement(p.runtime), _limits(p).get("gpu", 0)
@@ -331,7 +37,7 @@ def for_parameters(p: Params, gpus: int | None = None, gpu_bytes: float = _USUAL
     config, merges = _config("model", p.model, p)
     teacher = _config("teacher.model", p.teacher.model, p)[0] if p.teacher.model else config
     with redirect_stdout(sys.stderr):  # The readers' notes are no part of the JSON.
-        return of(config, teacher, p, where, ranks, gpu_bytes, merges)
+        return needs.of(config, teacher, p, where, ranks, gpu_bytes, merges)
 
 
 def _config(key: str, name: str, p: Params) -> tuple[PreTrainedConfig, bool]:
@@ -395,18 +101,18 @@ def main(arguments: list[str] | None = None) -> None:
     if given.gpu_gb is not None and (not 0 < given.gpu_gb < math.inf or given.gpus == 0):
         raise UserError("--gpu-gb is each GPU's memory. Give it a number above 0, and no --gpus 0.")
     gpus = 1 if given.gpu_gb and given.gpus is None else given.gpus
-    gpu_bytes = given.gpu_gb * 1e9 if given.gpu_gb else _USUAL_GPU
+    gpu_bytes = given.gpu_gb * 1e9 if given.gpu_gb else USUAL_GPU
     estimate = for_parameters(p, gpus, gpu_bytes)
     warnings = _shortages(estimate, _limits(p) if gpus is None else {"gpu": gpu_bytes})
     stages, exports, work = estimate
     if given.json:
-        needs = {
+        by_stage = {
             name: dict(zip(Need._fields, map(round, need), strict=True))
             for name, need in stages.items()
         }
         totals = {"disk": round(estimate.disk), "seconds": round(estimate.seconds)}
         weights = {"export": exports[p.export.entries()[0].name], "exports": exports}
-        print(json.dumps({"fits": not warnings, **totals, **weights, "stages": needs}, indent=2))
+        print(json.dumps({"fits": not warnings, **totals, **weights, "stages": by_stage}, indent=2))
         return
     rows = [["Stage", "Host memory", "GPU memory", "Output", "Working files", "Minutes"]]
     for name, (seconds, gpu, host, *written) in stages.items():

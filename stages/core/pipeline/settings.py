@@ -122,9 +122,10 @@ class Params(Section):
     def _every_format_can_learn(self) -> Self:
         for entry in self.export.entries() if self.run.learns_through_quantizers else ():
             if not entry.follows_compress:
+                other = "gguf-codes" if entry.package == "gguf" else entry.package
                 raise ValueError(
                     f"{entry.name} has grids of its own, and cannot learn through the quantizers: "
-                    "set finetune.absorb to reround, or put gguf-codes in export.formats instead"
+                    f"set finetune.absorb to reround, or put {other} in export.formats instead"
                 )
         return self
 
