@@ -52,10 +52,11 @@ def made(tmp_path_factory):
     @cache
     def measured(family):
         folder = tmp_path_factory.mktemp(family)
-        if family in MODELS:
-            checkpoint = families.save(folder / "model", family, **MODELS[family])
+        if family not in tiny.ARCHITECTURES:
+            checkpoint = families.save(folder / "model", family, **MODELS.get(family, {}))
         else:
-            uneven(tiny.model(family)).bfloat16().save_pretrained(checkpoint := folder / "model")
+            model = uneven(tiny.model(family, mlp_bias=True))
+            model.bfloat16().save_pretrained(checkpoint := folder / "model")
             tiny.tokenizer().save_pretrained(checkpoint)
         in_memory.measure(folder / "measured", loading.load_mapped(checkpoint), DATA, CPU)
         return checkpoint, folder / "measured"
@@ -148,7 +149,7 @@ def test_the_tensors_are_llm_compressors_and_the_library_unpacks_ours(made, fami
     + [(entry, {"keep_8bit": "*.0.*.k_proj"}) for entry in ENTRIES[:2]],
 )
 def test_transformers_gives_our_logits_with_the_activations_rounded(made, entry, compress):
-    checkpoint, codes, export = made("qwen2", entry, **compress)
+    checkpoint, codes, export = made("llama", entry, **compress)
     theirs = llm_compressor.unpacked(export.folder)(TOKENS, use_cache=False).logits
     ours = logits(checkpoint, scorer.as_served(export, CPU))
     alone = logits(checkpoint, lambda _: codes.replacements())
@@ -160,10 +161,20 @@ def test_transformers_gives_our_logits_with_the_activations_rounded(made, entry,
     assert "keep_8bit" not in compress or in_fp8 == {"q_proj", "k_proj", "v_proj"}
 
 
-@pytest.mark.parametrize("family", ["qwen2", "phi3", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "phi3", "gemma2", "qwen3_moe", "qwen3_5_text", "granite_hybrid"]
+)
 def test_gptq_beats_plain_rounding_and_shares_the_global_scales(made, family):
     (checkpoint, codes, export), plain = made(family, "nvfp4"), made(family, "nvfp4", init="rtn")
-    assert error(checkpoint, export) < 0.95 * error(checkpoint, plain[2])
+    assert error(checkpoint, export) < error(checkpoint, plain[2])
+    # In a random model most of that is the inputs' noise, which would hide a fault in the weights.
+    fitted, nearest = (
+        forward.relative_error(
+            logits(checkpoint, lambda _, c=c: c.replacements()), logits(checkpoint)
+        )
+        for c in (codes, plain[1])
+    )
+    assert fitted < 0.9 * nearest
     assert codes.weights
     for written in (export, plain[2]):
         seen = {}
@@ -218,7 +229,7 @@ def test_a_gradient_passes_through_the_rounded_inputs():
 
 
 def test_fused_layers_that_differ_in_a_global_scale_are_not_written(made, tmp_path):
-    checkpoint, codes, _ = made("qwen2", "nvfp4")
+    checkpoint, codes, _ = made("llama", "nvfp4")
     weight = codes.tensors[name := "model.layers.1.self_attn.k_proj.weight"]
     changed = QuantizedModel({name: replace(weight, input_scale=2 * weight.input_scale)})
     with pytest.raises(ValueError, match=r"fuses model\.layers\.1\.self_attn\.qkv_proj"):

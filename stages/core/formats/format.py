@@ -159,6 +159,7 @@ class Format:
     takes_budget: bool = True  # `compress.size_mb` bounds it
     # Entries that share a folder have these files under other names. The first has them under both.
     renamed: Mapping[str, str] = field(default_factory=dict)
+    sized_by_shapes: bool = False  # Its menu's bytes are near even without the prepared sizes.
     narrows_vectors: bool = False  # Its files hold norms and biases in the checkpoint's dtype.
     # The factor on the gates' default KL, if the bits of its weights do not tell what to expect.
     kl_factor: float | None = None

@@ -1,7 +1,7 @@
 """Has a model round its layers' inputs, as a runtime does that multiplies in a narrow type.
 
-GPTQ, the trainer and the scorer all come here, and so see the same model. Most grids round no
-inputs, and for them nothing here has any effect.
+The trainer and the scorer both come here, and so see the same model. Most grids round no inputs,
+and for them nothing here has any effect.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping

@@ -35,6 +35,7 @@ _INTEGERS = Format(
     "export_card.md",
     _parts("menu", "checkpoint", COMPRESS),
     package="compressed-tensors",
+    sized_by_shapes=True,
     narrows_vectors=True,
 )
 _MODULES = "minifloat_menu", "minifloat_layout"

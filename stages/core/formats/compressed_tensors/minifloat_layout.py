@@ -89,8 +89,9 @@ def write(
     dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.bfloat16
     layout = Minifloats(_global_scales(quantized.tensors), dtype)
     notes = checkpoint.write(export, p, quantized, examples, device, layout)
-    has_experts = any(map(structure.is_expert, quantized.tensors))
-    return notes | {"only_vllm": has_experts}
+    # Transformers ignores the global scales of experts, and cannot unpack some families' at all.
+    bits = {w.scheme.bits for name, w in quantized.tensors.items() if structure.is_expert(name)}
+    return notes | {"only_vllm": 4 in bits or bool(bits and families.of(config).has_float_stacks)}
 
 
 def weights(export: Export, model: PreTrainedModel, device: torch.device) -> Replacements:

@@ -7,7 +7,7 @@ tokens than it has inputs gets the rest as statistics that its layer's experts s
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -76,7 +76,7 @@ def quantize(
         # The experts are one stack, which has one grid.
         if (grid := grids.get(f"{prefix}.{stack}.0.{kinds[0]}.weight")) is None:
             continue
-        largest[:] = [torch.zeros((), device=spill.device)] * grid.rounds_inputs
+        largest[:] = [torch.zeros((), device=spill.device)] * grid.needs_calibration
         for start in range(0, len(student), size):
             numbers = range(len(student))[start : start + size]
             weights = student.stacked(key)[start : start + size]  # a view of the layers' own
@@ -98,11 +98,10 @@ def quantize(
                     rounded[f"{place}.{number}.{kind}.weight"] = packed
             del fitted, targets, factors, rows
         if largest:  # Some kernels have one range for all experts, which also serves the idle ones.
-            names = [f"{stack}.{n}.{kind}.weight" for n in range(len(student)) for kind in kinds]
             most = largest[0].cpu()
-            calibrated = {n: grid.calibrated(rounded[f"{prefix}.{n}"], most) for n in names}
-            rounded |= {f"{prefix}.{name}": packed for name, packed in calibrated.items()}
-            activations.round_inputs(runners[1].module, calibrated)
+            for number, kind in product(range(len(student)), kinds):
+                name = f"{prefix}.{stack}.{number}.{kind}.weight"
+                rounded[name] = grid.calibrated(rounded[name], most)
         if key == experts.UP:  # They are final, and from now on only multiply.
             student.lay_out(devices.autocast_dtype(spill.device), [key])
     starved = sum(count < widest for count in routing.counts)

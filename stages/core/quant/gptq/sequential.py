@@ -2,6 +2,9 @@
 
 A layer is fitted on the inputs that the quantized layers before it give, to the outputs that it
 has in the float model. Tokens count by how much the predictions depend on them.
+
+Inputs stay exact here even if the runtime rounds them. That noise is new for each token, so the
+fit cannot make up for it, and would only learn it by heart.
 """
 
 from collections.abc import Iterator, Mapping
@@ -160,7 +163,6 @@ def _round_group(
         for layer, result in zip(layers, results, strict=True):
             student.set_weight(layer, result.dequantize().div_(scales))
             rounded[layer] = grid.calibrated(result, largest)
-    activations.round_inputs(student.module, {f"{n}.weight": w for n, w in rounded.items()})
     return rounded, scales
 
 
