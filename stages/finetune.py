@@ -74,12 +74,17 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
     skipped = 0
     if refines:
         effort = refining.effort(codes.applied_to(mapped()), codes)
+        print(f"the rounding errs as with {effort.bits:.1f} bits a weight")
         if settings.epochs == "auto":
-            print(f"at {effort.bits:.1f} bits a weight, finetune.epochs: auto is {effort.epochs}")
+            print(f"finetune.epochs: auto is {effort.epochs}")
             if not effort.epochs:
                 ranks.on_leader(partial(_leave_untuned, entry, p))
                 return
             settings = settings.model_copy(update={"epochs": effort.epochs})
+        if effort.is_coarse:
+            print(f"lr and finetune.scale_lr count {effort.rate_factor:.1f} times")
+            lr, scale_lr = (rate * effort.rate_factor for rate in (lr, settings.scale_lr))
+            settings = settings.model_copy(update={"scale_lr": scale_lr})
         calibrated, more = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"], None
         if effort.is_coarse and settings.skip_calibrated is not True:
             calibration = examples.read(paths.CALIBRATION, "calibration")

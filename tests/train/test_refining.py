@@ -20,6 +20,7 @@ def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, ste
     project.set({"export.formats": ["gguf-IQ2_XXS", "gguf-Q4_K_M", "gguf-Q8_0"]})
     project.set({"finetune.epochs": "auto", "finetune.skip_calibrated": "auto", "data.samples": 8})
     project.set({"data.mix": 1, "compress.calibration_samples": 16, "wwb.samples": 0})
+    project.set({"lr": 4e-4})
     project.run(*BEFORE)
     shared = project.read("out/teacher/manifest.json")
     stopped_after(project, steps, 2)
@@ -28,6 +29,8 @@ def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, ste
     sequences = 8 + len(examples.read(Path("out/calibration"), "calibration"))
     taken = [len(column("loss", "step", entry)) for entry in project.formats()]
     assert taken == [2 * -(-sequences // 8), 1, 0]
+    coarse_lr, usual_lr = (max(column("loss", "lr", entry)) for entry in project.formats()[:2])
+    assert coarse_lr > 8 * usual_lr and usual_lr == 4e-4
     assert project.read("out/teacher/manifest.json") == shared
     assert not list(Path("out/checkpoints").rglob("*.npy"))
 

@@ -28,6 +28,7 @@ from stages.core.train.objectives import Data
 from stages.core.train.settings import Teacher
 
 _COARSE, _FINE = 4.0, 6.0  # bits a weight
+_RATE_FACTOR = 3.0  # just below `_COARSE`; from runs on validation text
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Effort:
     @property
     def rate_factor(self) -> float:
         """The factor on both rates. The errors to mend double with each bit less."""
-        return 1.0
+        return _RATE_FACTOR * 2 ** (_COARSE - self.bits) if self.is_coarse else 1.0
 
 
 def effort(model: PreTrainedModel, codes: QuantizedModel) -> Effort:

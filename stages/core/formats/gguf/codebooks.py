@@ -18,8 +18,9 @@ from stages.core.quant import tensor
 from stages.core.quant.grid import Grid, Levels, Packed, storable
 
 _SUPER_BLOCK, _SIGNED_TOGETHER, _MOST_UNITS = 256, 8, 31
-_AT_ONCE = {"cpu": 2**19, "cuda": 2**28}
+_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}
 _LANES = 32
+_MOST_TERMS = 64  # in the cost of a vector
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,12 @@ class CodebookGrid(Grid["Points"]):
     def _plainly(self, exact: Tensor) -> tuple[Tensor, Tensor]:
         """`_nearest` for neighbours along the last axis, whose errors all cost the same."""
         metric = torch.eye(self.vector, device=exact.device)[None]
-        points, numbers = self._nearest(exact.reshape(1, -1, self.vector).mT.contiguous(), metric)
-        return points.mT.reshape(exact.shape), numbers.mT
+        parts = exact.reshape(1, -1, self.vector).split(
+            _AT_ONCE[exact.device.type] // _MOST_TERMS, 1
+        )
+        nearest = [self._nearest(part.mT.contiguous(), metric) for part in parts]
+        points, numbers = (torch.cat(pieces, -1).mT for pieces in zip(*nearest, strict=True))
+        return points.reshape(exact.shape), numbers
 
     def _nearest(self, exact: Tensor, metric: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the signed points nearest to `exact`, [tiles, vector, n], and their numbers.
