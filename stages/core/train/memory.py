@@ -19,7 +19,7 @@ _SAVED = 2  # A block saves so many times what it takes in a pass without gradie
 _BYTES_OF_A_LOGIT = 24  # the two models' logits, probabilities and gradient, in fp32
 # It is better to recompute than to run fewer tokens at once, and more than the most are no faster.
 _LEAST_TOKENS = 2**10
-_MOST_TOKENS = {"cuda": 2**14, "cpu": 2**10}
+_MOST_TOKENS = {"cuda": 2**14, "cpu": 2**12}  # A shared prefix runs once for each microbatch.
 
 
 class Choice(NamedTuple):

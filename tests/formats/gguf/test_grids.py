@@ -3,6 +3,7 @@
 import gguf
 import pytest
 import torch
+from emulated_gpu import GPU, emulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -89,3 +90,11 @@ def test_a_codebook_gains_from_feedback_and_serves_a_huge_input(grid):
     costs = torch.ones(256).index_fill(0, torch.tensor(77), 1e5)
     errors = (by_gptq(weight, grid, costs.diag()) - weight).square()
     assert errors[:, 77].median() < 0.05 * (plain - weight).square().median()
+
+
+def test_the_search_runs_on_a_second_device(monkeypatch):
+    torch.manual_seed(0)
+    weight, moment, grid = torch.randn(4, 256), torch.eye(256), GRIDS["IQ3_XXS"]
+    with emulated(monkeypatch):
+        rounded = by_gptq(weight.to(GPU), grid, moment.to(GPU)).cpu()
+    assert rounded.equal(by_gptq(weight, grid, moment))
