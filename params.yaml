@@ -66,7 +66,7 @@ finetune:
   trainable: adapters  # adapters (LoRA, scales and norms) | full (every weight; try lr 1e-5)
   absorb: auto  # quantizer (learn through the rounding) | reround (learn in float, then GPTQ) | auto
   epochs: auto  # passes over the data, or 0; auto: while the validation loss falls, for 10 cycles at most
-  skip_calibrated: true  # self-distillation after gptq: tune only on what calibration did not see
+  skip_calibrated: auto  # self-distillation after gptq: tune only on what calibration did not see; auto: from 4 bits
   batch_size: 8  # sequences per optimizer step, over all processes
   microbatch_size: auto  # sequences per forward pass; auto: as many as fit; the gradient is the same
   frozen_share: auto  # last share of the steps, with the 4-bit codes frozen; auto: see docs/training.md
@@ -100,7 +100,7 @@ task:  # how the replies are scored after sft on conversations (docs/evaluation.
   scorer: auto  # auto suits labels, JSON, tool calls and free text; or FILE.py:FUNCTION of your own
 
 export:
-  formats: [openvino]  # each is rounded, tuned, written and judged: openvino | gguf | compressed-tensors, and more
+  formats: [openvino]  # each is rounded, tuned and judged: openvino | gguf | compressed-tensors | nvfp4, and more
   device: cpu  # cpu | gpu | npu: where OpenVINO will run it; a scheme that the device lacks is refused
   max_token_mismatch: 0.0  # share of the validation texts that OpenVINO's tokenizer may split otherwise
 
@@ -109,9 +109,9 @@ evaluate:
   dynamic_quantization_group_size: 32  # OpenVINO's 8-bit activations; 32 is GenAI's default, and 0 is off
 
 gates:  # the verdict; auto suits the objective (docs/evaluation.md), and null switches one off
-  max_kl: auto  # auto: 0.10 at 4 bits, and more at fewer; with a teacher, the original's; none after sft
-  max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.20 at 4 bits, if the model teaches itself
-  min_top1: auto  # auto: 0.83 at 4 bits, if the model teaches itself
+  max_kl: auto  # auto: 0.10 at 4 bits; after sft, from the float model; with a teacher, the original's
+  max_worst_kl: auto  # on the kind of text that fares worst; auto: 0.20 at 4 bits; from any tuned float model
+  min_top1: auto  # auto: 0.83 at 4 bits, unless there is another teacher; after sft, with the float model
   min_similarity: auto  # auto: 0.75 at 4 bits, if the model teaches itself
   max_runaway: auto  # answers that loop or fail to stop, unlike the original's; auto: 0.20, if it teaches itself
   max_runtime_kl: auto  # openvino: between the export in its runtime and its weights in torch; auto: 0.02

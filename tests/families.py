@@ -64,7 +64,7 @@ MULTIMODAL = {
     "gemma4": (
         _DEEP
         | _SLIDING
-        | {"global_head_dim": 32, "vocab_size_per_layer_input": tiny.VOCABULARY, "pad_token_id": 1}
+        | {"global_head_dim": 64, "vocab_size_per_layer_input": tiny.VOCABULARY, "pad_token_id": 1}
         | {"hidden_size_per_layer_input": 32, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
         | {"layer_types": 2 * _SLIDING["layer_types"]},
         _VISION

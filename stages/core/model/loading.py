@@ -257,3 +257,14 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 def context_length(config: PreTrainedConfig) -> int | None:
     """Returns the most tokens that the model takes, if its config says."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def cached_numbers(config: PreTrainedConfig) -> int:
+    """Returns about the most numbers that one token takes in the KV cache."""
+    text, total = config.get_text_config(), 0
+    differ = getattr(text, "is_heterogeneous", False)  # as Gemma 4's blocks do
+    for block in text.per_layer_config if differ else [text] * text.num_hidden_layers:
+        heads = getattr(block, "num_attention_heads", None) or 1
+        width = getattr(block, "head_dim", None) or block.hidden_size // heads
+        total += 2 * (getattr(block, "num_key_value_heads", None) or heads) * width
+    return total

@@ -25,12 +25,8 @@ _STATES_IN_CACHE = hasattr(DynamicCache, "has_previous_state")
 
 def token_bytes(model: Any) -> int:
     """Returns about the most that one token takes in the KV cache."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    shared = getattr(config, "num_key_value_heads", None) or heads
     itemsize = model.dtype.itemsize if isinstance(model, PreTrainedModel) else 4
-    return int(2 * config.num_hidden_layers * shared * width * itemsize)
+    return loading.cached_numbers(model.config) * itemsize
 
 
 def run(model: Any, tokenizer: PreTrainedTokenizerBase, job: Job, size: int) -> None:

@@ -99,15 +99,14 @@ class Model:
         in_blocks = [sum(weight.numel() for weight in block.parameters()) for block in stack]
         self.block, self.outside = max(in_blocks, default=0), self.weights - sum(in_blocks)
         self.head = (head := skeleton.get_output_embeddings()).weight.numel()
-        self.width, heads = head.in_features, getattr(self.config, "num_attention_heads", 1)
+        self.width = head.in_features
         routed = [layer for block in stack for layer in structure.routed(block).items()]
         experts = len({structure.kind_and_number(name)[1] for name, _ in routed}) or 1
-        idle = 1 - (getattr(self.config, "num_experts_per_tok", None) or experts) / experts
+        used = (getattr(self.config, key, None) for key in ("num_experts_per_tok", "top_k_experts"))
+        idle = 1 - next(filter(None, used), experts) / experts
         self.active = sum(in_blocks) + self.head - idle * sum(w.weight.numel() for _, w in routed)
         self.shapes = [w.weight.shape for block in stack for w in structure.dense(block).values()]
-        head_width = getattr(self.config, "head_dim", None) or self.width // heads
-        cached_heads = getattr(self.config, "num_key_value_heads", None) or heads
-        self.cache = 2 * self.depth * cached_heads * head_width  # of one token
+        self.cache = loading.cached_numbers(config)  # of one token
 
     def least_bytes(self, itemsize: int, tokens: int) -> float:
         """Returns the memory for one sequence through streamed blocks, and for the head in fp32."""
