@@ -45,7 +45,10 @@ def describe(writer: Any, whole: PreTrainedConfig, draft_blocks: int = 0) -> Non
     if added := getattr(getattr(whole, "vision_config", None), "deepstack_visual_indexes", None):
         keys["num_deepstack_layers"] = len(added)
     for key, value in keys.items():
-        getattr(writer, f"add_{key}")(value)
+        if "." in key:  # The `gguf` package does not know it.
+            writer.add_float32(f"{writer.arch}.{key}", value)
+        else:
+            getattr(writer, f"add_{key}")(value)
 
 
 def _keys(config: PreTrainedConfig) -> Keys:
@@ -153,6 +156,10 @@ def _positions(config: PreTrainedConfig) -> Keys:
             "rope_scaling_yarn_log_mul": float(damping or 0),
             "attn_temperature_scale": float(rope.get("llama_4_scaling_beta") or 0),
         }
+        # Ollama 0.24 reads the same under other names.
+        keys["rope.scaling_beta"] = keys["attn_temperature_scale"]
+        keys["rope.scaling.mscale"] = 1.0
+        keys["rope.scaling.mscale_all_dim"] = keys["rope_scaling_yarn_log_mul"]
     return keys
 
 

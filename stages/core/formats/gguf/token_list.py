@@ -9,25 +9,29 @@ from typing import Any
 
 from gguf import TokenType
 from tokenizers import Tokenizer, decoders
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from stages.core.data import tokenizer_files
 from stages.core.errors import UserError
 from stages.core.formats.gguf import architecture
 
 SPACE = "\u2581"
+# llama-server finds Gemma 4's thoughts and calls by these, so it must print them.
+_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
 Entry = tuple[str, TokenType]
 
 
-def describe(writer: Any, tokenizer: PreTrainedTokenizerBase, kind: str, size: int) -> None:
-    """Adds the tokens and their merges, with unused tokens up to the `size` of the embedding."""
-    merges, entries = _merges(tokenizer), _entries(tokenizer, kind)
+def describe(
+    writer: Any, tokenizer: PreTrainedTokenizerBase, kind: str, config: PreTrainedConfig
+) -> None:
+    """Adds the tokens and their merges, with unused tokens up to the size of the embedding."""
+    merges, entries, size = _merges(tokenizer), _entries(tokenizer, kind), config.vocab_size
     listed = [entries.get(number, (f"[PAD{number}]", TokenType.UNUSED)) for number in range(size)]
     writer.add_token_list([text for text, _ in listed])
     writer.add_token_types([int(token_type) for _, token_type in listed])
-    if kind == "gpt2":
+    if kind == "gpt2" or config.model_type == "gemma4_text":  # Ollama goes by its merges.
         writer.add_token_merges([" ".join(pair) for pair in merges])
-    else:  # SentencePiece first makes the piece with the highest score.
+    if kind == "llama":  # SentencePiece first makes the piece with the highest score.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(text, len(merges))) for text, _ in listed])
 
@@ -70,7 +74,7 @@ def _entries(tokenizer: PreTrainedTokenizerBase, kind: str) -> dict[int, Entry]:
             return token, TokenType.BYTE
         if number not in added:
             return token, TokenType.NORMAL
-        if added[number].special:
+        if added[number].special and token not in _SHOWN:
             return token, TokenType.CONTROL
         if kind != "llama" or not _has_spaces(token):
             return token, TokenType.USER_DEFINED

@@ -106,9 +106,10 @@ def _twins(backend: Tokenizer) -> Iterator[tuple[Rules, Tokenizer]]:
     described["model"] = {key: described["model"][key] for key in ("type", "vocab", "merges")}
     twin = Tokenizer.from_str(json.dumps(described | {"normalizer": None}))
     pieces = backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(_TELLING)
-    for (name, skips), splitter in _splitters().items():
-        if pieces == splitter.pre_tokenize_str(_TELLING) and skips == backend.model.ignore_merges:
-            twin.pre_tokenizer, twin.model.ignore_merges = splitter, skips
+    alike = {key: s for key, s in _splitters().items() if s.pre_tokenize_str(_TELLING) == pieces}
+    for name, skips in sorted(alike, key=lambda key: key[1] != backend.model.ignore_merges):
+        if skips == backend.model.ignore_merges or _merges_make_every_token(twin):
+            twin.pre_tokenizer, twin.model.ignore_merges = alike[name, skips], skips
             yield Rules("gpt2", name), twin
     # llama.cpp aborts on a byte that has no token.
     if all(twin.token_to_id(f"<0x{byte:02X}>") is not None for byte in range(256)):
@@ -117,6 +118,14 @@ def _twins(backend: Tokenizer) -> Iterator[tuple[Rules, Tokenizer]]:
             steps = [normalizers.Prepend(SPACE * prefix), normalizers.Replace(" ", SPACE)]
             twin.normalizer = normalizers.Sequence(steps[not prefix :])
             yield Rules("llama", space_prefix=prefix, opening=opening), twin
+
+
+def _merges_make_every_token(twin: Tokenizer) -> bool:
+    """Then it makes no difference whether a known word skips them, as gpt-oss's do."""
+    model, added = twin.model, twin.get_added_tokens_decoder()
+    model.ignore_merges = False
+    tokens = twin.get_vocab(with_added_tokens=False).items()
+    return all(len(model.tokenize(token)) == 1 for token, number in tokens if number not in added)
 
 
 def describe(
@@ -129,7 +138,7 @@ def describe(
     matching = rules(tokenizer, config)
     writer.add_tokenizer_model(matching.kind)
     writer.add_tokenizer_pre(matching.splitter)
-    token_list.describe(writer, tokenizer, matching.kind, config.vocab_size)
+    token_list.describe(writer, tokenizer, matching.kind, config)
     if matching.kind == "llama":
         writer.add_add_space_prefix(matching.space_prefix)
     stops = generation_config.stop_tokens(settings.get("eos_token_id", tokenizer.eos_token_id))
