@@ -14,6 +14,7 @@ from test_served import serving
 from benchmarks import llama_cpp
 from stages.core.data import tokenization
 from stages.core.formats.gguf import FILE, carried
+from stages.core.formats.gguf.grids import GRIDS
 from stages.core.model import accounting, dequantizing, loading
 from stages.core.pipeline.settings import Params
 from stages.core.quant import grid, planning, schemes
@@ -29,7 +30,8 @@ def exported(folder, entry, checkpoint, **parameters):
     plan = planning.make(menu, inventory)
     rounded = {n: grid.round_to_nearest(model.get_parameter(n), g) for n, g in plan.grids.items()}
     notes = codes.write(export, QuantizedModel(rounded))
-    held = sum(-(-tensor.n_bytes // 32) * 32 for tensor in tensors_in(export).values())
+    weights = [tensor for name, tensor in tensors_in(export).items() if "rope" not in name]
+    held = sum(-(-tensor.n_bytes // 32) * 32 for tensor in weights)
     assert held <= plan.size_bytes <= held + sizes["header_bytes"] + sizes["padding"]
     return export, plan, accounting.settled(checkpoint, notes, False)["left_out"]
 
@@ -83,6 +85,13 @@ def test_experts_that_are_tuned_or_adapted_are_rounded_anew(tmp_path, gpt_oss):
     tensors = tensors_in(exported(tmp_path / "adapted", "gguf", merged)[0])
     kept = {n for n, tensor in tensors.items() if tensor.tensor_type.name == "MXFP4"}
     assert len(kept) == 5 and "blk.0.ffn_down_exps.weight" not in kept
+
+
+def test_a_name_plans_gemmas_embeddings_for_each_block_and_leaves_their_projection(tmp_path):
+    checkpoint = families.save(tmp_path / "model", "gemma4", intermediate_size=256)
+    tensors = tensors_in(exported(tmp_path, "gguf-Q4_K_M", checkpoint)[0])
+    assert tensors["per_layer_model_proj.weight"].tensor_type.name == "BF16"
+    assert tensors["per_layer_token_embd.weight"].tensor_type.name in GRIDS
 
 
 def with_draft_head(folder, family, stacked=False):

@@ -28,6 +28,9 @@ from stages.core.model import loading
 from stages.core.pipeline.settings import Params
 from stages.core.quant import schemes
 
+# Gemma 4's. It is in no block, where GPTQ would reach it, and `llama-quantize` leaves it too.
+_IN_FLOAT = "per_layer_model_proj.weight"
+
 
 def prepare(entry: Format, p: Params, folder: Path, served: Served) -> Sizes:
     """Returns the counts for the model, whose head a rotation unties."""
@@ -60,7 +63,7 @@ def count(
     inventory, float_bytes, as_stored = schemes.inventory_of(model), 0, {}
     units: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, tensor in entries.items():
-        matrix = inventory.get(tensor.sources[0])
+        matrix = None if name == _IN_FLOAT else inventory.get(tensor.sources[0])
         if (kind := extra.type_of(name, tensor, entry.variant or "")) == carried.MXFP4:
             as_stored[name] = kind
         if not kind and matrix and tensors.is_matrix(name, tensor) and entry.variant != "F16":
