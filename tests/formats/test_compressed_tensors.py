@@ -203,3 +203,15 @@ def test_experts_a_state_a_tower_and_a_draft_head_go_through_every_stage(project
     assert 0 < metrics["kl"] < metrics["baseline"]["kl"]
     assert unloaded.tensors(ENTRY.folder).keys() >= draft.keys()
     assert not in_transformers(ENTRY.folder, "auto")[1]["missing_keys"]
+
+
+def test_nvfp4_is_refused_only_where_vllm_cannot_load_its_experts(tmp_path):
+    def require(entry, family):
+        kind, settings = families.TEXT[family]
+        transformers.AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
+        formats.parse(entry).limits.require_family(formats.parse(entry), tmp_path)
+
+    require("nvfp4", "granite_dense")
+    require("nvfp4a16", "granite_hybrid")
+    with pytest.raises(UserError, match="loads nvfp4a16 and fp8, but no scales of inputs"):
+        require("nvfp4", "granite_hybrid")

@@ -89,6 +89,8 @@ def require_family(entry: Format, checkpoint: Path) -> None:
         cause = "has transposed layers, whose codes Transformers cannot unpack"
     elif kind == "gpt_oss":
         cause = "has experts that vLLM reads only in float or in the original's own MXFP4"
+    elif kind == "granitemoehybrid" and entry.name == "nvfp4" and structure.has_experts(model):
+        cause = "has experts for which vLLM loads nvfp4a16 and fp8, but no scales of inputs"
     elif (traits := structure.unusual_traits(model)) and kind not in _FAMILIES:
         cause = (
             f"{traits[0]}, and beside dense text models {entry.name} is written only for "
