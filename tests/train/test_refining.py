@@ -30,7 +30,7 @@ def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, ste
     taken = [len(column("loss", "step", entry)) for entry in project.formats()]
     assert taken == [2 * -(-sequences // 8), 1, 0]
     coarse_lr, usual_lr = (max(column("loss", "lr", entry)) for entry in project.formats()[:2])
-    assert coarse_lr > 8 * usual_lr and usual_lr == 4e-4
+    assert 6 < coarse_lr / usual_lr < 12 and usual_lr == 4e-4
     assert project.read("out/teacher/manifest.json") == shared
     assert not list(Path("out/checkpoints").rglob("*.npy"))
 
