@@ -15,9 +15,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from stages.core.formats.gguf import families
-from stages.core.formats.gguf.families import WITHOUT as WITHOUT
 from stages.core.formats.gguf.families import Keys
-from stages.core.formats.gguf.families import expert_count as expert_count
 
 # The settings of YaRN that llama.cpp assumes, and by architecture those that may differ. It ends
 # gpt-oss's ramp at whole channels, as for all other models, and no key of a file changes that.

@@ -11,6 +11,7 @@ from stages.core.formats.format import Format
 from stages.core.formats.gguf import (
     architecture,
     carried,
+    families,
     menu,
     projector,
     sizes,
@@ -57,7 +58,7 @@ def require_known(skeleton: PreTrainedModel, header: writer.Header) -> None:
     if len(stops) > len(vocabulary.STOPS):
         raise UserError(
             f"GGUF holds {len(vocabulary.STOPS)} stop tokens, and the model has {len(stops)}. "
-            f"{architecture.WITHOUT} Or name fewer in its {generation_config.FILE}."
+            f"{families.WITHOUT} Or name fewer in its {generation_config.FILE}."
         )
 
 

@@ -13,7 +13,6 @@ from stages.core.data.served import Served
 from stages.core.errors import UserError
 from stages.core.formats.format import Format, Sizes
 from stages.core.formats.gguf import (
-    architecture,
     carried,
     families,
     projector,
@@ -111,6 +110,6 @@ def _described(unit: dict[str, Entry], used: dict[str, int]) -> dict[str, Any]:
     if not sizes:
         raise UserError(
             f"GGUF holds blocks of 32 weights, which do not divide the rows of {weights[0]}. "
-            f"{architecture.WITHOUT}"
+            f"{families.WITHOUT}"
         )
     return {"weights": weights, "bytes": sizes, "used": sum(used[name] for name in unit)}

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from stages.core.data import tokenizer_files
 from stages.core.errors import UserError
-from stages.core.formats.gguf import architecture
+from stages.core.formats.gguf import families
 
 SPACE = "\u2581"
 # llama-server finds Gemma 4's thoughts and calls by these, so it must print them.
@@ -44,7 +44,7 @@ def require_same_text(tokenizer: PreTrainedTokenizerBase, kind: str) -> None:
         return _text([entries[token] for token in tokens], kind)
 
     if fault := tokenizer_files.misspelt(tokenizer, decode):
-        raise UserError(f"llama.cpp would write {fault}. {architecture.WITHOUT}")
+        raise UserError(f"llama.cpp would write {fault}. {families.WITHOUT}")
 
 
 def stands_for_spaces(backend: Tokenizer, token: str) -> bool:

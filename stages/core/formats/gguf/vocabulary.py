@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from stages.core.data import rendering, tokenization, tokenizer_files
 from stages.core.errors import UserError
-from stages.core.formats.gguf import architecture, token_list
+from stages.core.formats.gguf import architecture, families, token_list
 from stages.core.formats.gguf.token_list import SPACE
 from stages.core.model import generation_config
 
@@ -94,7 +94,7 @@ def rules(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> Rules
                 return candidate
     raise UserError(
         f"this tokenizer {fault}, so llama.cpp would give the model other tokens. "
-        f"{architecture.WITHOUT}"
+        f"{families.WITHOUT}"
     )
 
 
