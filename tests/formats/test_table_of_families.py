@@ -49,7 +49,7 @@ def test_a_row_says_which_formats_take_the_family(tmp_path, kind):
     (config := config_of(kind)).save_pretrained(tmp_path)
     cells = dict(zip(HEADINGS, ROWS[kind], strict=True))
     stated = {
-        name: cell
+        name: "No" if f"not `{name}`" in cell else cell.partition(", but")[0]
         for heading, cell in list(cells.items())[2:]
         for name in re.findall(r"`([\w-]+)`", heading)
     }
