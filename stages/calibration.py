@@ -10,7 +10,7 @@ from stages.core.pipeline import artifacts, gpus
 
 PARAMS = (
     "seed runtime compress.is_plain data.seqlen data.mix data.is_shipped_self data.batch_size "
-    "compress.calibration_samples"
+    "compress.calibration_samples keeps_whole_mix"
 )
 
 
@@ -53,9 +53,10 @@ def main() -> None:
             tokenization.bos_prefix(tokenizer),
         )
         more = None if p.compress.is_plain else continued  # Plain rounding would not read it.
-        mixed = builtin_texts.draw_mix(
-            texts, suited.calibration - own_tokens, suited.window, start, more
-        )
+        wanted = suited.calibration - own_tokens
+        if p.keeps_whole_mix:
+            wanted = max(wanted, sizes.WRITTEN_TOKENS)
+        mixed = builtin_texts.draw_mix(texts, wanted, suited.window, start, more)
     counts = examples.write(paths.CALIBRATION, {"calibration": from_source + mixed})["calibration"]
     artifacts.write_manifest(
         paths.CALIBRATION,

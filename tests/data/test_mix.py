@@ -93,6 +93,14 @@ def test_the_users_data_leads_and_the_mix_fills_up(project):
     assert calibrated(project, {"data.mix": 0})["mix_tokens"] == 0
 
 
+def test_a_tuned_models_data_displaces_none_of_the_written_mix(project):
+    project.set({"data.mix": "auto", "compress.calibration_samples": "auto"})
+    project.set({"finetune.objective": "sft"})
+    project.run("resolve", "preflight", "tokenize", "calibration")
+    counts = artifacts.read_manifest(paths.CALIBRATION)
+    assert counts["own_tokens"] > 500 and counts["mix_tokens"] >= counts["suited_tokens"] == 40_000
+
+
 def test_the_model_continues_the_texts_where_they_are_too_few(project, monkeypatch):
     few = Path("few.jsonl")
     tiny.write_jsonl(few, rows(paths.CALIBRATION_TEXTS)[::40])

@@ -156,6 +156,9 @@ def _work(config: PreTrainedConfig, p: Params) -> Work:
         train = min(train or tokens, tokens - held)
     train = train or max(tokens, suited.calibration)
     calibration = min(suited.calibration, train) if p.data.mix == 0 else suited.calibration
+    if p.keeps_whole_mix:
+        own = min(train, calibration * (1 - sizes.mix_share("auto", p.data.is_shipped_self)))
+        calibration = max(calibration, own + sizes.WRITTEN_TOKENS)
     return Work(round(train), round(held), round(calibration), longest)
 
 

@@ -58,6 +58,15 @@ class Params(Section):
         return run_kind.decide(self.finetune, self.compress, other_teacher=len(names) > 1)
 
     @property
+    def keeps_whole_mix(self) -> bool:
+        """Whether the user's data comes on top of the written mix, and displaces none of it.
+
+        A tuned model's rounding is gated as a copy on every kind of text, and needs as much.
+        """
+        is_auto = self.data.mix == self.compress.calibration_samples == "auto"
+        return is_auto and self.run.tunes_in_float
+
+    @property
     def has_answers(self) -> bool:
         """Whether the models answer the WWB prompts."""
         return bool(self.wwb.samples)
