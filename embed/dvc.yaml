@@ -32,11 +32,6 @@ stages:
     cmd: python -m stages.embed.finetune
     deps: [out/keys/finetune.json, out/pins/model.json, out/interim_cases, out/prompter, out/tokens]
     outs: [out/adapter]
-    plots:
-      - metrics/loss.csv:
-          {cache: false, x: step, y: loss, title: Training loss, y_label: Loss per triplet}
-      - metrics/validation.csv:
-          {cache: false, x: step, y: loss, title: Validation loss, y_label: Loss per triplet}
 
   evaluate_adapter:
     desc: Score the base with its adapter
@@ -67,8 +62,13 @@ stages:
   evaluate:
     desc: Give the verdict and all scores, as metrics and as a report
     cmd: python -m stages.embed.evaluate
-    deps: [out/keys/evaluate.json, out/keys/provenance.json, out/pins/model.json, metrics/loss.csv,
-           metrics/validation.csv, out/adapter_evaluation, out/cases, out/evaluation, out/initial_evaluation,
+    deps: [out/keys/evaluate.json, out/keys/provenance.json, out/pins/model.json, out/adapter,
+           out/adapter_evaluation, out/cases, out/evaluation, out/initial_evaluation,
            out/model, stages/core/templates]
     outs: [out/report.html]
     metrics: [metrics/eval.json: {cache: false}, metrics/verdict.json: {cache: false}]
+    plots:
+      - metrics/loss.csv:
+          {cache: false, x: step, y: loss, title: Training loss, y_label: Loss per triplet}
+      - metrics/validation.csv:
+          {cache: false, x: step, y: loss, title: Validation loss, y_label: Loss per triplet}

@@ -1,6 +1,5 @@
 """Gives the verdict on every format, and puts each export with its card where users take it."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +91,7 @@ def _write_metrics(scored: list[Result]) -> dict[str, Any]:
     artifacts.write_json(paths.SPEED_METRICS, first.speed["metrics"])
     artifacts.write_json(paths.LM_EVAL_METRICS, first.tasks)
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
-    for curve, copy in zip(first.curves, curves, strict=True):
-        shutil.copyfile(curve, copy)
+    artifacts.copy_curves(first.curves[0].parent, curves)
     more = {"lm_eval": first.tasks, "speed": first.speed["metrics"]}
     wandb_logging.conclude(params.wandb(Params), curves, metrics | more)
     return metrics

@@ -18,6 +18,7 @@ def main() -> None:
     outcome = gates.described(verdict.apply(p.gates, metrics, model["recipe"]))
     metrics = {"passed": outcome["passed"], **metrics}
     curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
+    artifacts.copy_curves(paths.ADAPTER, curves)
     content = report.content(metrics, cases.read(paths.CASES).triplets, curves) | {"gates": outcome}
     pages.write(paths.REPORT, paths.EMBEDDING_REPORT_TEMPLATE, model=model, **content)
     artifacts.write_json(paths.EVAL_METRICS, metrics)

@@ -39,7 +39,8 @@ def _tune(
     ranks: Ranks,
 ) -> None:
     pin, shared = pins.read(paths.MODEL_PIN), settings.for_trainer()
-    curves = paths.LOSS_CURVE, paths.VALIDATION_CURVE
+    ranks.on_leader(partial(artifacts.clear, paths.ADAPTER))
+    curves = artifacts.curves_in(paths.ADAPTER)
     every = artifacts.read_manifest(paths.INTERIM_CASES)["every_steps"]
     prompter, interim = prompt_tokens.read_prompter(paths.PROMPTER), cases.read(paths.INTERIM_CASES)
     training, validation = (

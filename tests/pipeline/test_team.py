@@ -70,7 +70,9 @@ def assert_a_clone_repeats_nothing(experiment, gate, verdict):
     by_the_manual("dvc exp pull", LAPTOP)
     assert scores(LAPTOP) == experiment != scores()
     shell("git checkout .", LAPTOP)
-    assert ran("dvc exp run -S lr=1e-3", LAPTOP) == {"resolve"}
+    # No remote holds the metrics, so they are written again.
+    assert ran("dvc exp run -S lr=1e-3", LAPTOP) <= {"resolve", "evaluate"}
+    assert scores(LAPTOP) == experiment
     shell("git checkout .", LAPTOP)
     shell("dvc checkout", LAPTOP)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,8 @@ def collate(examples: Examples, indices: Sequence[int], device: torch.device) ->
         tokens[row, : len(example.tokens)] = example.tokens
         scored[row, : len(example.tokens)] = example.scored
         following[row, : len(example.tokens) - 1] = example.tokens[1:]
-    arrays = tokens, np.flatnonzero(scored), following[scored]
-    return Batch(indices, *(to_device(array, device) for array in arrays))
+    move = partial(to_device, device=device)
+    return Batch(indices, move(tokens), move(np.flatnonzero(scored)), move(following[scored]))
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -118,7 +118,6 @@ def write_adapter(
     config = wrapped.peft_config["default"]
     config.base_model_name_or_path = pin.name if pin.kind == "hub" else Path(pin.name).name
     config.revision = pin.version if pin.kind == "hub" else None
-    artifacts.clear(folder)
     named = {f"base_model.model.{name}": weight for name, weight in weights.items()}
     wrapped.save_pretrained(folder, state_dict=named, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank form

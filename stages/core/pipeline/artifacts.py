@@ -138,6 +138,13 @@ def curves_in(folder: Path) -> tuple[Path, Path]:
     return folder / "loss.csv", folder / "validation.csv"
 
 
+def copy_curves(folder: Path, copies: tuple[Path, Path]) -> None:
+    """Copies both. They lie in an artifact, since a clone gets only those from DVC's run cache."""
+    for curve, copy in zip(curves_in(folder), copies, strict=True):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(curve, copy)
+
+
 def read_curve(file: Path) -> list[dict[str, float]]:
     """Returns each row's numbers by their columns' names."""
     with file.open(encoding="utf-8", newline="") as rows:

@@ -23,9 +23,7 @@ from stages.core.pipeline.settings import Params
 from stages.core.report import pages
 
 
-def for_parameters(
-    p: Params, gpus: int | None = None, gpu_bytes: float = USUAL_GPU
-) -> Estimate:
+def for_parameters(p: Params, gpus: int | None = None, gpu_bytes: float = USUAL_GPU) -> Estimate:
     """Returns the estimate on this machine's devices, or else on so many `gpus` with bf16."""
     if gpus is None:
         where, gpu_bytes = devices.placement(p.runtime), _limits(p).get("gpu", 0)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -106,7 +107,8 @@ def require_family(entry: Format, checkpoint: Path) -> None:
 def experts_divisor(model: PreTrainedModel) -> int:
     """Returns the greatest number that divides the width of each expert's matrices, or 0."""
     stacks = structure.expert_stacks(model).values()
-    return math.gcd(*(layer.in_features for stack in stacks for layer in stack[0].children()))
+    layers: list[Any] = [layer for stack in stacks for layer in stack[0].children()]
+    return math.gcd(*(layer.in_features for layer in layers))
 
 
 def fused(name: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +54,8 @@ class Carried:
     def rows(self, source: str, kind: str, device: torch.device) -> Tensor:
         """Returns the bytes of each row of a weight, in the type that `type_of` gave."""
         if kind != MXFP4:
-            return packing.rows(round_to_nearest(self.draft[source].to(device), GRIDS[kind]))
+            grid: Any = GRIDS[kind]
+            return packing.rows(round_to_nearest(self.draft[source].to(device), grid))
         # The checkpoint has neighbours in a byte, and the file has codes that lie 16 apart.
         codes, exponents = (part.to(device) for part in self.mxfp4[source])
         low, high = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).chunk(2, -1)
