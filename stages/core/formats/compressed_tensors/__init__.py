@@ -40,7 +40,7 @@ _INTEGERS = Format(
 )
 _MODULES = "minifloat_menu", "minifloat_layout"
 _IN_VLLM = replace(_INTEGERS, served_by="vLLM", follows_compress=False)
-# Each `kl_factor` puts the gates between GPTQ and plain rounding, on validation text.
+# Each `kl_factor` puts the gate between the KL of a prototype of GPTQ and that of plain rounding.
 _MINIFLOATS = (
     replace(
         _IN_VLLM,

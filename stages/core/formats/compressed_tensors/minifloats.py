@@ -89,7 +89,7 @@ class FloatGrid(Grid[FloatTensor]):
 
     @property
     def _noise(self) -> float:
-        """Rounded inputs add about three times the KL of weights that GPTQ has rounded."""
+        """Rounded inputs add two or three times the KL of weights that GPTQ has rounded."""
         return 2.0 if self.narrow_inputs else 1.0
 
     def rounder(self, levels: Levels) -> Callable[[Tensor], Tensor]:

@@ -21,7 +21,7 @@ from stages.core.quant.gptq.folding import Folds
 from stages.core.quant.grid import Grid
 
 _LEAST_TOKENS, _TOKENS_PER_INPUT = 4096, 2
-# How far the scales go from the weights' best ones to the inputs', from runs on held-out text.
+# How far the scales go from the weights' best ones to the inputs', from single layers' errors.
 _INPUTS_SHARE = 0.6
 _FINE_BITS = 8  # Such a grid gains nothing.
 _TOLERANCE = 1e-3
