@@ -39,4 +39,4 @@ def save(folder, kind):
 
 
 def column(curve, name):
-    return [row[name] for row in artifacts.read_curve(Path(f"metrics/{curve}.csv"))]
+    return [row[name] for row in artifacts.read_curve(Path(f"out/adapter/{curve}.csv"))]

@@ -10,7 +10,7 @@ from real_dvc import append, commit, edit, shell
 from stages import resolve
 from stages.core import params, paths
 from stages.core.errors import UserError
-from stages.core.pipeline import artifacts, check, keys, provenance
+from stages.core.pipeline import artifacts, check, keys, pins, provenance
 
 VERDICT = {"passed": True, "sentence": "PASSED.", "table": [["Gate"]], "advice": [], "gates": []}
 
@@ -87,7 +87,7 @@ def test_an_absent_input_is_told_from_a_changed_one(judged, capsys):
     assert seen()[:2] == (2, ["test.txt"])
 
 
-def test_a_clone_that_lacks_an_input_resolves_the_same_keys_but_only_for_other_gates(judged):
+def test_a_clone_that_lacks_an_input_resolves_the_same_keys_unless_it_names_another(judged):
     before = stored_keys()
     for folder in ("models", "rows", "out"):
         shutil.rmtree(folder)
@@ -97,7 +97,12 @@ def test_a_clone_that_lacks_an_input_resolves_the_same_keys_but_only_for_other_g
     resolve.main()
     renewed = {name for name, key in stored_keys().items() if key != before[name]}
     assert renewed == {"evaluate.json", "provenance.json"}
-    judged.set({"model": "./models/tiny", "lr": 0.5})
+    judged.set({"lr": 0.5, "data.test": shutil.move("test.txt", "held.txt")})
+    resolve.main()
+    assert pins.read(paths.TEST_PIN).name == "held.txt"
+    with pytest.raises(UserError, match="models/tiny is not on this machine"):
+        pins.fetch(pins.read(paths.MODEL_PIN))
+    judged.set({"model": "./models/another"})
     with pytest.raises(UserError, match="is not a folder with a config"):
         resolve.main()
 

@@ -7,6 +7,7 @@ renews the record, even one that leaves every artifact as it was. This needs no 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -21,6 +22,10 @@ from stages.core.pipeline.sections import Section
 
 VERSION = "0.1.0"  # of Quantmill. It is in no key, and pyproject.toml reads it here.
 Record = dict[str, Any]
+# The parameters that have no say in which inputs are pinned.
+_PIN_NOTHING = re.compile(
+    r"lr|seed|(gates|compress|rotate|export|speed|lora)\..*|finetune\.(?!objective|select_by).*"
+)
 
 
 @dataclass
@@ -30,13 +35,20 @@ class Differences:
     parameters: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)  # models and data with other content
     absent: list[str] = field(default_factory=list)  # those that are only not here
-    moved: bool = False  # Some lie at another path, with the same content.
+    moved: dict[str, str] = field(default_factory=dict)  # the new path of the same content
+
+    def place(self, name: str) -> str:
+        """Returns where a recorded input is now, also one within a folder that has moved."""
+        for old, new in self.moved.items():
+            if name != old and Path(name).is_relative_to(old):
+                return str(Path(new, Path(name).relative_to(old)))
+        return self.moved.get(name, name)
 
 
 def resolve(evaluate: str, p: Section, pin_inputs: Callable[[], None]) -> None:
     """Pins the inputs, and writes the keys and the record of the pipeline that ends in `evaluate`.
 
-    A clone that lacks an input takes the verdict's pins, as long as it only asks for other gates.
+    A clone that lacks an input takes the verdict's pins, as long as it asks for the same inputs.
     """
     if inputs := _recalled(p):
         for name, pinned in inputs["pins"].items():
@@ -62,16 +74,22 @@ def _recalled(p: Section) -> Record | None:
         return None
     differences = compare(record, p)
     # A folder of data may have lost a file on purpose, and can be read as it is.
-    absent = [
-        pin.name
-        for pin in local
-        if pin.name in differences.absent and (pin.is_model or not paths.locate(pin.name).exists())
-    ]
-    is_other_run = any(not name.startswith("gates.") for name in differences.parameters)
-    if not absent or is_other_run or differences.inputs or differences.moved:
+    models = {pin.name for pin in local if pin.is_model}
+    absent = [n for n in differences.absent if n in models or not paths.locate(n).exists()]
+    if (
+        not absent
+        or differences.inputs
+        or not all(map(_PIN_NOTHING.fullmatch, differences.parameters))
+    ):
         return None
     print(f"not on this machine, and taken to be as the verdict records: {', '.join(absent)}")
-    return {part: record[part] for part in ("pins", "inputs")}
+    return {
+        "pins": {
+            file: [pin | {"name": differences.place(pin["name"])} for pin in pinned]
+            for file, pinned in record["pins"].items()
+        },
+        "inputs": {differences.place(name): held for name, held in record["inputs"].items()},
+    }
 
 
 def recipe(evaluate: str, p: Section) -> Record:
@@ -105,7 +123,7 @@ def compare(record: Record, p: Section) -> Differences:
     def state(name: str, place: str) -> presence.State:
         return presence.input_state(replace(local[name], name=place), record["inputs"][name])
 
-    moved, unmoved = set(), set()
+    moved, unmoved = {}, set()
     for parameter in then | now:
         old, new = (dict(pins.leaves(values.get(parameter))) for values in (then, now))
         for position in old | new:
@@ -113,13 +131,14 @@ def compare(record: Record, p: Section) -> Differences:
             if position in old.keys() & new.keys() and name == place:
                 unmoved.add(name)
             elif name in local and isinstance(place, str) and state(name, place) == "same":
-                moved.add(name)
+                moved[name] = place
             elif parameter not in differences.parameters:
                 differences.parameters.append(parameter)
-    differences.moved = bool(moved)
-    for name in (name for name in local if name not in moved - unmoved):
-        if (found := state(name, name)) != "same":
-            (differences.absent if found == "absent" else differences.inputs).append(name)
+    differences.moved = {name: place for name, place in moved.items() if name not in unmoved}
+    for name in local:
+        place = differences.place(name)
+        if (now_is := state(name, place)) != "same":
+            (differences.absent if now_is == "absent" else differences.inputs).append(place)
     on_hub = (pin for pin in pins.with_bases(_pins(record)) if pin.kind == "hub")
     differences.inputs += dict.fromkeys(pin.name for pin in on_hub if not pinning.is_held(pin))
     return differences
