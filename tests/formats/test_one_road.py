@@ -24,7 +24,7 @@ BOUNDED = {
 FILES = {"gguf-Q8_0": "out/gguf/Q8_0.gguf", **BOUNDED}
 FILES |= {"gguf-0.75": "out/gguf/0.75.gguf", "gguf-F16": "out/gguf/F16.gguf"}
 SCORES = {"similarity", "similarity_ci95", "runaway", "kl", "worst_kl", "top1", "perplexity"}
-SCORES |= {"size_mb", "bits_per_weight", "initial", "original", "tuning", "passed"}
+SCORES |= {"size_mb", "bits_per_weight", "initial", "tuning", "passed"}
 UNGATED = {f"gates.{name}": None for name in ("min_similarity", "max_runaway", "min_top1")}
 
 
@@ -48,12 +48,16 @@ def test_every_entry_is_scored_bounded_gated_and_delivered_alike(project):
     metrics = json.loads(project.read("metrics/eval.json"))
     entries = metrics["formats"]
     assert entries.keys() == FILES.keys() and not failing(metrics)
-    assert metrics == entries["gguf-Q8_0"] | {"formats": entries}
+    first, of_the_run = (
+        entries["gguf-Q8_0"],
+        {"original", "kl_against", "prompts", "test_sequences"},
+    )
+    for key, score in first.items():  # Under `formats`, other models have only their main scores.
+        is_model = key in ("initial", "baseline")
+        assert score.items() < metrics[key].items() if is_model else score == metrics[key]
+    assert metrics.keys() - first.keys() == {"formats", *of_the_run}
     for name, scores in entries.items():
-        assert scores.keys() - {"runtime_kl", "baseline"} == metrics.keys() - {
-            "formats",
-            "baseline",
-        }
+        assert scores.keys() - {"runtime_kl", "baseline"} == first.keys() - {"baseline"}
         assert scores.keys() >= SCORES and 0 < scores["similarity"] < 1.0001
         assert ("runtime_kl" in scores, "baseline" in scores) == (
             name == "openvino",
@@ -100,8 +104,8 @@ def test_a_ggufs_scales_and_norms_learn_and_its_codes_stay(project):
     for name, tuned in after.tensors.items():
         rounded = before.tensors[name]
         assert tuned.scheme == rounded.scheme and not torch.equal(tuned.scales, rounded.scales)
-        assert torch.equal(tuned.packed, rounded.packed)
-        assert tuned.multiples is None or torch.equal(tuned.multiples, rounded.multiples)
+        for part in tuned.parts(name).keys() - {f"{name}/{p}" for p in ("scales", "offsets")}:
+            assert torch.equal(tuned.parts(name)[part], rounded.parts(name)[part]), part
     files = (folder / "model.gguf" for folder in (paths.INITIAL_EXPORTS / "gguf", paths.GGUF))
     for rounded, tuned in zip(*(gguf.GGUFReader(file).tensors for file in files), strict=True):
         assert tuned.tensor_type == rounded.tensor_type

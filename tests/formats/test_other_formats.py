@@ -59,9 +59,9 @@ def test_one_scheme_is_one_group(tmp_path, checkpoint):
             {"export.formats": ["gguf-codes"], "compress.init": "awq"},
             "compress.init to gptq",
         ),
-        ("granite_hybrid", {"export.formats": ["gguf"]}, "with state-space layers"),
+        ("gemma2", {"export.formats": ["gguf"]}, "gemma2"),
         ("llama", {"export.formats": ["gguf-0.01"]}, r"gguf-0.01 is 0.01, .* at least 0.\d+ MB"),
-        ("llama", {"export.formats": ["gguf-IQ1_S"]}, "one of Q2_K_S Q2_K"),
+        ("llama", {"export.formats": ["gguf-IQ1_S"]}, "one of IQ2_XXS .* Q2_K_S Q2_K"),
         ("llama", {"export.formats": ["gguf", "gguf-q4_k"]}, "are one file"),
         ("llama", {"export.formats": ["compressed-tensors"], "compress.size_mb": 0.08}, "at least"),
         (
@@ -76,7 +76,7 @@ def test_one_scheme_is_one_group(tmp_path, checkpoint):
             {"export.formats": ["compressed-tensors"], "compress.mode": "none"},
             "float_model",
         ),
-        ("llama", {"export.formats": ["onnx"]}, "Use openvino, compressed-tensors, gguf"),
+        ("llama", {"export.formats": ["onnx"]}, "Use openvino, compressed-tensors, nvfp4.* gguf"),
         ("llama", {"export.device": "npu"}, "mode to int4_sym and compress.group_size to -1"),
     ],
 )
@@ -92,7 +92,7 @@ def test_what_a_format_or_device_cannot_hold_is_refused_early(
 def test_a_format_or_a_device_is_in_the_key_of_no_costly_stage(project):
     def every_key():
         project.run("resolve")
-        files = Path("out/keys").iterdir()
+        files = set(Path("out/keys").iterdir()) - {Path("out/keys/provenance.json")}
         return {file.stem: file.read_bytes() for file in files}
 
     project.set({"compress.init": "gptq"})
