@@ -104,7 +104,7 @@ def test_a_ggufs_scales_and_norms_learn_and_its_codes_stay(project):
     for name, tuned in after.tensors.items():
         rounded = before.tensors[name]
         assert tuned.scheme == rounded.scheme and not torch.equal(tuned.scales, rounded.scales)
-        for part in tuned.parts(name).keys() - {f"{name}/{p}" for p in ("scales", "offsets")}:
+        for part in tuned.parts(name).keys() - {f"{name}/scales"}:
             assert torch.equal(tuned.parts(name)[part], rounded.parts(name)[part]), part
     files = (folder / "model.gguf" for folder in (paths.INITIAL_EXPORTS / "gguf", paths.GGUF))
     for rounded, tuned in zip(*(gguf.GGUFReader(file).tensors for file in files), strict=True):
