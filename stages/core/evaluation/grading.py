@@ -53,6 +53,7 @@ class Grade:
 
 
 Scorer = Callable[[str, str, list[Message]], float]
+Measure = Callable[[list[str], list[str]], list[float]]  # of expected and given texts, in pairs
 
 
 @dataclass(frozen=True)
@@ -108,18 +109,14 @@ class Task:
             for n, reply in enumerate(given)
         ]
 
-    def similarities(
-        self, given: Sequence[str | Message], encoder: Callable[[], Path]
-    ) -> list[float | None]:
-        """Returns how near in meaning each reply of free text is. Only that needs the encoder."""
+    def similarities(self, given: Sequence[str | Message], measure: Measure) -> list[float | None]:
+        """Returns how near in meaning each reply of free text is. Only that calls `measure`."""
         free = [n for n, case in enumerate(self.cases) if case.kind == "free text"]
         if not free:
             return []
-        from stages.core.evaluation import wwb  # sentence-transformers takes seconds to import
-
         expected = [self.cases[n].expected.content for n in free]
         replies = [self.parse(n, given[n]).content for n in free]
-        cosines = wwb.similarity(wwb.load_encoder(encoder()), expected, replies)
+        cosines = measure(expected, replies)
         by_number = {n: round(cosine, 6) for n, cosine in zip(free, cosines, strict=True)}
         return [by_number.get(n) for n in range(len(self.cases))]
 

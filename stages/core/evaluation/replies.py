@@ -10,7 +10,7 @@ from stages.core import paths
 from stages.core.data import requests, sizes
 from stages.core.data.requests import Request
 from stages.core.data.spelling_out import END_OF_THOUGHT
-from stages.core.evaluation import grading, reply_forms
+from stages.core.evaluation import grading, reply_forms, wwb
 from stages.core.evaluation.predictions import Benchmark
 from stages.core.model import generation, generation_config, loading
 from stages.core.model.batching import BatchSize
@@ -28,13 +28,17 @@ def record(
     """Stores the model's greedy replies, with how near in meaning those of free text are."""
     tokenizer = on.served.tokenizer()
     form = reply_forms.derive(partial(requests.written, tokenizer, reply_forms.TOOLS))
-    task, encoder = grading.task(on.requests, form), partial(pins.fetch, on.encoder)
+    task = grading.task(on.requests, form)
+
+    def cosines(expected: list[str], replies: list[str]) -> list[float]:
+        return wwb.similarity(wwb.load_encoder(pins.fetch(on.encoder)), expected, replies)
+
     given, limits = _generate(model, tokenizer, on.requests, batch_size)
     for ending in on.served.generation.get("stop_strings", ()):
         given = [text.partition(ending)[0] for text in given]
-    similarities = {"similarity": task.similarities(given, encoder)}
+    similarities = {"similarity": task.similarities(given, cosines)}
     if folder == on.original:
-        similarities["similarity_of_guesses"] = task.similarities(task.guesses(), encoder)
+        similarities["similarity_of_guesses"] = task.similarities(task.guesses(), cosines)
     file = folder / paths.REPLIES
     artifacts.write_record(file, form=asdict(form), replies=given, limits=limits, **similarities)
 

@@ -254,6 +254,8 @@ def _idle(stage: str, values: dict[str, Any]) -> set[str]:
     uses_nncf = {"compress": values.get("compress.init") == "awq", "finetune": True}.get(name)
     used = {
         "whowhatbench": values.get("wwb.engine") == "whowhatbench",
+        # Rounding takes only codebooks from it, which the file format fixes for every version.
+        "gguf": name not in ("compress", "finetune"),
         "lm_eval": values.get("lm_eval.tasks"),
         "sentence_transformers": name not in ("finetune", "tune_float") or selects,
         "nncf": not entry or (uses_nncf and formats.parse(entry).follows_compress),

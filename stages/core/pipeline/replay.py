@@ -113,7 +113,7 @@ def _of_task(server: Server, scores: Path, ask: Ask) -> tuple[list[Row], list[st
         [row | {"limit": limit} for row, limit in zip(requests, stored["limits"], strict=True)],
     )
     given = [reply.message for reply in replies]
-    served = task.grade_all(given, [] if task.scorer else task.similarities(given, _encoder))
+    served = task.grade_all(given, [] if task.scorer else task.similarities(given, _cosines))
     scored = task.grade_all(stored["replies"], stored["similarity"])
     rows = [
         Row(
@@ -145,7 +145,7 @@ def _of_prompts(server: Server, scores: Path, ask: Ask) -> list[Row]:
         )
     limit = artifacts.read_manifest(paths.REFERENCES)["max_new_tokens"]
     has_template = artifacts.read_manifest(paths.PREFLIGHT)["chat_templates"]
-    encoder = _encoder()
+    _encoder()  # If it is missing, that shows before any request.
 
     def send(row: dict[str, Any]) -> Reply:
         if has_template:  # It brings the system prompt itself.
@@ -157,10 +157,8 @@ def _of_prompts(server: Server, scores: Path, ask: Ask) -> list[Row]:
     similarities = {n: 0.0 for n, reply in enumerate(replies) if reply.error}
     changed = [n for n, row in enumerate(prompts) if answers[n] != row["answer"]]
     if changed := [n for n in changed if n not in similarities]:
-        from stages.core.evaluation import wwb  # sentence-transformers takes seconds to import
-
         pairs = [prompts[n]["reference"] for n in changed], [answers[n] for n in changed]
-        similarities |= zip(changed, wwb.similarity(wwb.load_encoder(encoder), *pairs), strict=True)
+        similarities |= zip(changed, _cosines(*pairs), strict=True)
     return [
         Row(
             asked=row["prompt"],
@@ -186,6 +184,12 @@ def _whole(reply: Reply, scored: str) -> str:
         return scored
     ending = f"\n</think>\n\n{content}" if content else ""
     return f"<think>\n{thought.strip()}{ending}" if thought else str(content)
+
+
+def _cosines(expected: list[str], given: list[str]) -> list[float]:
+    from stages.core.evaluation import wwb  # sentence-transformers takes seconds to import
+
+    return wwb.similarity(wwb.load_encoder(_encoder()), expected, given)
 
 
 def _encoder() -> Path:
