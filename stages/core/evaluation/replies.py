@@ -10,7 +10,7 @@ from stages.core import paths
 from stages.core.data import requests, sizes
 from stages.core.data.requests import Request
 from stages.core.data.spelling_out import END_OF_THOUGHT
-from stages.core.evaluation import grading, reply_forms, wwb
+from stages.core.evaluation import grading, reply_forms
 from stages.core.evaluation.predictions import Benchmark
 from stages.core.model import generation, generation_config, loading
 from stages.core.model.batching import BatchSize
@@ -31,6 +31,8 @@ def record(
     task = grading.task(on.requests, form)
 
     def cosines(expected: list[str], replies: list[str]) -> list[float]:
+        from stages.core.evaluation import wwb  # sentence-transformers takes seconds to import
+
         return wwb.similarity(wwb.load_encoder(pins.fetch(on.encoder)), expected, replies)
 
     given, limits = _generate(model, tokenizer, on.requests, batch_size)
