@@ -99,8 +99,7 @@ def test_both_passes_drop_the_same_inputs_and_validation_none(monkeypatch):
 def result():
     curves = column("loss", "loss") + column("loss", "grad_norm") + column("validation", "loss")
     adapter = load_file("out/adapter/adapter_model.safetensors")
-    for folder in ("out/adapter", "metrics"):
-        shutil.rmtree(folder)
+    shutil.rmtree("out/adapter")
     return curves, torch.cat([adapter[name].flatten() for name in sorted(adapter)])
 
 

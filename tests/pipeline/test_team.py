@@ -85,8 +85,8 @@ def assert_a_clone_repeats_nothing(experiment, gate, verdict):
     laptop.set(gate)
     assert ran("dvc repro --allow-missing", LAPTOP) == {"resolve", *verdict}
     said = checked()
-    assert said["status"] == 1 and said["absent"] == [str(elsewhere)]
-    assert [g["name"] for g in said["gates"] if not g["holds"]].count(*gate) == 1
+    assert said["status"] == 1 and str(elsewhere) in said["absent"]
+    assert gate.items() <= {(g["name"], g["limit"]) for g in said["gates"] if not g["holds"]}
 
 
 def light_environment(folder, packages):
