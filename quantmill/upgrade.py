@@ -24,6 +24,7 @@ _OLD_DEFAULTS = {
     "rotate.gradient_checkpointing": False,
     "finetune.microbatch_size": 4,
     "finetune.gradient_checkpointing": False,
+    "finetune.skip_calibrated": True,  # `auto` differs from that only below 4 bits.
 }
 _OLD_PRESET_GATES: dict[str, dict[str, float | None]] = {
     "qat": {"max_kl": 0.16, "max_worst_kl": 0.5, "min_top1": 0.815, "min_similarity": 0.7},
