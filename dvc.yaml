@@ -58,16 +58,16 @@ stages:
   references:
     desc: Record what the original model predicts and answers
     cmd: python -m stages.references
-    deps: [out/keys/references.json, out/pins/model.json, out/pins/selection_encoder.json,
-           out/pins/selection_prompts.json, out/pins/wwb_encoder.json, out/pins/wwb_prompts.json, out/preflight,
-           out/tokens, stages/core/texts]
+    deps: [out/keys/references.json, out/pins/model.json, out/pins/selection_prompts.json, out/pins/wwb_encoder.json,
+           out/pins/wwb_prompts.json, out/preflight, out/tokens, stages/core/texts]
     outs: [out/kinds, out/original_evaluation, out/references, out/selection]
 
   # 4. Compress. What a run learns in float, and any rotation, come before the rounding.
   tune_float:
     desc: Tune the float model, if it has something new to learn
     cmd: python -m stages.tune_float
-    deps: [out/keys/tune_float.json, out/pins/model.json, out/preflight, out/selection, out/teacher, out/tokens]
+    deps: [out/keys/tune_float.json, out/pins/model.json, out/pins/selection_encoder.json, out/preflight, out/selection,
+           out/teacher, out/tokens]
     outs: [out/adapter]
 
   rotate:
@@ -114,8 +114,9 @@ stages:
     do:
       desc: Tune the rounded model, and keep the best state
       cmd: python -m stages.finetune ${item}
-      deps: ['out/keys/finetune@${item}.json', out/pins/model.json, out/adapter, out/calibration,
-             'out/compressed/${item}', out/preflight, out/rotation, out/selection, out/teacher, out/tokens]
+      deps: ['out/keys/finetune@${item}.json', out/pins/model.json, out/pins/selection_encoder.json, out/adapter,
+             out/calibration, 'out/compressed/${item}', out/preflight, out/rotation, out/selection, out/teacher,
+             out/tokens]
       outs: ['out/tuned/${item}']
 
   # 6. Export and evaluate.

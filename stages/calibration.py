@@ -53,9 +53,7 @@ def main() -> None:
             tokenization.bos_prefix(tokenizer),
         )
         more = None if p.compress.is_plain else continued  # Plain rounding would not read it.
-        wanted = suited.calibration - own_tokens
-        if p.keeps_whole_mix:
-            wanted = max(wanted, sizes.WRITTEN_TOKENS)
+        wanted = sizes.mix_tokens(suited.calibration, own_tokens, p.keeps_whole_mix)
         mixed = builtin_texts.draw_mix(texts, wanted, suited.window, start, more)
     counts = examples.write(paths.CALIBRATION, {"calibration": from_source + mixed})["calibration"]
     artifacts.write_manifest(

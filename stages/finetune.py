@@ -43,7 +43,7 @@ def _leave_untuned(entry: Format, p: Params) -> None:
 
 
 def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: Any) -> None:
-    from stages.core.data import examples, served
+    from stages.core.data import served
     from stages.core.evaluation import answers
     from stages.core.model import loading
     from stages.core.pipeline import checks
@@ -74,28 +74,17 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
     skipped = 0
     if refines:
         effort = refining.effort(codes.applied_to(mapped()), codes)
-        print(f"the rounding errs as with {effort.bits:.1f} bits a weight")
-        if settings.epochs == "auto":
-            print(f"finetune.epochs: auto is {effort.epochs}")
-            if not effort.epochs:
-                ranks.on_leader(partial(_leave_untuned, entry, p))
-                return
-            settings = settings.model_copy(update={"epochs": effort.epochs})
-        if effort.is_coarse:
-            print(f"lr and finetune.scale_lr count {effort.rate_factor:.1f} times")
-            lr, scale_lr = (rate * effort.rate_factor for rate in (lr, settings.scale_lr))
-            settings = settings.model_copy(update={"scale_lr": scale_lr})
-        calibrated, more = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"], None
-        if effort.is_coarse and settings.skip_calibrated is not True:
-            calibration = examples.read(paths.CALIBRATION, "calibration")
-            more = refining.with_calibration(data.train, calibration, calibrated)
+        if not (settings := effort.applied_to(settings)).epochs:
+            ranks.on_leader(partial(_leave_untuned, entry, p))
+            return
+        lr *= effort.rate_factor
+        more, skipped = effort.text(data.train, settings)
         if more:
-            print(f"tuning on the calibration text too: {len(more.tokens):,} tokens in all")
             data = replace(data, train=more)
             teaching = refining.taught(data, model.checkpoint, p.teacher, where, ranks, inputs)
-        elif settings.skip_calibrated:
-            skipped = _skipped(len(data.train), calibrated, settings.batch_size)
-    measure = answers.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
+    measure = answers.similarity_measure(
+        paths.SELECTION, paths.SELECTION_ENCODER_PIN, model, p.selection.batch_size
+    )
     ranks.on_leader(partial(artifacts.clear, folder))
     curves, tracker = artifacts.curves_in(folder), params.wandb(Params)
     with (
@@ -110,14 +99,6 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
         if ranks.leads:
             artifact.write(folder, best.state, epoch=best.epoch, validation=best.scores)
     print(history.outcome(best.epoch))
-
-
-def _skipped(count: int, calibrated: int, batch_size: int) -> int:
-    """Returns how many training sequences to leave out: none, unless a whole batch remains."""
-    if not calibrated or count - calibrated < batch_size:
-        return 0
-    print(f"tuning on the {count - calibrated} of {count} sequences that calibration did not see")
-    return calibrated
 
 
 if __name__ == "__main__":

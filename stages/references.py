@@ -1,7 +1,5 @@
 """Records what the original model predicts and answers, once for every later score."""
 
-from dataclasses import asdict
-
 from stages.core import params, paths, running
 from stages.core.data import served, sizes
 from stages.core.data.readers import prompt_files
@@ -47,8 +45,7 @@ def main() -> None:
         # Tuning takes its settings from here, so they retrain only while selection is on.
         prompts = prompt_files.read(pins.fetch(selecting), p.selection.samples)
         length, size = p.selection.max_new_tokens, p.selection.batch_size
-        encoder = asdict(pins.read(paths.SELECTION_ENCODER_PIN))
-        answers.record(paths.SELECTION, model, answering, prompts, length, size, encoder=encoder)
+        answers.record(paths.SELECTION, model, answering, prompts, length, size)
 
     by_sequence = fidelity.by_sequence(losses, on.parts["test"])
     artifacts.write_record(folder / paths.DETAILS, loss=by_sequence)

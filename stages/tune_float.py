@@ -67,7 +67,9 @@ def _tune(inputs: running.Inputs, p: Params, where: Any, ranks: Any) -> None:
     model = served.read(paths.PREFLIGHT, paths.MODEL_PIN)
     data = objectives.read_data(paths.TOKENS, paths.TEACHER)
     tokens = _untrained_tokens(model) if rank else []
-    measure = answers.similarity_measure(paths.SELECTION, model, p.selection.batch_size)
+    measure = answers.similarity_measure(
+        paths.SELECTION, paths.SELECTION_ENCODER_PIN, model, p.selection.batch_size
+    )
     frozen_share, tracker = p.run.frozen_share, params.wandb(Params)
     ranks.on_leader(partial(artifacts.clear, folder))
     curves = artifacts.curves_in(folder)

@@ -107,6 +107,23 @@ def test_a_clone_that_lacks_an_input_resolves_the_same_keys_unless_it_names_anot
         resolve.main()
 
 
+def test_a_dot_in_the_name_of_an_absent_folder_is_no_file_ending(judged):
+    judged.set({"data.source": [shutil.move("rows", "rows.v2")]})
+    append(".gitignore", "/rows.v2\n")
+    judge()
+    before = stored_keys()
+    for folder in ("rows.v2", "out"):
+        shutil.rmtree(folder)
+    resolve.main()
+    assert stored_keys() == before
+
+
+def test_the_same_bytes_under_another_ending_are_other_data(judged):
+    judged.set({"data.test": shutil.move("test.txt", "test.csv")})
+    status, changed, _ = seen()
+    assert status == 2 and "data.test" in changed
+
+
 def test_an_input_is_known_by_its_content_wherever_it_lies(judged):
     before = stored_keys()
     for old, new in [("models/tiny", "../other"), ("rows", "../texts"), ("test.txt", "held.txt")]:

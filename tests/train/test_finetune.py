@@ -1,4 +1,5 @@
 import itertools
+import shutil
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,15 @@ def test_selection_by_similarity_overrules_the_loss(finetune, monkeypatch):
     monkeypatch.setattr(wwb, "similarity", favour_the_first_epoch)
     values = {"finetune.select_by": "similarity", "finetune.gradient_checkpointing": True}
     assert finetune(values)["epoch"] == 1
+    assert 0 < column("validation", "similarity")[0] <= 1.00001
+
+
+def test_selection_finds_an_encoder_that_has_moved(project, encoder):
+    shutil.copytree(encoder, "here")
+    project.set({"finetune.select_by": "similarity", "selection.similarity_model": "here"})
+    project.run(*BEFORE, "references")
+    project.set({"selection.similarity_model": shutil.move("here", "there")})
+    project.run("resolve", "finetune")
     assert 0 < column("validation", "similarity")[0] <= 1.00001
 
 

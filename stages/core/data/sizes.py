@@ -47,5 +47,10 @@ def mix_share(mix: float | Literal["auto"], shipped: bool) -> float:
     return (1.0 if shipped else _BESIDE_OWN_DATA) if mix == "auto" else mix
 
 
+def mix_tokens(calibration: float, own: float, is_whole: bool) -> int:
+    """Returns the tokens of the built-in mix, beside the user's `own` in that calibration."""
+    return round(max(calibration - own, WRITTEN_TOKENS * is_whole))
+
+
 def _between(value: int, least: int, most: int) -> int:
     return max(least, min(value, most))

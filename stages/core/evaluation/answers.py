@@ -62,7 +62,6 @@ def record(
     length: int,
     batch_size: BatchSize,
     engine: str = "builtin",
-    **notes: Any,
 ) -> None:
     """Stores the model's greedy answers of at most `length` tokens, as references for others."""
     if engine == "whowhatbench":
@@ -70,7 +69,7 @@ def record(
     else:
         given = generation.answer(model, served.tokenizer(), prompts, length, batch_size)
     write(folder / FILE, Answers(prompts, given))
-    artifacts.write_manifest(folder, enabled=True, max_new_tokens=length, **notes)
+    artifacts.write_manifest(folder, enabled=True, max_new_tokens=length)
 
 
 def score(
@@ -166,7 +165,7 @@ def _loops(tokens: Tokens) -> bool:
 
 
 def similarity_measure(
-    folder: Path, served: Served, batch_size: BatchSize
+    folder: Path, encoder_pin: Path, served: Served, batch_size: BatchSize
 ) -> Callable[[PreTrainedModel], float] | None:
     """Returns a function that scores a model on the selection prompts, or None if that is off."""
     manifest = artifacts.read_manifest(folder)
@@ -177,7 +176,7 @@ def similarity_measure(
 
     references = read(folder / FILE)
     tokenizer = served.tokenizer()
-    encoder = wwb.load_encoder(pins.fetch(pins.Pin(**manifest["encoder"])))
+    encoder = wwb.load_encoder(pins.fetch(pins.read(encoder_pin)))
 
     def measure(model: PreTrainedModel) -> float:
         model.generation_config = GenerationConfig(**served.generation)

@@ -16,7 +16,7 @@ from stages.core.pipeline import digests, failures, keys, presence, provenance
 from stages.core.pipeline.provenance import Record
 from stages.core.report import pages
 
-_SHOWN = 3
+_SHOWN, _ABSENT = 3, 10  # names in a sentence; `--json` has all
 
 
 def outcome() -> dict[str, Any]:
@@ -71,8 +71,8 @@ def _remedy(seen: dict[str, Any], record: Record) -> str:
     return f"Run `dvc repro`{where}, and check again."
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + f", and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
+def _some(names: list[str], most: int = _SHOWN) -> str:
+    return ", ".join(names[:most]) + f", and {len(names) - most} more" * (len(names) > most)
 
 
 def _print(result: dict[str, Any]) -> None:
@@ -80,8 +80,8 @@ def _print(result: dict[str, Any]) -> None:
         print(f"error: {result['error']}", file=sys.stderr)
         return
     print(pages.verdict_text(result))
-    if result["absent"]:
-        print(f"\nThese are absent here, and so were not checked: {', '.join(result['absent'])}.")
+    if absent := result["absent"]:
+        print(f"\nThese are absent here, and so were not checked: {_some(absent, _ABSENT)}.")
     if libraries := result["other_libraries"]:
         versions = [f"{name} {v['recorded']} (here {v['here']})" for name, v in libraries.items()]
         print(

@@ -155,11 +155,10 @@ def _work(config: PreTrainedConfig, p: Params) -> Work:
         held = min(held, quotas.SMALL_SHARE * tokens)
         train = min(train or tokens, tokens - held)
     train = train or max(tokens, suited.calibration)
-    calibration = min(suited.calibration, train) if p.data.mix == 0 else suited.calibration
-    if p.keeps_whole_mix:
-        own = min(train, calibration * (1 - sizes.mix_share("auto", p.data.is_shipped_self)))
-        calibration = max(calibration, own + sizes.WRITTEN_TOKENS)
-    return Work(round(train), round(held), round(calibration), longest)
+    share = sizes.mix_share(p.data.mix, p.data.is_shipped_self)
+    own = min(train, (1 - share) * suited.calibration)
+    mixed = sizes.mix_tokens(suited.calibration, own, p.keeps_whole_mix) if share else 0
+    return Work(round(train), round(held), round(own + mixed), longest)
 
 
 class _Machine:

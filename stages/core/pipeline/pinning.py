@@ -48,7 +48,7 @@ def pin_folder(key: str, name: str) -> Pin:
         raise UserError(f"{key}: {name} is no folder. Name one, relative to that of dvc.yaml.")
     if Path("out").resolve().is_relative_to(path.resolve()):
         raise UserError(f"{key}: {name} holds the pipeline's outputs. Name a folder of data alone.")
-    return Pin("local", name, digests.of(path))
+    return Pin("local", name, digests.of(path), is_folder=True)
 
 
 def pin_model(key: str, name: str, remote_code: bool = False) -> Pin:

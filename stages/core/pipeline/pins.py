@@ -25,6 +25,7 @@ class Pin:
     version: str = ""
     remote_code: bool = False  # A model's own Python files may run.
     is_model: bool = False  # Its card, licence and pictures are then no part of a local version.
+    is_folder: bool = False  # of local data
     base: "Pin | None" = None  # of a PEFT adapter, which `merge` turns into a checkpoint
     # Its weights are quantized, and stages read the float copy that `merge` writes for that role.
     float_copy: Literal["model", "teacher"] | None = None
@@ -63,12 +64,12 @@ def write_all(path: Path, blend: list[Pin]) -> None:
 
 def _by_content(pin: Pin) -> dict[str, Any]:
     fields = asdict(pin) | {"base": pin.base and _by_content(pin.base)}
-    return fields | {"name": _kind_of_file(pin)} if pin.kind == "local" else fields
+    return fields | {"name": kind_of_file(pin)} if pin.kind == "local" else fields
 
 
-def _kind_of_file(pin: Pin) -> str:
+def kind_of_file(pin: Pin) -> str:
     """Returns all of its name that can change how a local input is read."""
-    is_file = not pin.is_model and not paths.locate(pin.name).is_dir()
+    is_file = not pin.is_model and not pin.is_folder
     return "".join(Path(pin.name.lower()).suffixes[-2:]) * is_file
 
 

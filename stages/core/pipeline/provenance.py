@@ -121,7 +121,10 @@ def compare(record: Record, p: Section) -> Differences:
     local = {pin.name: pin for pin in pins.local(_pins(record))}
 
     def state(name: str, place: str) -> presence.State:
-        return presence.input_state(replace(local[name], name=place), record["inputs"][name])
+        placed = replace(local[name], name=place)
+        if pins.kind_of_file(placed) != pins.kind_of_file(local[name]):
+            return "changed"  # The same bytes are other rows under another ending.
+        return presence.input_state(placed, record["inputs"][name])
 
     moved, unmoved = {}, set()
     for parameter in then | now:

@@ -25,7 +25,7 @@ from stages.core.quant import planning, schemes
 from stages.core.quant.artifact import QuantizedModel
 from stages.core.train import checkpoints, teacher_pass
 from stages.core.train.objectives import Data
-from stages.core.train.settings import Teacher
+from stages.core.train.settings import Finetune, Teacher
 
 _COARSE, _FINE = 4.0, 6.0  # bits a weight
 _RATE_FACTOR = 3.0  # just below `_COARSE`; from runs on validation text
@@ -51,6 +51,30 @@ class Effort:
     def rate_factor(self) -> float:
         """The factor on both rates. The errors to mend double with each bit less."""
         return _RATE_FACTOR * 2 ** (_COARSE - self.bits) if self.is_coarse else 1.0
+
+    def applied_to(self, settings: Finetune) -> Finetune:
+        """Returns them with the epochs, and with the rate of the scales."""
+        print(f"the rounding errs as with {self.bits:.1f} bits a weight")
+        if (epochs := settings.epochs) == "auto":
+            print(f"finetune.epochs: auto is {(epochs := self.epochs)}")
+        if self.is_coarse:
+            print(f"lr and finetune.scale_lr count {self.rate_factor:.1f} times")
+        scale_lr = settings.scale_lr * self.rate_factor
+        return settings.model_copy(update={"epochs": epochs, "scale_lr": scale_lr})
+
+    def text(self, train: Examples, settings: Finetune) -> tuple[Examples | None, int]:
+        """Returns any text to learn from in place of `train`, and how many sequences to skip."""
+        calibrated = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"]
+        if self.is_coarse and settings.skip_calibrated is not True:
+            calibration = examples.read(paths.CALIBRATION, "calibration")
+            if more := with_calibration(train, calibration, calibrated):
+                print(f"tuning on the calibration text too: {len(more.tokens):,} tokens in all")
+                return more, 0
+        unseen = len(train) - calibrated
+        if not settings.skip_calibrated or not calibrated or unseen < settings.batch_size:
+            return None, 0
+        print(f"tuning on the {unseen} of {len(train)} sequences that calibration did not see")
+        return None, calibrated
 
 
 def effort(model: PreTrainedModel, codes: QuantizedModel) -> Effort:

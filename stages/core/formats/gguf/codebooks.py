@@ -14,34 +14,26 @@ import gguf
 import torch
 from torch import Tensor
 
+from stages.core.formats.gguf.ggml_grid import SUPER_BLOCK, GgmlGrid
 from stages.core.quant import tensor
-from stages.core.quant.grid import Grid, Levels, Packed, storable
+from stages.core.quant.grid import Levels, Packed, storable
 
-_SUPER_BLOCK, _SIGNED_TOGETHER, _MOST_UNITS = 256, 8, 31
+_SIGNED_TOGETHER, _MOST_UNITS = 8, 31
 _AT_ONCE = {"cpu": 2**19, "cuda": 2**26}
 _LANES = 32
 _MOST_TERMS = 64  # in the cost of a vector
 
 
 @dataclass(frozen=True)
-class CodebookGrid(Grid["Points"]):
+class CodebookGrid(GgmlGrid["Points"]):
     """Its levels are the step and the unit."""
 
-    name: str
-    bits: int  # whole ones
-    group_size: int
-    block_bytes: int
-    even_steps: float  # measured on normal weights, beside `Scheme` in groups of 32
     units_in_scale: int  # The file stores so many units as one number.
     has_even_signs: bool = True
 
     @property
-    def steps(self) -> float:
-        return self.even_steps
-
-    @property
     def block(self) -> int:
-        return _SUPER_BLOCK
+        return SUPER_BLOCK
 
     @property
     def vector(self) -> int:
@@ -50,16 +42,6 @@ class CodebookGrid(Grid["Points"]):
     @property
     def _point_size(self) -> int:
         return 8 if self.bits == 2 else 4
-
-    def label(self, width: int) -> str:
-        return self.name
-
-    def bytes(self, elements: int) -> int:
-        return elements // self.block * self.block_bytes
-
-    def span(self, groups: Tensor) -> Levels:
-        costs = groups.new_ones(groups.shape[-2:])
-        return [part[0] for part in self.fit(groups, costs, self.shared(groups, costs), 1)]
 
     def shared(self, groups: Tensor, costs: Tensor) -> Levels:
         count, top = self.block // self.group_size, _codebook(self, groups.device).magnitudes[-1]
@@ -194,7 +176,7 @@ class Points(Packed):
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.scales.shape[:-1], self.scales.shape[-1] * _SUPER_BLOCK])
+        return torch.Size([*self.scales.shape[:-1], self.scales.shape[-1] * SUPER_BLOCK])
 
     def dequantize(self) -> Tensor:
         return self.scheme.decoded(self.packed, self.scales)

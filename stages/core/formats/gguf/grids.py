@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from stages.core.formats.gguf.codebooks import CODEBOOK_GRIDS, CodebookGrid
+from stages.core.formats.gguf.ggml_grid import SUPER_BLOCK, GgmlGrid
 from stages.core.quant import tensor
-from stages.core.quant.grid import Grid, Levels, Packed, storable
+from stages.core.quant.grid import Levels, Packed, storable
 
 _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_SUPER_BLOCK = 256
 # By a code's bits, the first and the last share of a group's span that its levels are tried at.
 _SHARES = {2: (1, 0.6), 3: (1.08, 0.74), 4: (1.06, 0.86), 5: (1.06, 0.93), 6: (1.06, 0.97)}
 _SHIFTS = (-1 / 3, 0, 1 / 3)  # of a base, in steps
@@ -24,24 +24,15 @@ _ELEMENTS_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
-class BlockGrid(Grid["Blocks"]):
+class BlockGrid(GgmlGrid["Blocks"]):
     """Its levels are the step, any base, and in a block of 256 the unit of each."""
 
-    name: str
-    bits: int
-    group_size: int
-    block_bytes: int
-    even_steps: float  # measured on normal weights, beside `Scheme` in groups of 32
     has_base: bool = False
     multiples: tuple[int, int] | None = None  # the least and the most units in a step
 
     @property
-    def steps(self) -> float:
-        return self.even_steps
-
-    @property
     def block(self) -> int:
-        return _SUPER_BLOCK if self.multiples else self.group_size
+        return SUPER_BLOCK if self.multiples else self.group_size
 
     @property
     def is_uneven(self) -> bool:
@@ -55,16 +46,6 @@ class BlockGrid(Grid["Blocks"]):
         if self.bits == 8:  # Some of llama.cpp's kernels negate the codes.
             return -127, 127
         return (_UNEVEN[0], _UNEVEN[-1]) if self.is_uneven else (lowest, lowest + 2**self.bits - 1)
-
-    def label(self, width: int) -> str:
-        return self.name
-
-    def bytes(self, elements: int) -> int:
-        return elements // self.block * self.block_bytes
-
-    def span(self, groups: Tensor) -> Levels:
-        costs = groups.new_ones(groups.shape[-2:])
-        return [part[0] for part in self.fit(groups, costs, self.shared(groups, costs), 1)]
 
     def shared(self, groups: Tensor, costs: Tensor) -> Levels:
         if not self.multiples:
