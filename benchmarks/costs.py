@@ -16,7 +16,7 @@ from benchmarks import counted_work, pipeline, random_models
 from benchmarks.counted_work import Costs, total
 from stages.core.data import sizes
 from stages.core.data.settings import held_out
-from stages.core.pipeline import failures, needs
+from stages.core.pipeline import failures, needs, workload
 from stages.core.pipeline.settings import Params
 
 # Assumptions for one H100 with 16 cores, at about half of what its maker states: so many of each
@@ -93,7 +93,7 @@ def count(config: PreTrainedConfig, cap: int, sft: bool) -> Iterator[tuple[str, 
             "sft": lambda: work.tuning(chat, steps, (1 + _EPOCHS) * validation, in_float=True),
         }
 
-        active = needs.Model(config).active
+        active = workload.Model(config).active
 
         def in_openvino(tokens: int) -> Costs:
             return Costs(host_products=round(tokens * active))

@@ -7,7 +7,7 @@ import pytest
 
 from stages.core import params
 from stages.core.errors import UserError
-from stages.core.evaluation import gates, intervals
+from stages.core.evaluation import default_limits, gates, intervals
 from stages.core.evaluation.gate_settings import Gates
 from stages.core.pipeline.settings import Params
 
@@ -75,7 +75,7 @@ def test_the_limits_follow_the_bits_so_that_gptq_passes_and_plain_rounding_fails
 
 
 def test_more_bits_never_loosen_a_limit_and_tighten_only_those_on_the_kl():
-    ladder = [gates.limits_at(tenths / 10) for tenths in range(15, 161)]
+    ladder = [default_limits.at(tenths / 10) for tenths in range(15, 161)]
     for coarse, fine in itertools.pairwise(ladder):
         assert fine.max_kl <= coarse.max_kl and fine.max_worst_kl <= coarse.max_worst_kl
         assert 0 <= coarse.min_top1 <= fine.min_top1 <= 0.83
