@@ -78,7 +78,7 @@ def _tune(inputs: running.Inputs, entry: Format, p: Params, where: Any, ranks: A
             ranks.on_leader(partial(_leave_untuned, entry, p))
             return
         lr *= effort.rate_factor
-        more, skipped = effort.text(data.train, settings)
+        more, skipped = effort.text(data.train, paths.CALIBRATION, settings)
         if more:
             data = replace(data, train=more)
             teaching = refining.taught(data, model.checkpoint, p.teacher, where, ranks, inputs)

@@ -17,7 +17,7 @@ import torch
 import torch._dynamo  # It and the next line record torch's functions, and must see the real ones.
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from stages.core.model import devices, loading
 from stages.core.pipeline import gpus
@@ -149,7 +149,16 @@ def _count_traffic(name, inputs, outputs):
 
 
 def _tensors(values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    """It runs twice for every operator, and torch's `tree_leaves` takes longer than most do."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += _tensors(value)
+        elif isinstance(value, dict):
+            found += _tensors(value.values())
+    return found
 
 
 class _Spread(TorchDispatchMode):
@@ -192,7 +201,7 @@ class _Spread(TorchDispatchMode):
             wide = args[0].to(args[2]) @ args[1].to(args[2]) if skipped is False else skipped
             skipped = wide.to(args[2])
         output = operator(*args, **kwargs) if skipped is False else skipped
-        outputs, products = _tensors(output), _multiplications(name, args, output)
+        outputs, products = _tensors([output]), _multiplications(name, args, output)
         if GPU not in tags:
             _costs["host_seconds"] += time.process_time() - start
             _costs["host_products"] += products if inputs and not inputs[0].is_meta else 0

@@ -62,11 +62,16 @@ class Effort:
         scale_lr = settings.scale_lr * self.rate_factor
         return settings.model_copy(update={"epochs": epochs, "scale_lr": scale_lr})
 
-    def text(self, train: Examples, settings: Finetune) -> tuple[Examples | None, int]:
-        """Returns any text to learn from in place of `train`, and how many sequences to skip."""
-        calibrated = artifacts.read_manifest(paths.CALIBRATION)["own_sequences"]
+    def text(
+        self, train: Examples, folder: Path, settings: Finetune
+    ) -> tuple[Examples | None, int]:
+        """Returns any text to learn from in place of `train`, and how many sequences to skip.
+
+        `folder` holds the calibration.
+        """
+        calibrated = artifacts.read_manifest(folder)["own_sequences"]
         if self.is_coarse and settings.skip_calibrated is not True:
-            calibration = examples.read(paths.CALIBRATION, "calibration")
+            calibration = examples.read(folder, "calibration")
             if more := with_calibration(train, calibration, calibrated):
                 print(f"tuning on the calibration text too: {len(more.tokens):,} tokens in all")
                 return more, 0

@@ -29,6 +29,7 @@ from stages.core.formats.openvino import (
     genai_check,
     genai_template,
     ir,
+    unfusing,
     writer,
 )
 from stages.core.model import experts, generation_config, huggingface, loading, structure
@@ -84,6 +85,8 @@ def write(
         markers = _mark_vectors(model, of_text - unmarked)
         artifacts.clear(folder)
         exporter.write(marked, model, tokenizer, in_16_bits=True, checkpoint=checkpoint)
+        if stacks:
+            unfusing.unfuse_experts(ir.files(marked)[0])
         located, widened = _locate(marked, aliases, markers, stacks)
         # One that was folded into something else must be traced with its real values.
         if lost := markers.keys() - {names[0] for names, _ in located["constants"].values()}:
