@@ -78,7 +78,8 @@ def _mean_kl(model: served.Served, files: list[Path]) -> dict[Path, float]:
     tokenizer, texts = model.tokenizer(), defaultdict(list)
     labels = artifacts.read_manifest(paths.KINDS)["kinds"]
     for kind, piece in zip(labels, examples.read(paths.KINDS, kinds.PART), strict=True):
-        texts[kind].append(tokenizer.decode(piece.tokens[-_CONTEXT:].tolist(), True))
+        text = tokenizer.decode(piece.tokens[-_CONTEXT:].tolist(), True)
+        texts[kind].append(llama_cpp.aligned(tokenizer, text))
     by_kind = defaultdict(list)
     for kind in texts.keys() - {"long"}:
         by_position: dict[Path, list[float]] = defaultdict(list)

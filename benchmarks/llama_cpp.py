@@ -40,6 +40,16 @@ def tokens_and_logits(model: Path, text: str) -> tuple[list[int], Tensor]:
     return tokens, stored["logits"].view(len(tokens), -1)
 
 
+def aligned(tokenizer: PreTrainedTokenizerBase, text: str) -> str:
+    """Cuts the text to a multiple of four tokens.
+
+    `llama-results` leaves no room for padding, and with an odd vocabulary aborts on other lengths.
+    """
+    while len(tokenizer.encode(text)) % 4 and text:
+        text = text[:-1]
+    return text
+
+
 def logits(model: Path, tokenizer: PreTrainedTokenizerBase, tokens: Tensor) -> Tensor:
     """Returns the logits for `tokens`, [1, length], once llama.cpp has found the same ones."""
     made, values = tokens_and_logits(model, tokenizer.decode(tokens[0]))

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import emulated_gpu
+import psutil
 import pytest
 import tiny
 import torch
@@ -11,10 +12,10 @@ from runs import BEFORE, column
 from safetensors.torch import load_file
 from students import assert_same
 
-from stages.core.model import heads
+from stages.core.model import devices, heads
 from stages.core.quant import artifact, grid
 from stages.core.quant.tensor import Scheme
-from stages.core.train import loop
+from stages.core.train import loop, memory
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
 EXPERTS |= {"norm_topk_prob": True}
@@ -100,3 +101,12 @@ def test_a_head_in_16_bits_gives_fp32_logits_without_being_widened(monkeypatch):
         logits.backward(slope.to("cuda"))
     torch.testing.assert_close(logits, hidden.float() @ weight.float().T)
     assert_same({"": hidden.grad.float()}, {"": slope @ weight.float()}, tolerance=1e-2)
+
+
+def test_the_gaps_that_a_step_leaves_in_the_heap_are_handed_back():
+    devices.keep_freed_memory()
+    blocks = [torch.ones(2**23) for _ in range(16)]
+    del blocks[::2]
+    before = psutil.Process().memory_info().rss
+    memory.release_gaps()
+    assert before - psutil.Process().memory_info().rss > 0.9 * 8 * blocks[0].nbytes

@@ -69,7 +69,7 @@ def train(
     unless it is given that result as `best`.
     """
     ranks = student.ranks
-    if student.model.device.type == "cpu":
+    if on_cpu := student.model.device.type == "cpu":
         devices.keep_freed_memory()
     plan = schedule.make(len(training), settings, seed, steps, span)
 
@@ -82,7 +82,7 @@ def train(
     optimizer = optimizers.make_optimizer(student, settings, lr)
     at, asked = checkpoints.load(student.grids), memory.asked_for(settings, student)
     # On a CPU a resumed run is exact, so it does not choose anew by what is free today.
-    is_chosen = at and at.memory.get("asked") == asked and student.model.device.type == "cpu"
+    is_chosen = at and at.memory.get("asked") == asked and on_cpu
     chosen = memory.Choice(*at.memory["chosen"]) if at and is_chosen else None
     fit = fitted(student, [training, validation], settings, chosen)
     print(f"training in {fit.choice}")
@@ -107,6 +107,8 @@ def train(
             entropy = np.random.SeedSequence([seed, step, ranks.index])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
             values = take_step(student, optimizer, training, indices, settings, fit)
+            if on_cpu:
+                memory.release_gaps()
             _require_finite(values["loss"], "loss", step)
             _require_finite(values["grad_norm"], "gradient", step)
             history.record("train", step, epoch, values | {"lr": lr * factor})
