@@ -40,7 +40,7 @@ _INTEGERS = Format(
 )
 _MODULES = "minifloat_menu", "minifloat_layout"
 _IN_VLLM = replace(_INTEGERS, served_by="vLLM", follows_compress=False)
-# Each `kl_factor` puts the gate between the KL of a prototype of GPTQ and that of plain rounding.
+# Each `kl_factor` puts the gate between GPTQ's KL and plain rounding's, on validation text.
 _MINIFLOATS = (
     replace(
         _IN_VLLM,
@@ -64,7 +64,7 @@ _MINIFLOATS = (
         folder=paths.FP8,
         parts=_parts(*_MODULES, "compress.init", activations=True),
         takes_budget=False,
-        kl_factor=0.22,
+        kl_factor=0.19,
         finer="list compressed-tensors in its place, with compress.mode int8",
     ),
 )
