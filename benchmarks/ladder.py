@@ -76,10 +76,11 @@ def _mean_kl(model: served.Served, files: list[Path]) -> dict[Path, float]:
     """Returns the mean over the kinds. The original reads whatever tokens llama.cpp has made."""
     onednn.use(original := loading.load(model.checkpoint))
     tokenizer, texts = model.tokenizer(), defaultdict(list)
+    vocabulary = len(original.get_output_embeddings().weight)
     labels = artifacts.read_manifest(paths.KINDS)["kinds"]
     for kind, piece in zip(labels, examples.read(paths.KINDS, kinds.PART), strict=True):
         text = tokenizer.decode(piece.tokens[-_CONTEXT:].tolist(), True)
-        texts[kind].append(llama_cpp.aligned(tokenizer, text))
+        texts[kind].append(llama_cpp.aligned(tokenizer, text, vocabulary))
     by_kind = defaultdict(list)
     for kind in texts.keys() - {"long"}:
         by_position: dict[Path, list[float]] = defaultdict(list)

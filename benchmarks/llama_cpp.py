@@ -40,12 +40,12 @@ def tokens_and_logits(model: Path, text: str) -> tuple[list[int], Tensor]:
     return tokens, stored["logits"].view(len(tokens), -1)
 
 
-def aligned(tokenizer: PreTrainedTokenizerBase, text: str) -> str:
-    """Cuts the text to a multiple of four tokens.
+def aligned(tokenizer: PreTrainedTokenizerBase, text: str, vocabulary: int) -> str:
+    """Cuts the text until its logits are a multiple of four numbers.
 
     `llama-results` leaves no room for padding, and with an odd vocabulary aborts on other lengths.
     """
-    while len(tokenizer.encode(text)) % 4 and text:
+    while len(tokenizer.encode(text)) * vocabulary % 4 and text:
         text = text[:-1]
     return text
 
