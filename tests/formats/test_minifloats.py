@@ -108,6 +108,28 @@ def test_values_round_as_in_torch_and_the_library_with_ties_too():
 
 
 @pytest.mark.parametrize("grid", [NVFP4(4, 16, True), FP8(8, 64, True)])
+def test_a_decisions_margin_is_what_the_level_on_the_other_side_would_add(grid):
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    levels = 0.375 * grid.decoded(every_byte).nan_to_num().unique()
+    values = levels[-1] * torch.linspace(-0.999, 0.999, 4000) ** 5
+    around = levels[torch.bucketize(values, levels)[:, None] - torch.arange(2)]
+    errors, places = (values[:, None] - around).square().sort()
+    nearest, margins = grid.decisions(values, [torch.tensor(0.375)])
+    torch.testing.assert_close(nearest, around.gather(1, places)[:, 0])
+    torch.testing.assert_close(margins, errors[:, 1] - errors[:, 0], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("grid", [NVFP4(4, 16, True), FP8(8, 64, True)])
+def test_searched_scales_beat_the_plain_ones_and_leave_weights_exact_in_bf16(grid):
+    groups = torch.randn(50, 64, generator=torch.Generator().manual_seed(0))
+    groups = groups.unflatten(-1, (-1, grid.group_size))
+    (best,) = grid.fit(groups, torch.ones(groups.shape[1:]), (), 1)
+    searched, plain = (grid.pack(groups, [s]).dequantize() for s in (best[0], *grid.span(groups)))
+    assert searched.dist(groups.flatten(1)) < 0.9 * plain.dist(groups.flatten(1))
+    assert torch.equal(searched, searched.bfloat16().float())
+
+
+@pytest.mark.parametrize("grid", [NVFP4(4, 16, True), FP8(8, 64, True)])
 def test_zeros_and_tiny_rows_stay_finite(grid):
     weight = torch.randn(4, 64) * torch.tensor([[1e3], [1e-2], [1e-12], [0]])
     rounded = round_to_nearest(weight, grid)
@@ -156,6 +178,8 @@ def test_transformers_gives_our_logits_with_the_activations_rounded(made, entry,
     # An activation that lies on a tie may fall either way, and then moves the tokens after it.
     apart = (theirs - ours).norm(dim=-1) / ours.norm(dim=-1)
     assert apart.median() < 1e-5
+    exact = llm_compressor.unpacked(export.folder, weights_alone=True)(TOKENS, use_cache=False)
+    assert forward.relative_error(exact.logits, alone) < 1e-5
     assert (forward.relative_error(alone, ours) > 0.01) == (entry != "nvfp4a16")
     in_fp8 = {name.split(".")[-2] for name, w in codes.tensors.items() if w.scheme.bits == 8}
     assert "keep_8bit" not in compress or in_fp8 == {"q_proj", "k_proj", "v_proj"}

@@ -15,7 +15,7 @@ from students import assert_same
 from stages.core.model import devices, heads
 from stages.core.quant import artifact, grid
 from stages.core.quant.tensor import Scheme
-from stages.core.train import loop, memory
+from stages.core.train import loop
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
 EXPERTS |= {"norm_topk_prob": True}
@@ -108,5 +108,5 @@ def test_the_gaps_that_a_step_leaves_in_the_heap_are_handed_back():
     blocks = [torch.ones(2**23) for _ in range(16)]
     del blocks[::2]
     before = psutil.Process().memory_info().rss
-    memory.release_gaps()
+    devices.release_gaps()
     assert before - psutil.Process().memory_info().rss > 0.9 * 8 * blocks[0].nbytes

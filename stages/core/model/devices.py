@@ -145,7 +145,19 @@ def keep_freed_memory() -> None:
     By default it hands each large block back to the kernel, which must then zero every page again.
     Training frees and allocates the same gradients and logits in every step.
     """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_gaps() -> None:
+    """Hands back the pages that `keep_freed_memory` has kept.
+
+    Sequences of ever new lengths leave gaps that no later one fits, gigabytes of them in each step.
+    """
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -158,6 +158,14 @@ class Grid(ABC, Generic[P]):
         """Removes what `Packed.parts` gave from `stored`, and returns the weight."""
 
 
+class UnevenGrid(Grid[P]):
+    """Its levels lie further apart as they grow, as floats do."""
+
+    @abstractmethod
+    def decisions(self, groups: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+        """Returns the nearest levels, and the squared error that rounding the other way adds."""
+
+
 def round_to_nearest(weight: Tensor, grid: Grid[P]) -> P:
     """Rounds `weight`, [..., rows, columns], plainly."""
     rows = max(1, _ELEMENTS_AT_ONCE[weight.device.type] * weight.shape[-2] // weight.numel())

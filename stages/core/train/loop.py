@@ -108,7 +108,7 @@ def train(
             torch.manual_seed(int(entropy.generate_state(1)[0]))
             values = take_step(student, optimizer, training, indices, settings, fit)
             if on_cpu:
-                memory.release_gaps()
+                devices.release_gaps()
             _require_finite(values["loss"], "loss", step)
             _require_finite(values["grad_norm"], "gradient", step)
             history.record("train", step, epoch, values | {"lr": lr * factor})

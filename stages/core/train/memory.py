@@ -3,9 +3,7 @@
 None of these moves a result by more than float rounding.
 """
 
-import ctypes
 import math
-import platform
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -142,12 +140,3 @@ def asked_for(settings: Finetune, learner: Learner) -> list[Any]:
     """Returns what, beside the memory, a choice follows from."""
     ranks = learner.ranks
     return [settings.microbatch_size, settings.gradient_checkpointing, ranks.count, ranks.sharded]
-
-
-def release_gaps() -> None:
-    """Hands back the pages that `devices.keep_freed_memory` has kept.
-
-    Sequences of ever new lengths leave gaps that no later one fits, gigabytes of them in each step.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,24 +1,21 @@
 """The grids of small floats that NVIDIA's GPUs multiply natively: NVFP4 and FP8.
 
-Whatever multiplies a whole row or matrix is a power of two. That costs a float no precision, and
-leaves every weight exact in bf16, to which loaders unpack it.
+A code and its scale have at most four significant bits each, and a global scale is a power of two.
+So every weight is exact in bf16, to which loaders unpack it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stages.core.quant import tensor
-from stages.core.quant.grid import Grid, Levels, Packed, Rounding, storable
+from stages.core.quant.grid import Levels, Packed, Rounding, UnevenGrid, storable
 
 _FP32_MANTISSA, _FP32_EXPONENT = 23, 0x7F800000
-# A group's scale is sought among its neighbours, from this many below the one that spans the group.
-# They put its largest weight between about 3.5 and 7.5, where the largest code is 6.
-_SCALES_TRIED = -3, 7
 _ELEMENTS_AT_ONCE = {"cpu": 2**19, "cuda": 2**26}
 _INPUT_HEADROOM = 1.5  # over the calibration's largest input; more would cost the smallest theirs
 
@@ -39,8 +36,8 @@ class Float(NamedTuple):
 
 
 E2M1, E4M3 = Float(1, 1.0, 6.0), Float(3, 2.0**-6, 448.0)
-# E4M3's precision over fp16's range: a group's scale, until its matrix has a global scale.
-_GROUP_SCALE = Float(E4M3.mantissa, 2.0**-20, 2.0**15)
+# E4M3's precision over fp16's range. NVFP4's global scale later brings it into E4M3's own.
+_SCALE = Float(E4M3.mantissa, 2.0**-20, 2.0**15)
 
 
 @dataclass(frozen=True)
@@ -67,12 +64,14 @@ class FloatTensor(Packed):
 
 
 @dataclass(frozen=True)
-class FloatGrid(Grid[FloatTensor]):
+class FloatGrid(UnevenGrid[FloatTensor]):
     """Codes that are floats, with one scale for each group. Manifests store its fields."""
 
     bits: int
     group_size: int
     narrow_inputs: bool  # The runtime rounds the inputs to the type of the codes.
+    # The range of a scale's neighbours that are tried, counted from the one that `span` gives.
+    _scales_tried: ClassVar[tuple[int, int]]
 
     @property
     def codes(self) -> Float:
@@ -95,6 +94,29 @@ class FloatGrid(Grid[FloatTensor]):
     def rounder(self, levels: Levels) -> Callable[[Tensor], Tensor]:
         (scales,), nearest = levels, self.codes.nearest
         return lambda values: nearest(values / scales).mul_(scales)
+
+    def decisions(self, groups: Tensor, levels: Levels) -> tuple[Tensor, Tensor]:
+        (scales,), codes = levels, self.codes
+        values = (groups / scales).clamp_(-codes.largest, codes.largest)
+        steps = _binades(values).clamp_(min=codes.least_normal).div_(1 << codes.mantissa)
+        nearest = (values / steps).round_().mul_(steps)
+        margins = steps.sub(values.sub_(nearest).abs_(), alpha=2).mul_(steps)
+        return nearest.mul_(scales), margins.mul_(scales.square())
+
+    def fit(self, groups: Tensor, costs: Tensor, shared: Levels, count: int) -> Levels:
+        moves = torch.arange(*self._scales_tried, dtype=torch.int32, device=groups.device)
+        moves = moves.view(-1, 1, 1, 1) << (_FP32_MANTISSA - _SCALE.mantissa)
+        tried = _scales((self.span(groups)[0].view(torch.int32) + moves).view(torch.float32))
+        rows = max(1, _ELEMENTS_AT_ONCE[groups.device.type] // (costs.numel() * len(tried)))
+        errors = [
+            self.rounder([scales])(part).sub_(part).square_().mul_(costs).sum(-1, keepdim=True)
+            for part, scales in zip(groups.split(rows), tried.split(rows, 1), strict=True)
+        ]
+        best = torch.cat(errors, 1).topk(min(count, len(tried)), 0, largest=False).indices
+        return [tried.gather(0, best)]
+
+    def stored_scales(self, scales: Tensor) -> Tensor:
+        return _scales(scales.float()).half()
 
     def pack(self, groups: Tensor, levels: Levels) -> FloatTensor:
         codes = self.codes.nearest(groups / levels[0]).flatten(-2)
@@ -124,6 +146,8 @@ class FloatGrid(Grid[FloatTensor]):
 class NVFP4(FloatGrid):
     """E2M1 codes, with an E4M3 scale for each 16 and a global scale that the writer chooses."""
 
+    _scales_tried = -3, 7  # They put the largest weight between about 3.5 and 7.5.
+
     @property
     def steps(self) -> float:
         return 15.0 / self._noise
@@ -138,23 +162,8 @@ class NVFP4(FloatGrid):
     def bytes(self, elements: int) -> int:
         return elements // 2 + elements // self.group_size
 
-    def stored_scales(self, scales: Tensor) -> Tensor:
-        return _group_scales(scales.float()).half()
-
     def span(self, groups: Tensor) -> Levels:
-        return [_group_scales(groups.abs().amax(-1, keepdim=True) / E2M1.largest)]
-
-    def fit(self, groups: Tensor, costs: Tensor, shared: Levels, count: int) -> Levels:
-        moves = torch.arange(*_SCALES_TRIED, dtype=torch.int32, device=groups.device)
-        moves = moves.view(-1, 1, 1, 1) << (_FP32_MANTISSA - E4M3.mantissa)
-        tried = _group_scales((self.span(groups)[0].view(torch.int32) + moves).view(torch.float32))
-        rows = max(1, _ELEMENTS_AT_ONCE[groups.device.type] // (costs.numel() * len(tried)))
-        errors = [
-            self.rounder([scales])(part).sub_(part).square_().mul_(costs).sum(-1, keepdim=True)
-            for part, scales in zip(groups.split(rows), tried.split(rows, 1), strict=True)
-        ]
-        best = torch.cat(errors, 1).topk(min(count, len(tried)), 0, largest=False).indices
-        return [tried.gather(0, best)]
+        return [_scales(groups.abs().amax(-1, keepdim=True) / E2M1.largest)]
 
     def calibrated(self, weight: FloatTensor, largest_input: Tensor) -> FloatTensor:
         if not self.narrow_inputs:
@@ -171,6 +180,8 @@ class NVFP4(FloatGrid):
 class FP8(FloatGrid):
     """E4M3 codes, with a scale for each row. The runtime finds one for each token's inputs."""
 
+    _scales_tried = 0, 8  # Those of another binade would give the same levels.
+
     @property
     def steps(self) -> float:
         return 80.0 / self._noise
@@ -181,15 +192,9 @@ class FP8(FloatGrid):
     def bytes(self, elements: int) -> int:
         return elements + 2 * (elements // self.group_size)
 
-    def stored_scales(self, scales: Tensor) -> Tensor:
-        return storable(_binades(scales.float() * 2**0.5)).half()
-
     def span(self, groups: Tensor) -> Levels:
         """The largest weight gets a code from 128 to 256, and so room for errors fed to it."""
         return [storable(_binades(groups.abs().amax(-1, keepdim=True)) / 128)]
-
-    def fit(self, groups: Tensor, costs: Tensor, shared: Levels, count: int) -> Levels:
-        return [self.span(groups)[0][None]]
 
     def input_rounding(self, weight: FloatTensor | None) -> Rounding:
         return _in_fp8
@@ -210,8 +215,8 @@ def _binades(values: Tensor) -> Tensor:
     return (values.view(torch.int32) & _FP32_EXPONENT).view(torch.float32)
 
 
-def _group_scales(scales: Tensor) -> Tensor:
-    return _GROUP_SCALE.nearest(scales.clamp(min=_GROUP_SCALE.least_normal))
+def _scales(scales: Tensor) -> Tensor:
+    return _SCALE.nearest(scales.clamp(min=_SCALE.least_normal))
 
 
 def _input_scale(largest: Tensor) -> Tensor:

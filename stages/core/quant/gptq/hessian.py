@@ -59,6 +59,13 @@ class LDL:
         runs: Tensor = self.upper.unflatten(-1, (-1, run)).unflatten(-3, (-1, run))
         return runs.diagonal(0, -4, -2).movedim(-1, -3)
 
+    def inverse_moment(self) -> Tensor:
+        """Returns the inverse of the damped moment, in the channels' own order."""
+        roots = self.pivots.take_along_dim(self.order, -1).sqrt()
+        factor, places = inverse(self.upper).div_(roots[..., None]), self.order.argsort()
+        factor = factor.gather(-1, places[..., None, :].expand_as(factor))
+        return factor.mT @ factor
+
     def shares(self) -> Tensor:
         """Returns the pivots as shares of the trace, which includes any damping."""
         return self.pivots / (self.upper.square().sum(0) @ self.pivots[self.order])

@@ -22,9 +22,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stages.core.quant.gptq import hessian
+from stages.core.quant.gptq import decimation, hessian
 from stages.core.quant.gptq.hessian import LDL
-from stages.core.quant.grid import Grid, Levels, P
+from stages.core.quant.grid import Grid, Levels, P, UnevenGrid
 
 # Rows in one band of tiles do not make up for each other. That loses about 1/_BANDS of the gain
 # from G, and saves most of the steps.
@@ -54,7 +54,8 @@ _Rounder = Callable[[_View, _Tiles], tuple[Tensor, Tensor]]  # gives them rounde
 
 def group_to_keep(grid: Grid[Any]) -> int:
     """Returns how many neighbouring inputs `hessian.ldl` should keep together for this grid."""
-    return grid.group_size if grid.group_size <= _WIDEST_GROUP_TILE else 1
+    is_fitted_in_turn = grid.group_size <= _WIDEST_GROUP_TILE and not isinstance(grid, UnevenGrid)
+    return grid.group_size if is_fitted_in_turn else 1
 
 
 def round_layers(
@@ -68,7 +69,7 @@ def round_layers(
     size, bands = grid.group_size, _Bands([weight.shape[-2] for weight in weights], outputs)
     whole = torch.cat(list(weights), -2)
     run = grid.vector if grid.vector > 1 else _run_length(inputs)
-    inputs, metrics = inputs.in_runs(run), _metrics(inputs, run)
+    singly, inputs, metrics = inputs, inputs.in_runs(run), _metrics(inputs, run)
     groups = whole.unflatten(-1, (-1, size))
     # To a grid, the experts' groups are all of one row.
     abreast, costs = groups.movedim(-3, 0).flatten(1, -2), inputs.pivots.reshape(-1, size)
@@ -83,6 +84,8 @@ def round_layers(
         )
     else:
         levels = [apart(part[0]) for part in grid.fit(abreast, costs, shared, 1)]
+        if isinstance(grid, UnevenGrid):
+            decimation.settle(whole.split(bands.rows, -2), grid, levels, singly, outputs)
         rounded = _round_on_levels(whole, grid, levels, inputs, metrics, bands)
     layers = (part.split(bands.rows, -3) for part in (rounded.view_as(groups), *levels))
     return [grid.pack(layer[0], layer[1:]) for layer in zip(*layers, strict=True)]
