@@ -200,3 +200,24 @@ def test_feedback_lowers_the_error_of_the_heads_logits(tmp_path, monkeypatch, sc
     )
     errors = [(hidden @ (packed.dequantize() - weight).T).norm() for packed in (fed, plain)]
     assert errors[0] < 0.8 * errors[1]
+
+
+@torch.no_grad()
+def test_the_drift_of_a_massive_first_token_does_not_spoil_the_others(tmp_path):
+    stack = blocks.capture(model(), [batches.collate(DATA, range(40), CPU)])
+    block, (exact,), spill = stack.blocks[0], stack.inputs, spilling.Spill(tmp_path, CPU)
+    exact[:, 0, 5] = 1000 * exact.std()
+    noise = torch.randn(exact.shape, generator=torch.Generator().manual_seed(0))
+    given = exact + 0.03 * exact[:, 1:].std() * noise
+
+    def error_of_the_others(first_tokens_factor):
+        drifted = given.clone()
+        drifted[:, 0] *= first_tokens_factor  # The norms hide that from every layer.
+        original, student = (BlockRunner(block, [hidden], spill) for hidden in (exact, drifted))
+        group, tokens = original.groups()[1], exact.shape[:2].numel()
+        weight = student.module.get_parameter(f"{group.layers[0]}.weight")
+        fitted = sequential._refit(group, original, student, weight, torch.ones(tokens), tokens)[1]
+        student.set_weight(group.layers[0], fitted)
+        return (student.output(0) - original.output(0))[:, 1:].norm()
+
+    assert error_of_the_others(0.97) < 1.02 * error_of_the_others(1)

@@ -31,6 +31,7 @@ from stages.core.quant.grid import Grid, P, joined, require_storable
 _SAVED = "streams"  # the hidden states of the float and the quantized model, before a block
 _ELEMENTS_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}
 _BYTES = 128  # for an element while it is rounded, with plenty to spare
+_LONGEST_DRIFT = 3.0  # that a layer is asked to mend, in medians of its batch
 
 
 @torch.no_grad()
@@ -198,7 +199,7 @@ def _refit(
             missing = missing @ transposed
         if group.adds_to_stream:
             drift = original.stream_before(group, batch) - student.stream_before(group, batch)
-            missing.add_(drift, alpha=1 / group.gain)
+            missing.add_(_capped(drift), alpha=1 / group.gain)
         batch_lengths, lengths = lengths[: len(given)], lengths[len(given) :]
         factors = hessian.emphasis(hessian.squared_lengths(given), batch_lengths).to(dtype)
         moment.add(given := given.to(dtype) * factors)
@@ -210,6 +211,17 @@ def _refit(
     hessian.require_finite(group.layers[0], total, cross)
     shift = hessian.solved(total, tokens, cross)
     return total, weight + (shift.T if narrows else weight @ shift.T), largest
+
+
+def _capped(drift: Tensor) -> Tensor:
+    """Shortens the longest rows, in place.
+
+    A few tokens, such as the first, have a stream a hundred times as long as the others', and drift
+    as much more. The norms take that away, but a fit that tried to would spoil all other tokens.
+    """
+    lengths = hessian.squared_lengths(drift).sqrt_()
+    shares = (_LONGEST_DRIFT * lengths.median() / lengths.clamp(min=1e-30)).clamp_(max=1)
+    return drift.mul_(shares[:, None])
 
 
 def round_head(weight: Tensor, grid: Grid[P], measured: Path, device: torch.device) -> P:
