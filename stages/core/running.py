@@ -58,10 +58,10 @@ class Inputs:
                 raise UserError(f"{pin.name} changed after it was pinned. Run `dvc repro` again.")
 
     def fingerprint(self, *more: str) -> str:
-        """Returns a digest of the key, the input artifacts' content, and `more`."""
+        """Returns a digest of the key and the input artifacts' content, and one of any `more`."""
         made = [path for path in self.artifacts if path.exists()]  # Reading one names it if not.
-        content = [self.stage, self.values, [digests.of(path) for path in made], more]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+        run = _digest([self.stage, self.values, [digests.of(path) for path in made]])
+        return f"{run}-{_digest(more)}" if more else run
 
 
 def inputs() -> Inputs:
@@ -95,6 +95,10 @@ def run(main: Callable[[], None], to_save_memory: str = "Choose a smaller model.
             print(f"{stage} took {seconds:,.0f} s. {keys.declared(name)[name].get('desc', '')}")
 
     failures.run(guarded, to_save_memory)
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _argument(name: str) -> str:

@@ -1,5 +1,6 @@
 """What a model that teaches itself after GPTQ spends on tuning, by the bits of each entry."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from stages.core.pipeline import artifacts
 from stages.core.train import refining
 
 
-def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, steps):
+def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, steps, capsys):
     wide = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     project.set({"model": str(tiny.save(Path("m"), **wide)), "compress.init": "gptq"})
     project.set({"export.formats": ["gguf-IQ2_XXS", "gguf-Q4_K_M", "gguf-Q8_0"]})
@@ -24,7 +25,10 @@ def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, ste
     project.run(*BEFORE)
     shared = project.read("out/teacher/manifest.json")
     stopped_after(project, steps, 2)
+    Path("out/checkpoints/given-up").mkdir()
+    capsys.readouterr()
     project.run("finetune")
+    assert set(re.findall(r"holds (\d+) other", capsys.readouterr().out)) == {"1"}
 
     sequences = 8 + len(examples.read(Path("out/calibration"), "calibration"))
     taken = [len(column("loss", "step", entry)) for entry in project.formats()]

@@ -26,7 +26,10 @@ class RunInputs(Protocol):
         """The stage's module name within `stages`."""
 
     def fingerprint(self, *more: str) -> str:
-        """Returns a digest that is equal only for runs that would give the same result."""
+        """Returns a name that is equal only for runs that would give the same result.
+
+        `more` changes only what follows a hyphen, so all of a run's folders start alike.
+        """
 
     def require_unchanged(self) -> None:
         """Raises `UserError` if the inputs were edited since the stage began."""
@@ -64,10 +67,12 @@ def lock(parent: Path, fingerprint: str) -> Iterator[None]:
         print("waiting for another process, which runs this stage on the same inputs", flush=True)
         held = file_lock(file, wait=True)
     with held:
-        if others := [run for run in parent.iterdir() if run.is_dir() and run.name != fingerprint]:
+        own = fingerprint.partition("-")[0]
+        runs = {folder.name.partition("-")[0] for folder in parent.iterdir() if folder.is_dir()}
+        if others := runs - {own}:
             print(
                 f"{parent} holds {len(others)} other unfinished runs; delete those you gave up. "
-                f"This run's folder is {fingerprint}."
+                f"This run's folders start with {own}."
             )
         try:
             yield
