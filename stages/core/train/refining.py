@@ -54,7 +54,7 @@ class Effort:
 
     def applied_to(self, settings: Finetune) -> Finetune:
         """Returns them with the epochs, and with the rate of the scales."""
-        print(f"the rounding errs as with {self.bits:.1f} bits a weight")
+        print(f"the blocks have {self.bits:.1f} bits a weight")
         if (epochs := settings.epochs) == "auto":
             print(f"finetune.epochs: auto is {(epochs := self.epochs)}")
         if self.is_coarse:
@@ -83,10 +83,8 @@ class Effort:
 
 
 def effort(model: PreTrainedModel, codes: QuantizedModel) -> Effort:
-    """Goes by the bits of the blocks' matrices. Rounded inputs cost about as much as one bit."""
-    grids = codes.schemes()
-    bits = planning.bits_per_weight(grids, schemes.inventory_of(model))
-    return Effort(bits - any(grid.rounds_inputs for grid in grids.values()))
+    """Goes by the bits of the blocks' matrices alone: scales cannot mend rounded activations."""
+    return Effort(planning.bits_per_weight(codes.schemes(), schemes.inventory_of(model)))
 
 
 def with_calibration(train: Examples, calibration: Examples, calibrated: int) -> Examples | None:
