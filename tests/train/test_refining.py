@@ -18,7 +18,7 @@ from stages.core.train import refining
 def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, steps, capsys):
     wide = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     project.set({"model": str(tiny.save(Path("m"), **wide)), "compress.init": "gptq"})
-    project.set({"export.formats": ["gguf-IQ2_XXS", "gguf-Q4_K_M", "gguf-Q8_0"]})
+    project.set({"export.formats": ["gguf-IQ2_XXS", "gguf-Q4_K_M", "gguf-Q8_0", "nvfp4"]})
     project.set({"finetune.epochs": "auto", "finetune.skip_calibrated": "auto", "data.samples": 8})
     project.set({"data.mix": 1, "compress.calibration_samples": 16, "wwb.samples": 0})
     project.set({"lr": 4e-4})
@@ -32,7 +32,7 @@ def test_fewer_bits_learn_from_more_text_and_fine_ones_take_no_step(project, ste
 
     sequences = 8 + len(examples.read(Path("out/calibration"), "calibration"))
     taken = [len(column("loss", "step", entry)) for entry in project.formats()]
-    assert taken == [2 * -(-sequences // 8), 1, 0]
+    assert taken == [2 * -(-sequences // 8), 1, 0, 0]
     coarse_lr, usual_lr = (max(column("loss", "lr", entry)) for entry in project.formats()[:2])
     assert 6 < coarse_lr / usual_lr < 12 and usual_lr == 4e-4
     assert project.read("out/teacher/manifest.json") == shared

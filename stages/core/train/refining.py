@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 
+import torch
 from transformers import PreTrainedModel
 
 from stages.core import paths
@@ -29,6 +30,7 @@ from stages.core.train.settings import Finetune, Teacher
 
 _COARSE, _FINE = 4.0, 6.0  # bits a weight
 _RATE_FACTOR = 3.0  # just below `_COARSE`; from runs on validation text
+_MOVE = 0.01  # More than a few steps change a scale by, as a share of it.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Effort:
     """What suits one plan."""
 
     bits: float
+    has_fine_scales: bool  # The file would not round a few steps' changes away.
 
     @property
     def is_coarse(self) -> bool:
@@ -45,7 +48,9 @@ class Effort:
     @property
     def epochs(self) -> int:
         """What `auto` stands for."""
-        return 0 if self.bits >= _FINE else max(1, math.ceil(_COARSE - self.bits))
+        if self.is_coarse:
+            return math.ceil(_COARSE - self.bits)
+        return int(self.bits < _FINE and self.has_fine_scales)
 
     @property
     def rate_factor(self) -> float:
@@ -83,8 +88,12 @@ class Effort:
 
 
 def effort(model: PreTrainedModel, codes: QuantizedModel) -> Effort:
-    """Goes by the bits of the blocks' matrices alone: scales cannot mend rounded activations."""
-    return Effort(planning.bits_per_weight(codes.schemes(), schemes.inventory_of(model)))
+    """Goes by the weights' grids alone: scales cannot mend rounded activations."""
+    grids, moved = codes.schemes(), torch.tensor(1 + _MOVE)
+    return Effort(
+        planning.bits_per_weight(grids, schemes.inventory_of(model)),
+        any(grid.stored_scales(moved) != 1 for grid in set(grids.values())),
+    )
 
 
 def with_calibration(train: Examples, calibration: Examples, calibrated: int) -> Examples | None:
