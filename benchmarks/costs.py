@@ -75,7 +75,8 @@ def count(config: PreTrainedConfig, cap: int, sft: bool) -> Iterator[tuple[str, 
             )
 
         with work.placed() as placing:
-            corpus = work.generation(train + test + validation, _PROMPT, length - _PROMPT)
+            queues = train, test + validation
+            corpus = total(*(work.generation(rows, _PROMPT, length - _PROMPT) for rows in queues))
             mixes = {"distill": mix(1), "sft": mix(sizes.mix_share("auto", shipped=False))}
             answers = work.generation(p.wwb.samples, _PROMPT, length)
             replies = work.generation(test, chat // 4, length)

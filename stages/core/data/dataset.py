@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -181,13 +181,17 @@ def _written_by(
         for part, asked in parts.items()
     }
     rows["prose"] = generation.prose_rows(tokenizer, prose_count, seqlen, data.temperature, seed)
-    queue = list(chain(*rows.values()))
-    tokens = generation.generate(model, tokenizer, queue, data.batch_size)
-    texts = iter(generation.texts(tokenizer, queue, tokens))
+    texts: dict[str, list[str]] = {}
+    # In bf16 an answer depends on the rows beside it, so held-out rows meet no training row.
+    for together in (quotas.HELD_OUT, ("train", "prose")):
+        queue = list(chain.from_iterable(rows[part] for part in together))
+        tokens = generation.generate(model, tokenizer, queue, data.batch_size)
+        made = iter(generation.texts(tokenizer, queue, tokens))
+        texts |= {part: list(islice(made, len(rows[part]))) for part in together}
     written: dict[str, list[corpus.Row]] = {
-        part: [{"prompt": prompt, "completion": next(texts)} for prompt in asked]
+        part: [{"prompt": p, "completion": c} for p, c in zip(asked, texts[part], strict=True)]
         for part, asked in parts.items()
     }
-    kinds = [written["train"], [{"prose": text} for text in texts]]
+    kinds = [written["train"], [{"prose": text} for text in texts["prose"]]]
     written["train"] = list(corpus.blend([(kind, len(kind)) for kind in kinds]))
     return written

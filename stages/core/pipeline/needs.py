@@ -144,7 +144,8 @@ def of(
             seconds = half / machine.cpu_rates["placing"] + half / _WRITING_RATE
             stages[f"prepare@{entry.name}"] = Need(seconds, 0, half, half, half)
     if any(source.source == "self" for source in p.data.sources()):
-        seconds = machine.generation(model, work.train + work.held_out, suited.answer)
+        queues = work.train, work.held_out
+        seconds = sum(machine.generation(model, tokens, suited.answer) for tokens in queues)
         stages["tokenize"] = Need(seconds, running)
     mixed = work.calibration * sizes.mix_share(p.data.mix, p.data.is_shipped_self)
     if (mixed := mixed - sizes.WRITTEN_TOKENS) > 0 and not p.compress.is_plain:
