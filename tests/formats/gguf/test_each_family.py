@@ -88,7 +88,9 @@ def test_the_reader_and_llama_cpp_compute_what_was_written(tmp_path, form):
 # These have norms after their branches, or layers that no other family has.
 @pytest.mark.parametrize("form", ["olmo2", "gemma4 A4B", "qwen3_5_moe", "glm4_moe"])
 def test_gptq_with_its_column_scales_beats_plain_rounding_in_the_file(tmp_path, form):
-    checkpoint = families.save(tmp_path / "model", form.split()[0], **FORMS[form])
+    # Gemma's sharp attention would spread one tie between experts to a third of the tokens.
+    untied = {"top_k_experts": 4} if "top_k_experts" in FORMS[form] else {}
+    checkpoint = families.save(tmp_path / "model", form.split()[0], **FORMS[form] | untied)
     export = export_in(tmp_path, "gguf-codes", checkpoint)
     load = partial(loading.load_mapped, checkpoint)
     tokens = tokenization.load_tokenizer(checkpoint).encode(TEXT)
