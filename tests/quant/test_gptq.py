@@ -7,7 +7,7 @@ import torch
 from benchmarks import in_memory
 from stages.core.data import batches, examples
 from stages.core.errors import UserError
-from stages.core.model import blocks, forward, heads, loading, spilling, streaming
+from stages.core.model import blocks, devices, forward, heads, loading, spilling, streaming
 from stages.core.quant.gptq import fisher, sequential
 from stages.core.quant.gptq.block_runner import BlockRunner
 from stages.core.quant.grid import round_to_nearest
@@ -88,7 +88,10 @@ def test_a_weight_beyond_fp16_is_refused_by_its_name():
         compress(damaged, tiny.random_examples([16]))
 
 
-def test_tokens_that_no_scored_position_sees_do_not_count():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tokens_that_no_scored_position_sees_do_not_count(monkeypatch, dtype):
+    monkeypatch.setattr(devices, "autocast_dtype", lambda _: dtype)
+
     def with_tail(token):
         rows = [examples.Example(DATA[i].tokens.copy(), DATA[i].scored.copy()) for i in range(8)]
         for row in rows:
@@ -218,6 +221,6 @@ def test_the_drift_of_a_massive_first_token_does_not_spoil_the_others(tmp_path):
         weight = student.module.get_parameter(f"{group.layers[0]}.weight")
         fitted = sequential._refit(group, original, student, weight, torch.ones(tokens), tokens)[1]
         student.set_weight(group.layers[0], fitted)
-        return (student.output(0) - original.output(0))[:, 1:].norm()
+        return (student.outputs()[0] - original.outputs()[0])[:, 1:].norm()
 
     assert error_of_the_others(0.97) < 1.02 * error_of_the_others(1)

@@ -197,10 +197,10 @@ def _refit(
         missing = missing.to(dtype)
         if transposed is not None:  # This product is cheaper before the sum than after it.
             missing = missing @ transposed
+        batch_lengths, lengths = lengths[: len(given)], lengths[len(given) :]
         if group.adds_to_stream:
             drift = original.stream_before(group, batch) - student.stream_before(group, batch)
-            missing.add_(_capped(drift), alpha=1 / group.gain)
-        batch_lengths, lengths = lengths[: len(given)], lengths[len(given) :]
+            missing.add_(_capped(drift, batch_lengths > 0), alpha=1 / group.gain)
         factors = hessian.emphasis(hessian.squared_lengths(given), batch_lengths).to(dtype)
         moment.add(given := given.to(dtype) * factors)
         hessian.add_product(cross, given, missing.mul_(factors))
@@ -213,14 +213,15 @@ def _refit(
     return total, weight + (shift.T if narrows else weight @ shift.T), largest
 
 
-def _capped(drift: Tensor) -> Tensor:
-    """Shortens the longest rows, in place.
+def _capped(drift: Tensor, counted: Tensor) -> Tensor:
+    """Shortens the rows that are long beside the `counted` ones, in place.
 
     A few tokens, such as the first, have a stream a hundred times as long as the others', and drift
     as much more. The norms take that away, but a fit that tried to would spoil all other tokens.
     """
     lengths = hessian.squared_lengths(drift).sqrt_()
-    shares = (_LONGEST_DRIFT * lengths.median() / lengths.clamp(min=1e-30)).clamp_(max=1)
+    usual = lengths.where(counted, torch.nan).nanmedian(0).values.nan_to_num()
+    shares = (_LONGEST_DRIFT * usual / lengths.clamp(min=1e-30)).clamp_(max=1)
     return drift.mul_(shares[:, None])
 
 
