@@ -232,7 +232,8 @@ def test_the_budget_counts_all_that_an_export_holds(project, tmp_path, family, m
 MIXED = {
     "experts, rounded again": {"compress.size_mb": 0.47, "finetune.objective": "sft", "lr": 5e-3},
     "adapters": {"compress.size_mb": 0.075, "compress.embedding_bits": 4, "lr": 3e-4}
-    | {"finetune.frozen_share": 0.5, "compress.fused_alike": True, "data.samples": 96},
+    | {"finetune.frozen_share": 0.5, "compress.fused_alike": True}
+    | {"data.samples": 96, "data.validation_samples": 16},
     "int8": {"compress.mode": "int8", "finetune.objective": "sft", "finetune.absorb": "quantizer"},
 }
 
